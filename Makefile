@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint gpt2 bench
+
+# The only step of `demo` and `test` that uses the network, and only the first time.
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -qq --editable '.[dev,examples]'
+	touch $@
+
+.venv/.peers: .venv/.installed
+	$(BIN)/python -m pip install -qq --editable '.[gpt2,peers]'
+	touch $@
+
+# make demo ARGS='--text book.txt'
+demo: setup
+	$(BIN)/python examples/byte_transformer.py $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# Downloads distilgpt2, and compares its logits over three stages with those of `transformers`.
+gpt2: .venv/.peers
+	$(BIN)/python examples/distilgpt2.py --check $(ARGS)
+
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,1 @@
+"""Where plans run: values, scopes, channels, the worker, and its two shells."""

@@ -1,0 +1,113 @@
+"""Channels: how the driver and the devices talk, and how values look on the way."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from oarlock.devices.errors import BadTypeError
+from oarlock.devices.values import NUMBERS, Array
+
+# What a message is. Plain integers, since an enum takes microseconds to pickle.
+# From the driver, done in order:
+INSTALL = 0  # keep a Code or a Plan under the number in `tag`
+FORGET = 1  # drop the Code, Plan or program of that number
+WRITE = 2  # put a value into a program's main scope
+READ = 3  # reply with values from a program's main scope
+SHOW = 4  # reply with all that the scopes hold
+CALL = 5  # follow a plan
+STOP = 6
+# From the driver, heeded at once:
+COMMIT = 7
+ABORT = 8
+# Between devices:
+EVENT = 9
+# To the driver:
+REPLY = 10
+FAILED = 11
+LOST = 12
+
+
+class Message(NamedTuple):
+    sender: int
+    kind: int
+    call: int
+    tag: Any  # built-in types only
+    values: list[Any]  # read-only; pass each through `opened`
+
+
+class Channel(ABC):
+    """One process's end of all its edges. Messages between two ends arrive in order."""
+
+    @abstractmethod
+    def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
+        """Never blocks. The values may be overwritten afterwards; the dead receive nothing."""
+
+    @abstractmethod
+    def wait(self, timeout: float | None) -> bool:
+        """Sleep until there may be messages to receive. Needs no lock against `send`."""
+
+    @abstractmethod
+    def receive(self) -> list[Message]:
+        """The messages that have arrived."""
+
+    def buffer(self, to: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """An array to compute into, which `send` may then deliver without a copy."""
+        return np.empty(shape, dtype)
+
+    def trim(self) -> bool:
+        """Give back memory that has lain idle, and say whether any is still held."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the operating system gave."""
+
+
+class Pickled(NamedTuple):
+    """An object that its reader unpickles, so that a failure belongs to the call it came with."""
+
+    data: bytes
+
+
+def pickled(value: Any) -> Pickled:
+    try:
+        return Pickled(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    except (TypeError, pickle.PicklingError) as error:
+        raise BadTypeError(f"what goes to another process must be picklable: {error}") from error
+
+
+def opened(value: Any) -> Any:
+    return pickle.loads(value.data) if type(value) is Pickled else value
+
+
+# On the way a value is itself, or a tuple that starts with one of these.
+ARRAY, SCALAR, OBJECT, SHARED = range(4)
+_PLAIN = frozenset({*NUMBERS, str, type(None)})
+
+
+def is_numeric(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def encode(value: Any) -> Any:
+    """A value as built-in types, which pickle several times faster than an array does."""
+    if is_numeric(value):
+        return ARRAY, value.dtype.str, value.shape, value.tobytes()
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, np.number | np.bool_):
+        return SCALAR, value.dtype.str, (), value.tobytes()
+    return OBJECT, (value if type(value) is Pickled else pickled(value)).data
+
+
+def decode(item: Any) -> Any:
+    if type(item) is not tuple:
+        return item
+    if item[0] == OBJECT:
+        return Pickled(item[1])
+    kind, dtype, shape, data = item
+    array = np.ndarray(shape, dtype, data)
+    return array if kind == ARRAY else array[()]

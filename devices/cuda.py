@@ -1,0 +1,51 @@
+"""The CuPy back end: one stream a device, and events to learn when its work is done."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.backend import Backend
+from oarlock.devices.errors import OarlockError
+from oarlock.devices.values import Array, map_arrays
+
+
+class CudaBackend(Backend):
+    """Kernels are only queued, so the host runs ahead until it has a value to send.
+
+    Uploads, kernels and downloads share the device's stream. That orders them, and lets CuPy's
+    pool reuse a freed buffer at once.
+    """
+
+    on_host = False
+
+    def __init__(self) -> None:
+        try:
+            import cupy
+        except ImportError as error:
+            raise OarlockError(
+                f"a GPU device needs CuPy ({error}): install Oarlock with its extra cuda12 or "
+                "cuda13, whichever matches the driver"
+            ) from None
+        self.xp = cupy
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream.use()
+        self._downloaded = cupy.cuda.Event(block=True, disable_timing=True)
+
+    def to_device(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            value = np.asarray(value)
+        return map_arrays(self._upload, value)
+
+    def _upload(self, array: Array) -> Array:
+        return self.xp.asarray(array) if array.dtype.kind in "biufc" else array
+
+    def to_host(self, values: list[Any]) -> list[Any]:
+        on_host = [map_arrays(self._download, value) for value in values]
+        self._downloaded.record(self._stream)
+        self._downloaded.synchronize()
+        return on_host
+
+    def _download(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            return array
+        return array.get(stream=self._stream, blocking=False)

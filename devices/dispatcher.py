@@ -1,0 +1,297 @@
+"""The driver's end of the channels: it starts calls, collects replies and gives the verdict."""
+
+import itertools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from oarlock.devices import channel as wire
+from oarlock.devices.channel import Channel, Message
+from oarlock.devices.errors import DeviceLostError, OarlockError
+from oarlock.devices.failure import Failure
+from oarlock.devices.interrupts import HeldInterrupt
+from oarlock.devices.place import DRIVER, Place
+
+MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
+_INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
+_TIDY_SECONDS = 1.0
+
+Replies = dict[int, Message]  # by rank
+# Turns the replies into the result, and into the numbers to commit with or None to commit nothing.
+Conclude = Callable[[Replies], tuple[Any, Sequence[Any] | None]]
+
+
+def _concluded(_: Replies) -> NoReturn:
+    raise AssertionError("the call has ended")
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    number: int
+    program: int | None
+    ranks: Collection[int]
+    voters: Collection[int]  # those that wait for a verdict
+    conclude: Conclude
+    replies: Replies = field(default_factory=dict)
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
+    future: Future[Any] | None = None
+
+
+class Dispatcher:
+    """Whichever thread needs a reply reads the channel, so a plain call wakes no second thread.
+
+    A `simulated` channel runs the devices within its `wait`. It gets no background thread, which
+    would make runs unrepeatable, and Ctrl-C is not held back, since ops run there.
+    """
+
+    def __init__(self, places: Sequence[Place], channel: Channel, simulated: bool = False) -> None:
+        self.places = places
+        self.closed = False
+        self._channel = channel
+        self._simulated = simulated
+        self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
+        self._calls: dict[int, Call] = {}
+        self._lost: dict[int, str] = {}
+        self._dropped: deque[tuple[int, Iterable[int]]] = deque()
+        self._ended: deque[Call] = deque()  # whose futures are still to be set, outside the lock
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._abandoned: Callable[[], None] | None = None
+        self._reading = False
+        self._followers = 0
+        self._has_futures = threading.Event()
+        self._thread = threading.Thread(target=self._attend, name="oarlock", daemon=True)
+        if not simulated:
+            self._thread.start()
+
+    def _held(self) -> HeldInterrupt:
+        return HeldInterrupt(not self._simulated)
+
+    def check(self, ranks: Iterable[int] = ()) -> None:
+        """Raise unless these devices can take work."""
+        if self.closed:
+            raise OarlockError("the cluster is closed")
+        if self._lost:
+            for rank in ranks:
+                if rank in self._lost:
+                    raise DeviceLostError(self.places[rank].name, self._lost[rank])
+
+    def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
+        """Send a command that has no reply."""
+        with self._held(), self._lock:
+            self.check([rank])
+            self._channel.send(rank, kind, 0, tag, values)
+
+    def install(self, rank: int, number: int, item: Any) -> None:
+        search_path = [os.path.abspath(folder) for folder in sys.path]
+        self.tell(rank, wire.INSTALL, (number, search_path), [wire.pickled(item)])
+
+    def forget(self, number: int, ranks: Iterable[int]) -> None:
+        """Have devices drop something soon. Takes no lock, so a finalizer may call it."""
+        self._dropped.append((number, ranks))
+
+    def abandon(self, close: Callable[[], None]) -> None:
+        """Have the background thread call `close`, which a finalizer cannot safely do itself."""
+        self._abandoned = close
+
+    def _tidy(self) -> None:
+        while self._dropped:
+            number, ranks = self._dropped.popleft()
+            for rank in ranks:
+                self._channel.send(rank, wire.FORGET, 0, number)
+
+    def start(
+        self,
+        kind: int,
+        commands: Mapping[int, tuple[Any, Sequence[Any]]],
+        conclude: Conclude,
+        program: int | None = None,
+        voters: Collection[int] = (),
+    ) -> Call:
+        """Send each device its tag and values, as one call."""
+        if len(self._calls) >= MAX_IN_FLIGHT:
+            self._read_until(lambda: len(self._calls) < MAX_IN_FLIGHT)
+        with self._held() as interrupt, self._lock:
+            self.check(commands)
+            if self._dropped:
+                self._tidy()
+            call = Call(self.new_number(), program, [*commands], voters, conclude)
+            self._calls[call.number] = call
+            try:
+                for rank, (tag, values) in commands.items():
+                    self._channel.send(rank, kind, call.number, tag, values)
+            except BaseException as error:
+                self._end(call, error)
+                raise
+            if interrupt.pending:  # the caller will never see this call
+                self._end(call, CancelledError())
+            elif not commands:
+                self._conclude(call)
+        return call
+
+    def wait(self, call: Call) -> None:
+        self._read_until(lambda: call.done)
+
+    def result(self, call: Call) -> Any:
+        """Wait for a call. If the wait is interrupted, the call is given up."""
+        try:
+            self.wait(call)
+        except BaseException:
+            self.cancel([call])
+            raise
+        if call.error is not None:
+            raise call.error
+        return call.result
+
+    def future(self, call: Call) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.add_done_callback(lambda _: self.cancel([call]) if not call.done else None)
+        with self._lock:
+            call.future = future
+            if call.done:
+                self._ended.append(call)
+        if self._simulated:
+            self.wait(call)
+        self._has_futures.set()
+        self._set_futures()
+        return future
+
+    def cancel(self, calls: Iterable[Call]) -> None:
+        with self._held(), self._lock:
+            for call in calls:
+                self._end(call, CancelledError())
+        self._set_futures()
+
+    def cancel_program(self, program: int) -> None:
+        with self._lock:
+            calls = [call for call in self._calls.values() if call.program == program]
+        self.cancel(calls)
+
+    def lose(self, rank: int, reason: str) -> None:
+        """Note, from any thread, that a device is gone."""
+        with self._lock:
+            if not self.closed:
+                self._lost.setdefault(rank, reason)
+                # Behind the device's last words, which may name the real cause.
+                self._channel.send(DRIVER.rank, wire.LOST, 0, rank)
+
+    def _read_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            with self._held():
+                self._read_once(done)
+            if self._ended:
+                self._set_futures()
+
+    def _read_once(self, done: Callable[[], bool]) -> None:
+        with self._lock:
+            if done():
+                return
+            if self._reading:
+                self._followers += 1
+                self._changed.wait(_INTERRUPT_SECONDS)
+                self._followers -= 1
+                return
+            self._reading = True
+        try:
+            self._channel.wait(_INTERRUPT_SECONDS)
+        finally:
+            with self._lock:
+                self._reading = False
+                if self._followers:
+                    self._changed.notify_all()
+                if not self.closed:
+                    for message in self._channel.receive():
+                        self._handle(message)
+
+    def _handle(self, message: Message) -> None:
+        if message.kind == wire.LOST:
+            lost = message.tag
+            for call in [call for call in self._calls.values() if lost in call.ranks]:
+                self._end(call, DeviceLostError(self.places[lost].name, self._lost[lost]))
+        elif (pending := self._calls.get(message.call)) is None:
+            return  # it ended early
+        elif message.kind == wire.FAILED:
+            self._end(pending, Failure(*message.tag).error(self.places[message.sender].name))
+        else:
+            pending.replies[message.sender] = message
+            if len(pending.replies) == len(pending.ranks):
+                self._conclude(pending)
+
+    def _conclude(self, call: Call) -> None:
+        try:
+            self.check(call.voters)
+            call.result, numbers = call.conclude(call.replies)
+        except BaseException as error:
+            self._end(call, error)
+            return
+        for rank in call.voters:
+            verdict = wire.ABORT if numbers is None else wire.COMMIT
+            self._channel.send(rank, verdict, call.number, None, numbers or ())
+        self._end(call, None)
+
+    def _end(self, call: Call, error: BaseException | None) -> None:
+        if self._calls.pop(call.number, None) is None:
+            return
+        if error is not None:
+            for rank in call.ranks:
+                self._channel.send(rank, wire.ABORT, call.number, None)
+        call.replies.clear()  # their values hold shared memory
+        call.error, call.done = error, True
+        call.conclude = _concluded  # the real one holds the program
+        if call.future is not None:
+            self._ended.append(call)
+
+    def _set_futures(self) -> None:
+        """Callbacks are the user's code and may start calls, so no lock is held here."""
+        with suppress(IndexError):
+            while True:
+                call = self._ended.popleft()
+                future, call.future = call.future, None
+                assert future is not None
+                if isinstance(call.error, CancelledError):
+                    future.cancel()
+                if future.set_running_or_notify_cancel():
+                    if call.error is None:
+                        future.set_result(call.result)
+                    else:
+                        future.set_exception(call.error)
+
+    def _attend(self) -> None:
+        """Read for the futures, on which nobody may be waiting, and tidy up now and then."""
+        while not self.closed:
+            self._has_futures.wait(_TIDY_SECONDS)
+            self._has_futures.clear()
+            if self._abandoned is not None:
+                self._abandoned()
+            with self._lock:
+                if self.closed:
+                    return
+                self._tidy()
+                self._channel.trim()
+                awaited = [call for call in self._calls.values() if call.future is not None]
+            for call in awaited:
+                self.wait(call)
+
+    def close(self) -> None:
+        """Cancel what is pending, and tell the devices to stop."""
+        with self._held(), self._lock:
+            if self.closed:
+                return
+            for call in list(self._calls.values()):
+                self._end(call, CancelledError())
+            for place in self.places:
+                self._channel.send(place.rank, wire.STOP, 0, None)
+            self.closed = True
+            self._channel.close()
+        self._has_futures.set()
+        self._set_futures()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_TIDY_SECONDS)

@@ -1,0 +1,85 @@
+"""Every error that Oarlock raises, and the checks of numbers that arguments share."""
+
+import math
+from numbers import Real
+
+
+class OarlockError(Exception):
+    """The base of all Oarlock's errors."""
+
+
+class BadValueError(OarlockError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class BadTypeError(OarlockError, TypeError):
+    """An argument has a wrong type."""
+
+
+class TraceError(OarlockError):
+    """A function cannot become a graph. `line` is the user's line, where it is known."""
+
+    def __init__(self, problem: str, line: str | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n  at {self.line}" if self.line else str(self.args[0])
+
+
+class TraceValueError(TraceError, ValueError, IndexError):
+    """A wrong shape, axis or index, found before anything runs."""
+
+
+class TraceTypeError(TraceError, TypeError):
+    """A wrong dtype or argument type, found before anything runs."""
+
+
+class ScheduleError(OarlockError, ValueError):
+    """A schedule is incomplete, or its order is circular."""
+
+
+class OpError(OarlockError):
+    """An op raised on a device. Its exception is the `__cause__`; the program stays usable."""
+
+    def __init__(
+        self, problem: str, device: str, microbatch: int | None = None, line: str | None = None
+    ) -> None:
+        super().__init__(problem, device, microbatch, line)
+        self.device = device
+        self.microbatch = microbatch
+        self.line = line
+
+    def __str__(self) -> str:
+        microbatch = "" if self.microbatch is None else f", micro-batch {self.microbatch}"
+        line = f"\n  at {self.line}" if self.line else ""
+        return f"on {self.device}{microbatch}: {self.args[0]}{line}"
+
+
+class DeviceLostError(OarlockError):
+    """A device's process is gone, and with it all that it held."""
+
+    def __init__(self, device: str, reason: str) -> None:
+        super().__init__(device, reason)
+        self.device = device
+
+    def __str__(self) -> str:
+        return f"device {self.device} is lost: {self.args[1]}"
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    """Check an argument that counts or numbers something."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise BadTypeError(f"{name} must be an integer, not {value!r}")
+    number: int = value.__index__()
+    if number < least:
+        raise BadValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def real_number(name: str, value: object, below: float = math.inf) -> float:
+    if not isinstance(value, Real):
+        raise BadTypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) < below:
+        raise BadValueError(f"{name} must be at least 0 and below {below}, not {value!r}")
+    return float(value)

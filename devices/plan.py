@@ -1,0 +1,124 @@
+"""What a device is told to do: generated code, and a list of instructions for each call."""
+
+import linecache
+import traceback
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock.devices.backend import Backend
+from oarlock.devices.place import Place
+
+MAIN = -1  # in place of a micro-batch's number: the parent of the micro scopes
+
+Variables = dict[str, Any]
+Slot = tuple[int, str]  # a micro-batch or MAIN, and a name in its scope
+
+
+@dataclass(frozen=True)
+class Code:
+    """One device's segments of one graph: Python source, and the table of names that it uses."""
+
+    source: str
+    table: dict[str, Any]
+    lines: dict[int, str]  # line of the source -> the user's line
+
+
+class Module:
+    """Code, compiled on its device."""
+
+    def __init__(self, code: Code, backend: Backend, buffer: Callable[..., Any]) -> None:
+        self._lines = code.lines
+        self._filename = name = f"<oarlock segments {id(self):x}>"
+        # So that tracebacks show the text that runs.
+        linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)
+        weakref.finalize(self, linecache.cache.pop, name, None)
+        self.names = {key: backend.to_device(value) for key, value in code.table.items()}
+        self.names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
+        exec(compile(code.source, name, "exec"), self.names)
+
+    def blame(self, error: BaseException) -> str | None:
+        """The user's line whose op raised `error`."""
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_filename == self._filename:
+                return self._lines.get(number)
+        return None
+
+
+def _scope_name(microbatch: int) -> str:
+    return "main" if microbatch == MAIN else f"micro[{microbatch}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Wait for an event, and put the values that came with it into a scope."""
+
+    event: str
+    microbatch: int
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"wait  {self.event} -> {_scope_name(self.microbatch)} {', '.join(self.names)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Run a segment in a micro scope."""
+
+    code: int
+    segment: str
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"run   {self.segment} in {_scope_name(self.microbatch)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Record an event for a device, with values from a scope. Never blocks."""
+
+    event: str
+    to: Place
+    microbatch: int
+    names: tuple[str, ...]
+    keep: bool = False  # whether the values also stay in the scope
+
+    def __str__(self) -> str:
+        values = f"{_scope_name(self.microbatch)} {', '.join(self.names)}"
+        return f"send  {self.event} to {self.to} <- {values}"
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """Call `task(main scope's variables, *the numbers that came with the commit)`."""
+
+    task: Callable[..., None]
+
+    def __str__(self) -> str:
+        return f"apply {self.task}"
+
+
+Instruction = Wait | Run | Send | Apply
+
+
+@dataclass
+class Plan:
+    """One device's part in a call: take the feeds, follow `steps`, and reply with the fetches.
+
+    With a `commit`, the reply is a vote: the device waits for the driver's verdict, and follows
+    those instructions only if every device succeeded. Nothing else changes what a program keeps.
+    """
+
+    program: int
+    microbatches: int
+    feeds: list[list[Slot]] = field(default_factory=list)  # where each value of the call goes
+    steps: list[Instruction] = field(default_factory=list)
+    fetches: list[Slot] = field(default_factory=list)
+    commit: list[Apply] = field(default_factory=list)
+    temporaries: list[str] = field(default_factory=list)  # in the main scope, for this call only
+
+    def __str__(self) -> str:
+        reply = ", ".join(dict.fromkeys(name for _, name in self.fetches))
+        lines = [*map(str, self.steps), f"{'vote ' if self.commit else 'reply'} {reply}".strip()]
+        return "\n".join([*lines, *map(str, self.commit)])

@@ -1,0 +1,147 @@
+"""Reaching a Ray cluster, or starting a private one that keeps to this machine.
+
+By default Ray listens on every interface, reports usage and asks cloud metadata addresses where it
+is. No setting stops all that, so the quiet start leaves out the process that does the asking.
+"""
+
+import importlib
+import logging
+import os
+import secrets
+import socket
+import threading
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+
+from oarlock.devices.errors import BadValueError, OarlockError
+
+_OBJECT_STORE_BYTES = 100 << 20  # values travel through channels instead
+_lock = threading.RLock()
+_private_address: str | None = None
+_loopback = ExitStack()  # undoes what confines this process to loopback
+
+
+def is_private() -> bool:
+    """Whether the Ray in use is the one that `start_private` started."""
+    return bool(ray.is_initialized()) and _address_in_use() == _private_address
+
+
+def _address_in_use() -> str:
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def ensure_ray(address: str | None) -> None:
+    """Use the Ray that is initialised, else `address` or RAY_ADDRESS, else a private one."""
+    with _lock:
+        if ray.is_initialized():
+            if address is not None and not _names_ray_in_use(address):
+                raise BadValueError(
+                    f"address={address!r} conflicts with the Ray in use, at {_address_in_use()}. "
+                    "Leave the address out, or call ray.shutdown() first"
+                )
+            return
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        if address == "local":
+            start_private()
+        elif address.startswith("ray://"):
+            raise BadValueError(
+                f"{address} is a Ray Client address, but the driver must share a node with its "
+                "devices: run it on the cluster, with address='auto'"
+            )
+        else:
+            _loopback.close()
+            try:
+                ray.init(address=address, logging_level=logging.WARNING)
+            except ConnectionError as error:
+                raise OarlockError(f"no Ray cluster at {address!r}: {error}") from error
+
+
+def _names_ray_in_use(address: str) -> bool:
+    if address in ("auto", "local"):
+        return is_private() == (address == "local")
+    host, _, port = address.rpartition(":")
+    host_in_use, _, port_in_use = _address_in_use().rpartition(":")
+    if port != port_in_use:
+        return False
+    if host in (host_in_use, "localhost", "127.0.0.1"):
+        return host == host_in_use or host_in_use == ray.util.get_node_ip_address()
+    try:
+        return socket.gethostbyname(host) == host_in_use
+    except OSError:
+        return False
+
+
+def start_private(**options: Any) -> None:
+    """The quiet start. It ends with this process; `options` go to `ray.init`."""
+    global _private_address
+    with _lock, ExitStack() as starting:
+        _loopback.close()
+        _confine_to_loopback()
+        node = _hook("ray._private.node", "Node")
+        if hasattr(node, "start_api_server"):
+            starting.enter_context(mock.patch.object(node, "start_api_server"))
+        else:
+            _warn("will ask cloud metadata addresses which cloud it runs on")
+        if hasattr(node, "start_monitor"):  # the autoscaler, which only slows start and exit
+            starting.enter_context(mock.patch.object(node, "start_monitor"))
+        _provide_token()
+        defaults: dict[str, Any] = {
+            "include_dashboard": False,
+            "logging_level": logging.WARNING,
+            "object_store_memory": _OBJECT_STORE_BYTES,
+            "_system_config": {"worker_niceness": 0},  # else devices yield to every other process
+        }
+        ray.init(address="local", **(defaults | options))
+        _private_address = _address_in_use()
+
+
+def _confine_to_loopback() -> None:
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",
+    }
+    for name, value in settings.items():
+        _loopback.callback(_set_variable, name, os.environ.get(name))
+        _set_variable(name, value)
+    # This process read the first of those when it imported Ray.
+    constants = _hook("ray._private", "ray_constants")
+    if hasattr(constants, "ENABLE_RAY_CLUSTER"):
+        _loopback.enter_context(mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False))
+    else:
+        _warn("may listen on every network interface, guarded only by its token")
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _provide_token() -> None:
+    """Without a token Ray writes one into the home folder. It caches one a process."""
+    has_file = "RAY_AUTH_TOKEN_PATH" in os.environ or (Path.home() / ".ray/auth_token").exists()
+    if not has_file:
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def _hook(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+def _warn(consequence: str) -> None:
+    warnings.warn(
+        f"Ray {ray.__version__} lacks a hook that Oarlock's quiet start uses, so the private Ray "
+        f"{consequence}",
+        RuntimeWarning,
+        stacklevel=2,
+    )

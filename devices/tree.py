@@ -1,0 +1,90 @@
+"""Trees: nests of dicts, lists, tuples and dataclasses.
+
+optree would need every dataclass registered, and takes dicts that differ only in order for one
+structure, though a traced function that iterates over them can tell.
+"""
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+_DICTS = (dict, OrderedDict, defaultdict)
+
+
+class Node(NamedTuple):
+    """A container's type, its keys, and each child's structure."""
+
+    kind: Any
+    keys: tuple[Hashable, ...]
+    children: tuple["Structure", ...]
+
+
+Structure = Node | None  # None is a leaf
+
+
+class Leaf:
+    """The base of our own dataclasses that must not be taken apart."""
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _take_apart(tree, leaves)
+
+
+def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
+    kind = type(tree)
+    keys: Iterable[Hashable]
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        keys, children = getattr(kind, "_fields", None) or range(len(tree)), tree
+    elif kind in _DICTS:
+        keys, children = tree, tree.values()
+    elif hasattr(kind, "__dataclass_fields__") and not issubclass(kind, Leaf):
+        # __post_init__ may have set attributes that are no fields.
+        names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+        names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
+        keys, children = names, [getattr(tree, name) for name in names]
+    else:
+        leaves.append(tree)
+        return None
+    return Node(kind, tuple(keys), tuple([_take_apart(child, leaves) for child in children]))
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _put_together(structure, iter(leaves))
+
+
+def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys = structure.kind, structure.keys
+    children = [_put_together(child, leaves) for child in structure.children]
+    if kind is tuple or kind is list:
+        return kind(children)
+    if kind in _DICTS:
+        tree = kind()
+        tree.update(zip(keys, children, strict=True))
+        return tree
+    if issubclass(kind, tuple):
+        return kind._make(children)
+    # Not through __init__, which may check or convert values that are only stand-ins here.
+    tree = object.__new__(kind)
+    for key, child in zip(keys, children, strict=True):
+        object.__setattr__(tree, str(key), child)
+    return tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
+
+
+def paths(structure: Structure, root: str = "") -> list[str]:
+    """Each leaf's keys, joined by dots: `blocks.0.bias`."""
+    if structure is None:
+        return [root]
+    return [
+        path
+        for key, child in zip(structure.keys, structure.children, strict=True)
+        for path in paths(child, f"{root}.{key}" if root else str(key))
+    ]
