@@ -1,0 +1,30 @@
+"""The one door by which ops are applied."""
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from oarlock.handles.op_handle import OpHandle
+
+
+class Tracer(Protocol):
+    """What `graph` installs to record ops in place of running them."""
+
+    def record(self, op: OpHandle, *args: Any) -> Any: ...
+
+    def unique_name(self, name: str) -> str:
+        """A name that the same call gets again in every trace of the function."""
+
+
+tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def bind(op: OpHandle, *args: Any) -> Any:
+    """Apply `op`: at once, unless a function is being traced."""
+    recorder = tracer.get()
+    return op.run(*args) if recorder is None else recorder.record(op, *args)
+
+
+class StandIn:
+    """The base of the values that a tracer hands out."""
+
+    __slots__ = ()

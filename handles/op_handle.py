@@ -1,0 +1,139 @@
+"""The nodes of a graph. One op is one class: its type rule, kernel and gradient side by side."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import Enum
+from typing import Any, Protocol, Self
+
+from oarlock.devices.errors import BadValueError, TraceError
+from oarlock.devices.place import Place
+from oarlock.devices.values import Array, copied, read_only
+from oarlock.handles.line import Line
+from oarlock.handles.sizes import Symbol, symbols
+from oarlock.handles.spec import Spec
+from oarlock.handles.var_handle import VarHandle
+
+
+class Emitter(Protocol):
+    """What an op may ask of the code generator."""
+
+    out: str | None  # source for an array that the result may be written into
+
+    def literal(self, value: Any) -> str:
+        """Source for a constant. Anything but numbers, sizes and dtypes goes through a table."""
+
+    def call(self, function: str | Callable[..., Any], *args: str, **constants: Any) -> str:
+        """Source for a call, of a name such as `xp.tanh` or of a picklable kernel."""
+
+    def on_device(self, source: str) -> str:
+        """Source for a value that the user's code may have left in host memory."""
+
+
+class Crossing(Enum):
+    """What an op does along the batch axis, if it does not treat each row by itself."""
+
+    SUM = "sum"
+    MAX = "max"
+    MIN = "min"
+    LOOKUP = "lookup"  # indexes the rows by an array: harmless if that numbers them in order
+    MIX = "mix"
+    UNKNOWN = "unknown"
+
+
+class OpHandle:
+    """A node of a graph. A subclass defines `run`, and may define `infer` and `grad`."""
+
+    # Set by the graph, so that a subclass's __init__ need not call ours.
+    inputs: Sequence[VarHandle] = ()
+    outputs: Sequence[VarHandle] = ()
+    waits: Sequence[VarHandle] = ()  # edges that the kernel is not given: dummies and sizes
+    signals: Sequence[VarHandle] = ()  # dummy outputs
+    stage: int | None = None
+    place: Place | None = None
+    line: Line | None = None
+    backward = False
+    per_microbatch = False
+
+    # For the passes.
+    pure = False  # it may be dropped if nothing reads its results
+    differentiable = True  # if not, no gradient flows through it
+    state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
+    fresh = False  # its result is new memory, and it keeps no view of its inputs
+    overwrites: Sequence[int] = ()  # inputs into which it can write its result
+    writes_anywhere = False  # it can write its result into any array of the right type
+
+    # For tracking the batch axis.
+    adds: Sequence[int] = ()  # it is linear in these inputs together
+    scales: Sequence[int] = ()  # it is a product of these powers of its inputs
+    rearranges = False  # it only moves the values of its first input
+
+    def run(self, *values: Any) -> Any:
+        """The kernel: read-only values in, and one result, a tuple of several, or None out."""
+        raise NotImplementedError(f"{type(self).__name__} does not define run()")
+
+    def infer(self, *specs: Any) -> Spec | Sequence[Spec | None] | None:
+        """The type of each result. None, the default, says nothing about them."""
+        return None
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array | None:
+        """Input `index`'s gradient from the result's, `g`, in NumPy. It may be left broadcast."""
+        raise TraceError(
+            f"{self.label} has no gradient. Wrap its result in ol.stop_gradient, or give one with "
+            "@ol.op(out=..., grad=...)"
+        )
+
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> Sequence[Array | None]:
+        """All wanted gradients at once, for an op with several results."""
+        return [self.grad(i, gs[0], outs[0], *args) if w else None for i, w in enumerate(wanted)]
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        """Asked when an input has a batch axis."""
+        return None
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        """The Python expression that computes the results."""
+        return emit.call(_GuardedRun(self.detached(), len(self.outputs)), *args)
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.removesuffix("OpHandle")
+
+    def symbols(self) -> Iterator[Symbol]:
+        """The symbolic sizes that its code mentions."""
+        return symbols(tuple(vars(self).values()))
+
+    def detached(self) -> Self:
+        """A copy that is in no graph."""
+        op = copy.copy(self)
+        op.inputs = op.outputs = op.waits = op.signals = ()
+        return op
+
+    def __repr__(self) -> str:
+        results = ", ".join(map(repr, [*self.outputs, *self.signals]))
+        text = f"{self.label}({', '.join(map(repr, self.inputs))})"
+        text += f" after {', '.join(map(repr, self.waits))}" if self.waits else ""
+        return f"{results} = {text}" if results else text
+
+
+class _GuardedRun:
+    """Keeps a user's kernel from changing its inputs, or its results once it has returned."""
+
+    def __init__(self, op: OpHandle, count: int) -> None:
+        self.__name__ = op.label
+        self._op = op
+        self._count = count
+
+    def __call__(self, *values: Any) -> Any:
+        result = copied(self._op.run(*map(read_only, values)))
+        count = self._count
+        if count > 1 and not (isinstance(result, tuple | list) and len(result) == count):
+            raise BadValueError(f"{self.__name__} must return {count} values, not {result!r}")
+        return result
+
+
+class Primitive(OpHandle):
+    """A built-in op. Its kernel is the expression that `code` gives, most often one NumPy call."""
+
+    pure = True

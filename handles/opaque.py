@@ -1,0 +1,279 @@
+"""`@ol.op`: any Python function, or instance of a class, as one node."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices import tree
+from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
+from oarlock.devices.plan import Variables
+from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
+from oarlock.handles.bind import StandIn, bind, tracer
+from oarlock.handles.op_handle import Emitter, OpHandle
+from oarlock.handles.spec import Spec
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """A call's arguments, with a hole for each one that is a value in the graph."""
+
+    structure: tree.Structure
+    leaves: list[Any]
+    holes: list[int]
+
+    @classmethod
+    def split(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["_Arguments", list[Any]]:
+        leaves, structure = tree.flatten((args, kwargs))
+        holes = [
+            i
+            for i, leaf in enumerate(leaves)
+            if isinstance(leaf, StandIn | SelectedRows) or is_array(leaf)
+        ]
+        values = [leaves[i] for i in holes]
+        for i in holes:
+            leaves[i] = None
+        return cls(structure, leaves, holes), values
+
+    def filled(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leaves = list(self.leaves)
+        for i, value in zip(self.holes, values, strict=True):
+            leaves[i] = value
+        args, kwargs = tree.unflatten(self.structure, leaves)
+        return args, kwargs
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to build a stateful op's instance, and its name in the main scope."""
+
+    name: str
+    build: Callable[[], Any]
+
+
+class _Kernel:
+    """Runs on the device: calls the user's code, and holds it to what it declared."""
+
+    def __init__(
+        self,
+        label: str,
+        target: Callable[..., Any] | _Recipe,
+        arguments: _Arguments,
+        dtypes: list[np.dtype[Any]] | None,
+    ) -> None:
+        self.__name__ = label
+        self._target = target
+        self._arguments = arguments
+        self._dtypes = dtypes
+
+    def __call__(self, main: Variables, *values: Any, shapes: Sequence[Any] = ()) -> Any:
+        target = self._target
+        if isinstance(target, _Recipe):
+            if target.name not in main:
+                main[target.name] = target.build()
+            target = main[target.name]
+        args, kwargs = self._arguments.filled([read_only(value) for value in values])
+        # Copied, since the op may write into the same array again for the next micro-batch.
+        result = copied(target(*args, **kwargs))
+        if self._dtypes is None:
+            return result
+        leaves = [result] if len(shapes) == 1 and is_array(result) else tree.flatten(result)[0]
+        if not shapes:
+            return None
+        if len(leaves) != len(shapes):
+            raise BadValueError(
+                f"{self.__name__} declares {len(shapes)} arrays but returned {len(leaves)} values"
+            )
+        checked = list(map(self._checked, leaves, shapes, self._dtypes))
+        return checked if len(checked) > 1 else checked[0]
+
+    def _checked(self, value: Any, shape: tuple[int | None, ...], dtype: np.dtype[Any]) -> Array:
+        if type(value) in (bool, int, float) and np.result_type(value, dtype) == dtype:
+            value = dtype.type(value)
+        array = array_module(value).asarray(value)
+        fits = len(shape) == array.ndim and all(
+            size in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
+        )
+        if not fits or array.dtype != dtype:
+            raise BadValueError(
+                f"{self.__name__} declares {dtype} of shape {shape} but returned "
+                + (
+                    f"{array.dtype} of shape {array.shape}"
+                    if array.dtype != object
+                    else repr(value)
+                )
+            )
+        return array
+
+
+class OpaqueOpHandle(OpHandle):
+    def __init__(
+        self,
+        name: str,
+        target: Callable[..., Any] | _Recipe,
+        arguments: _Arguments,
+        out: Any,
+        grad: Callable[..., Any] | None,
+    ) -> None:
+        self._name = name
+        self._target = target
+        self._arguments = arguments
+        self._out = out
+        self._grad = grad
+        self.state = target.name if isinstance(target, _Recipe) else None
+        self.structure: tree.Structure = None  # of the results; `infer` finds these three
+        self._shapes: tuple[tuple[Any, ...], ...] = ()
+        self._dtypes: list[np.dtype[Any]] | None = None
+
+    @property
+    def label(self) -> str:
+        return self._name
+
+    def infer(self, *specs: Spec | None) -> list[Spec] | None:
+        out = self._out
+        if out is None:
+            return None
+        if callable(out):
+            args, kwargs = self._arguments.filled(specs)
+            out = out(*args, **kwargs)
+        declared, self.structure = tree.flatten(out)
+        if not all(isinstance(spec, Spec) for spec in declared):
+            raise BadTypeError(f"{self._name}'s `out` must give a Spec, or a tree of them: {out!r}")
+        self._shapes = tuple(spec.shape for spec in declared)
+        self._dtypes = [spec.dtype for spec in declared]
+        return [Spec(spec.shape, spec.dtype) for spec in declared]
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        kernel = _Kernel(self._name, self._target, self._arguments, self._dtypes)
+        shapes = {"shapes": self._shapes} if self._shapes else {}
+        call = emit.call(kernel, "main", *args, **shapes)
+        return call if self._dtypes is None else emit.on_device(call)
+
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> Sequence[Array | None]:
+        if self._grad is None:
+            return super().grads(wanted, gs, outs, *args)
+        chosen = [i for i, is_wanted in enumerate(wanted) if is_wanted]
+        gradient = _Gradient(self._name, self._grad, self._arguments, chosen)
+        out = [Spec(args[i].shape, args[i].dtype) for i in chosen]
+        g = tree.unflatten(self.structure, gs)
+        results = _apply(f"{self._name}_grad", gradient, out, None, (g, *args), {})
+        by_input = dict(zip(chosen, results, strict=True))
+        return [by_input.get(i) for i in range(len(wanted))]
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    """Calls a user's `grad(g, *args)`, and picks the gradients that are wanted."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: _Arguments
+    chosen: list[int]
+
+    def __call__(self, g: Any, *values: Any) -> list[Array]:
+        args, kwargs = self.arguments.filled(values)
+        grads = self.function(g, *args, **kwargs)
+        grads = grads if isinstance(grads, tuple | list) else (grads,)
+        # The same arguments with each value's number in its place show whose gradient is whose.
+        numbered, _ = self.arguments.filled([_Number(i) for i in range(len(values))])
+        found: dict[_Number, Array | None] = {}
+        for arg, grad in zip(numbered, grads, strict=False):
+            leaves = tree.flatten(arg)[0]
+            given = [None] * len(leaves) if grad is None else tree.flatten(grad)[0]
+            found |= {n: v for n, v in zip(leaves, given, strict=True) if type(n) is _Number}
+        if missing := [i for i in self.chosen if i not in found]:
+            raise BadValueError(
+                f"{self.name}'s grad must return a gradient, or None, for each positional "
+                f"argument; array {missing[0]} has none"
+            )
+        return [_like(values[i], found[_Number(i)]) for i in self.chosen]
+
+
+class _Number(int):
+    """Tells a value's number from an integer argument."""
+
+
+def _like(value: Array, grad: Array | None) -> Array:
+    xp = array_module(value)
+    return xp.zeros_like(value) if grad is None else xp.asarray(grad, value.dtype)
+
+
+def _apply(
+    name: str,
+    target: Callable[..., Any] | _Recipe,
+    out: Any,
+    grad: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    arguments, values = _Arguments.split(args, kwargs)
+    handle = OpaqueOpHandle(name, target, arguments, out, grad)
+    results = bind(handle, *values)
+    return tree.unflatten(handle.structure, results if isinstance(results, tuple) else [results])
+
+
+_instance_numbers = itertools.count()
+
+
+class StatefulOp:
+    """What calling an `@ol.op` class gives. Each program builds the instance on its device."""
+
+    def __init__(
+        self, build: functools.partial[Any], out: Any, grad: Callable[..., Any] | None
+    ) -> None:
+        self._name = build.func.__name__
+        if any(isinstance(leaf, StandIn) for leaf in tree.flatten((build.args, build.keywords))[0]):
+            raise TraceError(
+                f"{self._name} is built from a traced value. Build it from plain ones, and pass "
+                f"arrays to the instance: {self._name}(...)(x)"
+            )
+        recorder = tracer.get()
+        number = recorder.unique_name(self._name) if recorder else next(_instance_numbers)
+        self._recipe = _Recipe(f"{self._name}@{number}", build)
+        self._out = out
+        self._grad = grad
+
+    @functools.cached_property
+    def _local(self) -> Any:
+        return self._recipe.build()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tracer.get() is None:
+            return self._local(*args, **kwargs)
+        return _apply(self._name, self._recipe, self._out, self._grad, args, kwargs)
+
+
+def op(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    out: Any = None,
+    grad: Callable[..., Any] | None = None,
+) -> Any:
+    """Make a function, or a class with `__call__`, one node that runs on real, read-only values.
+
+    `out` is a Spec, a tree of them, or a function from the arguments, with Specs for arrays, to
+    that. `grad(g, *args)` returns the gradient of each positional argument, or None.
+    """
+    if function is None:
+        return functools.partial(op, out=out, grad=grad)
+    if not callable(function):
+        raise BadTypeError(f"ol.op takes a function or a class, not {function!r}")
+    if grad is not None and out is None:
+        raise BadValueError("an op with `grad` must declare `out` too")
+    name = getattr(function, "__name__", type(function).__name__)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, type):
+            return StatefulOp(functools.partial(function, *args, **kwargs), out, grad)
+        if tracer.get() is None:
+            return function(*args, **kwargs)
+        return _apply(name, function, out, grad, args, kwargs)
+
+    return call

@@ -1,0 +1,224 @@
+"""Ops that rearrange values: reshape, transpose, broadcast and concatenate."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.errors import BadValueError
+from oarlock.devices.values import Array
+from oarlock.handles.bind import bind
+from oarlock.handles.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.sizes import (
+    Dim,
+    Shape,
+    Symbol,
+    as_dim,
+    batch_symbol,
+    describe,
+    exact_quotient,
+    hint,
+    is_pinned,
+    may_equal,
+    same,
+    size_of,
+    substitute,
+)
+from oarlock.handles.spec import Spec, broadcast_shapes, preferred, result_type
+
+
+class _Rearrangement(Primitive):
+    adds = (0,)
+    rearranges = True
+
+
+@dataclass(eq=False, repr=False)
+class Reshape(_Rearrangement):
+    shape: Shape  # may hold one -1
+
+    def infer(self, *specs: Spec) -> Spec:
+        (x,) = specs
+        return Spec(
+            _follow_batch_axis(x, self._resolved(x), self.shape) or self._resolved(x), x.dtype
+        )
+
+    def _resolved(self, x: Spec) -> Shape:
+        total: Dim = math.prod(x.shape)
+        given: Dim = math.prod(dim for dim in self.shape if dim != -1)
+        negatives = [dim for dim in self.shape if isinstance(dim, int) and dim < 0]
+        if not negatives and may_equal(given, total):
+            return self.shape
+        if negatives == [-1] and (hint(given) is None or not same(given, 0)):
+            rest = total // given
+            if may_equal(rest * given, total):
+                return tuple(rest if dim == -1 else dim for dim in self.shape)
+        raise BadValueError(f"cannot reshape {describe(x.shape)} into {describe(self.shape)}")
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(f"{args[0]}.reshape", emit.literal(self.shape))
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        (x,) = specs
+        resolved = self._resolved(x)
+        if _follow_batch_axis(x, resolved, self.shape) is not None:
+            return None
+        # Rows that lead and still lead, though regrouped, may well be joined as they are.
+        stays_first = x.batch_axes == [0] and not batch_symbol(resolved[1:])
+        return Crossing.MIX if batch_symbol(resolved) and not stays_first else Crossing.UNKNOWN
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return np.reshape(g, args[0].shape)
+
+
+def _follow_batch_axis(x: Spec, resolved: Shape, written: Shape) -> Shape | None:
+    """The new shape with the rows' symbol on the axis that holds them; None if no one axis does.
+
+    The user's sizes may not show it: `len(x)` is a plain number, and -1 takes what is left.
+    """
+    if len(x.batch_axes) != 1:
+        return None
+    (old_axis,) = x.batch_axes
+    rows = batch_symbol(x.shape[old_axis])
+    assert rows is not None
+    if exact_quotient(x.shape[old_axis], size_of(rows)) is None:
+        return None
+    plain = size_of(replace(rows, runs=1))
+    count: Dim = rows.hint if rows.hint and is_pinned(rows) else plain
+
+    def counted(dim: Dim) -> Dim:
+        return substitute(dim, lambda s: count if s.name == rows.name else size_of(s))
+
+    shape = [counted(dim) for dim in resolved]
+    runs_before: Dim = counted(math.prod(x.shape[:old_axis]) * rows.runs)
+    for axis in sorted(range(len(shape)), key=lambda axis: not batch_symbol(written[axis])):
+        runs = _divided(runs_before, math.prod(shape[:axis]))
+        each = _divided(shape[axis], count)
+        if runs is not None and each is not None and _divided(each, runs) is not None:
+            shape[axis] = size_of(replace(rows, runs=runs)) * each
+            return tuple(shape)
+    return None
+
+
+def _divided(dividend: Dim, divisor: Dim) -> Dim | None:
+    quotient = exact_quotient(dividend, divisor)
+    if quotient is not None or batch_symbol((dividend, divisor)):
+        return quotient
+    # Another pinned size may stand as a symbol on one side and as its number on the other.
+    known = hint(dividend) is not None and hint(divisor) and same(dividend % divisor, 0)
+    return (1 if same(dividend, divisor) else dividend // divisor) if known else None
+
+
+@dataclass(eq=False, repr=False)
+class Transpose(_Rearrangement):
+    axes: tuple[int, ...]
+
+    def infer(self, *specs: Spec) -> Spec:
+        return specs[0].with_shape([specs[0].shape[axis] for axis in self.axes])
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        if self.axes == (1, 0):
+            return f"{args[0]}.T"
+        return emit.call(f"{args[0]}.transpose", emit.literal(self.axes))
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return np.transpose(g, [self.axes.index(axis) for axis in range(len(self.axes))])
+
+
+@dataclass(eq=False, repr=False)
+class Broadcast(_Rearrangement):
+    shape: Shape
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec(broadcast_onto(specs[0].shape, self.shape), specs[0].dtype)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call("xp.broadcast_to", *args, emit.literal(self.shape))
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return g
+
+
+def broadcast_onto(shape: Shape, target: Shape) -> Shape:
+    """`target`, if `shape` broadcasts to it without making it larger."""
+    result = broadcast_shapes(target, shape)
+    if len(result) != len(target) or not all(map(may_equal, result, target)):
+        raise BadValueError(f"shape {describe(shape)} does not fit into {describe(target)}")
+    return tuple(
+        new if hint(new) is not None else old for new, old in zip(result, target, strict=True)
+    )
+
+
+def sum_to_shape(g: Array, shape: tuple[int, ...]) -> Array:
+    return g.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+@dataclass(eq=False, repr=False)
+class SumToShape(Primitive):
+    """Undoes a broadcast between sizes that only the data can tell."""
+
+    shape: Shape
+
+    def infer(self, *specs: Spec) -> Spec:
+        return specs[0].with_shape(self.shape)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(sum_to_shape, *args, shape=self.shape)
+
+
+def unbroadcast(g: Array, shape: Shape) -> Array:
+    """Sum a gradient over the axes along which its value was broadcast."""
+    if extra := g.ndim - len(shape):
+        g = g.sum(tuple(range(extra))) if extra > 0 else g[(None,) * -extra]
+    pairs = enumerate(zip(map(as_dim, g.shape), shape, strict=True))
+    differing = [(axis, ours, theirs) for axis, (ours, theirs) in pairs if ours != theirs]
+    if any(theirs != 1 and hint(ours - theirs) is None for _, ours, theirs in differing):
+        return bind(SumToShape(shape), g)
+    axes = tuple(axis for axis, ours, theirs in differing if theirs == 1 or not same(ours, theirs))
+    return g.sum(axes, keepdims=True) if axes else g
+
+
+class Concatenate(Primitive):
+    fresh = True
+
+    def __init__(self, axis: int, count: int) -> None:
+        self.axis = axis
+        self.adds = range(count)
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec(joined_shape([spec.shape for spec in specs], self.axis), result_type(*specs))
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call("xp.concatenate", f"[{', '.join(args)}]", axis=self.axis)
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        along = {self.axis in spec.batch_axes for spec in specs}
+        return Crossing.MIX if len(along) > 1 else None
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        start = sum(arg.shape[self.axis] for arg in args[:index])
+        part = slice(start, start + args[index].shape[self.axis])
+        return g[(*[slice(None)] * self.axis, part)]
+
+
+def joined_shape(shapes: list[Shape], axis: int) -> Shape:
+    result = list(shapes[0])
+    for shape in shapes[1:]:
+        others = [i for i in range(len(result)) if i != axis]
+        if len(shape) != len(result) or not all(may_equal(result[i], shape[i]) for i in others):
+            raise BadValueError(
+                f"cannot join shapes {describe(shapes[0])} and {describe(shape)} on axis {axis}"
+            )
+        result = [
+            ours + theirs if i == axis else preferred(ours, theirs)
+            for i, (ours, theirs) in enumerate(zip(result, shape, strict=True))
+        ]
+    if len(shapes) > 1 and all(batch_symbol(shape[axis]) for shape in shapes):
+
+        def in_runs(symbol: Symbol) -> Dim:
+            return size_of(
+                replace(symbol, runs=symbol.runs * len(shapes)) if symbol.batch else symbol
+            )
+
+        result[axis] = substitute(result[axis], in_runs)
+    return tuple(result)
