@@ -1,0 +1,178 @@
+"""Segments as straight-line Python, which frees or reuses each buffer after its last use."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.plan import Code
+from oarlock.graph.names import Identifiers
+from oarlock.graph.place import Segment
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.sizes import Size, symbols
+from oarlock.handles.transfer import TransferOpHandle
+from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
+
+_PLAIN_DTYPES = {np.dtype(code) for code in "bhilBHILefdFD"}
+
+
+class Generator:
+    """Writes the functions of one device. It is the `Emitter` that ops are given."""
+
+    def __init__(self, segments: Sequence[Segment], names: Identifiers) -> None:
+        self.out: str | None = None
+        self.sizes: dict[str, None] = {}  # the symbols that the driver must send
+        self._names = names
+        self._table: dict[str, Any] = {}
+        self._lines: list[str] = []
+        self._blame: dict[int, str] = {}
+        self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
+        self._segment_of = {id(op): segment for segment in segments for op in segment.ops}
+        # Within the segment being written:
+        self._is_gpu = False
+        self._local: set[VarHandle] = set()
+        self._local_sizes: set[str] = set()
+        for segment in segments:
+            self._function(segment)
+
+    @property
+    def code(self) -> Code:
+        return Code("\n".join(self._lines), self._table, self._blame)
+
+    def literal(self, value: Any) -> str:
+        if type(value) is tuple:
+            items = ", ".join(map(self.literal, value))
+            return f"({items},)" if len(value) == 1 else f"({items})"
+        if isinstance(value, Size):
+            self._load_sizes(value)
+            return repr(value)
+        if value is Ellipsis:
+            return "..."
+        if value is None or type(value) in (bool, int, str):
+            return ascii(value)
+        if type(value) is float and math.isfinite(value):
+            return repr(value)
+        if isinstance(value, np.dtype) and value in _PLAIN_DTYPES:
+            return f"xp.{value.name}"
+        return self._entry(value, str(value) if isinstance(value, np.dtype | float) else "constant")
+
+    def call(self, function: str | Callable[..., Any], *args: str, **constants: Any) -> str:
+        name = function if isinstance(function, str) else self._entry(function, function.__name__)
+        named = [f"{key}={self.literal(value)}" for key, value in constants.items()]
+        return f"{name}({', '.join([*args, *named])})"
+
+    def on_device(self, source: str) -> str:
+        return f"to_device({source})" if self._is_gpu else source
+
+    def _entry(self, value: Any, name: str) -> str:
+        name = self._names.of_entry(value, name)
+        self._table[name] = value
+        return name
+
+    def _write(self, statement: str, op: OpHandle | None = None) -> None:
+        self._lines.append(f"    {statement}")
+        if op is not None and op.line is not None:
+            self._blame[len(self._lines)] = str(op.line)
+
+    def _function(self, segment: Segment) -> None:
+        self._lines.append(f"def {segment.name}(micro, main):")
+        self._is_gpu = segment.place.is_gpu
+        self._local, self._local_sizes = set(), set()
+        last_here = {var: op for op in segment.ops for var in _reads(op)}
+        for op in segment.ops:
+            for var in _reads(op):
+                self._load(var, segment)
+            self._statement(op, segment)
+            results = [] if isinstance(op, TransferOpHandle) else op.outputs
+            for var in results:
+                self._local.add(var)
+                if self._outlives(var, segment):
+                    self._write(f"micro[{self._names[var]!r}] = {self._names[var]}")
+            dead = [
+                self._names[var]
+                for var in dict.fromkeys([*_reads(op), *results])
+                if last_here.get(var, op) is op and _is_worth_freeing(var)
+            ]
+            if dead and op is not segment.ops[-1]:
+                self._write(f"del {', '.join(dead)}")
+        self._lines.append("")
+
+    def _outlives(self, var: VarHandle, segment: Segment) -> bool:
+        reader = self._last_reader.get(var)
+        return reader is not None and self._segment_of[id(reader)] is not segment
+
+    def _load(self, var: VarHandle, segment: Segment) -> None:
+        if var in self._local or var.source is Source.CONSTANT:
+            return
+        self._local.add(var)
+        name = self._names[var]
+        if var.source is Source.PARAMETER:
+            self._write(f"{name} = main[{var.name!a}]")
+        elif self._outlives(var, segment):
+            self._write(f"{name} = micro[{name!r}]")
+        else:
+            self._write(f"{name} = micro.pop({name!r})")
+
+    def _load_sizes(self, size: Size) -> None:
+        for symbol in symbols(size):
+            if symbol.hint is not None and symbol.name not in self._local_sizes:
+                self._local_sizes.add(symbol.name)
+                self.sizes[symbol.name] = None
+                self._write(f"{symbol.name} = micro[{symbol.name!r}]")
+
+    def _statement(self, op: OpHandle, segment: Segment) -> None:
+        args = [self._argument(var) for var in op.inputs]
+        if isinstance(op, TransferOpHandle):
+            self._write(f"micro[{self._names.outgoing(op.outputs[0])!r}] = {args[0]}")
+            return
+        self.out = self._channel_buffer(op) or self._dead_input(op, segment)
+        statement = op.code(self, *args)
+        if op.outputs:
+            statement = f"{', '.join(self._names[var] for var in op.outputs)} = {statement}"
+            if len(op.outputs) == 1 and (spec := op.outputs[0].spec) and spec.dtype.kind in "biufc":
+                statement += f"  # {spec}"
+        self._write(statement, op)
+
+    def _argument(self, var: VarHandle) -> str:
+        if isinstance(var, DummyVarHandle):
+            return "None"
+        return self.literal(var.value) if var.source is Source.CONSTANT else self._names[var]
+
+    def _channel_buffer(self, op: OpHandle) -> str | None:
+        """A result that goes to another process is computed straight into the edge's memory."""
+        spec = op.outputs[0].spec if op.writes_anywhere else None
+        if spec is None or not spec.ndim or spec.dtype not in _PLAIN_DTYPES or self._is_gpu:
+            return None
+        transfers = [r for r in op.outputs[0].readers if isinstance(r, TransferOpHandle)]
+        if not transfers or any(symbol.hint is None for symbol in symbols(spec.shape)):
+            return None
+        place = transfers[0].outputs[0].place
+        assert place is not None
+        return self.call("buffer", *map(self.literal, (place.rank, spec.shape, spec.dtype)))
+
+    def _dead_input(self, op: OpHandle, segment: Segment) -> str | None:
+        """An input that this op is the last to see, in memory that nothing else refers to."""
+        for var in (op.inputs[i] for i in op.overwrites):
+            producer, spec = var.producer, var.spec
+            if (
+                producer is not None
+                and producer.fresh
+                and self._segment_of.get(id(producer)) is segment
+                and self._last_reader[var] is op
+                and all(reader.fresh for reader in var.readers)
+                and spec is not None
+                and spec.ndim
+                and spec == op.outputs[0].spec
+            ):
+                return self._names[var]
+        return None
+
+
+def _reads(op: OpHandle) -> list[VarHandle]:
+    return [var for var in (*op.inputs, *op.waits) if not isinstance(var, DummyVarHandle)]
+
+
+def _is_worth_freeing(var: VarHandle) -> bool:
+    is_kept_anyway = var.source in (Source.CONSTANT, Source.PARAMETER)
+    return not is_kept_anyway and (var.spec is None or var.spec.ndim > 0)

@@ -1,0 +1,98 @@
+"""The reverse pass. It knows no op: each one's rule is traced like the user's code."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.devices.errors import TraceError
+from oarlock.devices.values import NUMBERS
+from oarlock.graph.numpy_api.common import cast
+from oarlock.graph.recorder import Recorder
+from oarlock.graph.stages import assign_stages
+from oarlock.graph.trace import blaming_the_user
+from oarlock.graph.traced import Traced
+from oarlock.handles.bind import bind
+from oarlock.handles.creation import zeros
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.shapes import unbroadcast
+from oarlock.handles.spec import Spec
+from oarlock.handles.transfer import AccumulateOpHandle
+from oarlock.handles.var_handle import Source, VarHandle
+
+WEIGHT = "@weight"  # the feed that says how much a micro-batch counts
+
+
+def depends_on_parameters(ops: Sequence[OpHandle]) -> set[VarHandle]:
+    """The values through which a gradient could reach a parameter."""
+    active = set()
+    for op in ops:
+        active |= {
+            v for v in op.inputs if v.source is Source.PARAMETER and _is_inexact(v) and v.spec
+        }
+        if op.differentiable and not active.isdisjoint(op.inputs):
+            active.update(filter(_is_inexact, op.outputs))
+    return active
+
+
+def _is_inexact(var: VarHandle) -> bool:
+    return var.spec is None or var.spec.dtype.kind in "fc"
+
+
+def differentiate(recorder: Recorder, loss: VarHandle) -> None:
+    """Append the ops that add WEIGHT times the loss's gradient to each parameter's."""
+    graph = recorder.graph
+    ops = graph.live_ops(graph.outputs)
+    for op, stage in zip(ops, assign_stages(ops), strict=True):
+        op.stage = stage
+    active = depends_on_parameters(ops)
+    if loss not in active:
+        return
+    weight = recorder.stand_in(graph.input(WEIGHT, Spec((), float, weak=True)))
+    backward = _Backward(recorder, active)
+    recorder.pin_sizes = False
+    with recorder.installed():
+        for op in reversed(ops):
+            recorder.differentiating, recorder.stage = op, op.stage
+            with blaming_the_user(op.line):
+                if op is loss.producer:
+                    backward.contribute(loss, weight)
+                backward.through(op)
+
+
+class _Backward:
+    def __init__(self, recorder: Recorder, active: set[VarHandle]) -> None:
+        self._recorder = recorder
+        self._active = active
+        # Each stage sums its own part of a gradient, so that one value crosses to the producer.
+        self._parts: defaultdict[VarHandle, dict[int | None, Traced]] = defaultdict(dict)
+
+    def through(self, op: OpHandle) -> None:
+        if not any(var in self._parts for var in op.outputs):
+            return
+        gs = [self._total(var) for var in op.outputs]
+        outs = [self._recorder.stand_in(var) for var in op.outputs]
+        args = [
+            var.value if type(var.value) in NUMBERS else self._recorder.stand_in(var)
+            for var in op.inputs
+        ]
+        wanted = [var in self._active for var in op.inputs]
+        for var, g in zip(op.inputs, op.grads(wanted, gs, outs, *args), strict=True):
+            if g is not None:
+                self.contribute(var, g)
+
+    def contribute(self, var: VarHandle, g: Any) -> None:
+        assert var.spec is not None
+        if var.spec.dtype.kind == "c":
+            raise TraceError("gradients through complex numbers are not supported")
+        g = cast(unbroadcast(cast(g, None), var.spec.shape), var.spec.dtype)
+        if var.source is Source.PARAMETER:
+            bind(AccumulateOpHandle(var.name), g)
+        else:
+            parts, stage = self._parts[var], self._recorder.stage
+            parts[stage] = parts[stage] + g if stage in parts else g
+
+    def _total(self, var: VarHandle) -> Any:
+        if var not in self._parts:
+            return var.spec and zeros(var.spec.shape, var.spec.dtype)
+        first, *others = self._parts.pop(var).values()
+        return sum(others, first)

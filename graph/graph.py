@@ -1,0 +1,178 @@
+"""The graph: op handles joined by versioned VarHandles."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
+from oarlock.graph.ordering import in_order
+from oarlock.handles.creation import Measure
+from oarlock.handles.line import user_line
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.sizes import Size, data_size
+from oarlock.handles.spec import Spec, spec_of
+from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
+
+
+class Graph:
+    """Written by the tracer, or by hand with `input`, `add` and `order`."""
+
+    def __init__(self) -> None:
+        self.ops: list[OpHandle] = []
+        self.vars: list[VarHandle] = []
+        self.outputs: list[VarHandle] = []
+        self._latest: dict[str, VarHandle] = {}
+        self._sizes: dict[str, VarHandle] = {}  # of symbols that depend on the data
+
+    def __getitem__(self, name: str) -> VarHandle:
+        """The latest version of a variable."""
+        if name not in self._latest:
+            raise BadValueError(f"the graph has no variable {name!r}")
+        return self._latest[name]
+
+    def input(self, name: str, spec: Spec | None = None, source: Source = Source.FEED) -> VarHandle:
+        """A variable that `cluster.run` is fed."""
+        if name in self._latest:
+            raise BadValueError(f"the graph already has a variable {name!r}")
+        var = self._new_var(name, spec)
+        var.source = source
+        self._measure(var)
+        return var
+
+    def constant(self, value: Any) -> VarHandle:
+        var = self._new_var(None, spec_of(value))
+        var.source, var.value = Source.CONSTANT, value
+        return var
+
+    def add(
+        self,
+        op: OpHandle,
+        inputs: Iterable[VarHandle | str] = (),
+        outputs: str | Sequence[str] | None = None,
+        *,
+        stage: int | None = None,
+    ) -> Any:
+        """Add `op`, and return its output's VarHandle, or a tuple if it has none or several.
+
+        Writing a name again makes its next version, which waits for the last one's writer and
+        readers. Without `outputs`, the op has as many as its `infer` says, else one.
+        """
+        if not isinstance(op, OpHandle):
+            raise BadTypeError(f"a graph's nodes are OpHandles, not {op!r}")
+        if op.line is not None:
+            raise BadValueError(f"this {op.label} is in a graph already; make another")
+        names = [outputs] if isinstance(outputs, str) else outputs
+        replaced = [self._latest[name] for name in names or () if name in self._latest]
+        reads = [self.resolve(var) for var in ([inputs] if isinstance(inputs, str) else inputs)]
+        op.stage = None if stage is None else whole_number("a stage", stage, 0)
+        results = self.append(op, reads, names)
+        op.line = user_line()
+        for old in replaced:
+            for earlier in [old.producer, *old.readers]:
+                if earlier is not None and earlier is not op and not _feeds(earlier, op):
+                    self.order(earlier, op)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def resolve(self, var: VarHandle | str) -> VarHandle:
+        if isinstance(var, str):
+            return self[var]
+        if not isinstance(var, VarHandle):
+            raise BadTypeError(f"expected a VarHandle or a name, not {var!r}; see Graph.constant")
+        if var.graph is not self:
+            raise BadValueError(f"{var!r} belongs to another graph")
+        return var
+
+    def order(self, before: OpHandle | VarHandle, after: OpHandle | VarHandle) -> DummyVarHandle:
+        """Make one op wait for another, by a dummy edge. A VarHandle stands for its producer."""
+        first, second = (x.producer if isinstance(x, VarHandle) else x for x in (before, after))
+        if first is None or second is None:
+            raise BadValueError("only ops can be ordered, and no op produces an input")
+        edge = DummyVarHandle(f"after{len(self.vars)}")
+        self.vars.append(edge)
+        edge.producer, edge.readers = first, [second]
+        first.signals = [*first.signals, edge]
+        second.waits = [*second.waits, edge]
+        return edge
+
+    def append(
+        self, op: OpHandle, inputs: Sequence[VarHandle], names: Sequence[str] | None = None
+    ) -> list[VarHandle]:
+        """Type `op` and link it in, with no ordering beyond its data."""
+        inferred = op.infer(*[var.spec for var in inputs])
+        if inferred is None:
+            specs: Sequence[Spec | None] = [None] * (1 if names is None else len(names))
+        else:
+            specs = [inferred] if isinstance(inferred, Spec) else inferred
+        if names is not None and len(names) != len(specs):
+            raise BadValueError(f"{op.label} has {len(specs)} outputs, but {len(names)} names")
+        needed = {s.name: self._sizes[s.name] for s in op.symbols() if s.name in self._sizes}
+        op.inputs, op.waits = inputs, list(needed.values())
+        op.outputs = outputs = [
+            self._new_var(names[i] if names else None, spec) for i, spec in enumerate(specs)
+        ]
+        self.link(op)
+        for var in outputs:
+            self._measure(var)
+        return outputs
+
+    def link(self, op: OpHandle) -> None:
+        """Take in an op whose edges are set."""
+        for var in (*op.inputs, *op.waits):
+            var.readers.append(op)
+        for var in (*op.outputs, *op.signals):
+            var.producer = op
+        self.ops.append(op)
+
+    def _new_var(self, name: str | None, spec: Spec | None) -> VarHandle:
+        if spec is not None and None in spec.shape:
+            spec = spec.with_shape([data_size() if dim is None else dim for dim in spec.shape])
+        var = VarHandle(f"v{len(self.vars)}", spec)
+        var.graph = self
+        self.vars.append(var)
+        if name is not None:
+            self.name_version(var, name)
+        return var
+
+    def name_version(self, var: VarHandle, name: str, at_least: int = 0) -> None:
+        """Make `var` the next version of `name`."""
+        previous = self._latest.get(name)
+        var.name, var.version = name, max(at_least, previous.version + 1 if previous else 0)
+        self._latest[name] = var
+
+    def _measure(self, var: VarHandle) -> None:
+        """A size that the data decides is a value too, so it reaches other devices as one."""
+        for axis, dim in enumerate(var.spec.shape if var.spec else ()):
+            symbol = dim.symbol if type(dim) is Size else None
+            if symbol is not None and symbol.hint is None and symbol.name not in self._sizes:
+                op = Measure(axis, symbol.name)
+                if var.producer is not None:
+                    op.stage, op.backward = var.producer.stage, var.producer.backward
+                (self._sizes[symbol.name],) = self.append(op, [var])
+
+    def live_ops(self, outputs: Iterable[VarHandle]) -> list[OpHandle]:
+        """The ops that `outputs` need or that have effects, each after those it waits for."""
+        numbers = {id(op): number for number, op in enumerate(self.ops)}
+        after: dict[int, list[int]] = {}
+        pending = [var.producer for var in outputs] + [op for op in self.ops if not op.pure]
+        while pending:
+            op = pending.pop()
+            if op is not None and numbers[id(op)] not in after:
+                producers = [v.producer for v in (*op.inputs, *op.waits) if v.producer is not None]
+                after[numbers[id(op)]] = [numbers[id(producer)] for producer in producers]
+                pending += producers
+        if all(earlier < number for number in after for earlier in after[number]):
+            return [self.ops[number] for number in sorted(after)]
+        return [self.ops[n] for n in in_order(after, int, lambda n: repr(self.ops[n]))]
+
+    def __str__(self) -> str:
+        lines = [f"{var!r}: {var.source.value}" for var in self.vars if var.source and var.readers]
+        lines += [f"{op!r}" + _types(op) for op in self.ops]
+        return "\n".join([*lines, f"return {', '.join(map(repr, self.outputs))}"])
+
+
+def _feeds(earlier: OpHandle, later: OpHandle) -> bool:
+    return any(var.producer is earlier for var in (*later.inputs, *later.waits))
+
+
+def _types(op: OpHandle) -> str:
+    specs = [str(var.spec) for var in op.outputs if var.spec is not None]
+    return f"  # {', '.join(specs)}" if specs else ""

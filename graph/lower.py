@@ -1,0 +1,108 @@
+"""One graph, ready for its devices: their code, and what enters and leaves each segment."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from oarlock.devices.errors import BadValueError
+from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.plan import Code
+from oarlock.graph.codegen import Generator
+from oarlock.graph.graph import Graph
+from oarlock.graph.names import Identifiers
+from oarlock.graph.place import Segment, place_graph
+from oarlock.graph.stages import Placement
+from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
+from oarlock.handles.var_handle import Source, VarHandle
+
+
+class Feed(NamedTuple):
+    source: str  # an input's name, or `size_feed` of a symbol
+    name: str  # in the micro scope
+    whole: bool
+
+
+def size_feed(symbol: str) -> str:
+    return f"@{symbol}"
+
+
+class Parcel(NamedTuple):
+    """All values that one segment sends to one device, as one message."""
+
+    sender: Segment
+    receiver: Segment  # the first on that device to need any of them
+    outgoing: tuple[str, ...]
+    incoming: tuple[str, ...]
+
+
+class Lowered:
+    def __init__(
+        self,
+        number: int,
+        graph: Graph,
+        outputs: Sequence[VarHandle],
+        placement: Placement,
+        stages: int = 1,
+    ) -> None:
+        self.number = number  # by which the devices know its code
+        placed = place_graph(graph, outputs, placement, stages)
+        self.graph, self.segments, self.parameters = (
+            placed.graph,
+            placed.segments,
+            placed.parameters,
+        )
+        self._home = {id(op): segment for segment in self.segments for op in segment.ops}
+        self._names = Identifiers(self.graph, [segment.name for segment in self.segments])
+
+        self.code: dict[Place, Code] = {}
+        self.feeds: dict[Place, list[Feed]] = {}
+        for place in sorted({segment.place for segment in self.segments}):
+            generator = Generator([s for s in self.segments if s.place == place], self._names)
+            self.code[place] = generator.code
+            self.feeds[place] = [Feed(size_feed(name), name, False) for name in generator.sizes]
+        for var in self.graph.vars:
+            if var.source in (Source.FEED, Source.WHOLE) and var.place is not None:
+                feed = Feed(var.name, self._names[var], var.source is Source.WHOLE)
+                self.feeds[var.place].append(feed)
+        self.fetches = [
+            (self._home[id(var.producer)].place, self._names.outgoing(var))
+            for var in self.graph.outputs
+        ]
+        self.parcels = self._parcels()
+
+        self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
+        self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
+        self.states: defaultdict[Hashable, list[Segment]] = defaultdict(list)
+        self.gradients: defaultdict[str, set[Place]] = defaultdict(set)
+        for segment in self.segments:
+            for op in segment.ops:
+                self._note(op, segment)
+
+    def _parcels(self) -> list[Parcel]:
+        contents: defaultdict[tuple[Segment, Place | None], list[VarHandle]] = defaultdict(list)
+        for op in self.graph.ops:
+            if isinstance(op, TransferOpHandle) and op.outputs[0].place != DRIVER:
+                contents[self._home[id(op)], op.outputs[0].place].append(op.outputs[0])
+        order = {segment: number for number, segment in enumerate(self.segments)}
+        return [
+            Parcel(
+                sender,
+                min((self._home[id(var.readers[0])] for var in values), key=order.__getitem__),
+                tuple(map(self._names.outgoing, values)),
+                tuple(self._names[var] for var in values),
+            )
+            for (sender, _), values in contents.items()
+        ]
+
+    def _note(self, op: OpHandle, segment: Segment) -> None:
+        if isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+            known: dict[str, Any] = self.carries if isinstance(op, CarryOpHandle) else self.hands_on
+            if op.name in known:
+                raise BadValueError(f"the graph has two {op.label} ops for {op.name!r}")
+            known[op.name] = segment, op
+        elif isinstance(op, AccumulateOpHandle):
+            self.gradients[op.parameter].add(segment.place)
+        elif op.state is not None:
+            self.states[op.state].append(segment)

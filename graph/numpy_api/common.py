@@ -1,0 +1,74 @@
+"""What all of NumPy's functions do with their arguments."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from oarlock.devices import tree
+from oarlock.devices.errors import TraceError
+from oarlock.devices.values import NUMBERS, is_array
+from oarlock.graph.traced import FUNCTIONS, Traced
+from oarlock.handles.bind import bind, tracer
+from oarlock.handles.elementwise import Cast, Identity
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def traces(*functions: Any) -> Callable[[F], F]:
+    def register(implementation: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def operand(x: Any) -> Any:
+    """An argument as a primitive takes it: traced, a plain array, or a Python number."""
+    if tracer.get() is None:
+        raise TraceError("a traced value is used after its function has returned")
+    if isinstance(x, Traced):
+        _ = x.spec  # raises unless it is an array or a number
+        return x
+    if type(x) in NUMBERS or is_array(x):
+        return x
+    if isinstance(x, list | tuple) and any(isinstance(v, Traced) for v in tree.flatten(x)[0]):
+        return FUNCTIONS[np.stack](x)
+    value = np.asarray(x)
+    if value.dtype == object:
+        raise TypeError(f"expected an array or a number, not {x!r}")
+    return value[()] if value.ndim == 0 else value
+
+
+def array(x: Any) -> Any:
+    """An argument as a traced array, as `np.asarray` would make it a real one."""
+    x = operand(x)
+    if not isinstance(x, Traced):
+        return bind(Identity(), np.asarray(x) if type(x) in NUMBERS else x)
+    return bind(Cast(x.dtype), x) if x.spec.weak else x
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """`x` itself if it has that dtype, or if none is asked for."""
+    x = array(x)
+    return x if dtype is None or x.dtype == dtype else bind(Cast(np.dtype(dtype)), x)
+
+
+def one_axis(axis: Any, ndim: int) -> int:
+    return normalize_axis_index(axis, ndim)
+
+
+def many_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def flat_unless(axis: Any, x: Any) -> tuple[Any, int]:
+    """For functions that take `axis=None` to mean the flattened array."""
+    x = array(x)
+    return (x.ravel(), 0) if axis is None else (x, one_axis(axis, x.ndim))
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """The index that applies `item` to one axis."""
+    return (*[slice(None)] * axis, item)

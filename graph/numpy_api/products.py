@@ -1,0 +1,157 @@
+"""Products. Each becomes transposes and reshapes around one matrix product, which BLAS runs."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.errors import TraceError
+from oarlock.graph.numpy_api.common import array, cast, many_axes, traces
+from oarlock.handles.bind import bind
+from oarlock.handles.products import MatMul, check_inner_sizes
+from oarlock.handles.sizes import describe, may_equal
+from oarlock.handles.spec import broadcast_shapes
+
+Labels = list[Hashable]  # one for each axis
+
+
+@traces(np.matmul)
+def _matmul(a: Any, b: Any) -> Any:
+    a, b = array(a), array(b)
+    if not a.ndim or not b.ndim:
+        raise ValueError("matmul takes no scalars; multiply with *")
+    check_inner_sizes(a.spec.shape, b.spec.shape)
+    product = bind(MatMul(), a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
+    if a.ndim > 1 and b.ndim > 1:
+        return product
+    return product[..., slice(None) if a.ndim > 1 else 0, slice(None) if b.ndim > 1 else 0]
+
+
+@traces(np.dot)
+def _dot(a: Any, b: Any) -> Any:
+    a, b = array(a), array(b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    return a @ b if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
+
+
+@traces(np.inner)
+def _inner(a: Any, b: Any) -> Any:
+    a, b = array(a), array(b)
+    return _tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+def _conjugate(x: Any) -> Any:
+    x = array(x)
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
+traces(np.outer)(lambda a, b: array(a).ravel()[:, None] * array(b).ravel())
+traces(np.vdot)(lambda a, b: _conjugate(a).ravel() @ array(b).ravel())
+traces(np.vecdot)(lambda a, b: np.einsum("...i,...i", _conjugate(a), b))
+
+
+@traces(np.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = array(a), array(b)
+    if not isinstance(axes, tuple | list):
+        axes = (range(-axes, 0), range(axes))
+    pairs = dict(zip(many_axes(axes[1], b.ndim), many_axes(axes[0], a.ndim), strict=True))
+    if not all(may_equal(a.spec.shape[i], b.spec.shape[j]) for j, i in pairs.items()):
+        shapes = f"{describe(a.spec.shape)} and {describe(b.spec.shape)}"
+        raise ValueError(f"cannot contract shapes {shapes} over axes {axes}")
+    of_a: Labels = list(range(a.ndim))
+    of_b: Labels = [pairs.get(j, a.ndim + j) for j in range(b.ndim)]
+    return _contract(a, of_a, b, of_b, keep=set(of_a) ^ set(of_b))[0]
+
+
+def _contract(
+    a: Any, of_a: Labels, b: Any, of_b: Labels, keep: set[Hashable]
+) -> tuple[Any, Labels]:
+    """Multiply two arrays and sum over their shared labels that are not to be kept."""
+    stack = [label for label in of_a if label in of_b and label in keep]
+    inner = [label for label in of_a if label in of_b and label not in keep]
+    left = [label for label in of_a if label not in of_b]
+    right = [label for label in of_b if label not in of_a]
+    a = a.transpose([of_a.index(label) for label in stack + left + inner])
+    b = b.transpose([of_b.index(label) for label in stack + inner + right])
+    s, m, k = len(stack), len(stack + left), len(stack + inner)
+    shape_a, shape_b = a.spec.shape, b.spec.shape
+    if not inner:
+        return a[(..., *[None] * len(right))] * b[
+            (*[slice(None)] * s, *[None] * len(left), ...)
+        ], stack + left + right
+    sizes = broadcast_shapes(shape_a[m:], shape_b[s:k])
+    a = np.broadcast_to(a, shape_a[:m] + sizes)
+    b = np.broadcast_to(b, shape_b[:s] + sizes + shape_b[k:])
+    a = a.reshape(*shape_a[:s], math.prod(shape_a[s:m]), math.prod(sizes))
+    b = b.reshape(*shape_b[:s], math.prod(sizes), math.prod(shape_b[k:]))
+    product = a @ b
+    return product.reshape(
+        product.spec.shape[:s] + shape_a[s:m] + shape_b[k:]
+    ), stack + left + right
+
+
+def _labels(term: str, ndim: int) -> Labels:
+    """Letters, and for an ellipsis negative numbers, so that its axes align from the right."""
+    before, dots, after = term.partition("...")
+    hidden = ndim - len(before + after)
+    if hidden < 0 or (hidden and not dots) or not all(map(str.isalpha, before + after)):
+        raise ValueError(f"einsum's {term!r} does not fit an array with {ndim} axes")
+    return [*before, *range(-hidden, 0), *after]
+
+
+def _simplified(x: Any, labels: Labels, keep: set[Hashable]) -> tuple[Any, Labels]:
+    """Take the diagonals of repeated labels, and sum over those that nothing else needs."""
+    for label, count in Counter(labels).items():
+        for _ in range(count - 1):
+            i = labels.index(label)
+            j = labels.index(label, i + 1)
+            if not may_equal(x.spec.shape[i], x.spec.shape[j]):
+                raise ValueError(
+                    f"einsum's {label!r} names unequal axes of {describe(x.spec.shape)}"
+                )
+            x, labels = (
+                x.diagonal(0, i, j),
+                [*labels[:i], *labels[i + 1 : j], *labels[j + 1 :], label],
+            )
+    summed = tuple(i for i, label in enumerate(labels) if label not in keep)
+    return x.sum(summed, x.dtype) if summed else x, [label for label in labels if label in keep]
+
+
+@traces(np.einsum)
+def _einsum(subscripts: Any, *operands: Any, optimize: Any = None) -> Any:
+    if not isinstance(subscripts, str):
+        raise TraceError("np.einsum is traced only with its subscripts as a string")
+    arrays = [array(x) for x in operands]
+    dtype = np.result_type(*(x.dtype for x in arrays))
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    if given.count(",") + 1 != len(arrays):
+        raise ValueError(f"einsum's {subscripts!r} does not name {len(arrays)} operands")
+    terms = [_labels(term, x.ndim) for term, x in zip(given.split(","), arrays, strict=True)]
+    output = _output_labels(terms, wanted if arrow else None)
+
+    def needed(*others: Sequence[Hashable]) -> set[Hashable]:
+        return {label for labels in (output, *others) for label in labels}
+
+    result, labels = _simplified(cast(arrays[0], dtype), terms[0], needed(*terms[1:]))
+    for i in range(1, len(arrays)):
+        later = terms[i + 1 :]
+        other = _simplified(cast(arrays[i], dtype), terms[i], needed(labels, *later))
+        result, labels = _contract(result, labels, *other, needed(*later))
+    return result.transpose([labels.index(label) for label in output])
+
+
+def _output_labels(terms: list[Labels], wanted: str | None) -> Labels:
+    counts = Counter(label for term in terms for label in term)
+    hidden = sum(isinstance(label, int) for label in counts)
+    if wanted is None:
+        wanted = "..." + "".join(
+            sorted(c for c, n in counts.items() if isinstance(c, str) and n == 1)
+        )
+    output = _labels(wanted, len(wanted.replace("...", "")) + hidden)
+    if len(set(output)) < len(output) or not set(output) <= set(counts):
+        raise ValueError(f"einsum's output {wanted!r} repeats a label, or names one of no operand")
+    return output

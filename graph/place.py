@@ -1,0 +1,131 @@
+"""Cutting a graph into segments, and putting a transfer on every edge between two devices."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from oarlock.devices.place import DRIVER, Place
+from oarlock.graph.graph import Graph
+from oarlock.graph.stages import Placement, assign_stages
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.transfer import TransferOpHandle
+from oarlock.handles.var_handle import Source, VarHandle
+
+
+@dataclass(eq=False)
+class Segment:
+    """The ops of one stage between two waits: one visit of the forward or the backward pass."""
+
+    backward: bool
+    stage: int
+    visit: int
+    place: Place
+    ops: list[OpHandle] = field(default_factory=list)
+    after: set["Segment"] = field(default_factory=set)
+    depth: int = 0  # how many times its pass changes device on the way here
+
+    @property
+    def name(self) -> str:
+        visit = f"_visit{self.visit}" if self.visit else ""
+        return f"{'backward' if self.backward else 'forward'}{self.stage}{visit}"
+
+
+@dataclass
+class Placed:
+    graph: Graph
+    segments: list[Segment]  # each after those it waits for
+    parameters: dict[str, list[Place]]  # the devices that read each; the first to read it leads
+
+
+def place_graph(
+    graph: Graph, outputs: Sequence[VarHandle], placement: Placement, stages: int = 1
+) -> Placed:
+    """A copy of what `outputs` and the effects need, with a device for every op and value."""
+    ops = graph.live_ops(outputs)
+    assigned = assign_stages(ops)
+    stages = max([stages, *(stage + 1 for stage in assigned)])
+    places = {stage: placement.of(stage, stages) for stage in assigned}
+    readers: defaultdict[VarHandle, dict[Place, None]] = defaultdict(dict)
+    for op, stage in zip(ops, assigned, strict=True):
+        for var in (*op.inputs, *op.waits):
+            readers[var][places[stage]] = None
+    for var in outputs:
+        readers[var][DRIVER] = None
+    segments = _segments(ops, assigned, places)
+    copier = _Copier(readers)
+    for segment in segments:
+        segment.ops = [new for op in segment.ops for new in copier.copy(op, segment)]
+    copier.graph.outputs = [copier.on(var, DRIVER) for var in outputs]
+    parameters = {v.name: list(on) for v, on in readers.items() if v.source is Source.PARAMETER}
+    return Placed(copier.graph, segments, parameters)
+
+
+def _segments(ops: list[OpHandle], stages: list[int], places: dict[int, Place]) -> list[Segment]:
+    """An op joins its stage's latest segment, unless that would hold up a value on its way out."""
+    passes = {id(op): (op.backward, stage) for op, stage in zip(ops, stages, strict=True)}
+    latest: dict[tuple[bool, int], Segment] = {}
+    home: dict[int, Segment] = {}
+    sending: set[Segment] = set()
+    settled: dict[Segment, int] = {}  # the op at which each got its last dependency
+    for number, op in enumerate(ops):
+        key = backward, stage = passes[id(op)]
+        segment = latest.get(key)
+        sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
+        awaited = {s for s in sources if s.backward == backward and s.stage != stage}
+        if segment is None or (segment in sending and not awaited <= segment.after):
+            visit = 0 if segment is None else segment.visit + 1
+            segment = latest[key] = Segment(backward, stage, visit, places[stage])
+        if not segment.ops or not awaited <= segment.after:
+            settled[segment] = number
+        segment.after |= sources - {segment}
+        segment.ops.append(op)
+        home[id(op)] = segment
+        readers = (passes.get(id(r), key) for v in (*op.outputs, *op.signals) for r in v.readers)
+        if any(other[0] == backward and other != key for other in readers):
+            sending.add(segment)
+    segments = sorted(settled, key=lambda segment: (segment.backward, settled[segment]))
+    previous: dict[Place, Segment] = {}
+    for segment in segments:
+        # A fixed order on each device lets the code know which reader of a value is the last.
+        if segment.place in previous:
+            segment.after.add(previous[segment.place])
+        previous[segment.place] = segment
+        same_pass = (s for s in segment.after if s.backward == segment.backward)
+        segment.depth = max((s.depth + (s.place != segment.place) for s in same_pass), default=0)
+    return segments
+
+
+class _Copier:
+    def __init__(self, readers: defaultdict[VarHandle, dict[Place, None]]) -> None:
+        self.graph = Graph()
+        self._readers = readers
+        self._copies: dict[tuple[VarHandle, Place], VarHandle] = {}
+
+    def on(self, var: VarHandle, place: Place) -> VarHandle:
+        if (var, place) not in self._copies:
+            copy = type(var)(var.name, var.spec, var.version, var.source, var.value)
+            copy.graph, copy.place = self.graph, place
+            self.graph.vars.append(copy)
+            self._copies[var, place] = copy
+        return self._copies[var, place]
+
+    def copy(self, op: OpHandle, segment: Segment) -> list[OpHandle]:
+        """The op on its device, followed by the transfers of its results."""
+        here = segment.place
+        copy = op.detached()
+        copy.inputs, copy.waits, copy.outputs, copy.signals = (
+            [self.on(var, here) for var in edges]
+            for edges in (op.inputs, op.waits, op.outputs, op.signals)
+        )
+        copies = [copy]
+        for var in (*op.outputs, *op.signals):
+            for there in self._readers[var]:
+                if there != here:
+                    transfer = TransferOpHandle()
+                    transfer.inputs, transfer.outputs = [self.on(var, here)], [self.on(var, there)]
+                    transfer.line, transfer.backward = op.line, op.backward
+                    copies.append(transfer)
+        for new in copies:
+            new.stage, new.place = segment.stage, here
+            self.graph.link(new)
+        return copies

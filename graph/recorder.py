@@ -1,0 +1,137 @@
+"""The tracer that `bind` finds installed: it appends ops to a graph, with the user's marks."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.errors import BadTypeError, TraceError, whole_number
+from oarlock.devices.values import copied, is_array
+from oarlock.graph.graph import Graph
+from oarlock.graph.signature import Signature
+from oarlock.graph.traced import Traced, TracedRows, TracedSize
+from oarlock.handles.bind import tracer
+from oarlock.handles.copy_cross_scope import CarryOpHandle
+from oarlock.handles.line import Line, user_line
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.sizes import Dim, Size, hint
+from oarlock.handles.var_handle import VarHandle
+
+
+class Recorder:
+    def __init__(self, signature: Signature, pin_sizes: bool = False) -> None:
+        self.graph = Graph()
+        self.signature = signature
+        self.pin_sizes = pin_sizes  # hand out numbers in place of symbols
+        # What the next op is marked with.
+        self.stage: int | None = None
+        self.per_microbatch = False
+        self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
+        self.stages = 1
+        self._arrays: dict[int, VarHandle] = {}  # constants, by the id of the user's array
+        self._carried: dict[str, VarHandle] = {}
+        self._names: Counter[str] = Counter()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        token = tracer.set(self)
+        try:
+            yield
+        finally:
+            tracer.reset(token)
+
+    def record(self, op: OpHandle, *args: Any) -> Any:
+        inputs = [self.handle_of(arg) for arg in args]
+        if isinstance(op, CarryOpHandle):
+            if op.name in self._carried:
+                return self.stand_in(self._carried[op.name])
+            op.spec = self.signature.admit_carried(op.name, inputs[0].spec)
+        forward = self.differentiating
+        op.stage, op.per_microbatch = self.stage, self.per_microbatch
+        op.line, op.backward = (user_line(), False) if forward is None else (forward.line, True)
+        outputs = self.graph.append(op, inputs)
+        if isinstance(op, CarryOpHandle):
+            self._carried[op.name] = outputs[0]
+        results = tuple(map(self.stand_in, outputs))
+        return results[0] if len(results) == 1 else results
+
+    def stand_in(self, var: VarHandle) -> Traced:
+        is_sparse = var.spec is not None and var.spec.height is not None
+        return (TracedRows if is_sparse else Traced)(self, var)
+
+    def handle_of(self, value: Any) -> VarHandle:
+        if isinstance(value, Traced):
+            if value._recorder is not self:
+                raise TraceError(f"{value!r} was kept from another trace; pass it as an argument")
+            return value.handle
+        if isinstance(value, list):
+            value = np.asarray(value)
+        if not is_array(value):
+            return self.graph.constant(copied(value))
+        if isinstance(value, np.ma.MaskedArray):
+            raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
+        # A copy, since the user's code may go on to change the array.
+        known = self._arrays.get(id(value))
+        if known is None or not identical(known.value, value):
+            array = np.array(value) if isinstance(value, np.ndarray) else value.get()
+            known = self._arrays[id(value)] = self.graph.constant(array)
+        return known
+
+    def size(self, dim: Dim) -> Any:
+        """A size as the user's code sees it."""
+        if not isinstance(dim, Size):
+            return dim
+        if self.pin_sizes and hint(dim) is not None:
+            return operator.index(dim)
+        return TracedSize(self, dim)
+
+    def unique_name(self, name: str) -> str:
+        line: Line = user_line()
+        key = f"{name}:{line.number}"
+        self._names[key] += 1
+        return f"{line.number}.{self._names[key]}"
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two arrays or numbers agree in type, shape and every bit."""
+    a, b = np.asarray(a), np.asarray(b)
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and bool(a.tobytes() == b.tobytes())
+
+
+def _current() -> Recorder | None:
+    recorder = tracer.get()
+    return recorder if isinstance(recorder, Recorder) else None
+
+
+@contextmanager
+def _marking(mark: str, value: object) -> Iterator[None]:
+    recorder = _current()
+    if recorder is None:
+        yield
+        return
+    outer = getattr(recorder, mark)
+    setattr(recorder, mark, value)
+    recorder.stages = max(recorder.stages, (recorder.stage or 0) + 1)
+    try:
+        yield
+    finally:
+        setattr(recorder, mark, outer)
+
+
+def stage(i: int) -> Any:
+    """Ops within this block belong to stage `i`. In a plain call it does nothing."""
+    return _marking("stage", whole_number("a stage", i, 0))
+
+
+def per_microbatch() -> Any:
+    """Ops within this block may mix rows, and see only their own micro-batch's."""
+    return _marking("per_microbatch", True)
+
+
+def row_offset() -> Any:
+    """The place of this micro-batch's first row in the whole batch; 0 in a plain call."""
+    recorder = _current()
+    return 0 if recorder is None else recorder.size(recorder.signature.row_offset())

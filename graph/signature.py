@@ -1,0 +1,123 @@
+"""Which sizes of a function's inputs are symbols, and which later inputs its trace will serve."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from oarlock.handles.sizes import Guards, Size, Symbol, data_size, hint, size_of, symbols
+from oarlock.handles.spec import Spec
+
+ROW_OFFSET = "row_offset"
+
+
+class Piece(NamedTuple):
+    """The actual types that one micro-batch runs on."""
+
+    specs: Sequence[Spec | None]  # of the run-time arguments
+    carried: Mapping[str, Spec | None]  # of what `carry` would find
+    offset: int
+
+
+class SizeHistory:
+    """Remembers which sizes have been seen to change. Those are worth a symbol."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, object] = {}
+        self.changing: set[Hashable] = set()
+
+    def observe(self, piece: Piece) -> None:
+        for key, spec in [*enumerate(piece.specs), *piece.carried.items()]:
+            self.observe_one(key, spec)
+
+    def observe_one(self, key: Hashable, spec: Spec | None) -> None:
+        for axis, size in enumerate(spec.shape if spec else ()):
+            if self._first.setdefault((key, axis), size) != size:
+                self.changing.add((key, axis))
+
+
+class Signature:
+    """Grows while a function is traced on `piece`; afterwards `match` tells where it holds."""
+
+    def __init__(
+        self, piece: Piece, has_rows: Sequence[bool], cut: bool, history: SizeHistory
+    ) -> None:
+        self.guards = Guards()
+        self.uses_offset = False
+        self._piece = piece
+        self._cut = cut
+        self._history = history
+        # Sizes that start equal share a symbol, which keeps their arithmetic simple.
+        self._symbols: dict[tuple[bool, int], Size] = {}
+        self._carried: dict[str, tuple[Spec | None, Spec | None]] = {}  # its type, and its init's
+        self.specs = [
+            self._admit(i, spec, rows)
+            for i, (spec, rows) in enumerate(zip(piece.specs, has_rows, strict=True))
+        ]
+
+    def _admit(self, key: Hashable, spec: Spec | None, has_rows: bool = False) -> Spec | None:
+        if spec is None:
+            return None
+        shape = list(spec.shape)
+        for axis, size in enumerate(shape):
+            is_rows = has_rows and axis == 0
+            if size is None:
+                shape[axis] = data_size()
+            elif is_rows or (key, axis) in self._history.changing:
+                shape[axis] = self._symbol(is_rows, size)
+        return spec.with_shape(shape)
+
+    def _symbol(self, is_rows: bool, value: int) -> Size:
+        if (is_rows, value) not in self._symbols:
+            number = sum(kind == is_rows for kind, _ in self._symbols)
+            name = f"{'n' if is_rows else 's'}{number or ''}"
+            symbol = Symbol(name, value, self.guards, batch=is_rows and self._cut)
+            self._symbols[is_rows, value] = size_of(symbol)
+        return self._symbols[is_rows, value]
+
+    def admit_carried(self, name: str, init: Spec | None) -> Spec | None:
+        """The type that `carry` gives: that of the value on its way, if there is one."""
+        if name in self._piece.carried:
+            spec = self._admit(name, self._piece.carried[name])
+        else:
+            spec = init
+            self._history.observe_one(name, init and init.with_shape([*map(hint, init.shape)]))
+        self._carried[name] = (spec, init)
+        return spec
+
+    def row_offset(self) -> Size:
+        self.uses_offset = True
+        return size_of(Symbol(ROW_OFFSET, self._piece.offset, self.guards))
+
+    @property
+    def pinned_rows(self) -> Symbol | None:
+        """The symbol for the rows of a cut batch, if Python has seen its number."""
+        found = symbols(tuple(self._symbols.values()))
+        return next((s for s in found if s.batch and s.name in self.guards.pinned), None)
+
+    def match(self, piece: Piece) -> dict[str, int] | None:
+        """The symbols' values for `piece`, or None if the trace does not hold for it."""
+        values = {ROW_OFFSET: piece.offset}
+        pairs = zip(self.specs, piece.specs, strict=True)
+        if not all(_unify(ours, actual, values) for ours, actual in pairs):
+            return None
+        for name, (ours, init) in self._carried.items():
+            actual = piece.carried[name] if name in piece.carried else init and init.at(values)
+            if not _unify(ours, actual, values):
+                return None
+        return values if self.guards.hold(values) else None
+
+
+def _unify(ours: Spec | None, actual: Spec | None, values: dict[str, int]) -> bool:
+    if ours is None or actual is None:
+        return ours is actual
+    if ours.with_shape([0] * ours.ndim) != actual.with_shape([0] * actual.ndim):
+        return False
+    for dim, size in zip(ours.shape, actual.shape, strict=True):
+        if hint(dim) is None:
+            continue
+        if size is None:
+            return False
+        if isinstance(dim, Size) and dim.symbol is not None:
+            values.setdefault(dim.symbol.name, size)
+        if (dim.at(values) if isinstance(dim, Size) else dim) != size:
+            return False
+    return True

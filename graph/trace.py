@@ -1,0 +1,185 @@
+"""Running a function on stand-ins to get its graph."""
+
+import itertools
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import oarlock.graph.numpy_api  # noqa: F401
+from oarlock.devices import tree
+from oarlock.devices.errors import TraceError, TraceTypeError, TraceValueError
+from oarlock.devices.values import SelectedRows
+from oarlock.graph.graph import Graph
+from oarlock.graph.recorder import Recorder, identical
+from oarlock.graph.signature import Piece, Signature, SizeHistory
+from oarlock.graph.traced import Traced
+from oarlock.handles.bind import bind
+from oarlock.handles.copy_cross_scope import CopyCrossScopeOpHandle
+from oarlock.handles.elementwise import Identity
+from oarlock.handles.line import Line, is_users, package_of, user_line
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.spec import Spec, spec_of
+from oarlock.handles.var_handle import Source, VarHandle
+
+
+class Argument(NamedTuple):
+    name: str
+    source: Source
+    has_rows: bool  # its first axis is the batch's
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A function as the tracer calls it: on lists of parameters and of run-time arguments."""
+
+    call: Callable[[list[Traced], list[Traced]], Any]
+    line: Line | None  # where the user defined it
+    parameters: Mapping[str, Spec | None]
+    arguments: Sequence[Argument]
+    cut: bool  # whether it sees micro-batches
+    history: SizeHistory
+
+
+@dataclass(frozen=True)
+class Trace:
+    recorder: Recorder
+    structure: tree.Structure  # of the result
+    leaves: list[Any]  # of the result: a VarHandle for each of the graph's outputs
+
+    @property
+    def graph(self) -> Graph:
+        return self.recorder.graph
+
+    @property
+    def signature(self) -> Signature:
+        return self.recorder.signature
+
+
+def trace(subject: Subject, piece: Piece) -> Trace:
+    draws = _draws()
+    first = _trace_or_pin(subject, piece)
+    if (later := _draws()) != draws:
+        # Another thread may be the one that draws. Then a second trace is like the first.
+        second = _trace_or_pin(subject, piece)
+        drawn = _first_difference(first.graph, second.graph)
+        if drawn or (_draws() != later and _draws()[0] - later[0] == later[0] - draws[0]):
+            raise TraceError(
+                "the function draws from NumPy's global random generator, so every call would "
+                "reuse one draw. Pass the numbers as an argument, or draw them in an @ol.op",
+                str(drawn or subject.line),
+            )
+    return first
+
+
+def _draws() -> tuple[int, bytes]:
+    """How far the global generator has come."""
+    state: Any = np.random.get_state(legacy=False)["state"]
+    return state.get("pos", 0), bytes(state["key"]) if "key" in state else repr(state).encode()
+
+
+def _first_difference(graph: Graph, twin: Graph) -> Line | None:
+    for var, other in zip(graph.vars, twin.vars, strict=False):
+        if var.source is Source.CONSTANT and var.spec and not identical(var.value, other.value):
+            return var.readers[0].line if var.readers else None
+    return None
+
+
+def _trace_or_pin(subject: Subject, piece: Piece) -> Trace:
+    try:
+        return _trace_once(subject, piece, pin_sizes=False)
+    except Exception:
+        pass  # the code may need its sizes to be real integers; if not, it fails again
+    with blaming_the_user(subject.line):
+        return _trace_once(subject, piece, pin_sizes=True)
+
+
+def _trace_once(subject: Subject, piece: Piece, pin_sizes: bool) -> Trace:
+    has_rows = [argument.has_rows for argument in subject.arguments]
+    recorder = Recorder(Signature(piece, has_rows, subject.cut, subject.history), pin_sizes)
+    graph = recorder.graph
+    parameters = [
+        recorder.stand_in(graph.input(name, spec, Source.PARAMETER))
+        for name, spec in subject.parameters.items()
+    ]
+    arguments = [
+        recorder.stand_in(graph.input(argument.name, spec, argument.source))
+        for argument, spec in zip(subject.arguments, recorder.signature.specs, strict=True)
+    ]
+    with recorder.installed():
+        leaves, structure = tree.flatten(subject.call(parameters, arguments))
+        leaves = [_as_output(recorder, leaf) for leaf in leaves]
+    graph.outputs = [leaf for leaf in leaves if isinstance(leaf, VarHandle)]
+    _order_effects(graph)
+    return Trace(recorder, structure, leaves)
+
+
+def _as_output(recorder: Recorder, leaf: Any) -> Any:
+    if not isinstance(leaf, Traced | SelectedRows) and spec_of(leaf) is None:
+        return leaf
+    var = recorder.handle_of(leaf)
+    return var if var.producer else bind(Identity(), leaf).handle
+
+
+def _order_effects(graph: Graph) -> None:
+    """Ops that run for their effect alone, and the calls of one instance, keep their order."""
+    chains: defaultdict[object, list[OpHandle]] = defaultdict(list)
+    outputs = set(graph.outputs)
+    for op in graph.ops:
+        if isinstance(op, CopyCrossScopeOpHandle):
+            chains[op.slot].append(op)
+        elif not op.pure:
+            if op.state is not None:
+                chains[op.state].append(op)
+            if not any(var.readers or var in outputs for var in op.outputs):
+                chains[None].append(op)
+    for chain in chains.values():
+        for earlier, later in itertools.pairwise(chain):
+            if isinstance(earlier, CopyCrossScopeOpHandle):
+                earlier.pure = True  # overwritten, and so dropped
+            else:
+                graph.order(earlier, later)
+
+
+@contextmanager
+def blaming_the_user(fallback: Line | None) -> Iterator[None]:
+    """Turn what a type rule or a stand-in raises into a TraceError with the user's line."""
+    try:
+        yield
+    except Exception as error:
+        # NumPy hides some errors of __array__ and __float__ behind one of its own.
+        hidden = error.__cause__ or error.__context__
+        is_hiding = isinstance(hidden, TraceError) and type(error) in (ValueError, TypeError)
+        frames = list(traceback.walk_tb(error.__traceback__))
+        users = [i for i, (frame, _) in enumerate(frames) if is_users(frame)]
+        line = fallback or user_line()
+        if users:
+            frame, number = frames[users[-1]]
+            line = Line(frame.f_code.co_filename, number)
+        below = frames[users[-1] + 1 if users else 0 :]
+        found: BaseException | None = hidden if is_hiding else error
+        if not isinstance(found, TraceError):
+            is_ours = any(package_of(frame) == "oarlock" for frame, _ in below)
+            if not is_ours or not isinstance(error, ValueError | TypeError | IndexError):
+                raise
+            found = (TraceTypeError if isinstance(error, TypeError) else TraceValueError)(
+                str(error)
+            )
+        found.line = found.line or str(line)
+        raise found.with_traceback(error.__traceback__) from None
+
+
+def trace_doubled(subject: Subject, piece: Piece) -> Trace | None:
+    """A trace on twice the rows, which shows what came from `len(x)`; None if there is none."""
+    specs = [
+        spec.with_shape((2 * spec.shape[0], *spec.shape[1:])) if spec and arg.has_rows else spec
+        for arg, spec in zip(subject.arguments, piece.specs, strict=True)
+    ]
+    try:
+        return _trace_or_pin(subject, piece._replace(specs=specs))
+    except Exception:
+        return None

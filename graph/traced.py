@@ -1,0 +1,359 @@
+"""The stand-ins that a function is traced with. NumPy's own protocols bring `np.*` calls here."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from oarlock.devices.errors import TraceError, whole_number
+from oarlock.devices.values import NUMBERS
+from oarlock.handles.bind import StandIn, bind
+from oarlock.handles.creation import SizeValue
+from oarlock.handles.elementwise import PYTHON_OPERATORS, PythonArithmetic
+from oarlock.handles.gather import MakeSelectedRows, SelectedRowsMember
+from oarlock.handles.sizes import Dim, Size, as_dim, hint, same
+from oarlock.handles.spec import Spec
+from oarlock.handles.var_handle import Source, VarHandle
+
+if TYPE_CHECKING:
+    from oarlock.graph.recorder import Recorder
+
+# Filled by `numpy_api`: NumPy's functions, and the few operators that are none, to their traces.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+_AS_OP = "or move this code into an @ol.op"
+
+
+class _UntracedAttributeError(TraceError, AttributeError):
+    """An AttributeError too, so that `hasattr` keeps working."""
+
+
+@dataclass(slots=True)
+class _Memory:
+    """What an array shares with its views."""
+
+    is_parameter: bool
+    writes: int = 0
+
+
+def _is_weak(value: Any) -> bool:
+    return type(value) in NUMBERS or (isinstance(value, Traced) and value.spec.weak)
+
+
+def _operate(ufunc: Any, *args: Any) -> Any:
+    if ufunc in PYTHON_OPERATORS and all(map(_is_weak, args)):
+        if ufunc is np.power and type(args[1]) is int and args[1] < 0:
+            args = (args[0], float(args[1]))  # as Python does
+        return bind(PythonArithmetic(ufunc), *args)
+    return ufunc(*args)
+
+
+def _forward(ufunc: Any) -> Any:
+    return lambda self, *other: self._operate(ufunc, self, *other)
+
+
+def _arithmetic(ufunc: Any) -> tuple[Any, Any, Any]:
+    def in_place(self: "Traced", other: Any) -> Any:
+        # What has no axes is a scalar, which is replaced and never changed.
+        return ufunc(self, other, out=self) if self.ndim else self._operate(ufunc, self, other)
+
+    return _forward(ufunc), lambda self, other: self._operate(ufunc, other, self), in_place
+
+
+def _method(function: Any) -> Any:
+    return lambda self, *args, **kwargs: FUNCTIONS[function](self, *args, **kwargs)
+
+
+class Traced(StandIn):
+    """An array or number that does not exist yet. A write makes it stand for a new version."""
+
+    __slots__ = ("_base", "_handle", "_memory", "_recorder", "_seen")
+
+    def __init__(self, recorder: "Recorder", var: VarHandle) -> None:
+        self._recorder = recorder
+        self._handle = var
+        self._memory = _Memory(var.source is Source.PARAMETER)
+        self._seen = 0  # how many of the memory's writes `_handle` reflects
+        self._base: tuple[Traced, Any] | None = None  # if this is base[key]
+
+    @property
+    def handle(self) -> VarHandle:
+        if self._seen != self._memory.writes:
+            if self._base is None:
+                raise TraceError(
+                    "this array may share memory with one that has since been written in place. "
+                    "Write `a = a + b` rather than `a += b`, or take a .copy() first"
+                )
+            self._handle, self._seen = operator.getitem(*self._base).handle, self._memory.writes
+        return self._handle
+
+    def as_view_of(self, base: "Traced", key: Any = None) -> "Traced":
+        """Note that NumPy may give a view here. With the `key` that made it, writes go through."""
+        if base.ndim:
+            self._memory, self._seen = base._memory, base._memory.writes
+            self._base = None if key is None else (base, key)
+        return self
+
+    def is_view_of(self, base: "Traced", key: Any) -> bool:
+        return self._base is not None and self._base[0] is base and self._base[1] == key
+
+    def overwrite(self, new: "Traced") -> None:
+        if self._memory.is_parameter:
+            raise TraceError("a parameter cannot be written in place; write `w = w + ...`")
+        old, self._handle = self.handle, new.handle
+        self._recorder.graph.name_version(self._handle, old.name, old.version + 1)
+        if self._base is None:
+            self._memory.writes += 1
+        else:
+            self._base[0][self._base[1]] = new
+        self._seen = self._memory.writes
+
+    def copy(self, order: str = "C") -> "Traced":
+        copy = Traced(self._recorder, self.handle)
+        copy._memory.is_parameter = False
+        return copy
+
+    def __copy__(self) -> "Traced":
+        return self.copy()
+
+    def __deepcopy__(self, _memo: object) -> "Traced":
+        return self.copy()
+
+    @property
+    def spec(self) -> Spec:
+        if self._handle.spec is None:
+            producer = self._handle.producer
+            raise TraceError(
+                f"{f'the result of {producer.label}' if producer else self._handle.name} has no "
+                "known shape or dtype, so it can only be returned or go to another @ol.op. "
+                "Declare them with @ol.op(out=ol.Spec(shape, dtype))"
+            )
+        return self._handle.spec
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(self._recorder.size, self.spec.shape))
+
+    @property
+    def size(self) -> Any:
+        return self._recorder.size(math.prod(self.spec.shape))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.spec.ndim
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[np.ufunc](ufunc, method, *args, **kwargs)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in FUNCTIONS:
+            raise TraceError(
+                f"{function.__module__}.{function.__name__} cannot be traced. Compose it from "
+                f"functions that can, {_AS_OP}"
+            )
+        return FUNCTIONS[function](*args, **kwargs)
+
+    _operate = staticmethod(_operate)
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
+    __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
+    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
+    __neg__, __pos__ = _forward(np.negative), _forward(np.positive)
+    __abs__, __invert__ = _forward(np.absolute), _forward(np.invert)
+    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
+
+    all, any, argmax, argmin = map(_method, (np.all, np.any, np.argmax, np.argmin))
+    max, min, sum, prod = map(_method, (np.max, np.min, np.sum, np.prod))
+    mean, std, var, round = map(_method, (np.mean, np.std, np.var, np.round))
+    cumsum, cumprod, argsort, clip = map(_method, (np.cumsum, np.cumprod, np.argsort, np.clip))
+    ravel, squeeze, swapaxes, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.take))
+    dot, repeat, nonzero, astype = map(_method, (np.dot, np.repeat, np.nonzero, np.astype))
+    diagonal, trace = map(_method, (np.diagonal, np.trace))
+    T: Any = property(_method(np.transpose))
+    mT: Any = property(_method(np.matrix_transpose))
+
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, order)
+
+    def transpose(self, *axes: Any) -> Any:
+        return FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a value with no axes")
+        return operator.index(self.spec.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[i] for i in range(len(self))])
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __bool__(self) -> bool:
+        raise TraceError(
+            f"Python asks whether a traced {self.spec} is true, which is not known until it runs. "
+            f"Use np.where, pass a flag as ol.static(flag), {_AS_OP}"
+        )
+
+    def _refuse_number(self, *_: object) -> NoReturn:
+        raise TraceError(
+            f"Python asks for the value of a traced {self.spec}, which is not known until it runs. "
+            f"Keep it in NumPy (x.astype converts), pass a number as ol.static(v), {_AS_OP}"
+        )
+
+    __int__: Any = _refuse_number
+    __index__: Any = _refuse_number
+    __float__: Any = _refuse_number
+    __complex__ = __round__ = __contains__ = item = tolist = _refuse_number
+
+    def __hash__(self) -> int:
+        self._refuse_number()
+
+    def __format__(self, specification: str) -> str:
+        return self._refuse_number() if specification else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        raise TraceError(
+            f"NumPy asks for the contents of a traced {self.spec}, which do not exist yet. For a "
+            "traced t and a plain array C, write\n"
+            "  t or t.astype(dtype)         for np.asarray(t), np.array(t), np.float32(t)\n"
+            "  np.stack([t, t])             for np.array([t, t])\n"
+            "  np.asarray(C, like=t)[t]     for C[t]\n"
+            "  C = ol.zeros(shape, dtype)   before C[i] = t\n"
+            f"{_AS_OP}"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _UntracedAttributeError(
+            f"the attribute `{name}` of {self!r} cannot be traced. Use a NumPy function, {_AS_OP}"
+        )
+
+    def _trace_selected_rows(self, rows: Any, value: Any, height: Any) -> Any:
+        return bind(MakeSelectedRows(whole_number("height", height, 0)), rows, value)
+
+    def __repr__(self) -> str:
+        return f"Traced({self._handle.spec or 'object'})"
+
+
+class TracedRows(Traced):
+    """A SelectedRows that does not exist yet."""
+
+    __slots__ = ()
+
+    @property
+    def spec(self) -> Spec:
+        raise TraceError("NumPy does not take a SelectedRows; use its .value or .to_dense()")
+
+    @property
+    def height(self) -> int | None:
+        return super().spec.height
+
+    @property
+    def rows(self) -> Any:
+        return bind(SelectedRowsMember("rows"), self)
+
+    @property
+    def value(self) -> Any:
+        return bind(SelectedRowsMember("value"), self)
+
+    def merged(self) -> Any:
+        return bind(SelectedRowsMember("merged()"), self)
+
+    def to_dense(self) -> Any:
+        return bind(SelectedRowsMember("to_dense()"), self)
+
+
+_SIZE_ARITHMETIC = (np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.negative)
+_SIZE_QUESTIONS: dict[Any, Callable[[Dim, Dim], bool]] = {
+    np.equal: same,
+    np.not_equal: lambda a, b: not same(a, b),
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
+
+
+class TracedSize(Traced):
+    """A symbolic size, as `x.shape` gives it. It acts as an integer, and is pinned if need be."""
+
+    __slots__ = ("_dim",)
+
+    def __init__(self, recorder: "Recorder", dim: Size) -> None:
+        self._recorder = recorder
+        self._dim = dim
+
+    @property
+    def handle(self) -> VarHandle:
+        # Anew for each use, so that it is computed where it is needed and never sent.
+        value: VarHandle = bind(SizeValue(self._dim)).handle
+        return value
+
+    @property
+    def spec(self) -> Spec:
+        return Spec((), int, weak=True)
+
+    def _operate(self, ufunc: Any, *args: Any) -> Any:
+        if any(isinstance(arg, list | tuple | str) or arg is None for arg in args):
+            return NotImplemented  # [0] * n repeats the list
+        if all(isinstance(arg, int | np.integer | TracedSize) for arg in args):
+            dims = [as_dim(arg) for arg in args]
+            if ufunc in _SIZE_ARITHMETIC:
+                return self._recorder.size(PYTHON_OPERATORS[ufunc][1](*dims))
+            if ufunc in _SIZE_QUESTIONS and hint(dims[0] - dims[1]) is not None:
+                return _SIZE_QUESTIONS[ufunc](*dims)
+        return _operate(ufunc, *args)
+
+    def __bool__(self) -> bool:
+        return not same(self._dim, 0)
+
+    def __index__(self) -> int:
+        return operator.index(self._dim)
+
+    __int__ = __index__
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(int(self), dtype)
+
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __repr__(self) -> str:
+        return repr(self._dim)
+
+
+numbers.Integral.register(TracedSize)
