@@ -1,0 +1,3 @@
+from oarlock.cli import app
+
+app(prog_name="oarlock")

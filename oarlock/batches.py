@@ -1,0 +1,187 @@
+"""A call's arguments: which are cut into micro-batches, which go whole, and which are traced in."""
+
+import itertools
+import pickle
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.devices import tree
+from oarlock.devices.errors import BadTypeError, BadValueError, TraceValueError
+from oarlock.devices.values import array_module
+from oarlock.handles.line import user_line
+from oarlock.handles.spec import spec_of
+
+# How a leaf of the arguments reaches the function.
+ROWS, WHOLE, PIECES, STATIC = "rows", "whole", "pieces", "static"
+
+
+@dataclass(frozen=True)
+class _Marked(tree.Leaf):
+    role: str
+    value: Any
+
+
+def static(value: Any) -> Any:
+    """Pass `value` as part of the trace: Python may branch on it, and each value traces anew."""
+    return _Marked(STATIC, value)
+
+
+def whole(value: Any) -> Any:
+    """Pass an array, or a tree of them, uncut to every micro-batch."""
+    return tree.map_leaves(lambda x: x if _is_static(x) else _Marked(WHOLE, x), value)
+
+
+class Microbatches:
+    """Pass pieces of your own, one for each micro-batch, of any shapes."""
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        self.pieces = list(pieces)
+        if not self.pieces:
+            raise BadValueError("Microbatches needs at least one piece")
+
+    def _by_leaf(self) -> Any:
+        """The pieces' tree, with all pieces' values at each leaf."""
+        leaves, structures = zip(*map(tree.flatten, self.pieces), strict=True)
+        if any(structure != structures[0] for structure in structures):
+            raise BadValueError("the pieces of one Microbatches must all be trees of one structure")
+        columns = zip(*leaves, strict=True)
+        return tree.unflatten(structures[0], [_Marked(PIECES, column) for column in columns])
+
+
+def _is_static(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, str) or (type(leaf) is _Marked and leaf.role == STATIC)
+
+
+def as_value(leaf: Any) -> Any:
+    """Anything array-like as a plain NumPy array in native byte order; the rest as it is."""
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
+    if isinstance(leaf, np.generic) or not hasattr(leaf, "__array__"):
+        return leaf
+    array = np.asarray(leaf if array_module(leaf) is np else leaf.get())
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _fingerprint(value: Any) -> Hashable:
+    """Tells 1 from 1.0 and True, and an object from its later self."""
+    if value is None or type(value) in (str, int, bool):
+        return repr(value)
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        leaves, structure = tree.flatten(value)
+    if structure is not None:
+        return structure, *map(_fingerprint, leaves)
+    if not isinstance(value, Hashable):
+        raise BadTypeError(f"a static value must be picklable or hashable, which {value!r} is not")
+    return (value,)
+
+
+class Batch(NamedTuple):
+    """The arguments of one call, taken apart. Calls with equal keys are laid out alike."""
+
+    structure: tree.Structure
+    values: list[Any]
+    types: tuple[tuple[Any, ...], ...]  # each leaf's role first
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...]) -> "Batch":
+        leaves, structure = tree.flatten(args)
+        values, types = [], []
+        for leaf in leaves:
+            if type(leaf) is Microbatches:
+                expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
+                return cls.of(tree.unflatten(structure, expanded))
+            if type(leaf) is np.ndarray and leaf.ndim and leaf.dtype.isnative:
+                value, described = leaf, (ROWS, leaf.shape, leaf.dtype)
+            else:
+                value, described = _describe(leaf)
+            values.append(value)
+            types.append(described)
+        return cls(structure, values, tuple(types))
+
+
+def _describe(leaf: Any) -> tuple[Any, tuple[Any, ...]]:
+    role, value = (leaf.role, leaf.value) if type(leaf) is _Marked else (None, leaf)
+    if _is_static(leaf):
+        return value, (STATIC, _fingerprint(value))
+    if role == PIECES:
+        if all(map(_is_static, value)) and len({_describe(piece)[1] for piece in value}) == 1:
+            return _describe(value[0])
+        value = [as_value(piece) for piece in value]
+        return value, (PIECES, *map(spec_of, value))
+    value = as_value(value)
+    if role is None and isinstance(value, np.ndarray) and value.ndim:
+        return value, (ROWS, value.shape, value.dtype)
+    return value, (WHOLE, spec_of(value))
+
+
+class Layout:
+    """How a batch of these types is cut. Empty micro-batches are left out."""
+
+    def __init__(self, batch: Batch, names: Sequence[str], microbatches: int) -> None:
+        self._roles: list[str] = [described[0] for described in batch.types]
+        self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
+        self.names = [names[i] for i in self.leaves]
+        arrays = {names[i]: v for i, v in enumerate(batch.values) if self._roles[i] == ROWS}
+        own = {names[i]: v for i, v in enumerate(batch.values) if self._roles[i] == PIECES}
+        totals = {name: len(array) for name, array in arrays.items()}
+        if own:
+            sizes = _sizes_of_own(own, totals)
+        elif totals and microbatches > 1:
+            sizes = _even_sizes(_agreed(totals, "rows"), microbatches)
+        else:
+            sizes = [max(totals.values(), default=1)]
+        self.total = sum(sizes)
+        sizes = sizes if self.total else [0]
+        self.count = len(sizes)
+        self.cut = self.count > 1
+        self.rows = {m: size for m, size in enumerate(sizes) if size or not self.cut}
+        self.offsets = [0, *itertools.accumulate(sizes)]
+
+    def pieces(self, values: Sequence[Any]) -> dict[int, dict[str, Any]]:
+        """Each micro-batch's run-time arguments, by name."""
+        pieces: dict[int, dict[str, Any]] = {m: {} for m in self.rows}
+        offsets = self.offsets
+        for name, i in zip(self.names, self.leaves, strict=True):
+            value, role = values[i], self._roles[i]
+            for m, piece in pieces.items():
+                if role == ROWS and self.cut:
+                    piece[name] = value[offsets[m] : offsets[m + 1]]
+                else:
+                    piece[name] = value[m] if role == PIECES else value
+        return pieces
+
+    def role(self, number: int) -> str:
+        return self._roles[self.leaves[number]]
+
+
+def _even_sizes(total: int, count: int) -> list[int]:
+    """As np.array_split cuts."""
+    return [total // count + (i < total % count) for i in range(count)]
+
+
+def _agreed(counts: dict[str, int], unit: str) -> int:
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{name} has {count} {unit}" for name, count in counts.items())
+        raise TraceValueError(
+            f"the batch cannot be cut into micro-batches: {found}. Pass what is no batch as "
+            "ol.whole(x)",
+            str(user_line()),
+        )
+    return next(iter(counts.values()))
+
+
+def _sizes_of_own(own: dict[str, Sequence[Any]], totals: dict[str, int]) -> list[int]:
+    """The rows of the user's pieces. Plain arrays beside them are cut at the same places."""
+    count = _agreed({name: len(pieces) for name, pieces in own.items()}, "pieces")
+    for name, pieces in own.items():
+        specs = [spec_of(piece) for piece in pieces]
+        sizes = [spec.shape[0] for spec in specs if spec and spec.ndim]
+        if len(sizes) == count:
+            _agreed({name: sum(sizes), **totals}, "rows")
+            return sizes
+    return _even_sizes(_agreed(totals, "rows") if totals else count, count)

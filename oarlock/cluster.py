@@ -1,0 +1,167 @@
+"""Where programs run: Ray actors, or simulated devices."""
+
+import json
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from oarlock.devices import channel as wire
+from oarlock.devices.dispatcher import Dispatcher, Replies
+from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
+from oarlock.devices.place import Place, find_place, places
+from oarlock.devices.scope import Scope
+from oarlock.devices.simulation import Simulation
+from oarlock.graph.graph import Graph
+from oarlock.graph.names import Namer
+from oarlock.graph.plans import Ticket
+from oarlock.hand_built import GraphRunner
+from oarlock.handles.var_handle import VarHandle
+from oarlock.results import fetched, owned
+
+LAUNCH_VARIABLE = "OARLOCK_CLUSTER"  # how `oarlock run` tells `connect` its options
+
+
+class Device:
+    """One of `cluster.devices`."""
+
+    def __init__(self, dispatcher: Dispatcher, place: Place, node: str, pid: int) -> None:
+        self._dispatcher = dispatcher
+        self._rank = place.rank
+        self.name = place.name
+        self.node = node
+        self.pid = pid
+
+    @property
+    def scope(self) -> Scope:
+        """A copy of what the device holds between calls, with a kid for each micro-batch.
+
+        It shows all programs at once. Where two use one name, the later one's gets a number.
+        """
+        call = self._dispatcher.start(wire.SHOW, {self._rank: (None, ())}, self._rebuild)
+        scope: Scope = self._dispatcher.result(call)
+        return scope
+
+    def _rebuild(self, replies: Replies) -> tuple[Scope, None]:
+        main, namer, position = Scope(), Namer(), 0
+        for program in replies[self._rank].tag:
+            while len(main.kids) < len(program) - 1:
+                main.new_scope()
+            for scope, names in zip([main, *main.kids], program, strict=False):
+                for name in names:
+                    value = owned(fetched(replies, Ticket(self._rank, position)))
+                    scope[namer.unique(name) if scope is main else name] = value
+                    position += 1
+        return main, None
+
+    def __repr__(self) -> str:
+        return f"Device({self.name}, pid={self.pid})"
+
+
+class Cluster:
+    """One Ray actor for each device, CPUs first. Several programs may share it.
+
+    It uses the Ray that is already initialised, else `address` or RAY_ADDRESS, else starts a
+    private one. `gpu_share` is the part of a card that a GPU device takes, `threads` the BLAS
+    threads of a CPU device, and `timeout` how many seconds to wait for resources.
+    """
+
+    def __init__(
+        self,
+        cpu: int = 0,
+        gpu: int = 0,
+        *,
+        address: str | None = None,
+        gpu_share: float = 1.0,
+        threads: int | None = None,
+        timeout: float = 300,
+    ) -> None:
+        devices = places(whole_number("cpu", cpu, 0), whole_number("gpu", gpu, 0))
+        if not devices:
+            raise BadValueError("a Cluster needs a device: pass cpu=N or gpu=N")
+        if not 0 < real_number("gpu_share", gpu_share) <= 1:
+            raise BadValueError(f"gpu_share must be above 0 and at most 1, not {gpu_share}")
+        if address is not None and not isinstance(address, str):
+            raise BadTypeError(f"address must be a string, not {address!r}")
+        threads = None if threads is None else whole_number("threads", threads, 1)
+        timeout = real_number("timeout", timeout)
+
+        from oarlock.devices.actor_group import ActorGroup  # `import oarlock` must not load Ray
+
+        group = ActorGroup(devices, address, gpu_share, threads, timeout)
+        self._open(group.dispatcher, group.node, group.pids, group.close)
+        weakref.finalize(self, group.dispatcher.abandon, group.close).atexit = False
+
+    def _open(
+        self, dispatcher: Dispatcher, node: str, pids: Sequence[int], close: Callable[[], None]
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._close = close
+        self._graphs: weakref.WeakKeyDictionary[Graph, GraphRunner] = weakref.WeakKeyDictionary()
+        self.devices = [Device(dispatcher, p, node, pids[p.rank]) for p in dispatcher.places]
+
+    def run(
+        self,
+        graph: Graph,
+        feed: Mapping[str | VarHandle, Any] | None = None,
+        fetch: str | VarHandle | Sequence[str | VarHandle] = (),
+    ) -> Any:
+        """Run a graph that was built by hand, and return the value, or values, of `fetch`.
+
+        If any feed is `Microbatches`, each fetched value is a list with one item for each.
+        """
+        if not isinstance(graph, Graph):
+            raise BadTypeError(f"cluster.run takes a Graph, not {graph!r}")
+        runner = self._graphs.get(graph)
+        if runner is None:
+            runner = self._graphs.setdefault(graph, GraphRunner(self._dispatcher))
+        if isinstance(fetch, str | VarHandle):
+            return runner.run(graph, feed or {}, [fetch])[0]
+        return runner.run(graph, feed or {}, fetch)
+
+    def close(self) -> None:
+        """Cancel what is pending, and end the devices with all that they hold."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(device.name for device in self.devices)})"
+
+
+class Simulator(Cluster):
+    """The same workers on the same plans in this process, taking turns as `seed` decides."""
+
+    def __init__(self, devices: int, *, seed: int = 0) -> None:
+        count = whole_number("devices", devices, 1)
+        self._simulation = Simulation(places(count), whole_number("seed", seed, 0))
+        dispatcher = self._simulation.dispatcher
+        self._open(dispatcher, "simulated", [os.getpid()] * count, self._simulation.close)
+
+    def kill(self, device: int | str) -> None:
+        """Lose a device, as if its process had died."""
+        self._simulation.kill(find_place(self._dispatcher.places, device).rank)
+
+
+_connecting = threading.Lock()
+_connected: Cluster | None = None
+
+
+def connect() -> Cluster:
+    """The cluster that `oarlock run` was told to use; without it, a CPU device for each core."""
+    global _connected
+    with _connecting:
+        if _connected is None or _connected._dispatcher.closed:
+            options = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
+            if "sim" in options:
+                _connected = Simulator(options["sim"])
+            else:
+                if not options.keys() & {"cpu", "gpu"}:
+                    options["cpu"] = len(os.sched_getaffinity(0))
+                _connected = Cluster(**options)
+        return _connected

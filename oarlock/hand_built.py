@@ -1,0 +1,97 @@
+"""Running a graph that was built by hand. From placement on, it goes the way of a traced one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oarlock.batches import Microbatches, as_value
+from oarlock.caches import Recent
+from oarlock.devices.dispatcher import Dispatcher, Replies
+from oarlock.devices.errors import BadTypeError, BadValueError
+from oarlock.graph.graph import Graph
+from oarlock.graph.plans import Ticket
+from oarlock.graph.stages import Placement
+from oarlock.handles.sizes import hint
+from oarlock.handles.spec import spec_of
+from oarlock.handles.var_handle import Source, VarHandle
+from oarlock.program import Launch, Program
+from oarlock.results import fetched, owned
+
+_MAX_PLANS = 16
+
+
+class GraphRunner:
+    """One graph's program on one cluster. It does not refer to the graph, and ends with it."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._program = Program(dispatcher, Placement(dispatcher.places))
+        self._launches: Recent[tuple[Launch, list[list[Ticket]]]] = Recent(_MAX_PLANS)
+
+    def run(
+        self, graph: Graph, feed: Mapping[str | VarHandle, Any], fetch: Sequence[str | VarHandle]
+    ) -> list[Any]:
+        outputs = [graph.resolve(var) for var in fetch]
+        for var in outputs:
+            if var.producer is None:
+                raise BadValueError(f"{var!r} cannot be fetched, since no op produces it")
+        feeds, is_cut = _microbatch_feeds(graph, feed)
+        program = self._program
+
+        def make() -> tuple[Launch, list[list[Ticket]]]:
+            stages = 1 + max((op.stage or 0 for op in graph.ops), default=0)
+            pieces = dict.fromkeys(feeds, program.lower(graph, outputs, stages))
+            plans = program.plan(pieces, len(feeds))
+            tickets = [[plans.fetch_output(m, i) for m in feeds] for i in range(len(outputs))]
+            return Launch(program.dispatcher, plans, pieces), tickets
+
+        def conclude(replies: Replies) -> tuple[list[Any], tuple[()]]:
+            values = [[owned(fetched(replies, ticket)) for ticket in row] for row in tickets]
+            return [row if is_cut else row[0] for row in values], ()
+
+        with program.lock:
+            program.check()
+            carried = program.settled_carried()
+            wanted = tuple((var.name, var.version) for var in outputs)
+            key = (len(graph.vars), len(graph.ops), wanted, len(feeds), frozenset(carried))
+            launch, tickets = self._launches.obtain(key, make)
+            needed = {name for wanted in launch.feeds.values() for _, name in wanted}
+            if missing := sorted(needed - feeds[0].keys()):
+                raise BadValueError(f"the feed lacks {', '.join(map(repr, missing))}")
+            copies = launch.pieces[0].hands_on
+            kept = {name: None for name, (_, op) in copies.items() if op.to_main_scope}
+            call = program.start(launch, feeds, conclude, carried | kept if kept else None)
+        result: list[Any] = program.dispatcher.result(call)
+        return result
+
+
+def _microbatch_feeds(
+    graph: Graph, feed: Mapping[str | VarHandle, Any]
+) -> tuple[dict[int, dict[str, Any]], bool]:
+    if not isinstance(feed, Mapping):
+        raise BadTypeError(f"feed must map inputs to values, not be {feed!r}")
+    inputs = {var.name: var for var in graph.vars if var.source is Source.FEED}
+    counts = {len(value.pieces) for value in feed.values() if isinstance(value, Microbatches)}
+    if len(counts) > 1:
+        raise BadValueError(f"all Microbatches need as many pieces, but have {sorted(counts)}")
+    feeds: dict[int, dict[str, Any]] = {m: {} for m in range(max(counts, default=1))}
+    for key, value in feed.items():
+        name = key if isinstance(key, str) else graph.resolve(key).name
+        if name not in inputs:
+            raise BadValueError(f"the graph has no input {name!r}; it has {', '.join(inputs)}")
+        for m, values in feeds.items():
+            values[name] = as_value(value.pieces[m] if isinstance(value, Microbatches) else value)
+            _check_type(inputs[name], values[name])
+    return feeds, bool(counts)
+
+
+def _check_type(var: VarHandle, value: Any) -> None:
+    declared, actual = var.spec, spec_of(value)
+    if declared is None:
+        return
+    if (
+        actual is None
+        or (actual.dtype, actual.ndim) != (declared.dtype, declared.ndim)
+        or any(hint(a) not in (None, b) for a, b in zip(declared.shape, actual.shape, strict=True))
+    ):
+        raise BadValueError(
+            f"input {var.name!r} is declared {declared} but fed {actual or value!r}"
+        )

@@ -1,0 +1,116 @@
+"""Optimizers, with PyTorch's arithmetic and defaults. They run where the parameters live."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from oarlock.devices.errors import BadTypeError, real_number
+from oarlock.devices.values import Array, array_module
+
+__all__ = ["SGD", "Adam", "AdamW"]
+
+State = dict[str, Any]  # one parameter's; empty before its first update
+
+
+@dataclass
+class Optimizer:
+    """`lr` is a number, or a function of the number of updates so far.
+
+    `decay(path, leaf)` says which parameters `weight_decay` applies to; by default all.
+    """
+
+    lr: float | Callable[[int], float]
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    decay: Callable[[str, Array], bool] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            self.lr = real_number("lr", self.lr)
+        self.weight_decay = real_number("weight_decay", self.weight_decay)
+        if self.decay is not None and not callable(self.decay):
+            raise BadTypeError(f"decay must be a function of (path, leaf), not {self.decay!r}")
+
+    def rate(self, step: int) -> float:
+        return real_number(f"lr at step {step}", self.lr(step) if callable(self.lr) else self.lr)
+
+    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+        """Change `param` and `state` in place. `grad` may be used as scratch memory."""
+        raise NotImplementedError
+
+
+@dataclass
+class SGD(Optimizer):
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.momentum = real_number("momentum", self.momentum)
+
+    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+        if decay:
+            grad += decay * param
+        if self.momentum:
+            if state:
+                state["velocity"] *= self.momentum
+                state["velocity"] += grad
+                grad[...] = state["velocity"]
+            else:
+                state["velocity"] = grad.copy()
+        grad *= lr
+        param -= grad
+
+
+@dataclass
+class _AdamBase(Optimizer):
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise BadTypeError(f"betas must be a pair of numbers, not {self.betas!r}")
+        first, second = (real_number("each of betas", beta, 1) for beta in self.betas)
+        self.betas, self.eps = (first, second), real_number("eps", self.eps)
+
+    def _step(self, param: Array, grad: Array, state: State, lr: float) -> None:
+        xp = array_module(param)
+        if not state:
+            state.update(step=0, mean=xp.zeros_like(param), square=xp.zeros_like(param))
+        state["step"] += 1
+        (beta1, beta2), mean, square = self.betas, state["mean"], state["square"]
+        mean += (1 - beta1) * (grad - mean)
+        grad *= grad
+        grad *= 1 - beta2
+        square *= beta2
+        square += grad
+        change = xp.sqrt(square, out=grad)
+        change /= math.sqrt(1 - beta2 ** state["step"])
+        change += self.eps
+        xp.divide(mean, change, out=change)
+        change *= lr / (1 - beta1 ** state["step"])
+        param -= change
+
+
+@dataclass
+class Adam(_AdamBase):
+    """Its `weight_decay` is added to the gradient."""
+
+    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+        if decay:
+            grad += decay * param
+        self._step(param, grad, state, lr)
+
+
+@dataclass
+class AdamW(_AdamBase):
+    """Its `weight_decay` shrinks the parameter itself."""
+
+    weight_decay: float = 0.01
+
+    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+        if decay:
+            param *= 1 - lr * decay
+        self._step(param, grad, state, lr)

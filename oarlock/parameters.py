@@ -1,0 +1,65 @@
+"""A tree of parameters, as named arrays and back."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.batches import as_value
+from oarlock.devices import tree
+from oarlock.devices.values import SelectedRows, copied
+from oarlock.graph.names import Namer
+from oarlock.handles.spec import spec_of
+
+
+class Parameters:
+    """Arrays go to the devices. Any other leaf, such as a number of heads, is part of the trace."""
+
+    def __init__(self, params: Any, trains: bool) -> None:
+        leaves, self._structure = tree.flatten(params)
+        self._leaves = [_as_parameter(leaf, trains) for leaf in leaves]
+        self._paths: dict[str, str] = {}  # by name in the main scope
+        self._numbers: dict[str, int] = {}
+        namer = Namer()
+        for number, path in enumerate(tree.paths(self._structure)):
+            if isinstance(self._leaves[number], np.ndarray | SelectedRows):
+                # Names with an @ are the runtime's own.
+                name = namer.unique(path.replace("@", "_") or "params")
+                self._paths[name], self._numbers[name] = path, number
+        self.specs = {name: spec_of(self._leaves[i]) for name, i in self._numbers.items()}
+
+    def take_arrays(self) -> dict[str, Any]:
+        """Copies, since they may not reach a device until the caller has changed its own."""
+        arrays = {name: copied(self._leaves[i]) for name, i in self._numbers.items()}
+        for number in self._numbers.values():
+            self._leaves[number] = None
+        return arrays
+
+    def named_leaves(self, params: Any) -> list[tuple[str, str, Any]]:
+        """Each array's name, path and value in the tree that this was made from."""
+        leaves = tree.flatten(params)[0]
+        return [
+            (name, self._paths[name], _as_parameter(leaves[i], True))
+            for name, i in self._numbers.items()
+        ]
+
+    def tree_of(self, arrays: Mapping[str, Any], others: Iterable[Any] | None = None) -> Any:
+        leaves = list(self._leaves if others is None else others)
+        for name, number in self._numbers.items():
+            leaves[number] = arrays[name]
+        return tree.unflatten(self._structure, leaves)
+
+    def gradient_tree(self, gradients: Mapping[str, Any]) -> Any:
+        """With zeros for each array or number that has no gradient."""
+        zeros = {
+            name: np.zeros(spec.shape, spec.dtype)
+            for name, spec in self.specs.items()
+            if spec is not None and name not in gradients
+        }
+        others = [type(leaf)(0) if spec_of(leaf) else leaf for leaf in self._leaves]
+        return self.tree_of({**zeros, **gradients}, others)
+
+
+def _as_parameter(leaf: Any, trains: bool) -> Any:
+    is_trainable_scalar = trains and isinstance(leaf, float | np.floating)
+    return np.array(leaf) if is_trainable_scalar else as_value(leaf)

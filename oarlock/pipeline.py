@@ -1,0 +1,130 @@
+"""Pipeline: a function run forward over devices."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from oarlock.batches import PIECES
+from oarlock.cluster import Cluster
+from oarlock.devices import tree
+from oarlock.devices.dispatcher import Call, Replies
+from oarlock.devices.errors import TraceError, whole_number
+from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.joins import Join, join_of
+from oarlock.graph.plans import Plans, Ticket
+from oarlock.graph.trace import Trace
+from oarlock.handles.line import user_line
+from oarlock.handles.sizes import Size
+from oarlock.results import fetched, joined, owned
+from oarlock.runner import Prepared, Runner
+from oarlock.traces import OUTPUT, Choice
+
+_Outputs = list[tuple[Join, list[Ticket]]]  # for each output, its value from each micro-batch
+
+
+class Pipeline(Runner[_Outputs]):
+    """Runs `fn(params, *batch)`, or `fn(*batch)` without parameters, and gives the plain result.
+
+    The parameters move to their devices once. `placement[i]` is stage `i`'s device.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        fn: Callable[..., Any],
+        params: Any = None,
+        *,
+        microbatches: int = 1,
+        replicas: int = 1,
+        placement: Sequence[int | str] | Mapping[int, int | str] | None = None,
+    ) -> None:
+        super().__init__(
+            cluster,
+            fn,
+            params,
+            microbatches=microbatches,
+            replicas=replicas,
+            placement=placement,
+            finish=_joins,
+        )
+
+    def __call__(self, *batch: Any) -> Any:
+        return self._dispatcher.result(self._start(batch, None, _result))
+
+    def submit(self, *batch: Any) -> Future[Any]:
+        """Start a call. Its inputs may be overwritten as soon as this returns."""
+        return self._dispatcher.future(self._start(batch, None, _result))
+
+    def map(self, batches: Iterable[Any], *, in_flight: int | None = None) -> Iterator[Any]:
+        """The results in order, with up to `in_flight` calls running. A tuple is unpacked."""
+        default = 2 * len(self._dispatcher.places)
+        window = whole_number("in_flight", default if in_flight is None else in_flight, 1)
+        return self._stream(iter(batches), window)
+
+    def _stream(self, batches: Iterator[Any], window: int) -> Iterator[Any]:
+        calls: deque[Call] = deque()
+        failure = None
+        try:
+            while True:
+                try:
+                    batch = next(batches)
+                    args = batch if isinstance(batch, tuple) else (batch,)
+                    calls.append(self._start(tuple(args), None, _result))
+                except StopIteration:
+                    break
+                except Exception as error:  # the results before a bad item are still good
+                    failure = error
+                    break
+                while calls and (len(calls) >= window or calls[0].done):
+                    yield self._dispatcher.result(calls.popleft())
+            while calls:
+                yield self._dispatcher.result(calls.popleft())
+        finally:
+            # Left to finish, since whether a cancelled call had carried anything would be a race.
+            for call in calls:
+                self._dispatcher.future(call)
+        if failure is not None:
+            raise failure
+
+    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> _Outputs:
+        first, *others = traces = [choice.compiled for choice in choices.values()]
+        if any((t.structure, t.leaves) != (first.structure, first.leaves) for t in others):
+            raise TraceError(
+                "the function returns trees of different structure for different micro-batches",
+                str(user_line()),
+            )
+        # With pieces of the user's own, what seems fixed may follow from their differing shapes.
+        may_differ = PIECES in first.form.leaves
+        outputs = []
+        for number, join in enumerate(first.joins):
+            if any(trace.joins[number][:2] != join[:2] for trace in traces):
+                join = Join("stack")
+            needed = list(choices)[: 1 if join.how == "once" and not may_differ else None]
+            outputs.append((join, [plans.fetch_output(m, number) for m in needed]))
+        return outputs
+
+
+def _joins(trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:
+    return [join_of(analysis, var) if analysis else Join("once") for var in trace.graph.outputs]
+
+
+def _result(prepared: Prepared[_Outputs], replies: Replies) -> tuple[Any, tuple[()]]:
+    if prepared.layout.cut:
+        outputs = [
+            joined(join, [fetched(replies, t) for t in tickets], _weights(prepared, number))
+            for number, (join, tickets) in enumerate(prepared.tickets)
+        ]
+    else:
+        outputs = [owned(fetched(replies, tickets[0])) for _, tickets in prepared.tickets]
+    trace = next(iter(prepared.choices.values())).compiled
+    remaining = iter(outputs)
+    leaves = [next(remaining) if leaf is OUTPUT else leaf for leaf in trace.leaves]
+    return tree.unflatten(trace.structure, leaves), ()
+
+
+def _weights(prepared: Prepared[_Outputs], output: int) -> list[int]:
+    """What each micro-batch's mean is of: its elements where that is known, else its rows."""
+    counts = [(c.compiled.joins[output].weight, c.sizes) for c in prepared.choices.values()]
+    weights = [count.at(sizes) for count, sizes in counts if isinstance(count, Size)]
+    return weights if len(weights) == len(counts) else list(prepared.layout.rows.values())

@@ -1,0 +1,173 @@
+"""A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from oarlock.devices import channel as wire
+from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Replies
+from oarlock.devices.errors import OarlockError, TraceError
+from oarlock.devices.place import Place
+from oarlock.graph.graph import Graph
+from oarlock.graph.lower import Lowered
+from oarlock.graph.plans import Homes, Plans, Ticket
+from oarlock.graph.schedule import Schedule
+from oarlock.graph.stages import Placement
+from oarlock.handles.spec import Spec
+from oarlock.handles.var_handle import VarHandle
+from oarlock.results import fetched, owned
+
+Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
+
+
+class Launch:
+    """Plans that the devices hold, until this object is dropped."""
+
+    def __init__(self, dispatcher: Dispatcher, plans: Plans, pieces: Mapping[int, Lowered]) -> None:
+        self.number = dispatcher.new_number()
+        self.pieces = pieces  # which also keeps their code on the devices
+        self.plans = dict(sorted(plans.by_place.items()))
+        # The first stages come first, so that they start while the others are still being told.
+        self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
+        self.voters = [place.rank for place, plan in self.plans.items() if plan.commit]
+        _forget_when_dropped(self, dispatcher, list(self.feeds))
+        for place, plan in self.plans.items():
+            dispatcher.install(place.rank, self.number, plan)
+
+
+def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) -> Callable[[], Any]:
+    finalizer = weakref.finalize(item, dispatcher.forget, item.number, ranks)
+    finalizer.atexit = False
+    return finalizer
+
+
+class Program:
+    """Hold `lock` from `settled_carried` to `start`, so that calls see each other's effects."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        placement: Placement,
+        parameters: Mapping[str, Any] | None = None,
+        trains: bool = False,
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.placement = placement
+        self.number = dispatcher.new_number()
+        self.lock = threading.RLock()
+        self._trains = trains
+        self._unplaced = dict(parameters or {})  # on the driver, until a trace reads them
+        self._parameter_homes: dict[str, list[Place]] = {}
+        self._carried_homes: dict[str, Place] = {}
+        self._state_homes: dict[Hashable, Place] = {}
+        self._carried: Carried = {}
+        self._retyping: Call | None = None  # a call in flight that would change `_carried`
+        self._closed = False
+        self._forget = _forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
+
+    def check(self) -> None:
+        if self._closed:
+            raise OarlockError("this program is closed")
+        self.dispatcher.check()
+
+    def lower(self, graph: Graph, outputs: Sequence[VarHandle], stages: int = 1) -> Lowered:
+        """Place a graph, and give the devices its code and the parameters that they lack."""
+        lowered = Lowered(self.dispatcher.new_number(), graph, outputs, self.placement, stages)
+        self._settle(lowered)
+        _forget_when_dropped(lowered, self.dispatcher, [place.rank for place in lowered.code])
+        for place, code in lowered.code.items():
+            self.dispatcher.install(place.rank, lowered.number, code)
+        for name, readers in lowered.parameters.items():
+            if name in self._unplaced:
+                # What is never updated can stay on every device that reads it.
+                holders = readers[:1] if self._trains else readers
+                for place in holders:
+                    value = [self._unplaced[name]]
+                    self.dispatcher.tell(place.rank, wire.WRITE, (self.number, name), value)
+                self._parameter_homes[name] = holders
+                del self._unplaced[name]
+        return lowered
+
+    def _settle(self, lowered: Lowered) -> None:
+        """Give the graph's instances and carried values their devices, for good."""
+        for state, segments in lowered.states.items():
+            home = self._state_homes.setdefault(state, segments[0].place)
+            for segment in segments:
+                if segment.place != home:
+                    op = next(op for op in segment.ops if op.state == state)
+                    raise TraceError(
+                        f"an instance of {op.label} lives on {home} but is called on "
+                        f"{segment.place}; give each device its own",
+                        str(op.line),
+                    )
+        for name, (segment, op) in [*lowered.carries.items(), *lowered.hands_on.items()]:
+            if name in self._unplaced or name in self._parameter_homes or "@" in name:
+                raise TraceError(
+                    f"{name!r} cannot be carried: it is a parameter's name, or has an @",
+                    str(op.line),
+                )
+            self._carried_homes.setdefault(name, segment.place)
+
+    def settled_carried(self) -> Carried:
+        """What the next call will find in the main scope."""
+        if self._retyping is not None:
+            self.dispatcher.wait(self._retyping)
+            self._retyping = None
+        return self._carried
+
+    def plan(
+        self, pieces: Mapping[int, Lowered], microbatches: int, schedule: str | Schedule = "gpipe"
+    ) -> Plans:
+        homes = Homes(self._parameter_homes, self._carried_homes, frozenset(self._carried))
+        return Plans(self.number, pieces, microbatches, schedule, homes)
+
+    def start(
+        self,
+        launch: Launch,
+        feeds: Mapping[int, Mapping[str, Any]],
+        conclude: Conclude,
+        carried: Carried | None = None,
+    ) -> Call:
+        """`feeds` are by micro-batch. `carried` is what a commit leaves, if that is new."""
+        commands = {
+            rank: (launch.number, [feeds[microbatch][name] for microbatch, name in wanted])
+            for rank, wanted in launch.feeds.items()
+        }
+
+        # This also keeps the plans, and the program, on the devices until the call has ended.
+        def conclude_and_retype(replies: Replies) -> tuple[Any, Sequence[Any] | None]:
+            result, numbers = conclude(replies)
+            if carried is not None and numbers is not None and launch.voters:
+                self._carried = carried
+            return result, numbers
+
+        call = self.dispatcher.start(
+            wire.CALL, commands, conclude_and_retype, self.number, launch.voters
+        )
+        if carried is not None:
+            self._retyping = call
+        return call
+
+    def read_parameters(self) -> dict[str, Any]:
+        values = {name: owned(value) for name, value in self._unplaced.items()}
+        owners = defaultdict(list)
+        for name, holders in self._parameter_homes.items():
+            owners[holders[0].rank].append(name)
+
+        def conclude(replies: Replies) -> tuple[None, None]:
+            for rank, names in owners.items():
+                for position, name in enumerate(names):
+                    values[name] = owned(fetched(replies, Ticket(rank, position)))
+            return None, None
+
+        commands = {rank: ((self.number, names), ()) for rank, names in owners.items()}
+        self.dispatcher.result(self.dispatcher.start(wire.READ, commands, conclude, self.number))
+        return values
+
+    def close(self) -> None:
+        self._closed = True
+        self._unplaced.clear()
+        self.dispatcher.cancel_program(self.number)
+        self._forget()

@@ -1,0 +1,71 @@
+"""Putting the micro-batches' outputs together into results that the caller owns."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.channel import Pickled, opened
+from oarlock.devices.dispatcher import Replies
+from oarlock.devices.values import NUMBERS, SelectedRows, copied
+from oarlock.graph.joins import Join
+from oarlock.graph.plans import Ticket
+from oarlock.graph.recorder import identical
+from oarlock.handles.gather import gather_parts
+from oarlock.handles.spec import spec_of
+
+
+def fetched(replies: Replies, ticket: Ticket) -> Any:
+    """A fetched value. An array is still the channel's, and read-only."""
+    value = replies[ticket.rank].values[ticket.position]
+    return copied(opened(value)) if type(value) is Pickled else value
+
+
+def owned(value: Any) -> Any:
+    return value.copy() if type(value) is np.ndarray else value
+
+
+def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
+    """Where the micro-batches' shapes do not allow the join, they are listed."""
+    specs = [spec_of(value) for value in values]
+    if join.how == "once" and all(_same(value, values[0]) for value in values[1:]):
+        return owned(values[0])
+    shapes = {
+        spec
+        and (
+            spec.height,
+            *(s for i, s in enumerate(spec.shape) if (join.how, i) != ("rows", join.axis)),
+        )
+        for spec in specs
+    }
+    is_sparse = isinstance(values[0], SelectedRows)
+    if len(shapes) > 1 or None in shapes or (is_sparse and join.how != "rows"):
+        return [owned(value) for value in values]
+    match join.how:
+        case "rows":
+            return gather_parts(*values) if is_sparse else np.concatenate(values, join.axis)
+        case "sum":
+            return sum(values[1:], owned(values[0]))
+        case "mean":
+            return _weighted_mean(values, weights)
+        case "max" | "min":
+            return owned(functools.reduce(np.maximum if join.how == "max" else np.minimum, values))
+    return np.stack(values)
+
+
+def _same(a: Any, b: Any) -> bool:
+    is_dense = all(isinstance(value, (np.ndarray, np.generic, *NUMBERS)) for value in (a, b))
+    return is_dense and identical(a, b)
+
+
+def _weighted_mean(values: Sequence[Any], weights: Sequence[int]) -> Any:
+    total = sum(weights)
+    if not total:
+        return owned(values[0])
+    wide = np.result_type(values[0], np.float64)
+    # A mean of nothing is NaN, but weighs nothing.
+    terms = [
+        np.multiply(v, w / total, dtype=wide) for v, w in zip(values, weights, strict=True) if w
+    ]
+    return sum(terms[1:], terms[0]).astype(np.result_type(*values))

@@ -1,0 +1,175 @@
+"""What Pipeline and Trainer share: from a call's arguments to plans that are running."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from oarlock.batches import Batch, Layout
+from oarlock.caches import Recent
+from oarlock.cluster import Cluster
+from oarlock.devices.dispatcher import Call, Replies
+from oarlock.devices.errors import BadTypeError, BadValueError, OarlockError, whole_number
+from oarlock.graph.graph import Graph
+from oarlock.graph.lower import size_feed
+from oarlock.graph.plans import Plans
+from oarlock.graph.schedule import Schedule
+from oarlock.graph.stages import Placement
+from oarlock.parameters import Parameters
+from oarlock.program import Carried, Launch, Program
+from oarlock.traces import Choice, Finish, Traces
+
+MAX_PLANS = 64
+MAX_LAYOUTS = 512
+
+T = TypeVar("T")  # where a call's results lie in the replies
+
+
+@dataclass
+class Prepared(Generic[T]):
+    """What calls with the same shapes have in common, so that a warm call makes one lookup."""
+
+    layout: Layout
+    choices: dict[int, Choice]
+    launch: Launch
+    tickets: T
+    numbers: dict[int, dict[str, Any]]  # feeds that follow from the shapes, by micro-batch
+    carried: Carried | None  # after the call, if that differs from before
+
+
+class Runner(Generic[T]):
+    def __init__(
+        self,
+        cluster: Cluster,
+        function: Callable[..., Any],
+        params: Any,
+        *,
+        microbatches: int,
+        replicas: int,
+        placement: Sequence[int | str] | Mapping[int, int | str] | None,
+        finish: Finish,
+        schedule: str | Schedule = "gpipe",
+        loss_of: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if not isinstance(cluster, Cluster):
+            raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
+        if whole_number("replicas", replicas, 1) != 1:
+            raise BadValueError(f"replicas={replicas}: only one replica is supported")
+        self._cluster = cluster  # which closes once nothing refers to it
+        self._dispatcher = cluster._dispatcher
+        self._dispatcher.check()
+        self._microbatches = whole_number("microbatches", microbatches, 1)
+        self._schedule = schedule
+        trains = loss_of is not None
+        self._parameters = Parameters(params, trains)
+        self._program = Program(
+            self._dispatcher,
+            Placement(self._dispatcher.places, placement),
+            self._parameters.take_arrays(),
+            trains,
+        )
+        parameters = self._parameters if trains or params is not None else None
+        self._traces = Traces(function, parameters, self._program, finish, loss_of)
+        self._launches: Recent[tuple[Launch, T]] = Recent(MAX_PLANS)
+        self._prepared: Recent[Prepared[T]] = Recent(MAX_LAYOUTS)
+        self._last: Prepared[T] | None = None
+
+    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> T:
+        """Add to the plans what this kind of call fetches and commits."""
+        raise NotImplementedError
+
+    def _extra_feeds(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, dict[str, Any]]:
+        return {}
+
+    def _check_layout(self, layout: Layout) -> None:
+        """Refuse a batch before it is traced."""
+
+    def _start(
+        self,
+        args: tuple[Any, ...],
+        mode: Hashable,
+        conclude: Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]],
+    ) -> Call:
+        batch = Batch.of(args)
+        program = self._program
+        with program.lock:
+            program.check()
+            carried = program.settled_carried()
+            key = (batch.structure, batch.types, mode, *carried.items())
+            prepared = self._last = self._prepared.obtain(
+                key, lambda: self._prepare(batch, mode, carried)
+            )
+            feeds = prepared.layout.pieces(batch.values)
+            for microbatch, numbers in prepared.numbers.items():
+                feeds[microbatch].update(numbers)
+            return program.start(
+                prepared.launch, feeds, partial(conclude, prepared), prepared.carried
+            )
+
+    def _prepare(self, batch: Batch, mode: Hashable, carried: Carried) -> Prepared[T]:
+        layout = Layout(batch, self._traces.names(batch.structure), self._microbatches)
+        self._check_layout(layout)
+        choices, after = self._traces.choose(batch, layout, carried)
+        pieces = {m: choice.compiled.lowered for m, choice in choices.items()}
+
+        def launch() -> tuple[Launch, T]:
+            plans = self._program.plan(pieces, layout.count, self._schedule)
+            tickets = self._complete(plans, choices, mode)
+            return Launch(self._dispatcher, plans, pieces), tickets
+
+        key = (tuple(pieces.items()), layout.count, mode, frozenset(carried))
+        extra = self._extra_feeds(layout, choices)
+        numbers = {
+            m: {size_feed(name): size for name, size in choice.sizes.items()} | extra.get(m, {})
+            for m, choice in choices.items()
+        }
+        launched, tickets = self._launches.obtain(key, launch)
+        return Prepared(
+            layout, choices, launched, tickets, numbers, None if after == carried else after
+        )
+
+    def _last_call(self) -> Prepared[T]:
+        if self._last is None:
+            raise OarlockError("there is no graph before the first call, whose shapes it needs")
+        return self._last
+
+    @property
+    def graph(self) -> Graph:
+        """The last call's graph, placed, as its first micro-batch ran it."""
+        return next(iter(self._last_call().launch.pieces.values())).graph
+
+    def explain(self) -> str:
+        """The last call's placement, plans and generated code."""
+        last = self._last_call()
+        stages = sorted(
+            {(s.stage, s.place) for p in last.launch.pieces.values() for s in p.segments}
+        )
+        schedule = self._schedule if isinstance(self._schedule, str) else "made by hand"
+        parts = [
+            "\n".join(f"stage {stage} on {place}" for stage, place in stages),
+            f"schedule {schedule}; rows by micro-batch {last.layout.rows}",
+        ]
+        traces = list(dict.fromkeys(choice.compiled for choice in last.choices.values()))
+        parts += dict.fromkeys(f"unchecked: {gap}" for trace in traces for gap in trace.gaps)
+        for place, plan in last.launch.plans.items():
+            parts.append(f"# plan of {place}\n{plan}")
+            for trace in traces:
+                if place in trace.lowered.code:
+                    users = [m for m, choice in last.choices.items() if choice.compiled is trace]
+                    which = f", for micro-batches {users}" if len(traces) > 1 else ""
+                    parts.append(f"# code of {place}{which}\n{trace.lowered.code[place].source}")
+        return "\n\n".join(part.rstrip() for part in parts)
+
+    def close(self) -> None:
+        """Cancel the calls in flight, and free all that the devices hold for this program."""
+        self._program.close()
+        self._prepared.clear()
+        self._launches.clear()
+        self._traces.clear()
+        self._last = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

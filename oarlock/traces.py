@@ -1,0 +1,170 @@
+"""A function's traces, and which of them each micro-batch runs."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from oarlock.batches import STATIC, WHOLE, Batch, Layout
+from oarlock.caches import Recent
+from oarlock.devices import tree
+from oarlock.devices.errors import BadTypeError
+from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.joins import Join, gaps
+from oarlock.graph.lower import Lowered
+from oarlock.graph.names import Namer
+from oarlock.graph.signature import Piece, Signature, SizeHistory
+from oarlock.graph.trace import Argument, Subject, Trace, trace, trace_doubled
+from oarlock.handles.line import Line
+from oarlock.handles.spec import spec_of
+from oarlock.handles.var_handle import Source, VarHandle
+from oarlock.parameters import Parameters
+from oarlock.program import Carried, Program
+
+MAX_TRACES = 64
+
+# Checks a fresh trace, may add to its graph, and says how its outputs are joined. The analysis is
+# None if the batch is not cut.
+Finish = Callable[[Trace, BatchAnalysis | None], list[Join]]
+
+OUTPUT = object()  # among a result's leaves: the graph's next output
+
+
+@dataclass(eq=False)
+class Compiled:
+    """What is kept of one trace."""
+
+    form: "_Form"
+    signature: Signature
+    lowered: Lowered
+    structure: tree.Structure
+    leaves: list[Any]
+    joins: list[Join]
+    gaps: list[str]
+
+
+class Choice(NamedTuple):
+    compiled: Compiled
+    sizes: dict[str, int]
+
+
+class _Form(NamedTuple):
+    """All about a call's arguments that a trace fixes, other than their types."""
+
+    structure: tree.Structure
+    leaves: tuple[Any, ...]
+    cut: bool
+
+
+class Traces:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        parameters: Parameters | None,
+        program: Program,
+        finish: Finish,
+        convert: Callable[[Any], Any] | None,
+    ) -> None:
+        if not callable(function):
+            raise BadTypeError(f"expected a function to trace, not {function!r}")
+        self._function = function
+        self._parameters = parameters
+        self._program = program
+        self._finish = finish
+        self._convert = convert
+        self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
+        self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
+
+    def clear(self) -> None:
+        self._compiled.clear()
+
+    def names(self, structure: tree.Structure) -> list[str]:
+        """A name for each leaf of the arguments, after the function's own where it has them."""
+        assert structure is not None
+        try:
+            formal = inspect.signature(self._function).parameters.values()
+            own = [p.name for p in formal if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        except ValueError:
+            own = []
+        own = own[self._parameters is not None :]
+        own += [f"arg{i}" for i in range(len(own), len(structure.children))]
+        namer = Namer(self._parameters.specs if self._parameters else ())
+        named = structure._replace(keys=tuple(own[: len(structure.children)]))
+        return [namer.unique(path) for path in tree.paths(named)]
+
+    def choose(
+        self, batch: Batch, layout: Layout, carried: Carried
+    ) -> tuple[dict[int, Choice], Carried]:
+        """Each micro-batch's trace, and the types that the main scope carries after the call."""
+        leaves = tuple(t if t[0] == STATIC else t[0] for t in batch.types)
+        form = _Form(batch.structure, leaves, layout.cut)
+        history = self._histories.obtain(form, SizeHistory)
+        pieces = layout.pieces(batch.values)
+        specs = {m: [spec_of(value) for value in piece.values()] for m, piece in pieces.items()}
+        for m in specs:
+            history.observe(Piece(specs[m], {}, 0))
+        choices: dict[int, Choice] = {}
+        handed: Carried = {}
+        for m in specs:
+            piece = Piece(specs[m], carried | handed, layout.offsets[m])
+            history.observe(piece)
+            choice = self._find(form, piece)
+            if choice is None:
+                compiled = self._compile(form, self._subject(batch, layout, piece, history), piece)
+                self._compiled.obtain(compiled, lambda: compiled)  # noqa: B023
+                sizes = compiled.signature.match(piece)
+                assert sizes is not None
+                choice = Choice(compiled, sizes)
+            choices[m] = choice
+            copies = {name: op for name, (_, op) in choice.compiled.lowered.hands_on.items()}
+            handed = {
+                name: (spec := op.inputs[0].spec) and spec.at(choice.sizes)
+                for name, op in copies.items()
+            }
+        return choices, carried | {k: spec for k, spec in handed.items() if copies[k].to_main_scope}
+
+    def _find(self, form: _Form, piece: Piece) -> Choice | None:
+        for compiled in reversed(self._compiled.values()):
+            if compiled.form == form and (sizes := compiled.signature.match(piece)) is not None:
+                self._compiled.move_to_end(compiled)
+                return Choice(compiled, sizes)
+        return None
+
+    def _subject(self, batch: Batch, layout: Layout, piece: Piece, history: SizeHistory) -> Subject:
+        def call(parameters: Sequence[Any], arguments: Sequence[Any]) -> Any:
+            leaves = list(batch.values)
+            for number, argument in zip(layout.leaves, arguments, strict=True):
+                leaves[number] = argument
+            args = tree.unflatten(batch.structure, leaves)
+            if self._parameters is not None:
+                named = dict(zip(self._parameters.specs, parameters, strict=True))
+                args = (self._parameters.tree_of(named), *args)
+            result = self._function(*args)
+            return self._convert(result) if self._convert else result
+
+        arguments = []
+        for number, (name, spec) in enumerate(zip(layout.names, piece.specs, strict=True)):
+            is_whole = layout.role(number) == WHOLE
+            has_rows = not is_whole and spec is not None and spec.ndim > 0
+            arguments.append(Argument(name, Source.WHOLE if is_whole else Source.FEED, has_rows))
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        line = code and Line(code.co_filename, code.co_firstlineno)
+        specs = self._parameters.specs if self._parameters else {}
+        return Subject(call, line, specs, arguments, layout.cut, history)
+
+    def _compile(self, form: _Form, subject: Subject, piece: Piece) -> Compiled:
+        traced = trace(subject, piece)
+        graph, analysis = traced.graph, None
+        if subject.cut:
+            is_pinned = traced.signature.pinned_rows is not None
+            analysis = BatchAnalysis(traced, trace_doubled(subject, piece) if is_pinned else None)
+        joins = self._finish(traced, analysis)
+        return Compiled(
+            form,
+            traced.signature,
+            self._program.lower(graph, graph.outputs, traced.recorder.stages),
+            traced.structure,
+            [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves],
+            joins,
+            gaps(analysis, graph.outputs) if analysis else [],
+        )
