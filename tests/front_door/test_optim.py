@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+import oarlock as ol
+
+START = {"weight": np.array([1.0, -2.0]), "bias": np.array(0.5)}
+TARGETS = np.array([[3.0, 1.0], [0.0, -1.0], [2.0, 2.0]])
+
+
+def loss(params, target):
+    with ol.stage(0):
+        error = params["weight"] - target
+    with ol.stage(1):
+        return np.mean((error + params["bias"]) ** 2)
+
+
+def gradients(params):
+    error = 2 * (params["weight"] - TARGETS + params["bias"]) / TARGETS.size
+    return {"weight": error.sum(0), "bias": error.sum()}
+
+
+def sgd(lr, momentum=0.0, decay=0.0):
+    def update(p, g, state, step):
+        state["v"] = momentum * state.get("v", 0) + g + decay * p
+        return p - (lr(step - 1) if callable(lr) else lr) * state["v"]
+
+    return update
+
+
+def adam(lr, betas=(0.9, 0.999), eps=1e-8, decay=0.0, shrink=0.0):
+    def update(p, g, state, step):
+        g = g + decay * p
+        m = state["m"] = betas[0] * state.get("m", 0) + (1 - betas[0]) * g
+        v = state["v"] = betas[1] * state.get("v", 0) + (1 - betas[1]) * g * g
+        m, v = m / (1 - betas[0] ** step), v / (1 - betas[1] ** step)
+        return p * (1 - lr * shrink * p.ndim) - lr * m / (np.sqrt(v) + eps)
+
+    return update
+
+
+def matrices_only(path, leaf):
+    return path == "weight" and leaf.ndim == 1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "update"),
+    [
+        (ol.optim.SGD(0.1), sgd(0.1)),
+        (ol.optim.SGD(0.1, 0.9, weight_decay=0.2), sgd(0.1, 0.9, 0.2)),
+        (ol.optim.SGD(lambda step: 0.1 * step), sgd(lambda step: 0.1 * step)),
+        (ol.optim.Adam(0.1), adam(0.1)),
+        (ol.optim.Adam(0.1, betas=(0.5, 0.6), eps=0.1), adam(0.1, (0.5, 0.6), 0.1)),
+        (ol.optim.Adam(0.1, weight_decay=0.3), adam(0.1, decay=0.3)),
+        (ol.optim.AdamW(0.1, decay=matrices_only), adam(0.1, shrink=0.01)),
+        (ol.optim.AdamW(0.1, 0.5, decay=matrices_only), adam(0.1, shrink=0.5)),
+    ],
+)
+def test_updates_follow_the_textbook(cluster, optimizer, update):
+    params, states = START, {name: {} for name in START}
+    with ol.Trainer(cluster, loss, START, optimizer, microbatches=2) as trainer:
+        for step in range(1, 6):
+            assert trainer.step(TARGETS) == pytest.approx(loss(params, TARGETS))
+            grads = gradients(params)
+            params = {k: update(params[k], grads[k], states[k], step) for k in params}
+        for name, value in trainer.params().items():
+            np.testing.assert_allclose(value, params[name], rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_defaults_are_pytorchs(sim, name):
+    torch = pytest.importorskip("torch", reason="PyTorch is an optional oracle")
+    theirs = {key: torch.tensor(value, requires_grad=True) for key, value in START.items()}
+    optimizer = getattr(torch.optim, name)(theirs.values(), lr=0.1)
+    trainer = ol.Trainer(sim, loss, START, getattr(ol.optim, name)(0.1), clip_norm=1.0)
+    for _ in range(10):
+        optimizer.zero_grad()
+        ((theirs["weight"] - torch.tensor(TARGETS) + theirs["bias"]) ** 2).mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0)
+        optimizer.step()
+        trainer.step(TARGETS)
+    for key, value in trainer.params().items():
+        np.testing.assert_allclose(value, theirs[key].detach().numpy(), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ol.optim.SGD(-1),
+        lambda: ol.optim.SGD("0.1"),
+        lambda: ol.optim.SGD(float("nan")),
+        lambda: ol.optim.Adam(0.1, betas=(0.9, 1.0)),
+        lambda: ol.optim.AdamW(0.1, decay=0.1),
+    ],
+)
+def test_bad_settings(make):
+    with pytest.raises(ol.OarlockError) as caught:
+        make()
+    assert isinstance(caught.value, ValueError | TypeError)
