@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from collections.abc import Mapping
 
 from threadpoolctl import threadpool_limits
@@ -12,6 +13,7 @@ from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.shared_channel import TRIM_SECONDS, Address, SharedChannel
 from oarlock.devices.worker import Worker
 
+_LOOK_SECONDS = 0.002  # between segments, how often to look for an abort
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -33,12 +35,14 @@ class DeviceActor:
 
     def serve(self) -> None:
         channel, worker = self._channel, self._worker
+        looked = 0.0
         for pause in worker.serve():
             if pause is None:
                 channel.wait(TRIM_SECONDS if channel.trim() else None)
-            elif not channel.wait(0):  # a look between segments, so that an abort is prompt
+            elif time.monotonic() - looked < _LOOK_SECONDS:
                 continue
             worker.accept(channel.receive())
+            looked = time.monotonic()
 
     def __repr__(self) -> str:
         """Ray puts this before each line that an op prints."""

@@ -10,7 +10,7 @@ from oarlock.devices.values import Array, map_arrays
 
 
 class CudaBackend(Backend):
-    """Kernels are only queued, so the host runs ahead until it has a value to send.
+    """Kernels are only queued, so the host runs ahead until a value has to enter or leave.
 
     Uploads, kernels and downloads share the device's stream. That orders them, and lets CuPy's
     pool reuse a freed buffer at once.
@@ -37,7 +37,8 @@ class CudaBackend(Backend):
         return map_arrays(self._upload, value)
 
     def _upload(self, array: Array) -> Array:
-        return self.xp.asarray(array) if array.dtype.kind in "biufc" else array
+        # Blocking, since the source is the channel's memory, which its sender will write again.
+        return self.xp.asarray(array, blocking=True) if array.dtype.kind in "biufc" else array
 
     def to_host(self, values: list[Any]) -> list[Any]:
         on_host = [map_arrays(self._download, value) for value in values]

@@ -36,6 +36,7 @@ class Call:
     number: int
     program: int | None
     ranks: Collection[int]
+    repliers: int  # how many of them
     voters: Collection[int]  # those that wait for a verdict
     conclude: Conclude
     replies: Replies = field(default_factory=dict)
@@ -115,15 +116,18 @@ class Dispatcher:
         conclude: Conclude,
         program: int | None = None,
         voters: Collection[int] = (),
+        silent: int = 0,
     ) -> Call:
-        """Send each device its tag and values, as one call."""
+        """Send each device its tag and values, as one call. `silent` of them will not reply."""
         if len(self._calls) >= MAX_IN_FLIGHT:
             self._read_until(lambda: len(self._calls) < MAX_IN_FLIGHT)
         with self._held() as interrupt, self._lock:
             self.check(commands)
             if self._dropped:
                 self._tidy()
-            call = Call(self.new_number(), program, [*commands], voters, conclude)
+            call = Call(
+                self.new_number(), program, [*commands], len(commands) - silent, voters, conclude
+            )
             self._calls[call.number] = call
             try:
                 for rank, (tag, values) in commands.items():
@@ -222,7 +226,7 @@ class Dispatcher:
             self._end(pending, Failure(*message.tag).error(self.places[message.sender].name))
         else:
             pending.replies[message.sender] = message
-            if len(pending.replies) == len(pending.ranks):
+            if len(pending.replies) == pending.repliers:
                 self._conclude(pending)
 
     def _conclude(self, call: Call) -> None:

@@ -5,6 +5,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from oarlock.devices.backend import Backend
@@ -118,7 +119,13 @@ class Plan:
     commit: list[Apply] = field(default_factory=list)
     temporaries: list[str] = field(default_factory=list)  # in the main scope, for this call only
 
+    @cached_property
+    def replies(self) -> bool:
+        """A plan that ends by sending need not: the receiver's reply speaks for it."""
+        return bool(self.fetches or self.commit) or not isinstance(self.steps[-1], Send)
+
     def __str__(self) -> str:
         reply = ", ".join(dict.fromkeys(name for _, name in self.fetches))
-        lines = [*map(str, self.steps), f"{'vote ' if self.commit else 'reply'} {reply}".strip()]
+        lines = [*map(str, self.steps)]
+        lines += [f"{'vote ' if self.commit else 'reply'} {reply}".strip()] if self.replies else []
         return "\n".join([*lines, *map(str, self.commit)])

@@ -89,7 +89,8 @@ class Worker:
                 elif type(step) is Apply:
                     step.task(main)
             step = None
-            self._reply(call, None, [scopes[microbatch][name] for microbatch, name in plan.fetches])
+            if plan.replies:
+                self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
             if plan.commit:
                 numbers = yield from self._event(call, _VERDICT)
                 voted = True

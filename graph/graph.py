@@ -166,7 +166,8 @@ class Graph:
     def __str__(self) -> str:
         lines = [f"{var!r}: {var.source.value}" for var in self.vars if var.source and var.readers]
         lines += [f"{op!r}" + _types(op) for op in self.ops]
-        return "\n".join([*lines, f"return {', '.join(map(repr, self.outputs))}"])
+        lines += [f"return {', '.join(map(repr, self.outputs))}"] if self.outputs else []
+        return "\n".join(lines)
 
 
 def _feeds(earlier: OpHandle, later: OpHandle) -> bool:

@@ -24,9 +24,9 @@ def _negated(g: Array, *_: Array) -> Array:
     return -g
 
 
-def _share(g: Array, wins: Array, ties: Array) -> Array:
-    """At a tie each side gets half, as central differences do."""
-    return np.where(ties, 0.5 * g, g * wins)
+def _share(g: Array, wins: Array, x: Array, other: Array) -> Array:
+    """Two arrays split a tie. Against a number the gradient there is 0, as ReLU's is at 0."""
+    return g * wins if isinstance(other, int | float) else np.where(x == other, 0.5 * g, g * wins)
 
 
 def _power_base(g: Array, _: Array, x: Array, y: Array) -> Array:
@@ -35,13 +35,17 @@ def _power_base(g: Array, _: Array, x: Array, y: Array) -> Array:
     return g * y * x ** np.where(y == 0, 1, y - 1)
 
 
+def _power_exponent(g: Array, out: Array, x: Array, _: Array) -> Array:
+    return g * out * np.log(np.where(x == 0, 1, x))
+
+
 # For each input of a ufunc, its gradient from (the result's gradient, the result, *the inputs).
-_GRADIENTS: dict[str, list[Callable[..., Array]]] = {
+_GRADIENTS: dict[str, list[Any]] = {
     "add": [_unchanged, _unchanged],
     "subtract": [_unchanged, _negated],
     "multiply": [lambda g, _, x, y: g * y, lambda g, _, x, y: g * x],
     "divide": [lambda g, _, x, y: g / y, lambda g, out, x, y: -(g / y) * out],
-    "power": [_power_base, lambda g, out, x, y: g * out * np.log(np.where(x == 0, 1, x))],
+    "power": [_power_base, _power_exponent],
     "remainder": [_unchanged, lambda g, _, x, y: -g * (x // y)],
     "negative": [_negated],
     "positive": [_unchanged],
@@ -80,12 +84,12 @@ _GRADIENTS: dict[str, list[Callable[..., Array]]] = {
     "arccosh": [lambda g, _, x: g / np.sqrt(x * x - 1)],
     "arctanh": [lambda g, _, x: g / (1 - x * x)],
     "maximum": [
-        lambda g, _, x, y: _share(g, x > y, x == y),
-        lambda g, _, x, y: _share(g, y > x, x == y),
+        lambda g, _, x, y: _share(g, x > y, x, y),
+        lambda g, _, x, y: _share(g, y > x, y, x),
     ],
     "minimum": [
-        lambda g, _, x, y: _share(g, x < y, x == y),
-        lambda g, _, x, y: _share(g, y < x, x == y),
+        lambda g, _, x, y: _share(g, x < y, x, y),
+        lambda g, _, x, y: _share(g, y < x, y, x),
     ],
     # SciPy's
     "erf": [lambda g, _, x: g * np.exp(-x * x) * (2 / math.sqrt(math.pi))],

@@ -153,7 +153,7 @@ _connected: Cluster | None = None
 
 
 def connect() -> Cluster:
-    """The cluster that `oarlock run` was told to use; without it, a CPU device for each core."""
+    """The cluster that `oarlock run` was told to use; without it, two CPU devices."""
     global _connected
     with _connecting:
         if _connected is None or _connected._dispatcher.closed:
@@ -162,6 +162,6 @@ def connect() -> Cluster:
                 _connected = Simulator(options["sim"])
             else:
                 if not options.keys() & {"cpu", "gpu"}:
-                    options["cpu"] = len(os.sched_getaffinity(0))
+                    options["cpu"] = 2
                 _connected = Cluster(**options)
         return _connected

@@ -92,6 +92,5 @@ def _check_type(var: VarHandle, value: Any) -> None:
         or (actual.dtype, actual.ndim) != (declared.dtype, declared.ndim)
         or any(hint(a) not in (None, b) for a, b in zip(declared.shape, actual.shape, strict=True))
     ):
-        raise BadValueError(
-            f"input {var.name!r} is declared {declared} but fed {actual or value!r}"
-        )
+        fed = actual or type(value).__name__
+        raise BadValueError(f"input {var.name!r} is declared {declared.at({})} but fed {fed}")

@@ -32,6 +32,7 @@ class Launch:
         # The first stages come first, so that they start while the others are still being told.
         self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
         self.voters = [place.rank for place, plan in self.plans.items() if plan.commit]
+        self.silent = sum(not plan.replies for plan in self.plans.values())
         _forget_when_dropped(self, dispatcher, list(self.feeds))
         for place, plan in self.plans.items():
             dispatcher.install(place.rank, self.number, plan)
@@ -144,7 +145,7 @@ class Program:
             return result, numbers
 
         call = self.dispatcher.start(
-            wire.CALL, commands, conclude_and_retype, self.number, launch.voters
+            wire.CALL, commands, conclude_and_retype, self.number, launch.voters, launch.silent
         )
         if carried is not None:
             self._retyping = call
