@@ -1,0 +1,49 @@
+"""The command line. Tables go to standard output as Markdown, and progress to standard error."""
+
+import argparse
+
+from benchmarks import hop, memory, train
+from benchmarks.report import setting
+from oarlock.devices.ray_start import start_private
+
+WORKLOADS = ["hop", "train", "memory"]
+CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
+_OBJECT_STORE_BYTES = 1 << 30  # Ray's own contenders pass their arrays through it
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description="Measure Oarlock beside its peers and floors."
+    )
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument(
+        "--only",
+        type=lambda names: names.split(","),
+        default=CONTENDERS,
+        help=f"some of {','.join(CONTENDERS)}",
+    )
+    parser.add_argument("--rounds", type=int, default=4, help="turns for each contender")
+    arguments = parser.parse_args()
+    for given, known in [(arguments.workloads, WORKLOADS), (arguments.only, CONTENDERS)]:
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, not {arguments.rounds}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    workloads, only = arguments.workloads or WORKLOADS, set(arguments.only)
+    start_private(object_store_memory=_OBJECT_STORE_BYTES, log_to_driver=False)
+    print(setting(), flush=True)
+    if "hop" in workloads and only & hop.CONTENDERS.keys():
+        print(f"\n{hop.report(only, arguments.rounds)}", flush=True)
+    if "train" in workloads and only & {*train.CONTENDERS, "floor"}:
+        print(f"\n{train.report(only, arguments.rounds)}", flush=True)
+    if "memory" in workloads and "oarlock" in only:
+        print(f"\n{memory.report()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Contenders take turns in rounds, so that the machine's drift hits all alike."""
+
+import pkgutil
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from typing import NamedTuple
+
+import psutil
+
+_GLANCE_SECONDS = 0.25
+_QUIET_CORES = 0.1  # an idle Ray takes a few hundredths
+_PATIENCE_SECONDS = 8.0
+
+
+class Lap(NamedTuple):
+    """One contender's turn at one size."""
+
+    seconds: float  # the median
+    losses: Sequence[float] = ()
+
+
+Run = Callable[[int], Lap]  # takes the size
+Laps = dict[int, list[Lap]]  # by size, one for each round
+
+
+class Contender(NamedTuple):
+    label: str
+    entry: str  # "module:function", imported late so that only the chosen peers need be installed
+    polls: bool = False  # it takes CPU time while idle, so it lives only during its own turns
+
+    def start(self) -> AbstractContextManager[Run]:
+        return pkgutil.resolve_name(self.entry)()
+
+
+def race(contenders: Mapping[str, Contender], sizes: Sequence[int], rounds: int) -> dict[str, Laps]:
+    laps: dict[str, Laps] = {name: {size: [] for size in sizes} for name in contenders}
+    order = list(contenders)
+    with ExitStack() as stack:
+        resident = {
+            name: nullcontext(stack.enter_context(contender.start()))
+            for name, contender in contenders.items()
+            if not contender.polls
+        }
+        for number in range(1, rounds + 1):
+            for name in order:
+                _note(f"round {number} of {rounds}: {contenders[name].label}")
+                _wait_for_quiet()
+                with resident.get(name) or contenders[name].start() as run:
+                    for size in sizes:
+                        laps[name][size].append(run(size))
+            order.reverse()  # so that nobody always follows the same rival
+    return laps
+
+
+def medians(laps: Laps) -> list[float]:
+    """For each size, the median over the rounds."""
+    return [statistics.median(lap.seconds for lap in rounds) for rounds in laps.values()]
+
+
+def _wait_for_quiet() -> None:
+    """Let earlier turns die down, and tell if something of ours keeps a core busy."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (cores := _busy_cores()) > _QUIET_CORES:
+        if time.monotonic() > deadline:
+            _note(f"warning: idle contenders keep {cores:.2f} cores busy during this turn")
+            return
+
+
+def _busy_cores() -> float:
+    before = _cpu_seconds()
+    time.sleep(_GLANCE_SECONDS)
+    used = sum(seconds - before.get(pid, 0) for pid, seconds in _cpu_seconds().items())
+    return used / _GLANCE_SECONDS
+
+
+def _cpu_seconds() -> dict[int, float]:
+    """The CPU time so far of each process that this one has started."""
+    seconds = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            seconds[process.pid] = times.user + times.system
+    return seconds
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
