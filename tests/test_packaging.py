@@ -1,0 +1,74 @@
+"""Oarlock, installed away from its checkout, runs the README's example."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT, environment
+
+PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--no-cache-dir"]
+OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index"]
+GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+
+# Follows the example: the devices, too, must have imported the installed copy.
+WHERE = """
+import sys, oarlock
+
+with oarlock.Cluster(cpu=1) as cluster:
+    where = oarlock.op(lambda _: sys.modules["oarlock.devices.worker"].__file__)
+    print(oarlock.Pipeline(cluster, where)(0), oarlock.__file__, sep="\\n")
+"""
+
+
+def run(*command, cwd, **variables):
+    # A hook's GIT_DIR would point git at the checkout.
+    env = {k: v for k, v in environment(**variables).items() if not k.startswith("GIT_")}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(source):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", "dist", ".", cwd=source)
+    (built,) = (source / "dist").iterdir()
+    return built
+
+
+def git_url(source):
+    run(*GIT, "init", cwd=source)
+    run(*GIT, "add", ".", cwd=source)
+    run(*GIT, "commit", "--no-gpg-sign", "--no-verify", "-m", "Copy", cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+def modules(package):
+    folders = [package, *(package / name for name in ("devices", "graph", "handles"))]
+    return {path.relative_to(package) for folder in folders for path in folder.rglob("*.py")}
+
+
+@pytest.mark.parametrize("make", [wheel, git_url])
+def test_an_installed_copy_runs_the_readme(tmp_path, make):
+    source, site = tmp_path / "source", tmp_path / "site"
+    products = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=products)
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, make(source), cwd=tmp_path)
+
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "oarlock",
+    }
+    assert modules(site / "oarlock") == modules(source / "oarlock")
+    assert (site / "oarlock/py.typed").exists()
+
+    example = re.search(r"(?s)```python\n(.*?)```", (source / "README.md").read_text())
+    assert example, "the README has no Python example"
+    (tmp_path / "example.py").write_text(example[1] + WHERE)
+    shutil.rmtree(source)
+    output = run(site / "bin/oarlock", "run", "example.py", cwd=tmp_path, PYTHONPATH=site)
+    assert output.splitlines()[-2:] == [
+        str(site / "oarlock/devices/worker.py"),
+        str(site / "oarlock/__init__.py"),
+    ]
