@@ -1,0 +1,79 @@
+"""Tables of one-line functions, whose parameters' names say which arrays they take."""
+
+import inspect
+import linecache
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+
+
+def each(table):
+    return pytest.mark.parametrize("fn", table, ids=label)
+
+
+def label(fn):
+    code = fn.__code__
+    if fn.__name__ != "<lambda>":
+        return fn.__name__
+    line = linecache.getline(code.co_filename, code.co_firstlineno)
+    return line.strip().removeprefix("lambda ").removesuffix(",")
+
+
+def names(fn):
+    return list(inspect.signature(fn).parameters)
+
+
+def arguments(fn, pool):
+    return [pool[name] for name in names(fn)]
+
+
+def plain(fn, *args):
+    """The plain call, on copies that it may write to."""
+    return fn(*[x.copy() if isinstance(x, np.ndarray) else x for x in args])
+
+
+def assert_same(got, want):
+    """The same structure, shapes and dtypes, and the same values up to rounding."""
+    if isinstance(want, tuple | list):
+        assert isinstance(got, tuple | list)
+        for ours, theirs in zip(got, want, strict=True):
+            assert_same(ours, theirs)
+        return
+    got, want = np.asarray(got), np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if want.dtype.kind in "fc":
+        tolerance = 30 * float(np.finfo(want.dtype).resolution) if want.itemsize > 2 else 1e-2
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+    else:
+        np.testing.assert_array_equal(got, want)
+
+
+def run(cluster, fn, *args, **options):
+    pipe = ol.Pipeline(cluster, fn, **options)
+    try:
+        return pipe(*args)
+    finally:
+        pipe.close()
+
+
+def trainer_of(cluster, loss, params, **options):
+    return ol.Trainer(cluster, loss, params, ol.optim.SGD(0.1), **options)
+
+
+def differences(f, x, step=1e-6):
+    """The gradient of `f` at `x`, by central differences."""
+    gradient = np.zeros(np.shape(x))
+    for index in np.ndindex(gradient.shape):
+        nudge = np.zeros(gradient.shape)
+        nudge[index] = step
+        gradient[index] = (float(f(x + nudge)) - float(f(x - nudge))) / (2 * step)
+    return gradient
+
+
+def assert_blames(error, fn):
+    """The message names a line of `fn`."""
+    code = fn.__code__
+    lines = {number for *_, number in code.co_lines()}
+    assert any(f"{code.co_filename}:{number}" in str(error) for number in lines), str(error)

@@ -1,0 +1,138 @@
+"""Gradients, against central differences of the plain call."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import oarlock as ol
+from tests.graph.numpy_table import DIFFERENTIABLE, pool
+from tests.graph.tables import arguments, differences, each, names, trainer_of
+from tests.graph.test_numpy import indexed, quick
+
+
+def scrambled(result):
+    """A scalar in which each element of each result counts differently."""
+    if isinstance(result, tuple | list):
+        return sum((1 + i / 3) * scrambled(part) for i, part in enumerate(result))
+    return np.sum(np.ravel(result) * np.cos(ol.arange(np.size(result)) * 1.7))
+
+
+def is_float_array(x):
+    return isinstance(x, np.ndarray) and x.dtype == float
+
+
+def check(cluster, fn, *pools):
+    """The arrays are arguments, so that their sizes vary; parameters scale each one's elements."""
+    params = {name: np.linspace(0.95, 1.05, 7) for name in names(fn)}
+
+    def loss(params, *args):
+        scaled = [
+            x * params[name][ol.arange(x.size).reshape(x.shape) % 7] if name in floats else x
+            for name, x in zip(params, args, strict=True)
+        ]
+        return scrambled(fn(*scaled))
+
+    floats = [name for name in params if is_float_array(pools[0][name])]
+    trainer = trainer_of(cluster, loss, params)
+    for args in (arguments(fn, arrays) for arrays in pools):
+        value, gradients = trainer.gradients(*args)
+        assert value == pytest.approx(loss(params, *args))
+        for name in floats:
+            want = differences(lambda p: loss(params | {name: p}, *args), params[name])  # noqa: B023
+            np.testing.assert_allclose(gradients[name], want, 1e-5, 1e-6, err_msg=name)
+    trainer.close()
+
+
+@each(DIFFERENTIABLE)
+def test_gradients_as_sizes_change(sim, fn):
+    check(sim, fn, pool(3, 4), pool(4, 2))
+
+
+def test_a_sample_of_the_table_on_every_cluster(cluster):
+    for fn in DIFFERENTIABLE[::12]:
+        check(cluster, fn, pool(3, 4))
+
+
+@each(DIFFERENTIABLE[::3])
+def test_gradients_have_the_parameters_types(sim, fn):
+    values = pool(3, 4)
+    narrow = {k: values[k].astype(np.float32) for k in names(fn) if is_float_array(values[k])}
+
+    def loss(params, rest):
+        return scrambled(fn(**params, **rest))
+
+    rest = ol.whole({name: values[name] for name in names(fn) if name not in narrow})
+    _, got = trainer_of(sim, loss, narrow).gradients(rest)
+    for name, x in narrow.items():
+        assert (got[name].shape, got[name].dtype) == (x.shape, x.dtype)
+
+
+@quick
+@given(indexed())
+def test_the_gradient_of_any_index_and_assignment(case):
+    def fn(a):
+        b, c = np.sin(a), a.copy()
+        b[key] = a[key] ** 2
+        np.add.at(c, key, a[key])
+        return a[key], b, c
+
+    x, key = case
+    if len(x):
+        with ol.Simulator(1) as sim:
+            check(sim, fn, {"a": x / 10})
+
+
+def test_of_repeated_writes_only_the_last_has_a_gradient(sim):
+    def fn(v):
+        b = np.zeros_like(v)
+        b[[0, 1, 0]] = v[:3]
+        return b
+
+    check(sim, fn, pool(3, 4))
+
+
+def test_a_symbolic_size_may_turn_out_to_broadcast(sim):
+    shapes = [((2, 3), (2, 3)), ((3, 4), (3, 4)), ((3, 1), (3, 4)), ((3, 4), (1, 1))]
+    pools = [{"a": pool(*a)["a"], "b": pool(*b)["b"]} for a, b in shapes]
+    check(sim, lambda a, b: a * b, *pools)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_a_size_that_depends_on_the_data_may_broadcast(sim, count):
+    values = pool(3, 4) | {"m": np.arange(4) < count}
+    check(sim, lambda v, m: v[m] * v[np.argsort(v) == 0], values)
+
+
+EDGES = [
+    lambda w: np.sum(w**2 + w**1 + w**0 + w ** np.array([2.0, 0.0, 1.0])),
+    lambda w: np.sum(abs(w)) + np.maximum(w[0], w[1]) + np.minimum(w[0], w[1]),
+    lambda w: np.max(w) + np.min(w),
+    lambda w: np.prod(w) + np.prod(w[1:]),
+    lambda w: np.linalg.norm(w[:2]),
+    lambda w: np.sum(np.logaddexp(w, -np.inf)),
+]
+
+
+@each(EDGES)
+def test_gradients_at_zeros_and_ties(sim, fn):
+    w = np.array([0.0, 0.0, 2.0])
+    _, gradient = trainer_of(sim, lambda w, x: fn(w), w).gradients(np.ones(1))
+    np.testing.assert_allclose(gradient, differences(fn, w), atol=1e-6)
+
+
+def test_a_relu_has_no_gradient_at_zero(sim):
+    trainer = trainer_of(sim, lambda w, x: np.maximum(w, 0).sum(), np.array([-1.0, 0.0, 1.0]))
+    assert trainer.gradients(np.ones(1))[1].tolist() == [0, 0, 1]
+
+
+def test_stop_gradient_and_unused_parameters_give_zeros(sim):
+    def loss(p, x):
+        return np.sum(p["used"] * ol.stop_gradient(p["used"] + p["stopped"]) * x)
+
+    params = {name: np.full(2, 3.0) for name in ("used", "stopped", "unused")}
+    _, gradients = trainer_of(sim, loss, params).gradients(np.ones(2))
+    assert {k: g.tolist() for k, g in gradients.items()} == {
+        "used": [6, 6],
+        "stopped": [0, 0],
+        "unused": [0, 0],
+    }

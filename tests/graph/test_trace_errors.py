@@ -1,0 +1,184 @@
+"""What cannot be traced is refused with the user's line, the actual numbers and a way out."""
+
+import math
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from tests.graph.tables import assert_blames, assert_same, label, run, trainer_of
+
+X = np.arange(12.0).reshape(4, 3)
+C = np.ones((5, 2))
+
+
+def into_a_plain_array(x):
+    c = np.zeros((4, 3))
+    c += x
+
+
+def into_an_item_of_a_plain_array(x):
+    c = np.zeros(3)
+    c[0] = x.sum()
+
+
+def floats_into_integers(x):
+    whole = x.astype(int)
+    whole += 0.5
+
+
+def too_many_values(x):
+    x[0] = C[0]
+
+
+def growing_in_place(x):
+    row = x[0]
+    row += x
+
+
+REFUSED = [
+    # Python needs a value
+    (lambda x: x if x.sum() > 0 else -x, "np.where"),
+    (lambda x: max(x[0, 0], 0), "np.where"),
+    (lambda x: float(x.sum()), "@ol.op"),
+    (lambda x: math.exp(x[0, 0]), "@ol.op"),
+    (lambda x: x.sum().item(), "@ol.op"),
+    (lambda x: x.tolist(), "@ol.op"),
+    (lambda x: f"{x.sum():.2f}", "@ol.op"),
+    (lambda x: range(x.argmax()), "ol.static"),
+    (lambda x: x[: x.argmax()], "ol.static"),
+    (lambda x: [1, 2][x.argmax()], "ol.static"),
+    (lambda x: x.sum(x.argmin()), "ol.static"),
+    (lambda x: x.reshape(x.argmax(), -1), "ol.static"),
+    (lambda x: len(x[x > 0]), "depends on the data"),
+    (lambda x: np.zeros(x[x > 0].shape), "ol.zeros"),
+    (lambda x: np.arange(x[x > 0].size), "ol.arange"),
+    # NumPy needs the contents
+    (lambda x: np.asarray(x), "astype"),
+    (lambda x: np.float32(x), "astype"),
+    (lambda x: np.array([x, x]), "np.stack"),
+    (lambda x: np.array([x.sum(), x.max()]), "np.stack"),
+    (lambda x: C[x.argmin(0)], "like=t"),
+    (lambda x: C[x.argmin()], "like=t"),
+    (lambda x: np.take(C, x.argmin(0)), "like=t"),
+    (lambda x: C.T[:, :4].dot(x), "@ol.op"),
+    (into_a_plain_array, "ol.zeros"),
+    (into_an_item_of_a_plain_array, "ol.zeros"),
+    # No trace exists
+    (lambda x: np.linalg.svd(x), "svd.*@ol.op"),
+    (lambda x: np.unique(x), "unique.*@ol.op"),
+    (lambda x: np.modf(x), "modf.*@ol.op"),
+    (lambda x: np.maximum.accumulate(x), "maximum.accumulate.*@ol.op"),
+    (lambda x: x.sort(), "sort"),
+    (lambda x: x.view(int), "view.*@ol.op"),
+    (lambda x: np.pad(x, 1, "edge"), "edge"),
+    (lambda x: x.ravel("K"), "'K'"),
+    (lambda x: np.linalg.norm(x, 2), "ord=2"),
+    (lambda x: x.sum(where=x > 0), "sum.*where.*@ol.op"),
+    (lambda x: x.max(initial=0), "max.*initial.*@ol.op"),
+    (lambda x: np.exp(x, where=x > 0, out=x * 0), "exp.*where.*@ol.op"),
+    (lambda x: x + np.random.normal(size=3), "random"),
+    # Shapes
+    (lambda x: x + C, r"\(4, 3\) and \(5, 2\)"),
+    (lambda x: x @ C, r"\(4, 3\) and \(5, 2\)"),
+    (lambda x: np.dot(x, C[:, 0]), r"\(4, 3\) and \(5,\)"),
+    (lambda x: np.tensordot(x, C, 1), r"\(4, 3\) and \(5, 2\)"),
+    (lambda x: np.einsum("ij,jk", x, C), r"3.*5"),
+    (lambda x: np.einsum("ijk", x), "'ijk'.*2 axes"),
+    (lambda x: np.concatenate([x, C]), r"\(4, 3\) and \(5, 2\)"),
+    (lambda x: np.stack([x, C]), r"\(4, 3\) and \(5, 2\)"),
+    (lambda x: x.reshape(5, -1), r"\(4, 3\) into \(5, -1\)"),
+    (lambda x: x.reshape(x.shape[0], 2), r"\(4, 3\) into \(4, 2\)"),
+    (lambda x: np.broadcast_to(x, (3,)), r"\(4, 3\).*\(3,\)"),
+    (lambda x: x.transpose(0), r"\(4, 3\)"),
+    (lambda x: x.squeeze(1), r"\(4, 3\)"),
+    (lambda x: np.split(x, 3), "4 into 3"),
+    (lambda x: x.sum(2), "axis 2"),
+    (lambda x: x[:0].max(), r"\(0, 3\)"),
+    (lambda x: x[4], "index 4.*size 4"),
+    (lambda x: x[0, 0, 0], r"\(4, 3\)"),
+    (lambda x: x[C > 0], r"\(5, 2\).*\(4, 3\)"),
+    (lambda x: np.repeat(x, -1), "-1|negative"),
+    (lambda x: np.average(x, 1, C[0]), "3.*2"),
+    (too_many_values, r"\(3,\) and \(2,\)"),
+    (growing_in_place, r"\(4, 3\).*\(3,\)"),
+    # Dtypes
+    (lambda x: x & 1, "float64"),
+    (lambda x: -(x > 0), "bool"),
+    (lambda x: x[x], "float64"),
+    (lambda x: x[0.5], "float64"),
+    (lambda x: x + None, "None"),
+    (lambda x: x.astype(np.uint8) + 300, "300.*uint8"),
+    (floats_into_integers, "float64.*int64"),
+]
+
+
+@pytest.mark.parametrize(("fn", "words"), REFUSED, ids=[label(fn) for fn, _ in REFUSED])
+def test_a_refusal_has_the_line_and_says_why(sim, fn, words):
+    with pytest.raises(ol.TraceError, match=f"(?s){words}") as caught:
+        run(sim, fn, X)
+    assert_blames(caught.value, fn)
+
+
+def test_the_spellings_that_a_refusal_shows_do_work(sim):
+    def fn(t):
+        c = ol.zeros((2, 3), int)
+        c[0] = t
+        return t.astype(np.float32), np.stack([t, t]), np.asarray(X, like=t)[t], c
+
+    assert_same(run(sim, fn, np.array([2, 0, 1])), fn(np.array([2, 0, 1])))
+
+
+def test_the_line_is_the_innermost_of_the_users(sim):
+    def layer(x):
+        return x @ C
+
+    with pytest.raises(ol.TraceError) as caught:
+        run(sim, lambda x: layer(x + 1), X)
+    assert_blames(caught.value, layer)
+
+
+def test_a_later_bad_shape_shows_its_numbers_and_does_no_harm(cluster):
+    pipe = ol.Pipeline(cluster, lambda a, b: a @ b.T)
+    for width in (1, 2):
+        pipe(X[:, :width], X[:, :width])
+    with pytest.raises(ol.TraceError, match=r"\(4, 3\) and \(2, 5\)") as caught:
+        pipe(X, C)
+    assert isinstance(caught.value, ValueError)
+    assert_same(pipe(X, X), X @ X.T)
+
+
+def test_the_users_own_exception_arrives_as_it_is(sim):
+    with pytest.raises(KeyError, match="missing"):
+        run(sim, lambda x: {"x": x}["missing"], X)
+
+
+def test_a_value_kept_from_another_trace_is_refused(sim):
+    kept = []
+    run(sim, lambda x: kept.append(x) or x, X)
+    with pytest.raises(ol.TraceError, match="another trace"):
+        run(sim, lambda x: x + kept[0], X)
+    with pytest.raises(ol.TraceError, match="after its function has returned"):
+        kept[0] + 1
+
+
+def test_an_undeclared_result_cannot_go_to_numpy(sim):
+    with pytest.raises(ol.TraceError, match=r"out=ol\.Spec"):
+        run(sim, lambda x: ol.op(lambda v: v)(x) + 1, X)
+
+
+LOSSES = [
+    (lambda w, x: x * w, r"scalar.*\(4, 3\)"),
+    (lambda w, x: None, "None"),
+    (lambda w, x: np.cumprod(x * w).sum(), "cumprod has no gradient"),
+    (lambda w, x: np.fmod(x, w).sum(), "fmod has no gradient"),
+    (lambda w, x: abs(w * 1j).sum(), "complex"),
+    (lambda w, x: ol.Mean(x.sum(), w.sum()), "stop_gradient"),
+]
+
+
+@pytest.mark.parametrize(("fn", "words"), LOSSES, ids=[label(fn) for fn, _ in LOSSES])
+def test_a_bad_loss_is_refused(sim, fn, words):
+    with pytest.raises(ol.TraceError, match=words) as caught:
+        trainer_of(sim, fn, np.ones(3)).step(X)
+    assert_blames(caught.value, fn)
