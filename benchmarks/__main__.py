@@ -8,7 +8,7 @@ from oarlock.devices.ray_start import start_private
 
 WORKLOADS = ["hop", "train", "memory"]
 CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
-_OBJECT_STORE_BYTES = 1 << 30  # Ray's own contenders pass their arrays through it
+_OBJECT_STORE_BYTES = 3 << 30  # the channels of one Compiled Graph take a third of it
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -38,7 +38,7 @@ def measure(hop: Hop, nbytes: int) -> Lap:
     x = np.random.default_rng(0).random(nbytes // 4, np.float32)
     other = x + 10
     early = hop(other)
-    _repeat(hop, x, calls=3, seconds=0.1)
+    _repeat(hop, x, calls=12, seconds=0.1)  # enough to touch every buffer of a Compiled Graph
     times, late = _repeat(hop, x, calls=5, seconds=0.25)
     # A view of a channel would be read-only, or overwritten by now.
     for given, result in [(other, early), (x, late)]:

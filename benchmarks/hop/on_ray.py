@@ -1,5 +1,6 @@
 """The hop over two Ray actors: by ordinary calls, and as a Compiled Graph."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -37,16 +38,16 @@ def actor_calls() -> Iterator[Run]:
 
 @contextmanager
 def compiled() -> Iterator[Run]:
+    settings = DAGContext.get_current()
+    settings.get_timeout = 60  # the first call takes seconds
+    settings.teardown_timeout = 0  # a stage's loop may never end, so waiting only wastes time
+    logging.getLogger("ray.dag").setLevel(logging.ERROR)  # it would warn of that in every round
     with _stages() as (a, b):
         with InputNode() as source:
             dag = b.add.bind(a.add.bind(source))
-        # Buffers that never have to grow, and two to a channel: ten would not fit the object store.
-        graph = dag.experimental_compile(
-            _buffer_size_bytes=LARGEST + 4096, _max_inflight_executions=2
-        )
+        # Room for the largest array and its header, so that no channel has to grow.
+        graph = dag.experimental_compile(_buffer_size_bytes=LARGEST + 4096)
         try:
             yield partial(measure, lambda x: owned(graph.execute(x).get()))
         finally:
-            # The actors' loops may never end, so waiting for them only wastes time.
-            DAGContext.get_current().teardown_timeout = 0
             graph.teardown(kill_actors=True)
