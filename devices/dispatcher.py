@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from oarlock.devices import channel as wire
+from oarlock.devices import interrupts
 from oarlock.devices.channel import Channel, Message
 from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.failure import Failure
-from oarlock.devices.interrupts import HeldInterrupt
+from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
 
 MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
@@ -50,7 +51,7 @@ class Dispatcher:
     """Whichever thread needs a reply reads the channel, so a plain call wakes no second thread.
 
     A `simulated` channel runs the devices within its `wait`. It gets no background thread, which
-    would make runs unrepeatable, and Ctrl-C is not held back, since ops run there.
+    would make runs unrepeatable.
     """
 
     def __init__(self, places: Sequence[Place], channel: Channel, simulated: bool = False) -> None:
@@ -73,9 +74,6 @@ class Dispatcher:
         if not simulated:
             self._thread.start()
 
-    def _held(self) -> HeldInterrupt:
-        return HeldInterrupt(not self._simulated)
-
     def check(self, ranks: Iterable[int] = ()) -> None:
         """Raise unless these devices can take work."""
         if self.closed:
@@ -87,7 +85,7 @@ class Dispatcher:
 
     def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
         """Send a command that has no reply."""
-        with self._held(), self._lock:
+        with Held(), self._lock:
             self.check([rank])
             self._channel.send(rank, kind, 0, tag, values)
 
@@ -121,7 +119,7 @@ class Dispatcher:
         """Send each device its tag and values, as one call. `silent` of them will not reply."""
         if len(self._calls) >= MAX_IN_FLIGHT:
             self._read_until(lambda: len(self._calls) < MAX_IN_FLIGHT)
-        with self._held() as interrupt, self._lock:
+        with Held(), self._lock:
             self.check(commands)
             if self._dropped:
                 self._tidy()
@@ -135,9 +133,7 @@ class Dispatcher:
             except BaseException as error:
                 self._end(call, error)
                 raise
-            if interrupt.pending:  # the caller will never see this call
-                self._end(call, CancelledError())
-            elif not commands:
+            if not commands:
                 self._conclude(call)
         return call
 
@@ -145,15 +141,28 @@ class Dispatcher:
         self._read_until(lambda: call.done)
 
     def result(self, call: Call) -> Any:
-        """Wait for a call. If the wait is interrupted, the call is given up."""
+        """Wait for a call, or give it up on Ctrl-C, which must be held since `start`."""
         try:
             self.wait(call)
+            interrupts.check()
         except BaseException:
             self.cancel([call])
             raise
         if call.error is not None:
             raise call.error
         return call.result
+
+    def ask(
+        self,
+        kind: int,
+        tags: Mapping[int, Any],
+        read: Callable[[Replies], Any],
+        program: int | None = None,
+    ) -> Any:
+        """A call that changes nothing, from start to result."""
+        commands = {rank: (tag, ()) for rank, tag in tags.items()}
+        with Held():
+            return self.result(self.start(kind, commands, lambda r: (read(r), None), program))
 
     def future(self, call: Call) -> Future[Any]:
         future: Future[Any] = Future()
@@ -169,7 +178,7 @@ class Dispatcher:
         return future
 
     def cancel(self, calls: Iterable[Call]) -> None:
-        with self._held(), self._lock:
+        with Held(), self._lock:
             for call in calls:
                 self._end(call, CancelledError())
         self._set_futures()
@@ -188,11 +197,12 @@ class Dispatcher:
                 self._channel.send(DRIVER.rank, wire.LOST, 0, rank)
 
     def _read_until(self, done: Callable[[], bool]) -> None:
-        while not done():
-            with self._held():
+        with Held():
+            while not done():
+                interrupts.check()
                 self._read_once(done)
-            if self._ended:
-                self._set_futures()
+                if self._ended:
+                    self._set_futures()
 
     def _read_once(self, done: Callable[[], bool]) -> None:
         with self._lock:
@@ -273,7 +283,7 @@ class Dispatcher:
         while not self.closed:
             self._has_futures.wait(_TIDY_SECONDS)
             self._has_futures.clear()
-            if self._abandoned is not None:
+            if self._abandoned is not None and not self._calls:
                 self._abandoned()
             with self._lock:
                 if self.closed:
@@ -286,7 +296,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Cancel what is pending, and tell the devices to stop."""
-        with self._held(), self._lock:
+        with Held(), self._lock:
             if self.closed:
                 return
             for call in list(self._calls.values()):

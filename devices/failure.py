@@ -28,13 +28,11 @@ class Failure(NamedTuple):
         summary = traceback.format_exception_only(error)[0].strip()
         return cls(summary, "".join(traceback.format_exception(error)), cause, microbatch, line)
 
-    def error(self, device: str) -> BaseException:
+    def error(self, device: str) -> OpError:
         try:
             cause: BaseException = pickle.loads(self.cause)
         except Exception:
             cause = RuntimeError(self.summary)
-        if isinstance(cause, KeyboardInterrupt):  # a simulated op runs where Ctrl-C lands
-            return cause
         cause.add_note(f"On {device}:\n{self.trace.rstrip()}")
         error = OpError(self.summary, device, self.microbatch, self.line)
         error.__cause__ = cause

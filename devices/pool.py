@@ -34,8 +34,12 @@ class Pool:
 
     def __init__(self, name: str) -> None:
         self.fd = os.memfd_create(name)
-        os.ftruncate(self.fd, _FIRST_SIZE)
-        self._map = mmap.mmap(self.fd, 0)
+        try:
+            os.ftruncate(self.fd, _FIRST_SIZE)
+            self._map = mmap.mmap(self.fd, 0)
+        except OSError:
+            self.close()
+            raise
         self._end = 0
         self._blocks: defaultdict[int, deque[_Block]] = defaultdict(deque)
         self._unsent: dict[int, _Block] = {}

@@ -11,18 +11,23 @@ import secrets
 import socket
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ray
 
+from oarlock.devices import reaper
 from oarlock.devices.errors import BadValueError, OarlockError
 
 _OBJECT_STORE_BYTES = 100 << 20  # values travel through channels instead
 _lock = threading.RLock()
 _private_address: str | None = None
+_reapers: list[object] = []  # kept, since Python warns of a running child that is dropped
 _loopback = ExitStack()  # undoes what confines this process to loopback
 
 
@@ -96,8 +101,31 @@ def start_private(**options: Any) -> None:
             "object_store_memory": _OBJECT_STORE_BYTES,
             "_system_config": {"worker_niceness": 0},  # else devices yield to every other process
         }
-        ray.init(address="local", **(defaults | options))
+        _on_a_lasting_thread(partial(ray.init, address="local", **(defaults | options)))
         _private_address = _address_in_use()
+        # Without it Ray still ends with the program, only more slowly.
+        with suppress(AttributeError, KeyError, OSError):
+            raylet = _hook("ray._private.worker", "_global_node").all_processes["raylet"][0]
+            _reapers.append(reaper.watch(raylet.process.pid))
+
+
+def _on_a_lasting_thread(start: Callable[[], object]) -> None:
+    """Ray has the kernel kill its processes when the thread that started them ends."""
+    if threading.current_thread() is threading.main_thread():
+        start()
+        return
+    started: Future[object] = Future()
+
+    def start_and_stay() -> None:
+        try:
+            started.set_result(start())
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            threading.Event().wait()
+
+    threading.Thread(target=start_and_stay, name="oarlock-ray", daemon=True).start()
+    started.result()
 
 
 def _confine_to_loopback() -> None:

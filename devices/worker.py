@@ -14,6 +14,7 @@ from oarlock.devices.backend import Backend
 from oarlock.devices.channel import Channel, Message, opened
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.failure import Failure
+from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import MAIN, Apply, Code, Module, Plan, Run, Send, Variables, Wait
 from oarlock.devices.scope import Scope
@@ -81,7 +82,8 @@ class Worker:
                     yield step
                     if call in self._aborted:
                         raise _AbortedError
-                    self._load(step.code).names[step.segment](scopes[step.microbatch], main)
+                    segment = self._load(step.code).names[step.segment]
+                    interruptible(segment, scopes[step.microbatch], main)
                 elif type(step) is Send:
                     self._send(call, step, scopes[step.microbatch])
                 elif type(step) is Wait:

@@ -3,17 +3,12 @@
 from typing import Literal, NamedTuple
 
 from oarlock.devices.errors import TraceError
-from oarlock.graph.batch_axis import USES_ROW_COUNT, BatchAnalysis, Kind, Tag
+from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.tags import USES_ROW_COUNT, WAYS_OUT, Kind, Tag
 from oarlock.handles.sizes import Dim, batch_symbol
 from oarlock.handles.var_handle import VarHandle
 
 How = Literal["once", "rows", "sum", "mean", "max", "min", "stack"]
-
-_WAYS_OUT = (
-    "so micro-batches would not give the whole batch's answer. If each micro-batch is meant to do "
-    "this by itself, put it in `with ol.per_microbatch():`. Otherwise pass what is no batch as "
-    "ol.whole(x), finish the result outside the function, or use microbatches=1"
-)
 
 
 class Join(NamedTuple):
@@ -22,14 +17,14 @@ class Join(NamedTuple):
     weight: Dim | None = None  # what a mean weighs, if not its rows
 
 
-def _refusal(var: VarHandle, tag: Tag, why: str, way_out: str = _WAYS_OUT) -> TraceError:
+def _refusal(var: VarHandle, tag: Tag, why: str, way_out: str = WAYS_OUT) -> TraceError:
     line = tag.line or (var.producer.line if var.producer else None)
     return TraceError(f"this line {why}, {way_out}", line and str(line))
 
 
 def join_of(analysis: BatchAnalysis, var: VarHandle) -> Join:
     tag = analysis.tags[var]
-    axes = analysis.growing_axes(var)
+    axes = analysis.twin.growing_axes(var)
     is_free = analysis.may_mix or (var.producer is not None and var.producer.per_microbatch)
     if tag.kind is Kind.MIXED or (tag.kind is Kind.POSITIONS and not is_free):
         raise _refusal(var, tag, tag.why)
@@ -46,7 +41,7 @@ def join_of(analysis: BatchAnalysis, var: VarHandle) -> Join:
         if tag.degree == 0:
             return Join("mean", weight=tag.count) if tag.kind is Kind.SUM else Join("once")
     if (tag.power or tag.kind is Kind.SUM) and not is_free:
-        raise _refusal(var, tag, USES_ROW_COUNT)
+        raise _refusal(var, tag, USES_ROW_COUNT.why)
     return Join("stack")
 
 

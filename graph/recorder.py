@@ -11,11 +11,11 @@ import numpy as np
 from oarlock.devices.errors import BadTypeError, TraceError, whole_number
 from oarlock.devices.values import copied, is_array
 from oarlock.graph.graph import Graph
-from oarlock.graph.signature import Signature
+from oarlock.graph.signature import Question, Signature
 from oarlock.graph.traced import Traced, TracedRows, TracedSize
 from oarlock.handles.bind import tracer
 from oarlock.handles.copy_cross_scope import CarryOpHandle
-from oarlock.handles.line import Line, user_line
+from oarlock.handles.line import user_line
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Dim, Size, hint
 from oarlock.handles.var_handle import VarHandle
@@ -28,7 +28,6 @@ class Recorder:
         self.pin_sizes = pin_sizes  # hand out numbers in place of symbols
         # What the next op is marked with.
         self.stage: int | None = None
-        self.per_microbatch = False
         self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
         self.stages = 1
         self._arrays: dict[int, VarHandle] = {}  # constants, by the id of the user's array
@@ -50,7 +49,7 @@ class Recorder:
                 return self.stand_in(self._carried[op.name])
             op.spec = self.signature.admit_carried(op.name, inputs[0].spec)
         forward = self.differentiating
-        op.stage, op.per_microbatch = self.stage, self.per_microbatch
+        op.stage, op.per_microbatch = self.stage, self.signature.guards.per_microbatch
         op.line, op.backward = (user_line(), False) if forward is None else (forward.line, True)
         outputs = self.graph.append(op, inputs)
         if isinstance(op, CarryOpHandle):
@@ -88,8 +87,14 @@ class Recorder:
             return operator.index(dim)
         return TracedSize(self, dim)
 
+    def ask(self, question: Question, a: Dim, b: Dim) -> bool:
+        """Answer Python's question about two sizes."""
+        if self.differentiating is None:
+            self.signature.note_branch(question, a, b)
+        return question(a, b)
+
     def unique_name(self, name: str) -> str:
-        line: Line = user_line()
+        line = user_line()
         key = f"{name}:{line.number}"
         self._names[key] += 1
         return f"{line.number}.{self._names[key]}"
@@ -107,28 +112,34 @@ def _current() -> Recorder | None:
 
 
 @contextmanager
-def _marking(mark: str, value: object) -> Iterator[None]:
+def stage(i: int) -> Iterator[None]:
+    """Ops within this block belong to stage `i`. In a plain call it does nothing."""
+    number, recorder = whole_number("a stage", i, 0), _current()
+    if recorder is not None:
+        recorder.stages = max(recorder.stages, number + 1)
+    with _setting(recorder, "stage", number):
+        yield
+
+
+@contextmanager
+def per_microbatch() -> Iterator[None]:
+    """Ops within this block may mix rows, and see only their own micro-batch's."""
     recorder = _current()
-    if recorder is None:
+    with _setting(recorder and recorder.signature.guards, "per_microbatch", True):
+        yield
+
+
+@contextmanager
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
+    if owner is None:
         yield
         return
-    outer = getattr(recorder, mark)
-    setattr(recorder, mark, value)
-    recorder.stages = max(recorder.stages, (recorder.stage or 0) + 1)
+    outer = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(recorder, mark, outer)
-
-
-def stage(i: int) -> Any:
-    """Ops within this block belong to stage `i`. In a plain call it does nothing."""
-    return _marking("stage", whole_number("a stage", i, 0))
-
-
-def per_microbatch() -> Any:
-    """Ops within this block may mix rows, and see only their own micro-batch's."""
-    return _marking("per_microbatch", True)
+        setattr(owner, name, outer)
 
 
 def row_offset() -> Any:

@@ -1,12 +1,27 @@
 """Which sizes of a function's inputs are symbols, and which later inputs its trace will serve."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from oarlock.handles.sizes import Guards, Size, Symbol, data_size, hint, size_of, symbols
+from oarlock.devices.errors import TraceError
+from oarlock.graph.tags import USES_ROW_COUNT, WAYS_OUT
+from oarlock.handles.line import Line, user_line
+from oarlock.handles.sizes import (
+    Dim,
+    Guards,
+    Size,
+    Symbol,
+    batch_symbol,
+    data_size,
+    hint,
+    size_of,
+    substitute,
+)
 from oarlock.handles.spec import Spec
 
 ROW_OFFSET = "row_offset"
+
+Question = Callable[[Dim, Dim], bool]
 
 
 class Piece(NamedTuple):
@@ -14,7 +29,8 @@ class Piece(NamedTuple):
 
     specs: Sequence[Spec | None]  # of the run-time arguments
     carried: Mapping[str, Spec | None]  # of what `carry` would find
-    offset: int
+    offset: int  # of its first row
+    total: int  # rows in the whole batch
 
 
 class SizeHistory:
@@ -41,13 +57,13 @@ class Signature:
         self, piece: Piece, has_rows: Sequence[bool], cut: bool, history: SizeHistory
     ) -> None:
         self.guards = Guards()
-        self.uses_offset = False
         self._piece = piece
         self._cut = cut
         self._history = history
         # Sizes that start equal share a symbol, which keeps their arithmetic simple.
         self._symbols: dict[tuple[bool, int], Size] = {}
         self._carried: dict[str, tuple[Spec | None, Spec | None]] = {}  # its type, and its init's
+        self._branches: list[tuple[Question, Dim, Dim, Line]] = []
         self.specs = [
             self._admit(i, spec, rows)
             for i, (spec, rows) in enumerate(zip(piece.specs, has_rows, strict=True))
@@ -84,17 +100,43 @@ class Signature:
         return spec
 
     def row_offset(self) -> Size:
-        self.uses_offset = True
         return size_of(Symbol(ROW_OFFSET, self._piece.offset, self.guards))
 
     @property
-    def pinned_rows(self) -> Symbol | None:
-        """The symbol for the rows of a cut batch, if Python has seen its number."""
-        found = symbols(tuple(self._symbols.values()))
-        return next((s for s in found if s.batch and s.name in self.guards.pinned), None)
+    def pin_of_rows(self) -> tuple[int, Line] | None:
+        """The rows of a cut batch, if Python has seen their number, and where it did."""
+        for (_, rows), size in self._symbols.items():
+            symbol = batch_symbol(size)
+            if symbol is not None and symbol.name in self.guards.pin_lines:
+                return rows, self.guards.pin_lines[symbol.name]
+        return None
+
+    def note_branch(self, question: Question, a: Dim, b: Dim) -> None:
+        if batch_symbol((a, b)) and not self.guards.per_microbatch:
+            self._branches.append((question, a, b, user_line()))
+
+    def check_branches(self, values: Mapping[str, int], total: int) -> None:
+        """Refuse a micro-batch for which Python took another branch than on the whole batch."""
+
+        def on_piece(symbol: Symbol) -> int:
+            return values[symbol.name]
+
+        def on_whole(symbol: Symbol) -> int:
+            return total if symbol.batch else 0 if symbol.name == ROW_OFFSET else on_piece(symbol)
+
+        if self._carried or self.pin_of_rows:  # it may mix rows, or its twin tells more
+            return
+        for question, a, b, line in self._branches:
+            if (
+                len({question(substitute(a, f), substitute(b, f)) for f in (on_piece, on_whole)})
+                > 1
+            ):
+                raise TraceError(f"this line {USES_ROW_COUNT.why}, {WAYS_OUT}", str(line))
 
     def match(self, piece: Piece) -> dict[str, int] | None:
         """The symbols' values for `piece`, or None if the trace does not hold for it."""
+        if piece.total != self._piece.total and self.pin_of_rows:
+            return None  # it was checked against the plain call on that many rows
         values = {ROW_OFFSET: piece.offset}
         pairs = zip(self.specs, piece.specs, strict=True)
         if not all(_unify(ours, actual, values) for ours, actual in pairs):

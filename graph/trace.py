@@ -171,15 +171,3 @@ def blaming_the_user(fallback: Line | None) -> Iterator[None]:
             )
         found.line = found.line or str(line)
         raise found.with_traceback(error.__traceback__) from None
-
-
-def trace_doubled(subject: Subject, piece: Piece) -> Trace | None:
-    """A trace on twice the rows, which shows what came from `len(x)`; None if there is none."""
-    specs = [
-        spec.with_shape((2 * spec.shape[0], *spec.shape[1:])) if spec and arg.has_rows else spec
-        for arg, spec in zip(subject.arguments, piece.specs, strict=True)
-    ]
-    try:
-        return _trace_or_pin(subject, piece._replace(specs=specs))
-    except Exception:
-        return None

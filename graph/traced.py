@@ -1,7 +1,6 @@
 """The stand-ins that a function is traced with. NumPy's own protocols bring `np.*` calls here."""
 
 import math
-import numbers
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from oarlock.devices.errors import TraceError, whole_number
-from oarlock.devices.values import NUMBERS
+from oarlock.devices.values import NUMBERS, SelectedRows
 from oarlock.handles.bind import StandIn, bind
 from oarlock.handles.creation import SizeValue
 from oarlock.handles.elementwise import PYTHON_OPERATORS, PythonArithmetic
@@ -47,9 +46,18 @@ def _is_weak(value: Any) -> bool:
 def _operate(ufunc: Any, *args: Any) -> Any:
     if ufunc in PYTHON_OPERATORS and all(map(_is_weak, args)):
         if ufunc is np.power and type(args[1]) is int and args[1] < 0:
-            args = (args[0], float(args[1]))  # as Python does
+            return 1 / args[0] if args[1] == -1 else args[0] ** float(args[1])  # as Python does
         return bind(PythonArithmetic(ufunc), *args)
+    if ufunc is np.power and type(args[1]) is int and args[1] == 2:
+        return np.square(args[0])  # as arrays do
     return ufunc(*args)
+
+
+def is_size(value: Any) -> bool:
+    """Whether it is an integer that is known while tracing, at least as a symbol."""
+    if isinstance(value, Traced):
+        return isinstance(value, TracedSize)
+    return isinstance(value, int | np.integer | Size)
 
 
 def _forward(ufunc: Any) -> Any:
@@ -58,8 +66,9 @@ def _forward(ufunc: Any) -> Any:
 
 def _arithmetic(ufunc: Any) -> tuple[Any, Any, Any]:
     def in_place(self: "Traced", other: Any) -> Any:
-        # What has no axes is a scalar, which is replaced and never changed.
-        return ufunc(self, other, out=self) if self.ndim else self._operate(ufunc, self, other)
+        if self._is_scalar:  # which is replaced, and never changed
+            return self._operate(ufunc, self, other)
+        return ufunc(self, other, out=self)
 
     return _forward(ufunc), lambda self, other: self._operate(ufunc, other, self), in_place
 
@@ -93,10 +102,24 @@ class Traced(StandIn):
 
     def as_view_of(self, base: "Traced", key: Any = None) -> "Traced":
         """Note that NumPy may give a view here. With the `key` that made it, writes go through."""
-        if base.ndim:
+        if not base._is_scalar:
             self._memory, self._seen = base._memory, base._memory.writes
             self._base = None if key is None else (base, key)
         return self
+
+    @property
+    def _is_scalar(self) -> bool:
+        return not self.ndim and (self.spec.weak or self._base is None)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` sees, so that a branch on it goes as in the plain call."""
+        spec = self.spec if type(self) is TracedSize else self._handle.spec
+        if spec is None or spec.height is not None:
+            return type(self) if spec is None else SelectedRows
+        return (
+            type(spec.example) if spec.weak else spec.dtype.type if self._is_scalar else np.ndarray
+        )
 
     def is_view_of(self, base: "Traced", key: Any) -> bool:
         return self._base is not None and self._base[0] is base and self._base[1] == key
@@ -130,7 +153,11 @@ class Traced(StandIn):
             raise TraceError(
                 f"{f'the result of {producer.label}' if producer else self._handle.name} has no "
                 "known shape or dtype, so it can only be returned or go to another @ol.op. "
-                "Declare them with @ol.op(out=ol.Spec(shape, dtype))"
+                + (
+                    "Declare them with @ol.op(out=ol.Spec(shape, dtype))"
+                    if producer
+                    else "For Python to use it, pass it as ol.static(v)"
+                )
             )
         return self._handle.spec
 
@@ -221,7 +248,8 @@ class Traced(StandIn):
     def _refuse_number(self, *_: object) -> NoReturn:
         raise TraceError(
             f"Python asks for the value of a traced {self.spec}, which is not known until it runs. "
-            f"Keep it in NumPy (x.astype converts), pass a number as ol.static(v), {_AS_OP}"
+            "Keep it in NumPy (x.astype converts, and ol.zeros makes an array to write it into), "
+            f"pass a number as ol.static(v), {_AS_OP}"
         )
 
     __int__: Any = _refuse_number
@@ -321,16 +349,17 @@ class TracedSize(Traced):
     def _operate(self, ufunc: Any, *args: Any) -> Any:
         if any(isinstance(arg, list | tuple | str) or arg is None for arg in args):
             return NotImplemented  # [0] * n repeats the list
-        if all(isinstance(arg, int | np.integer | TracedSize) for arg in args):
+        if all(map(is_size, args)):
             dims = [as_dim(arg) for arg in args]
-            if ufunc in _SIZE_ARITHMETIC:
+            # With one of NumPy's integers the result is one too, and no longer weak.
+            if ufunc in _SIZE_ARITHMETIC and all(map(_is_weak, args)):
                 return self._recorder.size(PYTHON_OPERATORS[ufunc][1](*dims))
             if ufunc in _SIZE_QUESTIONS and hint(dims[0] - dims[1]) is not None:
-                return _SIZE_QUESTIONS[ufunc](*dims)
+                return self._recorder.ask(_SIZE_QUESTIONS[ufunc], *dims)
         return _operate(ufunc, *args)
 
     def __bool__(self) -> bool:
-        return not same(self._dim, 0)
+        return not self._recorder.ask(same, self._dim, 0)
 
     def __index__(self) -> int:
         return operator.index(self._dim)
@@ -354,6 +383,3 @@ class TracedSize(Traced):
 
     def __repr__(self) -> str:
         return repr(self._dim)
-
-
-numbers.Integral.register(TracedSize)

@@ -11,7 +11,7 @@ from oarlock.handles.bind import StandIn, bind
 from oarlock.handles.op_handle import Emitter, Primitive
 from oarlock.handles.shapes import broadcast_onto
 from oarlock.handles.sizes import Dim, Shape, as_dim, describe, hint
-from oarlock.handles.spec import Spec
+from oarlock.handles.spec import Spec, keeps_sums
 
 
 @dataclass(eq=False, repr=False)
@@ -21,7 +21,6 @@ class Full(Primitive):
     shape: Shape
     dtype: np.dtype[Any]
     fresh = True
-    adds = (0,)
 
     def run(self, *values: Any) -> Array:
         return np.full(self.shape, values[0], self.dtype)
@@ -29,6 +28,7 @@ class Full(Primitive):
     def infer(self, *specs: Spec) -> Spec:
         if any(hint(dim) is not None and dim < 0 for dim in self.shape):
             raise BadValueError(f"the shape {describe(self.shape)} has a negative size")
+        self.adds = (0,) if keeps_sums(specs[0], self.dtype) else ()
         return Spec(broadcast_onto(specs[0].shape, self.shape), self.dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:

@@ -10,10 +10,10 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
-from oarlock.devices.values import Array
+from oarlock.devices.values import NUMBERS, Array, copied
 from oarlock.handles.bind import StandIn, bind
 from oarlock.handles.op_handle import Emitter, Primitive
-from oarlock.handles.spec import Spec, broadcast_shapes, result_type, spec_of
+from oarlock.handles.spec import Spec, broadcast_shapes, keeps_sums, result_type, spec_of
 
 
 def _unchanged(g: Array, *_: Array) -> Array:
@@ -26,11 +26,11 @@ def _negated(g: Array, *_: Array) -> Array:
 
 def _share(g: Array, wins: Array, x: Array, other: Array) -> Array:
     """Two arrays split a tie. Against a number the gradient there is 0, as ReLU's is at 0."""
-    return g * wins if isinstance(other, int | float) else np.where(x == other, 0.5 * g, g * wins)
+    return g * wins if type(other) in NUMBERS else np.where(x == other, 0.5 * g, g * wins)
 
 
 def _power_base(g: Array, _: Array, x: Array, y: Array) -> Array:
-    if isinstance(y, int | float):
+    if type(y) in NUMBERS:
         return g * y * (x if y == 2 else x ** (y - 1)) if y else None
     return g * y * x ** np.where(y == 0, 1, y - 1)
 
@@ -173,7 +173,18 @@ class PythonArithmetic(Ufunc):
         return spec
 
     def code(self, emit: Emitter, *args: str) -> str:
+        spec = self.outputs[0].spec
+        if self.ufunc is np.power and spec is not None and spec.dtype.kind == "i":
+            return emit.call(integer_power, *args)
         return PYTHON_OPERATORS[self.ufunc][0].format(*args)
+
+
+def integer_power(base: int, exponent: int) -> Any:
+    if exponent < 0:
+        raise ValueError(
+            f"{base} ** {exponent} was traced as an integer; make the base a float: {base}.0"
+        )
+    return base**exponent
 
 
 class Where(Primitive):
@@ -196,10 +207,8 @@ class Cast(Primitive):
 
     dtype: np.dtype[Any]
 
-    def __post_init__(self) -> None:
-        self.adds = (0,) if self.dtype.kind in "fc" else ()
-
     def infer(self, *specs: Spec) -> Spec:
+        self.adds = (0,) if keeps_sums(specs[0], self.dtype) else ()
         return Spec(specs[0].shape, self.dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
@@ -231,5 +240,7 @@ class StopGradient(Identity):
 
 
 def stop_gradient(x: Any) -> Any:
-    """`x`, an array or a tree, as a constant to the backward pass."""
-    return tree.map_leaves(lambda v: bind(StopGradient(), v) if isinstance(v, StandIn) else v, x)
+    """A copy of `x`, an array or a tree, that is a constant to the backward pass."""
+    return tree.map_leaves(
+        lambda v: bind(StopGradient(), v) if isinstance(v, StandIn) else copied(v), x
+    )

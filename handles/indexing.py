@@ -23,6 +23,7 @@ from oarlock.handles.sizes import (
     is_pinned,
     may_equal,
     same,
+    symbols,
 )
 from oarlock.handles.spec import Spec, broadcast_shapes
 
@@ -120,23 +121,6 @@ def _picked_shape(item: Any, operand: Spec | None, sizes: Shape, axis: int) -> S
     return (data_size(batch=batch_symbol(operand.shape[:1]) is not None),)
 
 
-def _crossing(x: Spec, index: Index, operands: Sequence[Spec]) -> Crossing | None:
-    for item, operand, axes in _parts(x.shape, index, operands):
-        for axis in set(axes) & set(x.batch_axes):
-            size, rows = x.shape[axis], batch_symbol(x.shape[axis])
-            if item is Ellipsis or (isinstance(item, slice) and _takes_all(item, size)):
-                continue
-            if rows is not None and rows.runs != 1:
-                return Crossing.UNKNOWN
-            if operand is None:
-                return Crossing.MIX
-            if operand.dtype != bool:
-                return Crossing.LOOKUP
-            if axis != axes.start or not operand.batch_axes:
-                return Crossing.UNKNOWN
-    return None
-
-
 def _takes_all(part: slice, size: Dim) -> bool:
     from_start = part.start in (None, 0) and part.step in (None, 1)
     if not from_start or part.stop is None or part.stop == size:
@@ -161,10 +145,48 @@ def _source(emit: Emitter, index: Index, operands: Sequence[str]) -> str:
 
 
 @dataclass(eq=False, repr=False)
-class GetItem(Primitive):
-    """Inputs: the array, then the index's operands."""
+class Indexing(Primitive):
+    """The first input is the array, and the last ones are the index's operands."""
 
     index: Index
+
+    def _parts(self, specs: Sequence[Spec]) -> Iterator[tuple[_Part, list[int]]]:
+        """Each item of the index, with the batch axes that it consumes."""
+        operands = specs[len(specs) - self.index.count(OPERAND) :]
+        for part in _parts(specs[0].shape, self.index, operands):
+            yield part, [axis for axis in specs[0].batch_axes if axis in part.axes]
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        for (item, operand, axes), batch_axes in self._parts(specs):
+            for axis in batch_axes:
+                size = specs[0].shape[axis]
+                if item is Ellipsis or (isinstance(item, slice) and _takes_all(item, size)):
+                    continue
+                if any(symbol.runs != 1 for symbol in symbols(size)):
+                    return Crossing.UNKNOWN
+                if operand is None:
+                    return Crossing.MIX
+                if operand.dtype != bool:
+                    return Crossing.LOOKUP
+                if axis != axes.start or not operand.batch_axes:
+                    return Crossing.UNKNOWN
+        return None
+
+    def row_lookup(self, specs: Sequence[Spec]) -> tuple[int, Dim]:
+        """For a LOOKUP: which input indexes the batch axis, and that axis's size."""
+        place, axes = next(
+            (i, on) for i, (p, on) in enumerate(self._parts(specs)) if on and p.operand
+        )
+        return len(specs) - self.index[place:].count(OPERAND), specs[0].shape[axes[0]]
+
+    def beside_rows(self, specs: Sequence[Spec]) -> list[int]:
+        """The places in the index of the items that leave the batch axis alone."""
+        parts = zip(range(len(self.index)), self._parts(specs), strict=False)
+        return [place for place, (_, batch_axes) in parts if not batch_axes]
+
+
+@dataclass(eq=False, repr=False)
+class GetItem(Indexing):
     adds = (0,)
     rearranges = True
 
@@ -173,9 +195,6 @@ class GetItem(Primitive):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return f"{args[0]}[{_source(emit, self.index, args[1:])}]"
-
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return _crossing(specs[0], self.index, specs[1:])
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         x, *operands = args
@@ -198,10 +217,9 @@ def add_at(x: Array, index: Any, value: Array) -> Array:
 
 
 @dataclass(eq=False, repr=False)
-class SetItem(Primitive):
-    """A new version of an array. Inputs: the array, the values, then the index's operands."""
+class SetItem(Indexing):
+    """A new version of an array. The second input is the values."""
 
-    index: Index
     add: bool = False  # as np.add.at does, so that repeated indices add up
     fresh = True
     overwrites = (0,)
@@ -223,7 +241,7 @@ class SetItem(Primitive):
 
     def crossing(self, *specs: Spec) -> Crossing | None:
         if specs[0].batch_axes:
-            return _crossing(specs[0], self.index, specs[2:])
+            return super().crossing(*specs)
         return Crossing.SUM if self.add else Crossing.UNKNOWN
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:

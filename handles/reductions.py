@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.errors import BadValueError
-from oarlock.devices.values import Array
+from oarlock.devices.values import Array, array_module
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
-from oarlock.handles.sizes import describe, hint, same
+from oarlock.handles.sizes import describe, hint, same, symbols
 from oarlock.handles.spec import Spec
 
 _CROSSINGS = {
@@ -24,6 +24,18 @@ def _result_dtype(method: str, x: Spec, dtype: np.dtype[Any] | None) -> np.dtype
     options = {} if dtype is None else {"dtype": dtype}
     result: np.dtype[Any] = getattr(np.ones((1, 1), x.dtype), method)(axis=0, **options).dtype
     return result
+
+
+def extreme_of_selection(x: Array, method: str, axis: Any, keepdims: bool = False) -> Array:
+    """A mask may select nothing from one micro-batch, which must then lose to all the others."""
+    if not x.size:
+        limits = np.iinfo(x.dtype) if x.dtype.kind in "iu" else None
+        low, high = (
+            (limits.min, limits.max) if limits else (0 if x.dtype == bool else -np.inf, np.inf)
+        )
+        shape = [1 if i in np.atleast_1d(axis) else size for i, size in enumerate(x.shape)]
+        x = array_module(x).full(shape, low if method == "max" else high, x.dtype)
+    return getattr(x, method)(axis=axis, keepdims=keepdims)
 
 
 @dataclass(eq=False, repr=False)
@@ -65,6 +77,10 @@ class Reduce(Primitive):
             options["keepdims"] = True
         if self.dtype is not None:
             options["dtype"] = self.dtype
+        spec = self.inputs[0].spec
+        selected = [s for axis in self.axes for s in symbols(spec and spec.shape[axis]) if s.batch]
+        if self.method in ("max", "min") and any(symbol.hint is None for symbol in selected):
+            return emit.call(extreme_of_selection, *args, method=self.method, **options)
         return emit.call(f"{args[0]}.{self.method}", **options)
 
     def crossing(self, *specs: Spec) -> Crossing | None:

@@ -22,7 +22,9 @@ class Guards:
 
     def __init__(self) -> None:
         self._answers: dict[tuple[Size, _Relation], bool] = {}
-        self.pinned: dict[str, Line] = {}  # symbols whose number Python has seen, and where
+        self.pinned: set[str] = set()  # symbols whose number Python has seen
+        self.per_microbatch = False  # whether the code now running may depend on its micro-batch
+        self.pin_lines: dict[str, Line] = {}  # where other code first saw each number
 
     def note(self, difference: "Size", relation: _Relation, answer: bool) -> None:
         self._answers[difference, relation] = answer
@@ -115,7 +117,9 @@ class Size:
         _ask(self - value, operator.eq)
         for symbol in symbols(self):
             if symbol.guards is not None:
-                symbol.guards.pinned.setdefault(symbol.name, user_line())
+                symbol.guards.pinned.add(symbol.name)
+                if not symbol.guards.per_microbatch:
+                    symbol.guards.pin_lines.setdefault(symbol.name, user_line())
                 _ask(size_of(symbol) - (symbol.hint or 0), operator.eq)
         return value
 

@@ -107,6 +107,11 @@ def result_type(*specs: Spec) -> np.dtype[Any]:
     return np.result_type(*[spec.example for spec in specs])
 
 
+def keeps_sums(spec: Spec, dtype: np.dtype[Any]) -> bool:
+    """Whether converting to `dtype` commutes with adding, as cutting off a fraction does not."""
+    return dtype.kind in "fc" or (dtype.kind in "iu" and spec.dtype.kind in "biu")
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = max(shapes, key=len)
     for shape in shapes:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from oarlock.devices import channel as wire
 from oarlock.devices.dispatcher import Dispatcher, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
+from oarlock.devices.interrupts import Held
 from oarlock.devices.place import Place, find_place, places
 from oarlock.devices.scope import Scope
 from oarlock.devices.simulation import Simulation
@@ -39,11 +40,10 @@ class Device:
 
         It shows all programs at once. Where two use one name, the later one's gets a number.
         """
-        call = self._dispatcher.start(wire.SHOW, {self._rank: (None, ())}, self._rebuild)
-        scope: Scope = self._dispatcher.result(call)
+        scope: Scope = self._dispatcher.ask(wire.SHOW, {self._rank: None}, self._rebuild)
         return scope
 
-    def _rebuild(self, replies: Replies) -> tuple[Scope, None]:
+    def _rebuild(self, replies: Replies) -> Scope:
         main, namer, position = Scope(), Namer(), 0
         for program in replies[self._rank].tag:
             while len(main.kids) < len(program) - 1:
@@ -53,7 +53,7 @@ class Device:
                     value = owned(fetched(replies, Ticket(self._rank, position)))
                     scope[namer.unique(name) if scope is main else name] = value
                     position += 1
-        return main, None
+        return main
 
     def __repr__(self) -> str:
         return f"Device({self.name}, pid={self.pid})"
@@ -116,9 +116,10 @@ class Cluster:
         runner = self._graphs.get(graph)
         if runner is None:
             runner = self._graphs.setdefault(graph, GraphRunner(self._dispatcher))
-        if isinstance(fetch, str | VarHandle):
-            return runner.run(graph, feed or {}, [fetch])[0]
-        return runner.run(graph, feed or {}, fetch)
+        with Held():
+            if isinstance(fetch, str | VarHandle):
+                return runner.run(graph, feed or {}, [fetch])[0]
+            return runner.run(graph, feed or {}, fetch)
 
     def close(self) -> None:
         """Cancel what is pending, and end the devices with all that they hold."""

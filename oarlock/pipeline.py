@@ -10,6 +10,7 @@ from oarlock.cluster import Cluster
 from oarlock.devices import tree
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import TraceError, whole_number
+from oarlock.devices.interrupts import Held
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.joins import Join, join_of
 from oarlock.graph.plans import Plans, Ticket
@@ -50,11 +51,12 @@ class Pipeline(Runner[_Outputs]):
         )
 
     def __call__(self, *batch: Any) -> Any:
-        return self._dispatcher.result(self._start(batch, None, _result))
+        return self._call(batch, None, _result)
 
     def submit(self, *batch: Any) -> Future[Any]:
         """Start a call. Its inputs may be overwritten as soon as this returns."""
-        return self._dispatcher.future(self._start(batch, None, _result))
+        with Held():
+            return self._dispatcher.future(self._start(batch, None, _result))
 
     def map(self, batches: Iterable[Any], *, in_flight: int | None = None) -> Iterator[Any]:
         """The results in order, with up to `in_flight` calls running. A tuple is unpacked."""
@@ -70,7 +72,8 @@ class Pipeline(Runner[_Outputs]):
                 try:
                     batch = next(batches)
                     args = batch if isinstance(batch, tuple) else (batch,)
-                    calls.append(self._start(tuple(args), None, _result))
+                    with Held():
+                        calls.append(self._start(tuple(args), None, _result))
                 except StopIteration:
                     break
                 except Exception as error:  # the results before a bad item are still good

@@ -157,14 +157,13 @@ class Program:
         for name, holders in self._parameter_homes.items():
             owners[holders[0].rank].append(name)
 
-        def conclude(replies: Replies) -> tuple[None, None]:
+        def read(replies: Replies) -> None:
             for rank, names in owners.items():
                 for position, name in enumerate(names):
                     values[name] = owned(fetched(replies, Ticket(rank, position)))
-            return None, None
 
-        commands = {rank: ((self.number, names), ()) for rank, names in owners.items()}
-        self.dispatcher.result(self.dispatcher.start(wire.READ, commands, conclude, self.number))
+        tags = {rank: (self.number, names) for rank, names in owners.items()}
+        self.dispatcher.ask(wire.READ, tags, read, self.number)
         return values
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from oarlock.caches import Recent
 from oarlock.cluster import Cluster
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, OarlockError, whole_number
+from oarlock.devices.interrupts import Held
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import size_feed
 from oarlock.graph.plans import Plans
@@ -35,6 +36,9 @@ class Prepared(Generic[T]):
     tickets: T
     numbers: dict[int, dict[str, Any]]  # feeds that follow from the shapes, by micro-batch
     carried: Carried | None  # after the call, if that differs from before
+
+
+Concluding = Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]]
 
 
 class Runner(Generic[T]):
@@ -84,12 +88,11 @@ class Runner(Generic[T]):
     def _check_layout(self, layout: Layout) -> None:
         """Refuse a batch before it is traced."""
 
-    def _start(
-        self,
-        args: tuple[Any, ...],
-        mode: Hashable,
-        conclude: Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]],
-    ) -> Call:
+    def _call(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Any:
+        with Held():
+            return self._dispatcher.result(self._start(args, mode, conclude))
+
+    def _start(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Call:
         batch = Batch.of(args)
         program = self._program
         with program.lock:

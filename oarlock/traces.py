@@ -9,12 +9,14 @@ from oarlock.batches import STATIC, WHOLE, Batch, Layout
 from oarlock.caches import Recent
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
+from oarlock.devices.interrupts import interruptible
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.joins import Join, gaps
 from oarlock.graph.lower import Lowered
 from oarlock.graph.names import Namer
 from oarlock.graph.signature import Piece, Signature, SizeHistory
-from oarlock.graph.trace import Argument, Subject, Trace, trace, trace_doubled
+from oarlock.graph.trace import Argument, Subject, Trace, trace
+from oarlock.graph.twin import Twin
 from oarlock.handles.line import Line
 from oarlock.handles.spec import spec_of
 from oarlock.handles.var_handle import Source, VarHandle
@@ -102,11 +104,11 @@ class Traces:
         pieces = layout.pieces(batch.values)
         specs = {m: [spec_of(value) for value in piece.values()] for m, piece in pieces.items()}
         for m in specs:
-            history.observe(Piece(specs[m], {}, 0))
+            history.observe(Piece(specs[m], {}, 0, layout.total))
         choices: dict[int, Choice] = {}
         handed: Carried = {}
         for m in specs:
-            piece = Piece(specs[m], carried | handed, layout.offsets[m])
+            piece = Piece(specs[m], carried | handed, layout.offsets[m], layout.total)
             history.observe(piece)
             choice = self._find(form, piece)
             if choice is None:
@@ -115,6 +117,7 @@ class Traces:
                 sizes = compiled.signature.match(piece)
                 assert sizes is not None
                 choice = Choice(compiled, sizes)
+            choice.compiled.signature.check_branches(choice.sizes, layout.total)
             choices[m] = choice
             copies = {name: op for name, (_, op) in choice.compiled.lowered.hands_on.items()}
             handed = {
@@ -153,11 +156,9 @@ class Traces:
         return Subject(call, line, specs, arguments, layout.cut, history)
 
     def _compile(self, form: _Form, subject: Subject, piece: Piece) -> Compiled:
-        traced = trace(subject, piece)
-        graph, analysis = traced.graph, None
-        if subject.cut:
-            is_pinned = traced.signature.pinned_rows is not None
-            analysis = BatchAnalysis(traced, trace_doubled(subject, piece) if is_pinned else None)
+        traced = interruptible(trace, subject, piece)
+        graph = traced.graph
+        analysis = BatchAnalysis(graph, Twin(subject, piece, traced)) if subject.cut else None
         joins = self._finish(traced, analysis)
         return Compiled(
             form,

@@ -116,7 +116,7 @@ class Trainer(Runner[_Tickets]):
                 self._steps += 1
                 return loss, (lr, scale)
 
-            loss: float = self._dispatcher.result(self._start(batch, _STEP, conclude))
+            loss: float = self._call(batch, _STEP, conclude)
             return loss
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
@@ -128,9 +128,7 @@ class Trainer(Runner[_Tickets]):
             grads = {name: np.asarray(fetched(replies, t) * scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
-        result: tuple[float, Any] = self._dispatcher.result(
-            self._start(batch, _GRADIENTS, conclude)
-        )
+        result: tuple[float, Any] = self._call(batch, _GRADIENTS, conclude)
         return result
 
     def params(self) -> Any:

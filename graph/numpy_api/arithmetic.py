@@ -70,7 +70,13 @@ def _elementwise(ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Any:
             (*(_spec(x).promotes_as for x in operands), None), signature=wanted
         )
         operands = list(map(cast, operands, loop))
-    return bind(Ufunc(ufunc), *operands)
+    result = bind(Ufunc(ufunc), *operands)
+    if result.dtype.kind in "iu" and int in map(type, operands):
+        try:  # on no elements, for NumPy to say whether the numbers fit
+            ufunc(*(x if type(x) is int else np.zeros(0, _spec(x).dtype) for x in operands))
+        except OverflowError as error:
+            raise ValueError(str(error)) from None
+    return result
 
 
 def _spec(x: Any) -> Any:

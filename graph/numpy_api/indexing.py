@@ -15,11 +15,11 @@ from oarlock.graph.numpy_api.common import (
     operand,
     traces,
 )
-from oarlock.graph.traced import Traced, TracedSize
+from oarlock.graph.traced import Traced, is_size
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import arange
 from oarlock.handles.indexing import OPERAND, GetItem, Index, NonZero, SetItem
-from oarlock.handles.sizes import Size, as_dim, describe
+from oarlock.handles.sizes import as_dim, describe
 
 
 def _parse(key: Any) -> tuple[Index, list[Any]]:
@@ -33,7 +33,7 @@ def _parse(key: Any) -> tuple[Index, list[Any]]:
             index.append(
                 slice(start, stop, None if item.step is None else operator.index(item.step))
             )
-        elif isinstance(item, int | np.integer | Size | TracedSize) and not isinstance(item, bool):
+        elif is_size(item) and not isinstance(item, bool):
             index.append(as_dim(item))
         else:
             is_empty_list = isinstance(item, list) and not item
@@ -97,7 +97,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     a = np.moveaxis(a, (one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)), (-2, -1))
     a = a[..., max(-offset, 0) :, max(offset, 0) :]
     steps = arange(min(a.spec.shape[-2:]))
-    return a[..., steps, steps]
+    return a[..., steps, steps].as_view_of(a)
 
 
 traces(np.trace)(lambda a, *args, **options: diagonal(a, *args, **options).sum(-1))

@@ -50,7 +50,11 @@ def _conjugate(x: Any) -> Any:
 
 traces(np.outer)(lambda a, b: array(a).ravel()[:, None] * array(b).ravel())
 traces(np.vdot)(lambda a, b: _conjugate(a).ravel() @ array(b).ravel())
-traces(np.vecdot)(lambda a, b: np.einsum("...i,...i", _conjugate(a), b))
+
+
+@traces(np.vecdot)
+def _vecdot(a: Any, b: Any, axis: int = -1) -> Any:
+    return np.einsum("...i,...i", *(np.moveaxis(x, axis, -1) for x in (_conjugate(a), array(b))))
 
 
 @traces(np.tensordot)

@@ -99,6 +99,8 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
     weights = array(weights)
+    dtype = np.result_type(a.dtype, weights.dtype, *[np.float64] * (a.dtype.kind in "biu"))
+    a, weights = cast(a, dtype), cast(weights, dtype)
     if weights.ndim != a.ndim:
         weights = weights[(..., *[None] * (a.ndim - 1 - one_axis(axis, a.ndim)))]
     return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
@@ -120,7 +122,9 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     x = x if x.dtype.kind in "fc" else cast(x, float)
     of_vectors = len(many_axes(axis, x.ndim)) == 1
     if ord in (None, 2 if of_vectors else "fro"):
-        return np.sqrt(np.square(abs(x) if x.dtype.kind == "c" else x).sum(axis, keepdims=keepdims))
+        squares = np.square(abs(x) if x.dtype.kind == "c" else x).sum(axis, keepdims=keepdims)
+        # Around the root at 0, whose slope is infinite: the norm's gradient there is 0.
+        return np.where(squares == 0, 0, np.sqrt(np.where(squares == 0, 1, squares)))
     if not of_vectors or ord == 0:
         raise TraceError(f"this norm with ord={ord!r} cannot be traced; move it into an @ol.op")
     if abs(ord) == np.inf:

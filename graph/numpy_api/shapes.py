@@ -124,7 +124,12 @@ def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
 
 @traces(np.stack)
 def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
-    return _concatenate([_expand_dims(a, axis) for a in arrays], axis, dtype=dtype)
+    first, *others = parts = [array(a) for a in arrays]
+    for part in others:
+        if part.ndim != first.ndim or not all(map(may_equal, part.spec.shape, first.spec.shape)):
+            shapes = f"{describe(first.spec.shape)} and {describe(part.spec.shape)}"
+            raise ValueError(f"cannot stack shapes {shapes}")
+    return _concatenate([_expand_dims(part, axis) for part in parts], axis, dtype=dtype)
 
 
 @traces(np.vstack)

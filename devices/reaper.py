@@ -1,0 +1,48 @@
+"""Ends the children of a private Ray's raylet once the raylet itself has ended.
+
+If the program is killed, Ray's two agents would linger for a minute, trying to tell the rest of Ray
+about it. This file is also the reaper's script, and so imports nothing of Oarlock's.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def watch(raylet: int) -> "subprocess.Popen[bytes]":
+    children = [
+        int(pid)
+        for listing in Path(f"/proc/{raylet}/task").glob("*/children")
+        for pid in listing.read_text().split()
+    ]
+    # Unlike a pid, a pidfd can never come to name another process.
+    fds = [os.pidfd_open(pid) for pid in (raylet, *children)]
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, *map(str, fds)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=fds,
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        )
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+def _reap(raylet: int, *children: int) -> None:
+    ending = select.poll()
+    ending.register(raylet, select.POLLIN)
+    ending.poll()
+    for child in children:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(child, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _reap(*map(int, sys.argv[1:]))
