@@ -157,6 +157,5 @@ OTHERS = [
     lambda k, f: (k + 1, k / 2, k // 2, k % 2, k * f, -k, abs(f), k**-1, 2**k, k < f, k << 1),
     lambda k, f: (np.exp(f), np.add(k, 1), np.sum(f), np.maximum(k, f)),
     lambda a, k: a * 2.0**-k,
-    lambda a, k: a * 2**-k,
     lambda a, i, m: (a * i, a + m, a @ i.T, np.concatenate([a, i]), np.einsum("ij,ij", a, m)),
 ]

@@ -148,6 +148,11 @@ def test_a_later_bad_shape_shows_its_numbers_and_does_no_harm(cluster):
     assert_same(pipe(X, X), X @ X.T)
 
 
+def test_an_integer_power_that_turns_out_a_float_is_an_error(sim):
+    with pytest.raises(ol.OarlockError, match=r"2 \*\* -3.*2\.0"):
+        run(sim, lambda x, k: x * 2**-k, X, 3)
+
+
 def test_the_users_own_exception_arrives_as_it_is(sim):
     with pytest.raises(KeyError, match="missing"):
         run(sim, lambda x: {"x": x}["missing"], X)
