@@ -112,7 +112,9 @@ class BatchAnalysis:
             return lost
         if not has_rows and kinds <= INDEPENDENT:
             grew = any(map(self.twin.growing_axes, op.inputs))
-            if grew and (not grows or isinstance(op, Scan | SetItem | Concatenate)):
+            if isinstance(op, Scan) and op.axis in grows:
+                return known.USES_POSITIONS
+            if grew and (not grows or isinstance(op, SetItem | Concatenate)):
                 return lost
             if grows and not grew and op.pure and not isinstance(op, Full | Broadcast):
                 # Rows from nowhere: an arange, or a slice of something that is not cut.

@@ -4,11 +4,17 @@ from typing import Literal, NamedTuple
 
 from oarlock.devices.errors import TraceError
 from oarlock.graph.batch_axis import BatchAnalysis
-from oarlock.graph.tags import USES_ROW_COUNT, WAYS_OUT, Kind, Tag
+from oarlock.graph.tags import USES_ROW_COUNT, Kind, Tag
 from oarlock.handles.sizes import Dim, batch_symbol
 from oarlock.handles.var_handle import VarHandle
 
 How = Literal["once", "rows", "sum", "mean", "max", "min", "stack"]
+
+_WAYS_OUT = (
+    "so micro-batches would not give the whole batch's answer. If each micro-batch is meant to do "
+    "this by itself, put it in `with ol.per_microbatch():`. Otherwise pass what is no batch as "
+    "ol.whole(x), finish the result outside the function, or use microbatches=1"
+)
 
 
 class Join(NamedTuple):
@@ -17,7 +23,7 @@ class Join(NamedTuple):
     weight: Dim | None = None  # what a mean weighs, if not its rows
 
 
-def _refusal(var: VarHandle, tag: Tag, why: str, way_out: str = WAYS_OUT) -> TraceError:
+def _refusal(var: VarHandle, tag: Tag, why: str, way_out: str = _WAYS_OUT) -> TraceError:
     line = tag.line or (var.producer.line if var.producer else None)
     return TraceError(f"this line {why}, {way_out}", line and str(line))
 

@@ -1,11 +1,10 @@
 """Which sizes of a function's inputs are symbols, and which later inputs its trace will serve."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from oarlock.devices.errors import TraceError
-from oarlock.graph.tags import USES_ROW_COUNT, WAYS_OUT
-from oarlock.handles.line import Line, user_line
+from oarlock.handles.line import Line
 from oarlock.handles.sizes import (
     Dim,
     Guards,
@@ -16,12 +15,14 @@ from oarlock.handles.sizes import (
     hint,
     size_of,
     substitute,
+    symbols,
 )
 from oarlock.handles.spec import Spec
 
 ROW_OFFSET = "row_offset"
 
 Question = Callable[[Dim, Dim], bool]
+_Branch = tuple[Question, Dim, Dim]
 
 
 class Piece(NamedTuple):
@@ -63,7 +64,7 @@ class Signature:
         # Sizes that start equal share a symbol, which keeps their arithmetic simple.
         self._symbols: dict[tuple[bool, int], Size] = {}
         self._carried: dict[str, tuple[Spec | None, Spec | None]] = {}  # its type, and its init's
-        self._branches: list[tuple[Question, Dim, Dim, Line]] = []
+        self._branches: list[_Branch] = []
         self.specs = [
             self._admit(i, spec, rows)
             for i, (spec, rows) in enumerate(zip(piece.specs, has_rows, strict=True))
@@ -103,6 +104,10 @@ class Signature:
         return size_of(Symbol(ROW_OFFSET, self._piece.offset, self.guards))
 
     @property
+    def carries(self) -> bool:
+        return bool(self._carried)
+
+    @property
     def pin_of_rows(self) -> tuple[int, Line] | None:
         """The rows of a cut batch, if Python has seen their number, and where it did."""
         for (_, rows), size in self._symbols.items():
@@ -112,26 +117,15 @@ class Signature:
         return None
 
     def note_branch(self, question: Question, a: Dim, b: Dim) -> None:
-        if batch_symbol((a, b)) and not self.guards.per_microbatch:
-            self._branches.append((question, a, b, user_line()))
-
-    def check_branches(self, values: Mapping[str, int], total: int) -> None:
-        """Refuse a micro-batch for which Python took another branch than on the whole batch."""
-
-        def on_piece(symbol: Symbol) -> int:
-            return values[symbol.name]
-
-        def on_whole(symbol: Symbol) -> int:
-            return total if symbol.batch else 0 if symbol.name == ROW_OFFSET else on_piece(symbol)
-
-        if self._carried or self.pin_of_rows:  # it may mix rows, or its twin tells more
+        """A question about the rows is harmless while the whole batch would answer it alike."""
+        rows = batch_symbol((a, b))
+        if rows is None or self.guards.per_microbatch:
             return
-        for question, a, b, line in self._branches:
-            if (
-                len({question(substitute(a, f), substitute(b, f)) for f in (on_piece, on_whole)})
-                > 1
-            ):
-                raise TraceError(f"this line {USES_ROW_COUNT.why}, {WAYS_OUT}", str(line))
+        hints = {symbol.name: symbol.hint or 0 for symbol in symbols((a, b))}
+        if _answered_alike((question, a, b), hints, self._piece.total):
+            self._branches.append((question, a, b))
+        else:
+            operator.index(size_of(rows))
 
     def match(self, piece: Piece) -> dict[str, int] | None:
         """The symbols' values for `piece`, or None if the trace does not hold for it."""
@@ -145,7 +139,10 @@ class Signature:
             actual = piece.carried[name] if name in piece.carried else init and init.at(values)
             if not _unify(ours, actual, values):
                 return None
-        return values if self.guards.hold(values) else None
+        holds = self.guards.hold(values) and all(
+            _answered_alike(branch, values, piece.total) for branch in self._branches
+        )
+        return values if holds else None
 
 
 def _unify(ours: Spec | None, actual: Spec | None, values: dict[str, int]) -> bool:
@@ -163,3 +160,14 @@ def _unify(ours: Spec | None, actual: Spec | None, values: dict[str, int]) -> bo
         if (dim.at(values) if isinstance(dim, Size) else dim) != size:
             return False
     return True
+
+
+def _answered_alike(branch: _Branch, values: Mapping[str, int], total: int) -> bool:
+    def on_piece(symbol: Symbol) -> int:
+        return values[symbol.name]
+
+    def on_whole(symbol: Symbol) -> int:
+        return total if symbol.batch else 0 if symbol.name == ROW_OFFSET else on_piece(symbol)
+
+    question, a, b = branch
+    return len({question(substitute(a, at), substitute(b, at)) for at in (on_piece, on_whole)}) == 1

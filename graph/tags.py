@@ -40,11 +40,6 @@ class Tag:
 REDUCED = {Crossing.SUM: Kind.SUM, Crossing.MAX: Kind.MAX, Crossing.MIN: Kind.MIN}
 INDEPENDENT = {Kind.ZERO, Kind.FIXED}
 
-WAYS_OUT = (
-    "so micro-batches would not give the whole batch's answer. If each micro-batch is meant to do "
-    "this by itself, put it in `with ol.per_microbatch():`. Otherwise pass what is no batch as "
-    "ol.whole(x), finish the result outside the function, or use microbatches=1"
-)
 MIXES_ROWS = Tag(Kind.MIXED, why="mixes rows of the batch with other rows")
 USES_ROW_COUNT = Tag(
     Kind.MIXED, why="uses the number of rows, which in a micro-batch is not the whole batch's"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.devices.errors import TraceValueError
 from oarlock.graph import tags
 from oarlock.graph.graph import Graph
 from oarlock.graph.recorder import identical
@@ -38,8 +39,13 @@ class Twin:
         rows, line = pin
         self._ratio = piece.total / rows if piece.total > rows else 2
         self.verdict = Tag(Kind.LOST, why="Python takes the number of rows", line=line)
-        twin = _trace_whole(subject, piece, self._ratio)
-        if twin is None:
+        try:
+            twin = trace(subject, _whole(subject, piece, self._ratio))
+        except Exception as error:
+            # Code that carries, or checks its own sizes, may be written for micro-batches only.
+            is_real = piece.total > rows and not traced.signature.carries and not self._knows_offset
+            if isinstance(error, TraceValueError) and is_real:
+                raise
             return
         graph, whole = traced.graph, twin.graph
         if _labels(whole) == _labels(graph):
@@ -91,17 +97,14 @@ class Twin:
         return tags.USES_ROW_COUNT
 
 
-def _trace_whole(subject: Subject, piece: Piece, ratio: float) -> Trace | None:
+def _whole(subject: Subject, piece: Piece, ratio: float) -> Piece:
     specs = [
         spec.with_shape((round(ratio * spec.shape[0]), *spec.shape[1:]))
         if spec and argument.has_rows
         else spec
         for argument, spec in zip(subject.arguments, piece.specs, strict=True)
     ]
-    try:
-        return trace(subject, piece._replace(specs=specs, offset=0))
-    except Exception:  # the function is written for micro-batches only
-        return None
+    return piece._replace(specs=specs, offset=0)
 
 
 def _labels(graph: Graph, ignored: tuple[type, ...] = ()) -> list[str]:

@@ -1,5 +1,6 @@
 """Types: what is known of a value before it exists."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -138,6 +139,8 @@ def _broadcast(a: Dim, b: Dim) -> Dim | None:
                 return dim
         return data_size(batch=batch_symbol((a, b)) is not None)  # either may turn out to be 1
     if same(a, b):
+        if (batch_symbol(a) is None) != (batch_symbol(b) is None):
+            operator.index(preferred(a, b))  # it fits this many rows only, so it is a pin
         return preferred(a, b)
     for one, other in ((a, b), (b, a)):
         # A micro-batch of one row must not stretch where the whole batch would not.
@@ -156,6 +159,6 @@ def cut_advice(shapes: Sequence[Shape]) -> str:
     if batch_symbol(tuple(shapes)) is None:
         return ""
     return (
-        ". These are one micro-batch's shapes: an array that goes with the rows must be an "
+        ". The batch is cut into micro-batches: an array that goes with the rows must be an "
         "argument, so that it is cut too, and one that does not needs ol.whole()"
     )

@@ -117,7 +117,6 @@ class Traces:
                 sizes = compiled.signature.match(piece)
                 assert sizes is not None
                 choice = Choice(compiled, sizes)
-            choice.compiled.signature.check_branches(choice.sizes, layout.total)
             choices[m] = choice
             copies = {name: op for name, (_, op) in choice.compiled.lowered.hands_on.items()}
             handed = {

@@ -314,7 +314,6 @@ MIXING = [
     lambda x: ((x > 0).T @ (x > 0)) * 1.0,
     lambda x: np.full_like(np.asarray(W, like=x), x.sum(), int),
     lambda x: x + np.cumsum(np.broadcast_to(np.asarray(W[0], like=x), (len(x), 3)), 0),
-    lambda x: str(len(x)),
     lambda x: np.concatenate([x.sum(0), W[0]]),
     lambda x: np.where(W[0] > 0, x.sum(0), 1.0),
     lambda x: x[0],

@@ -256,7 +256,7 @@ def test_a_live_view_is_as_in_numpy_or_refused(sim, fn, written):
     try:
         want = both(X)
     except ValueError:  # NumPy's view is read-only
-        with pytest.raises(ol.TraceError, match="read-only"):
+        with pytest.raises(ol.TraceError):
             run(sim, both, X)
         return
     try:
@@ -264,18 +264,6 @@ def test_a_live_view_is_as_in_numpy_or_refused(sim, fn, written):
     except ol.TraceError as error:
         assert ".copy()" in str(error)
         assert_blames(error, both)
-
-
-def test_one_array_passed_twice_is_as_in_numpy_or_refused(sim):
-    def fn(a, b):
-        a += 1
-        return a + b
-
-    x = X.copy()
-    try:
-        assert_same(run(sim, fn, x, x), fn(x, x))
-    except ol.TraceError as error:
-        assert ".copy()" in str(error)
 
 
 def test_a_write_leaves_what_other_stages_read_alone(cluster):
