@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import time
 from collections.abc import Mapping
 
 from threadpoolctl import threadpool_limits
@@ -13,36 +12,31 @@ from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.shared_channel import TRIM_SECONDS, Address, SharedChannel
 from oarlock.devices.worker import Worker
 
-_LOOK_SECONDS = 0.002  # between segments, how often to look for an abort
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class DeviceActor:
     """Ray calls `open`, `connect` and `serve` once each; all else comes through the channel."""
 
-    def open(self, place: Place, threads: int) -> Address:
+    def open(self, place: Place, threads: int, spare_cores: int) -> Address:
         _keep_freed_memory()
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
         backend = CudaBackend() if place.is_gpu else Backend()
-        self._channel = SharedChannel(place)
+        self._channel = SharedChannel(place, spare_cores)
         self._worker = Worker(place, self._channel, backend)
         return self._channel.address
 
     def connect(self, addresses: Mapping[int, Address]) -> None:
         self._channel.connect(addresses)
-        self._channel.check(DRIVER.rank)
+        self._channel.open_edge(DRIVER.rank)
 
     def serve(self) -> None:
         channel, worker = self._channel, self._worker
-        looked = 0.0
         for pause in worker.serve():
             if pause is None:
-                channel.wait(TRIM_SECONDS if channel.trim() else None)
-            elif time.monotonic() - looked < _LOOK_SECONDS:
-                continue
+                channel.wait(TRIM_SECONDS if channel.trim() else None, True)
             worker.accept(channel.receive())
-            looked = time.monotonic()
 
     def __repr__(self) -> str:
         """Ray puts this before each line that an op prints."""

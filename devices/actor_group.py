@@ -47,7 +47,9 @@ class ActorGroup:
         self._actors: list[Any] = []
         self._loops: list[Future[Any]] = []
         self._group: Any = None
-        self._channel = SharedChannel(DRIVER)
+        self._cores = len(os.sched_getaffinity(0))
+        self._spare_cores = self._cores - len(places)
+        self._channel = SharedChannel(DRIVER, self._spare_cores)
         self.dispatcher = Dispatcher(places, self._channel)
         atexit.register(self.close)  # after Ray's own, and so run before it
         try:
@@ -91,9 +93,11 @@ class ActorGroup:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
             )
             self._actors.append(options.remote())
-        share = len(os.sched_getaffinity(0)) // max(1, sum(not p.is_gpu for p in places))
+        share = self._cores // max(1, sum(not p.is_gpu for p in places))
         opening = [
-            actor.open.remote(place, 1 if place.is_gpu else threads or max(1, share))
+            actor.open.remote(
+                place, 1 if place.is_gpu else threads or max(1, share), self._spare_cores
+            )
             for actor, place in zip(self._actors, places, strict=True)
         ]
         addresses = {DRIVER.rank: self._channel.address, **dict(enumerate(_get(opening)))}
@@ -102,7 +106,7 @@ class ActorGroup:
         try:
             _get([actor.connect.remote(addresses) for actor in self._actors])
             for place in places:
-                self._channel.check(place.rank)
+                self._channel.open_edge(place.rank)
         except OSError as error:
             self.pids = []  # they are another namespace's
             raise OarlockError(

@@ -30,6 +30,8 @@ REPLY = 10
 FAILED = 11
 LOST = 12
 
+VERDICT = "verdict"  # a COMMIT's tag: the event that it records
+
 
 class Message(NamedTuple):
     sender: int
@@ -47,14 +49,14 @@ class Channel(ABC):
         """Never blocks. The values may be overwritten afterwards; the dead receive nothing."""
 
     @abstractmethod
-    def wait(self, timeout: float | None) -> bool:
-        """Sleep until there may be messages to receive. Needs no lock against `send`."""
+    def wait(self, timeout: float | None, eagerly: bool = False) -> None:
+        """Sleep until messages may have come; `eagerly` if one is due. Safe beside `send`."""
 
     @abstractmethod
     def receive(self) -> list[Message]:
         """The messages that have arrived."""
 
-    def buffer(self, to: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
         """An array to compute into, which `send` may then deliver without a copy."""
         return np.empty(shape, dtype)
 
@@ -83,24 +85,24 @@ def opened(value: Any) -> Any:
     return pickle.loads(value.data) if type(value) is Pickled else value
 
 
-# On the way a value is itself, or a tuple that starts with one of these.
+# On the way a value is itself if it is PLAIN, else a tuple that starts with one of these.
 ARRAY, SCALAR, OBJECT, SHARED = range(4)
-_PLAIN = frozenset({*NUMBERS, str, type(None)})
-
-
-def is_numeric(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+PLAIN = frozenset({*NUMBERS, str, type(None)})
+# The dtypes that travel as bytes, by number. Looking one up is far quicker than naming it.
+DTYPES = [np.dtype(code) for code in "?bhilBHILefdFD"]
+DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
+SMALL_BYTES = 1024  # an array of up to this size is copied rather than shared
 
 
 def encode(value: Any) -> Any:
-    """A value as built-in types, which pickle several times faster than an array does."""
-    if is_numeric(value):
-        return ARRAY, value.dtype.str, value.shape, value.tobytes()
-    if type(value) in _PLAIN:
+    """A value as built-in types, which serialise several times faster than an array pickles."""
+    kind = type(value)
+    if kind in PLAIN:
         return value
-    if isinstance(value, np.number | np.bool_):
-        return SCALAR, value.dtype.str, (), value.tobytes()
-    return OBJECT, (value if type(value) is Pickled else pickled(value)).data
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype in DTYPE_NUMBERS:
+        form = ARRAY if kind is np.ndarray else SCALAR
+        return form, DTYPE_NUMBERS[value.dtype], value.shape, value.tobytes()
+    return OBJECT, (value if kind is Pickled else pickled(value)).data
 
 
 def decode(item: Any) -> Any:
@@ -108,6 +110,6 @@ def decode(item: Any) -> Any:
         return item
     if item[0] == OBJECT:
         return Pickled(item[1])
-    kind, dtype, shape, data = item
-    array = np.ndarray(shape, dtype, data)
-    return array if kind == ARRAY else array[()]
+    form, dtype, shape, data = item
+    array = np.ndarray(shape, DTYPES[dtype], data)
+    return array if form == ARRAY else array[()]

@@ -31,6 +31,9 @@ class CudaBackend(Backend):
         self._stream.use()
         self._downloaded = cupy.cuda.Event(block=True, disable_timing=True)
 
+    def arrived(self, value: Any) -> Any:
+        return self.to_device(super().arrived(value))
+
     def to_device(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             value = np.asarray(value)

@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 from oarlock.devices import channel as wire
 from oarlock.devices import interrupts
@@ -28,28 +27,33 @@ Replies = dict[int, Message]  # by rank
 Conclude = Callable[[Replies], tuple[Any, Sequence[Any] | None]]
 
 
-def _concluded(_: Replies) -> NoReturn:
-    raise AssertionError("the call has ended")
+class Job(NamedTuple):
+    """What the calls of one plan have in common."""
+
+    kind: int
+    tags: Mapping[int, Any]  # by rank, in the order in which the devices are told
+    repliers: int  # how many of them answer
+    voters: Collection[int] = ()  # those that then wait for a verdict
+    program: int | None = None
 
 
-@dataclass(eq=False, slots=True)
 class Call:
-    number: int
-    program: int | None
-    ranks: Collection[int]
-    repliers: int  # how many of them
-    voters: Collection[int]  # those that wait for a verdict
-    conclude: Conclude
-    replies: Replies = field(default_factory=dict)
-    done: bool = False
+    done = False
     result: Any = None
     error: BaseException | None = None
     future: Future[Any] | None = None
+
+    def __init__(self, number: int, job: Job, conclude: Conclude) -> None:
+        self.number = number
+        self.job = job
+        self.conclude = conclude
+        self.replies: Replies = {}
 
 
 class Dispatcher:
     """Whichever thread needs a reply reads the channel, so a plain call wakes no second thread.
 
+    Callers hold Ctrl-C (`Held`) from `start` to `result`, and around `wait` and `future`.
     A `simulated` channel runs the devices within its `wait`. It gets no background thread, which
     would make runs unrepeatable.
     """
@@ -107,48 +111,38 @@ class Dispatcher:
             for rank in ranks:
                 self._channel.send(rank, wire.FORGET, 0, number)
 
-    def start(
-        self,
-        kind: int,
-        commands: Mapping[int, tuple[Any, Sequence[Any]]],
-        conclude: Conclude,
-        program: int | None = None,
-        voters: Collection[int] = (),
-        silent: int = 0,
-    ) -> Call:
-        """Send each device its tag and values, as one call. `silent` of them will not reply."""
-        if len(self._calls) >= MAX_IN_FLIGHT:
-            self._read_until(lambda: len(self._calls) < MAX_IN_FLIGHT)
-        with Held(), self._lock:
-            self.check(commands)
-            if self._dropped:
+    def start(self, job: Job, values: Mapping[int, Sequence[Any]], conclude: Conclude) -> Call:
+        """Send each device its values, as one call."""
+        while len(self._calls) >= MAX_IN_FLIGHT:
+            with self._lock:
+                oldest = next(iter(self._calls.values()), None)
+            if oldest is not None:
+                self.wait(oldest)
+        with self._lock:
+            if self.closed or self._lost or self._dropped:
+                self.check(job.tags)
                 self._tidy()
-            call = Call(
-                self.new_number(), program, [*commands], len(commands) - silent, voters, conclude
-            )
-            self._calls[call.number] = call
+            number = self.new_number()
+            call = self._calls[number] = Call(number, job, conclude)
             try:
-                for rank, (tag, values) in commands.items():
-                    self._channel.send(rank, kind, call.number, tag, values)
+                for rank, tag in job.tags.items():
+                    self._channel.send(rank, job.kind, number, tag, values[rank])
             except BaseException as error:
                 self._end(call, error)
                 raise
-            if not commands:
+            if not job.tags:
                 self._conclude(call)
         return call
 
-    def wait(self, call: Call) -> None:
-        self._read_until(lambda: call.done)
-
     def result(self, call: Call) -> Any:
-        """Wait for a call, or give it up on Ctrl-C, which must be held since `start`."""
+        """Wait for a call, or give it up on Ctrl-C."""
         try:
             self.wait(call)
-            interrupts.check()
         except BaseException:
             self.cancel([call])
             raise
         if call.error is not None:
+            interrupts.check()  # which may be what a simulated op failed of
             raise call.error
         return call.result
 
@@ -160,9 +154,9 @@ class Dispatcher:
         program: int | None = None,
     ) -> Any:
         """A call that changes nothing, from start to result."""
-        commands = {rank: (tag, ()) for rank, tag in tags.items()}
+        job, values = Job(kind, tags, len(tags), (), program), dict.fromkeys(tags, ())
         with Held():
-            return self.result(self.start(kind, commands, lambda r: (read(r), None), program))
+            return self.result(self.start(job, values, lambda replies: (read(replies), None)))
 
     def future(self, call: Call) -> Future[Any]:
         future: Future[Any] = Future()
@@ -185,7 +179,7 @@ class Dispatcher:
 
     def cancel_program(self, program: int) -> None:
         with self._lock:
-            calls = [call for call in self._calls.values() if call.program == program]
+            calls = [call for call in self._calls.values() if call.job.program == program]
         self.cancel(calls)
 
     def lose(self, rank: int, reason: str) -> None:
@@ -196,70 +190,72 @@ class Dispatcher:
                 # Behind the device's last words, which may name the real cause.
                 self._channel.send(DRIVER.rank, wire.LOST, 0, rank)
 
-    def _read_until(self, done: Callable[[], bool]) -> None:
-        with Held():
-            while not done():
+    def wait(self, call: Call) -> None:
+        while not call.done:
+            with self._lock:
+                is_leader = not self._reading and not call.done
+                if is_leader:
+                    self._reading = True
+                elif not call.done:
+                    self._followers += 1
+                    self._changed.wait(_INTERRUPT_SECONDS)
+                    self._followers -= 1
+            if is_leader:
+                # Not for a future: its thread would keep taking the GIL from the caller's.
+                self._read(eagerly=call.future is None)
+            if self._ended:
+                self._set_futures()
+            if not call.done:
                 interrupts.check()
-                self._read_once(done)
-                if self._ended:
-                    self._set_futures()
 
-    def _read_once(self, done: Callable[[], bool]) -> None:
-        with self._lock:
-            if done():
-                return
-            if self._reading:
-                self._followers += 1
-                self._changed.wait(_INTERRUPT_SECONDS)
-                self._followers -= 1
-                return
-            self._reading = True
+    def _read(self, eagerly: bool) -> None:
         try:
-            self._channel.wait(_INTERRUPT_SECONDS)
+            self._channel.wait(_INTERRUPT_SECONDS, eagerly)
         finally:
             with self._lock:
                 self._reading = False
                 if self._followers:
                     self._changed.notify_all()
-                if not self.closed:
-                    for message in self._channel.receive():
-                        self._handle(message)
+                for message in () if self.closed else self._channel.receive():
+                    sender, kind, number, tag, _ = message
+                    call = self._calls.get(number)  # unless it has ended early
+                    if kind == wire.LOST:
+                        self._end_those_of(tag)
+                    elif call is not None and kind == wire.FAILED:
+                        self._end(call, Failure(*tag).error(self.places[sender].name))
+                    elif call is not None:
+                        call.replies[sender] = message
+                        if len(call.replies) == call.job.repliers:
+                            self._conclude(call)
 
-    def _handle(self, message: Message) -> None:
-        if message.kind == wire.LOST:
-            lost = message.tag
-            for call in [call for call in self._calls.values() if lost in call.ranks]:
-                self._end(call, DeviceLostError(self.places[lost].name, self._lost[lost]))
-        elif (pending := self._calls.get(message.call)) is None:
-            return  # it ended early
-        elif message.kind == wire.FAILED:
-            self._end(pending, Failure(*message.tag).error(self.places[message.sender].name))
-        else:
-            pending.replies[message.sender] = message
-            if len(pending.replies) == pending.repliers:
-                self._conclude(pending)
+    def _end_those_of(self, lost: int) -> None:
+        for call in [call for call in self._calls.values() if lost in call.job.tags]:
+            self._end(call, DeviceLostError(self.places[lost].name, self._lost[lost]))
 
     def _conclude(self, call: Call) -> None:
+        voters = call.job.voters
         try:
-            self.check(call.voters)
+            if voters:
+                self.check(voters)
             call.result, numbers = call.conclude(call.replies)
         except BaseException as error:
             self._end(call, error)
             return
-        for rank in call.voters:
+        for rank in voters:
             verdict = wire.ABORT if numbers is None else wire.COMMIT
-            self._channel.send(rank, verdict, call.number, None, numbers or ())
+            self._channel.send(rank, verdict, call.number, wire.VERDICT, numbers or ())
         self._end(call, None)
 
     def _end(self, call: Call, error: BaseException | None) -> None:
         if self._calls.pop(call.number, None) is None:
             return
         if error is not None:
-            for rank in call.ranks:
+            call.error = error
+            for rank in call.job.tags:
                 self._channel.send(rank, wire.ABORT, call.number, None)
         call.replies.clear()  # their values hold shared memory
-        call.error, call.done = error, True
-        call.conclude = _concluded  # the real one holds the program
+        del call.conclude  # which holds the program
+        call.done = True
         if call.future is not None:
             self._ended.append(call)
 

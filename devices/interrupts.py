@@ -36,8 +36,11 @@ class Held:
 
     def __enter__(self) -> None:
         self._handler = None
-        self._was_lifted, _hold.is_lifted = _hold.is_lifted, False
-        if _hold.handler is None and callable(_signal.getsignal(_signal.SIGINT)):
+        if _hold.handler is not None:
+            self._was_lifted, _hold.is_lifted = _hold.is_lifted, False
+            return
+        self._was_lifted = False
+        if callable(_signal.getsignal(_signal.SIGINT)):
             try:
                 self._handler = _hold.handler = _signal.signal(_signal.SIGINT, _on_interrupt)
             except ValueError:  # not the main thread
@@ -47,9 +50,10 @@ class Held:
         if self._handler is not None:
             _hold.handler = None
             _signal.signal(_signal.SIGINT, self._handler)
-            was_pending, _hold.is_pending = _hold.is_pending, False
-            if was_pending and not isinstance(error, KeyboardInterrupt):
-                self._handler(_signal.SIGINT, None)
+            if _hold.is_pending:
+                _hold.is_pending = False
+                if not isinstance(error, KeyboardInterrupt):
+                    self._handler(_signal.SIGINT, None)
         elif self._was_lifted:
             check()
             _hold.is_lifted = True

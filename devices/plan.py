@@ -22,6 +22,7 @@ class Code:
     """One device's segments of one graph: Python source, and the table of names that it uses."""
 
     source: str
+    segments: list[str]  # the functions that it defines
     table: dict[str, Any]
     lines: dict[int, str]  # line of the source -> the user's line
 
@@ -35,9 +36,10 @@ class Module:
         # So that tracebacks show the text that runs.
         linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)
         weakref.finalize(self, linecache.cache.pop, name, None)
-        self.names = {key: backend.to_device(value) for key, value in code.table.items()}
-        self.names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
-        exec(compile(code.source, name, "exec"), self.names)
+        names = {key: backend.to_device(value) for key, value in code.table.items()}
+        names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
+        exec(compile(code.source, name, "exec"), names)
+        self.segments = {name: backend.segment(names[name]) for name in code.segments}
 
     def blame(self, error: BaseException) -> str | None:
         """The user's line whose op raised `error`."""
@@ -113,7 +115,7 @@ class Plan:
 
     program: int
     microbatches: int
-    feeds: list[list[Slot]] = field(default_factory=list)  # where each value of the call goes
+    feeds: list[tuple[int, int, str]] = field(default_factory=list)  # a value's number, its Slot
     steps: list[Instruction] = field(default_factory=list)
     fetches: list[Slot] = field(default_factory=list)
     commit: list[Apply] = field(default_factory=list)

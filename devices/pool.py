@@ -6,12 +6,14 @@ A memfd has no name in /dev/shm, so it needs no room there and ends with its las
 import mmap
 import os
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from oarlock.devices.values import Array
 
@@ -21,12 +23,16 @@ _HEADER = 64
 _FIRST_SIZE = 1 << 26  # of the file, in which only the pages in use take memory
 
 
+def _no_array() -> None:
+    """Like a weak reference to an array that is gone."""
+
+
 @dataclass(slots=True)
 class _Block:
     start: int
-    backed: int = 0  # how many of its bytes have memory behind them
+    backed: int = 0  # how many bytes of payload have memory behind them
     used: bool = True  # since the last trim
-    view: weakref.ref[Array] | None = None  # the sender's array in it, which may outlive the send
+    array: Callable[[], Array] = _no_array  # the sender's array in it, which may outlive the send
 
 
 class Pool:
@@ -41,23 +47,23 @@ class Pool:
             self.close()
             raise
         self._end = 0
-        self._blocks: defaultdict[int, deque[_Block]] = defaultdict(deque)
-        self._unsent: dict[int, _Block] = {}
+        self._blocks: defaultdict[int, list[_Block]] = defaultdict(list)  # by log2 of their size
+        self._unsent: dict[int, _Block] = {}  # by the id of their array
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
         """An array to compute into, which `publish` will not copy."""
         block = self._free_block(nbytes)
-        array = np.ndarray(shape, dtype, self._map, block.start + _HEADER)
-        block.view = weakref.ref(array)
+        array = ndarray(shape, dtype, self._map, block.start + _HEADER)
+        block.array = weakref.ref(array)
         self._unsent[id(array)] = block
         return array
 
     def publish(self, array: Array) -> int:
         """Hand the receiver a block that holds `array`, and return where the block starts."""
         block = self._unsent.pop(id(array), None)
-        if block is None or block.view is None or block.view() is not array:
+        if block is None or block.array() is not array:
             block = self._free_block(array.nbytes)
-            np.ndarray(array.shape, array.dtype, self._map, block.start + _HEADER)[...] = array
+            ndarray(array.shape, array.dtype, self._map, block.start + _HEADER)[...] = array
         self._map[block.start] = 1
         return block.start
 
@@ -65,42 +71,38 @@ class Pool:
         """Take back a block whose message was never sent."""
         self._map[start] = 0
 
-    def _is_free(self, block: _Block) -> bool:
-        if block.backed and self._map[block.start]:
-            return False
-        return block.view is None or block.view() is None
-
     def _free_block(self, nbytes: int) -> _Block:
-        needed = nbytes + _HEADER
-        size = max(1 << (needed - 1).bit_length(), mmap.PAGESIZE)
-        blocks = self._blocks[size]
-        for block in blocks:  # always from the front: few blocks stay warm, and the rest idle
-            if self._is_free(block):
+        power = (nbytes + _HEADER).bit_length()
+        # Always from the front, so that few blocks stay warm and the rest can be trimmed.
+        for block in self._blocks[power]:
+            if not (block.backed and self._map[block.start]) and block.array() is None:
                 break
         else:
-            block = self._new_block(size)
-            blocks.append(block)
-        if block.backed < needed:
+            block = self._new_block(power)
+        if block.backed < nbytes:
             # Fails cleanly where a write to an unbacked page would die of SIGBUS.
-            os.posix_fallocate(self.fd, block.start, needed)
-            block.backed = needed
+            os.posix_fallocate(self.fd, block.start, nbytes + _HEADER)
+            block.backed = nbytes
         block.used = True
         return block
 
-    def _new_block(self, size: int) -> _Block:
-        if self._end + size > len(self._map):
-            os.ftruncate(self.fd, 2 * (self._end + size))
+    def _new_block(self, power: int) -> _Block:
+        block, end = _Block(self._end), self._end + _size(power)
+        if end > len(self._map):
+            os.ftruncate(self.fd, 2 * end)
             self._map = mmap.mmap(self.fd, 0)  # arrays keep the old map alive
-        self._end += size
-        return _Block(self._end - size)
+        self._end = end
+        self._blocks[power].append(block)
+        return block
 
     def trim(self) -> bool:
         """Free the pages of blocks unused since the last trim; say whether any are left."""
         holds_memory = False
-        for size, blocks in self._blocks.items():
+        for power, blocks in self._blocks.items():
             for block in blocks:
-                if block.backed and not block.used and self._is_free(block):
-                    self._map.madvise(mmap.MADV_REMOVE, block.start, size)
+                is_idle = block.backed and not block.used and block.array() is None
+                if is_idle and not self._map[block.start]:
+                    self._map.madvise(mmap.MADV_REMOVE, block.start, _size(power))
                     block.backed = 0
                 block.used = False
                 holds_memory |= block.backed > 0
@@ -108,6 +110,10 @@ class Pool:
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def _size(power: int) -> int:
+    return max(1 << power, mmap.PAGESIZE)
 
 
 class PoolReader:
@@ -122,12 +128,12 @@ class PoolReader:
         self._map = mmap.mmap(self._fd, 0)
         self._read_only = memoryview(self._map).toreadonly()
 
-    def array(self, start: int, shape: tuple[int, ...], dtype: str) -> Array:
+    def array(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         try:
-            array = np.ndarray(shape, dtype, self._read_only, start + _HEADER)
+            array = ndarray(shape, dtype, self._read_only, start + _HEADER)
         except TypeError:  # the file has grown past our map
             self._remap()
-            array = np.ndarray(shape, dtype, self._read_only, start + _HEADER)
+            array = ndarray(shape, dtype, self._read_only, start + _HEADER)
         # NumPy makes every view of this array refer to it, since its base is no array.
         self._leases[start] = weakref.ref(array, partial(_release, self._map, start))
         return array

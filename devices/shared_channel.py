@@ -5,28 +5,41 @@ write to it is atomic, so senders need no lock that a dead one could leave held.
 """
 
 import fcntl
+import io
+import marshal
 import math
 import os
-import pickle
 import select
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.devices.channel import SHARED, Channel, Message, decode, encode, is_numeric
+from oarlock.devices.channel import (
+    DTYPE_NUMBERS,
+    DTYPES,
+    PLAIN,
+    SHARED,
+    SMALL_BYTES,
+    Channel,
+    Message,
+    decode,
+    encode,
+)
 from oarlock.devices.errors import OarlockError
-from oarlock.devices.place import Place
+from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.pool import Pool, PoolReader
 from oarlock.devices.values import Array
 
-_INLINE_BYTES = 1024  # smaller arrays travel in the pipe
 _FRAME_BYTES = select.PIPE_BUF - 2  # the most that is written atomically, less the length
 _POOL_NAME = "oarlock-pool"
 TRIM_SECONDS = 2.0
+# Waking a core that sleeps takes tens of microseconds, so an eager wait first looks for this long.
+_SPIN_SECONDS = 0.0003
+_CROWDED_SECONDS = 0.05  # for which it stops doing so once others want the core
 # How opening a dead or dying process's file fails. KeyError: it never started.
 _PEER_GONE = (FileNotFoundError, ProcessLookupError, PermissionError, KeyError)
 
@@ -57,9 +70,14 @@ class _Edge:
 
     def __init__(self, address: Address) -> None:
         self.backlog: deque[bytes] = deque()  # frames that wait for room in the pipe
+        self.place = address.place
         self.pool: Pool | None = None
         target = f"pipe:[{address.inode}]"
         self.fd = _open_peer_file(address.pid, address.fd, target, os.O_WRONLY | os.O_NONBLOCK)
+
+    def open_pool(self) -> Pool:
+        self.pool = Pool(_POOL_NAME)
+        return self.pool
 
     def flush(self) -> None:
         try:
@@ -73,10 +91,16 @@ class _Edge:
 
 
 class SharedChannel(Channel):
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, spare_cores: int = -1) -> None:
+        """`spare_cores` is how many are left once each device has one."""
+        # With none to spare the driver has to share one, and gets it from a device that answers it.
+        self._yields_to_driver = spare_cores == 0
+        self._spins_after = 0.0 if spare_cores >= (place == DRIVER) else math.inf
+        self._last_sent: int | None = None  # to whom, since the last wait
         self._inbox, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A read that could take the whole pipe never ends in the middle of a frame.
-        self._capacity = fcntl.fcntl(self._inbox, fcntl.F_GETPIPE_SZ)
+        self._frames = memoryview(bytearray(fcntl.fcntl(self._inbox, fcntl.F_GETPIPE_SZ)))
+        self._read_into = io.FileIO(self._inbox, closefd=False).readinto
         self.address = Address(place, os.getpid(), self._inbox, os.fstat(self._inbox).st_ino)
         self._rank = place.rank
         self._peers: dict[int, Address] = {}
@@ -85,38 +109,52 @@ class SharedChannel(Channel):
         self._blocked: set[_Edge] = set()
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
-        self._trimmed = time.monotonic()
+        self._trimmed = monotonic()
         self._holds_memory = False
 
     def connect(self, addresses: Mapping[int, Address]) -> None:
         """Learn where the peers are. Each edge opens on first use."""
         self._peers = dict(addresses)
 
-    def check(self, to: int) -> None:
-        """Raise OSError unless a peer can be reached."""
+    def open_edge(self, to: int) -> _Edge:
+        """Raises OSError unless the peer can be reached."""
         if to not in self._edges:
             self._edges[to] = _Edge(self._peers[to])
+        return self._edges[to]
 
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
+        items: list[Any] = []
+        self._last_sent = to
         try:
-            self.check(to)
+            edge = self._edges.get(to) or self.open_edge(to)
         except _PEER_GONE:
             return
-        edge = self._edges[to]
-        items = []
         try:
             for value in values:
-                large = is_numeric(value) and value.nbytes > _INLINE_BYTES
-                items.append(self._share(to, value) if large else encode(value))
-            frame = pickle.dumps((self._rank, kind, call, tag, items))
+                if type(value) is np.ndarray and value.nbytes > SMALL_BYTES:
+                    items.append(self._share(edge, value))
+                else:
+                    items.append(value if type(value) in PLAIN else encode(value))
+            frame = marshal.dumps((self._rank, kind, call, tag, items))
             if len(frame) > _FRAME_BYTES:
-                frame = pickle.dumps((self._rank, self._share(to, np.frombuffer(frame, np.uint8))))
+                spilt = self._share(edge, np.frombuffer(frame, np.uint8))
+                frame = marshal.dumps((self._rank, None, 0, None, [spilt]))
         except BaseException:
             for item in items:
-                if type(item) is tuple and item[0] == SHARED:
-                    self._pool(to).withdraw(item[4])
+                if type(item) is tuple and item[0] == SHARED and edge.pool:
+                    edge.pool.withdraw(item[4])
             raise
-        edge.backlog.append(len(frame).to_bytes(2) + frame)
+        frame = len(frame).to_bytes(2) + frame
+        try:
+            if not edge.backlog:
+                os.write(edge.fd, frame)
+                return
+        except (BlockingIOError, BrokenPipeError):
+            pass
+        self._queue(edge, frame)
+
+    def _queue(self, edge: _Edge, frame: bytes) -> None:
+        edge.backlog.append(frame)
         edge.flush()
         if edge.backlog and edge not in self._blocked:
             self._blocked.add(edge)
@@ -124,83 +162,90 @@ class SharedChannel(Channel):
             with suppress(BlockingIOError):
                 os.write(self._own_end, b"\0\0")
 
-    def _pool(self, to: int) -> Pool:
-        edge = self._edges[to]
-        if edge.pool is None:
-            edge.pool = Pool(_POOL_NAME)
+    def _share(self, edge: _Edge, array: Array) -> Any:
+        dtype = DTYPE_NUMBERS.get(array.dtype)
+        if dtype is None:
+            return encode(array)
         self._holds_memory = True
-        return edge.pool
-
-    def _share(self, to: int, array: Array) -> tuple[Any, ...]:
         try:
-            pool = self._pool(to)
-            return SHARED, array.dtype.str, array.shape, pool.fd, pool.publish(array)
+            pool = edge.pool or edge.open_pool()
+            return SHARED, dtype, array.shape, pool.fd, pool.publish(array)
         except OSError as error:
-            raise self._no_room(to, array.nbytes, error) from error
+            raise self._no_room(edge, array.nbytes, error) from error
 
-    def buffer(self, to: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if nbytes <= _INLINE_BYTES or to not in self._edges:
+    def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
+        edge = self._edges.get(to)
+        if edge is None:  # nothing has gone this way yet
             return np.empty(shape, dtype)
+        self._holds_memory = True
         try:
-            return self._pool(to).empty(shape, dtype, nbytes)
+            return (edge.pool or edge.open_pool()).empty(shape, dtype, nbytes)
         except OSError as error:
-            raise self._no_room(to, nbytes, error) from error
+            raise self._no_room(edge, nbytes, error) from error
 
-    def _no_room(self, to: int, nbytes: int, error: OSError) -> SharedMemoryError:
-        edge = f"{self.address.place} -> {self._peers[to].place}"
-        return SharedMemoryError(f"no shared memory for {nbytes} bytes on {edge}: {error}")
+    def _no_room(self, edge: _Edge, nbytes: int, error: OSError) -> SharedMemoryError:
+        way = f"{self.address.place} -> {edge.place}"
+        return SharedMemoryError(f"no shared memory for {nbytes} bytes on {way}: {error}")
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float | None, eagerly: bool = False) -> None:
         poll = self._poll
         if self._blocked:
             poll = select.poll()
             poll.register(self._inbox, select.POLLIN)
             for edge in list(self._blocked):
                 poll.register(edge.fd, select.POLLOUT)
-        return bool(poll.poll(None if timeout is None else timeout * 1000))
+        if self._yields_to_driver and self._last_sent == DRIVER.rank:
+            eagerly, self._last_sent = False, None
+        if eagerly and (now := monotonic()) > self._spins_after:
+            deadline = now + _SPIN_SECONDS
+            while now < deadline:
+                if poll.poll(0):
+                    return
+                os.sched_yield()
+                now = monotonic()
+            if now > deadline + _SPIN_SECONDS:  # someone took the core, so sleeping serves better
+                self._spins_after = now + _CROWDED_SECONDS
+        poll.poll(None if timeout is None else timeout * 1000)
 
     def receive(self) -> list[Message]:
         if self._blocked:
             for edge in self._blocked:
                 edge.flush()
             self._blocked = {edge for edge in self._blocked if edge.backlog}
-        try:
-            data = os.read(self._inbox, self._capacity)
-        except BlockingIOError:
-            return []
-        messages = []
-        end = 0
-        while end < len(data):
+        frames, messages = self._frames, []
+        end, filled = 0, self._read_into(frames) or 0
+        while end < filled:
             start = end + 2
-            end = start + int.from_bytes(data[end:start])
+            end = start + (frames[end] << 8 | frames[end + 1])
             try:
                 if end > start:
-                    messages.append(self._parse(data[start:end]))
+                    messages.append(self._parse(frames[start:end]))
             except _PEER_GONE:  # and its memory with it
                 continue
         return messages
 
-    def _parse(self, frame: bytes) -> Message:
-        fields = pickle.loads(frame)
-        if len(fields) == 2:
-            fields = pickle.loads(self._decode(*fields))
-        sender, kind, call, tag, items = fields
-        return Message(sender, kind, call, tag, [self._decode(sender, item) for item in items])
+    def _parse(self, frame: Any) -> Message:
+        sender, kind, _, _, items = fields = marshal.loads(frame)
+        for i, item in enumerate(items):
+            if type(item) is not tuple:
+                continue
+            if item[0] == SHARED:
+                _, dtype, shape, fd, start = item
+                reader = self._readers.get(sender) or self._open_reader(sender, fd)
+                items[i] = reader.array(start, shape, DTYPES[dtype])
+            else:
+                items[i] = decode(item)
+        # Without a kind, the real frame was too long for the pipe and is this one's value.
+        return self._parse(items[0]) if kind is None else tuple.__new__(Message, fields)
 
-    def _decode(self, sender: int, item: Any) -> Any:
-        if type(item) is not tuple or item[0] != SHARED:
-            return decode(item)
-        _, dtype, shape, fd, start = item
-        if sender not in self._readers:
-            pid = self._peers[sender].pid
-            own_fd = _open_peer_file(pid, fd, f"/memfd:{_POOL_NAME}", os.O_RDWR)
-            self._readers[sender] = PoolReader(own_fd)
-        return self._readers[sender].array(start, shape, dtype)
+    def _open_reader(self, sender: int, fd: int) -> PoolReader:
+        own_fd = _open_peer_file(self._peers[sender].pid, fd, f"/memfd:{_POOL_NAME}", os.O_RDWR)
+        self._readers[sender] = PoolReader(own_fd)
+        return self._readers[sender]
 
     def trim(self) -> bool:
-        if self._holds_memory and time.monotonic() - self._trimmed >= TRIM_SECONDS:
-            self._trimmed = time.monotonic()
+        if self._holds_memory and monotonic() - self._trimmed >= TRIM_SECONDS:
+            self._trimmed = monotonic()
             held = [edge.pool.trim() for edge in self._edges.values() if edge.pool]
             self._holds_memory = any(held)
         return self._holds_memory

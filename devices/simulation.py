@@ -3,13 +3,15 @@
 import random
 import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from oarlock.devices.backend import Backend
 from oarlock.devices.channel import Channel, Message, decode, encode
 from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import OarlockError
+from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.worker import Pause, Worker
 
@@ -25,11 +27,17 @@ class SimulatedChannel(Channel):
         copies = [decode(encode(value)) for value in values]
         self._simulation.post(to, Message(self._rank, kind, call, tag, copies))
 
-    def wait(self, timeout: float | None) -> bool:
-        return self._simulation.run_until_mail(self._rank)
+    def wait(self, timeout: float | None, eagerly: bool = False) -> None:
+        self._simulation.run_until_mail(self._rank)
 
     def receive(self) -> list[Message]:
         return self._simulation.collect(self._rank)
+
+
+class SimulatedBackend(Backend):
+    def segment(self, function: Callable[..., None]) -> Callable[..., None]:
+        """Ops run on the caller's thread here, where Ctrl-C must be able to end a long one."""
+        return partial(interruptible, function)
 
 
 class Simulation:
@@ -40,7 +48,7 @@ class Simulation:
         self._seed = seed
         self._lock = threading.RLock()
         self._workers = {
-            place.rank: Worker(place, SimulatedChannel(place.rank, self), Backend())
+            place.rank: Worker(place, SimulatedChannel(place.rank, self), SimulatedBackend())
             for place in places
         }
         self._loops = {rank: worker.serve() for rank, worker in self._workers.items()}
@@ -62,13 +70,12 @@ class Simulation:
         with self._lock:
             return self._arrived.pop(rank, [])
 
-    def run_until_mail(self, rank: int) -> bool:
+    def run_until_mail(self, rank: int) -> None:
         with self._lock:
             while rank not in self._arrived:
                 if not self._moves:
                     raise OarlockError(f"every simulated device waits, with seed {self._seed}")
                 self._move()
-        return True
 
     def _move(self) -> None:
         moves = self._moves

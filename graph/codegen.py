@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.devices.channel import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.devices.plan import Code
 from oarlock.graph.names import Identifiers
 from oarlock.graph.place import Segment
@@ -13,8 +14,6 @@ from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Size, symbols
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
-
-_PLAIN_DTYPES = {np.dtype(code) for code in "bhilBHILefdFD"}
 
 
 class Generator:
@@ -25,6 +24,7 @@ class Generator:
         self.sizes: dict[str, None] = {}  # the symbols that the driver must send
         self._names = names
         self._table: dict[str, Any] = {}
+        self._functions = [segment.name for segment in segments]
         self._lines: list[str] = []
         self._blame: dict[int, str] = {}
         self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
@@ -38,7 +38,7 @@ class Generator:
 
     @property
     def code(self) -> Code:
-        return Code("\n".join(self._lines), self._table, self._blame)
+        return Code("\n".join(self._lines), self._functions, self._table, self._blame)
 
     def literal(self, value: Any) -> str:
         if type(value) is tuple:
@@ -53,8 +53,8 @@ class Generator:
             return ascii(value)
         if type(value) is float and math.isfinite(value):
             return repr(value)
-        if isinstance(value, np.dtype) and value in _PLAIN_DTYPES:
-            return f"xp.{value.name}"
+        if isinstance(value, np.dtype) and value in DTYPE_NUMBERS:
+            return "bool" if value.kind == "b" else f"xp.{value.name}"
         return self._entry(value, str(value) if isinstance(value, np.dtype | float) else "constant")
 
     def call(self, function: str | Callable[..., Any], *args: str, **constants: Any) -> str:
@@ -142,14 +142,20 @@ class Generator:
     def _channel_buffer(self, op: OpHandle) -> str | None:
         """A result that goes to another process is computed straight into the edge's memory."""
         spec = op.outputs[0].spec if op.writes_anywhere else None
-        if spec is None or not spec.ndim or spec.dtype not in _PLAIN_DTYPES or self._is_gpu:
+        if spec is None or not spec.ndim or spec.dtype not in DTYPE_NUMBERS or self._is_gpu:
             return None
         transfers = [r for r in op.outputs[0].readers if isinstance(r, TransferOpHandle)]
         if not transfers or any(symbol.hint is None for symbol in symbols(spec.shape)):
             return None
         place = transfers[0].outputs[0].place
         assert place is not None
-        return self.call("buffer", *map(self.literal, (place.rank, spec.shape, spec.dtype)))
+        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
+        buffer = self.call(
+            "buffer", *map(self.literal, (place.rank, spec.shape, spec.dtype, nbytes))
+        )
+        if isinstance(nbytes, Size):
+            return f"{buffer} if {nbytes} > {SMALL_BYTES} else None"
+        return buffer if nbytes > SMALL_BYTES else None
 
     def _dead_input(self, op: OpHandle, segment: Segment) -> str | None:
         """An input that this op is the last to see, in memory that nothing else refers to."""

@@ -11,7 +11,17 @@ from oarlock.handles.sizes import symbols
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import VarHandle
 
-_BUILT_IN = ("abs", "buffer", "main", "micro", "to_device", "xp", "__debug__", *keyword.kwlist)
+_BUILT_IN = (
+    "abs",
+    "bool",
+    "buffer",
+    "main",
+    "micro",
+    "to_device",
+    "xp",
+    "__debug__",
+    *keyword.kwlist,
+)
 
 
 class Namer:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from oarlock.devices.errors import ScheduleError
 from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Instruction, Plan, Run, Send, Slot, Variables, Wait
+from oarlock.devices.plan import MAIN, Apply, Instruction, Plan, Run, Send, Variables, Wait
 from oarlock.devices.values import copied
 from oarlock.graph.lower import Lowered
 from oarlock.graph.ordering import in_order
@@ -88,16 +88,15 @@ class Plans:
         return self.fetch(place, microbatch, name)
 
     def _feed(self) -> None:
-        slots: dict[tuple[Place, int | None, str], list[Slot]] = {}
+        positions: dict[tuple[Place, int | None, str], int] = {}
         for microbatch, lowered in self._pieces.items():
             for place, feeds in lowered.feeds.items():
                 for feed in feeds:
                     key = (place, None if feed.whole else microbatch, feed.source)
-                    if key not in slots:
-                        slots[key] = []
-                        self.by_place[place].feeds.append(slots[key])
+                    if key not in positions:
+                        positions[key] = len(self.feeds[place])
                         self.feeds[place].append((microbatch, feed.source))
-                    slots[key].append((microbatch, feed.name))
+                    self.by_place[place].feeds.append((positions[key], microbatch, feed.name))
 
     def _connect_segments(self) -> None:
         for m, lowered in self._pieces.items():

@@ -81,27 +81,31 @@ def _fingerprint(value: Any) -> Hashable:
 
 
 class Batch(NamedTuple):
-    """The arguments of one call, taken apart. Calls with equal keys are laid out alike."""
+    """The arguments of one call, taken apart."""
 
     structure: tree.Structure
-    values: list[Any]
+    values: Sequence[Any]
     types: tuple[tuple[Any, ...], ...]  # each leaf's role first
 
     @classmethod
     def of(cls, args: tuple[Any, ...]) -> "Batch":
         leaves, structure = tree.flatten(args)
-        values, types = [], []
-        for leaf in leaves:
-            if type(leaf) is Microbatches:
-                expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
-                return cls.of(tree.unflatten(structure, expanded))
-            if type(leaf) is np.ndarray and leaf.ndim and leaf.dtype.isnative:
-                value, described = leaf, (ROWS, leaf.shape, leaf.dtype)
-            else:
-                value, described = _describe(leaf)
-            values.append(value)
-            types.append(described)
-        return cls(structure, values, tuple(types))
+        if Microbatches in map(type, leaves):
+            expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
+            return cls.of(tree.unflatten(structure, expanded))
+        described = [_describe(leaf) for leaf in leaves]
+        return cls(structure, [value for value, _ in described], tuple([t for _, t in described]))
+
+
+def key_and_values(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
+    """A key that is equal for calls that are laid out alike, and `Batch.of(args).values`."""
+    key: list[Any] = []
+    for arg in args:
+        if type(arg) is not np.ndarray or not arg.dtype.isnative:
+            structure, values, types = Batch.of(args)
+            return (structure, types), values
+        key += (arg.shape, arg.dtype)
+    return tuple(key), args  # plain arrays, as most calls have, need no taking apart
 
 
 def _describe(leaf: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -142,18 +146,17 @@ class Layout:
         self.rows = {m: size for m, size in enumerate(sizes) if size or not self.cut}
         self.offsets = [0, *itertools.accumulate(sizes)]
 
-    def pieces(self, values: Sequence[Any]) -> dict[int, dict[str, Any]]:
-        """Each micro-batch's run-time arguments, by name."""
-        pieces: dict[int, dict[str, Any]] = {m: {} for m in self.rows}
-        offsets = self.offsets
-        for name, i in zip(self.names, self.leaves, strict=True):
-            value, role = values[i], self._roles[i]
-            for m, piece in pieces.items():
-                if role == ROWS and self.cut:
-                    piece[name] = value[offsets[m] : offsets[m + 1]]
-                else:
-                    piece[name] = value[m] if role == PIECES else value
-        return pieces
+    def part(self, number: int, microbatch: int) -> slice | int | None:
+        """What a micro-batch takes of a run-time argument: the index to it, or None for all."""
+        role = self.role(number)
+        if role == ROWS and self.cut:
+            return slice(self.offsets[microbatch], self.offsets[microbatch + 1])
+        return microbatch if role == PIECES else None
+
+    def piece(self, values: Sequence[Any], microbatch: int) -> list[Any]:
+        """One micro-batch's run-time arguments."""
+        parts = [(values[leaf], self.part(n, microbatch)) for n, leaf in enumerate(self.leaves)]
+        return [value if part is None else value[part] for value, part in parts]
 
     def role(self, number: int) -> str:
         return self._roles[self.leaves[number]]

@@ -1,6 +1,7 @@
 """Running a graph that was built by hand. From placement on, it goes the way of a traced one."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from oarlock.batches import Microbatches, as_value
@@ -41,11 +42,7 @@ class GraphRunner:
             pieces = dict.fromkeys(feeds, program.lower(graph, outputs, stages))
             plans = program.plan(pieces, len(feeds))
             tickets = [[plans.fetch_output(m, i) for m in feeds] for i in range(len(outputs))]
-            return Launch(program.dispatcher, plans, pieces), tickets
-
-        def conclude(replies: Replies) -> tuple[list[Any], tuple[()]]:
-            values = [[owned(fetched(replies, ticket)) for ticket in row] for row in tickets]
-            return [row if is_cut else row[0] for row in values], ()
+            return Launch(program, plans, pieces), tickets
 
         with program.lock:
             program.check()
@@ -58,9 +55,20 @@ class GraphRunner:
                 raise BadValueError(f"the feed lacks {', '.join(map(repr, missing))}")
             copies = launch.pieces[0].hands_on
             kept = {name: None for name, (_, op) in copies.items() if op.to_main_scope}
-            call = program.start(launch, feeds, conclude, carried | kept if kept else None)
+            values = {
+                r: [feeds[m][name] for m, name in wanted] for r, wanted in launch.feeds.items()
+            }
+            conclude = partial(_results, launch, tickets, is_cut)
+            call = program.start(launch, values, conclude, carried | kept if kept else None)
         result: list[Any] = program.dispatcher.result(call)
         return result
+
+
+def _results(
+    _launch: Launch, tickets: list[list[Ticket]], is_cut: bool, replies: Replies
+) -> tuple[list[Any], tuple[()]]:
+    values = [[owned(fetched(replies, ticket)) for ticket in row] for row in tickets]
+    return [row if is_cut else row[0] for row in values], ()
 
 
 def _microbatch_feeds(

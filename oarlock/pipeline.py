@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.batches import PIECES
 from oarlock.cluster import Cluster
@@ -19,9 +19,12 @@ from oarlock.handles.line import user_line
 from oarlock.handles.sizes import Size
 from oarlock.results import fetched, joined, owned
 from oarlock.runner import Prepared, Runner
-from oarlock.traces import OUTPUT, Choice
+from oarlock.traces import OUTPUT, Choice, Compiled
 
-_Outputs = list[tuple[Join, list[Ticket]]]  # for each output, its value from each micro-batch
+
+class _Outputs(NamedTuple):
+    trace: Compiled  # the first micro-batch's, for the result's structure
+    values: list[tuple[Join, list[Ticket]]]  # for each output, its value from each micro-batch
 
 
 class Pipeline(Runner[_Outputs]):
@@ -80,15 +83,20 @@ class Pipeline(Runner[_Outputs]):
                     failure = error
                     break
                 while calls and (len(calls) >= window or calls[0].done):
-                    yield self._dispatcher.result(calls.popleft())
+                    yield self._oldest_result(calls)
             while calls:
-                yield self._dispatcher.result(calls.popleft())
+                yield self._oldest_result(calls)
         finally:
             # Left to finish, since whether a cancelled call had carried anything would be a race.
-            for call in calls:
-                self._dispatcher.future(call)
+            with Held():
+                for call in calls:
+                    self._dispatcher.future(call)
         if failure is not None:
             raise failure
+
+    def _oldest_result(self, calls: deque[Call]) -> Any:
+        with Held():
+            return self._dispatcher.result(calls.popleft())
 
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> _Outputs:
         first, *others = traces = [choice.compiled for choice in choices.values()]
@@ -105,7 +113,7 @@ class Pipeline(Runner[_Outputs]):
                 join = Join("stack")
             needed = list(choices)[: 1 if join.how == "once" and not may_differ else None]
             outputs.append((join, [plans.fetch_output(m, number) for m in needed]))
-        return outputs
+        return _Outputs(first, outputs)
 
 
 def _joins(trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:
@@ -113,20 +121,22 @@ def _joins(trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:
 
 
 def _result(prepared: Prepared[_Outputs], replies: Replies) -> tuple[Any, tuple[()]]:
-    if prepared.layout.cut:
-        outputs = [
-            joined(join, [fetched(replies, t) for t in tickets], _weights(prepared, number))
-            for number, (join, tickets) in enumerate(prepared.tickets)
-        ]
-    else:
-        outputs = [owned(fetched(replies, tickets[0])) for _, tickets in prepared.tickets]
-    trace = next(iter(prepared.choices.values())).compiled
+    trace, values = prepared.tickets
+    outputs = []
+    for number, (join, tickets) in enumerate(values):
+        if prepared.layout.cut:
+            pieces = [fetched(replies, ticket) for ticket in tickets]
+            outputs.append(joined(join, pieces, _mean_weights(prepared, number)))
+        else:
+            outputs.append(owned(fetched(replies, tickets[0])))
+    if outputs and trace.structure is None:
+        return outputs[0], ()
     remaining = iter(outputs)
     leaves = [next(remaining) if leaf is OUTPUT else leaf for leaf in trace.leaves]
     return tree.unflatten(trace.structure, leaves), ()
 
 
-def _weights(prepared: Prepared[_Outputs], output: int) -> list[int]:
+def _mean_weights(prepared: Prepared[_Outputs], output: int) -> list[int]:
     """What each micro-batch's mean is of: its elements where that is known, else its rows."""
     counts = [(c.compiled.joins[output].weight, c.sizes) for c in prepared.choices.values()]
     weights = [count.at(sizes) for count, sizes in counts if isinstance(count, Size)]

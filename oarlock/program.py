@@ -4,10 +4,11 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from oarlock.devices import channel as wire
-from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Replies
+from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
 from oarlock.devices.errors import OarlockError, TraceError
 from oarlock.devices.place import Place
 from oarlock.graph.graph import Graph
@@ -25,14 +26,22 @@ Carried = dict[str, Spec | None]  # the types of the carried values in the main 
 class Launch:
     """Plans that the devices hold, until this object is dropped."""
 
-    def __init__(self, dispatcher: Dispatcher, plans: Plans, pieces: Mapping[int, Lowered]) -> None:
+    def __init__(self, program: "Program", plans: Plans, pieces: Mapping[int, Lowered]) -> None:
+        dispatcher = program.dispatcher
         self.number = dispatcher.new_number()
-        self.pieces = pieces  # which also keeps their code on the devices
+        # Holding these keeps their scopes and code on the devices.
+        self.program = program
+        self.pieces = pieces
+        # In order, so that the first stage starts while the others are still being told.
         self.plans = dict(sorted(plans.by_place.items()))
-        # The first stages come first, so that they start while the others are still being told.
         self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
-        self.voters = [place.rank for place, plan in self.plans.items() if plan.commit]
-        self.silent = sum(not plan.replies for plan in self.plans.values())
+        self.job = Job(
+            wire.CALL,
+            dict.fromkeys(self.feeds, self.number),
+            sum(plan.replies for plan in self.plans.values()),
+            [place.rank for place, plan in self.plans.items() if plan.commit],
+            program.number,
+        )
         _forget_when_dropped(self, dispatcher, list(self.feeds))
         for place, plan in self.plans.items():
             dispatcher.install(place.rank, self.number, plan)
@@ -113,6 +122,8 @@ class Program:
 
     def settled_carried(self) -> Carried:
         """What the next call will find in the main scope."""
+        if self._closed:
+            self.check()
         if self._retyping is not None:
             self.dispatcher.wait(self._retyping)
             self._retyping = None
@@ -127,29 +138,27 @@ class Program:
     def start(
         self,
         launch: Launch,
-        feeds: Mapping[int, Mapping[str, Any]],
+        feeds: Mapping[int, Sequence[Any]],
         conclude: Conclude,
-        carried: Carried | None = None,
+        carried: Carried | None,
     ) -> Call:
-        """`feeds` are by micro-batch. `carried` is what a commit leaves, if that is new."""
-        commands = {
-            rank: (launch.number, [feeds[microbatch][name] for microbatch, name in wanted])
-            for rank, wanted in launch.feeds.items()
-        }
+        """`feeds` are by rank. `carried` is what a commit leaves, if that is new.
 
-        # This also keeps the plans, and the program, on the devices until the call has ended.
-        def conclude_and_retype(replies: Replies) -> tuple[Any, Sequence[Any] | None]:
-            result, numbers = conclude(replies)
-            if carried is not None and numbers is not None and launch.voters:
-                self._carried = carried
-            return result, numbers
+        `conclude` must refer to `launch`, which then lasts until the call has ended.
+        """
+        if carried is None:
+            return self.dispatcher.start(launch.job, feeds, conclude)
 
-        call = self.dispatcher.start(
-            wire.CALL, commands, conclude_and_retype, self.number, launch.voters, launch.silent
+        self._retyping = self.dispatcher.start(
+            launch.job, feeds, partial(self._retype, conclude, carried)
         )
-        if carried is not None:
-            self._retyping = call
-        return call
+        return self._retyping
+
+    def _retype(self, conclude: Conclude, carried: Carried, replies: Replies) -> Any:
+        result, numbers = conclude(replies)
+        if numbers is not None:
+            self._carried = carried
+        return result, numbers
 
     def read_parameters(self) -> dict[str, Any]:
         values = {name: owned(value) for name, value in self._unplaced.items()}

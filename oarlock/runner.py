@@ -1,16 +1,17 @@
 """What Pipeline and Trainer share: from a call's arguments to plans that are running."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from oarlock.batches import Batch, Layout
+from oarlock.batches import Batch, Layout, key_and_values
 from oarlock.caches import Recent
 from oarlock.cluster import Cluster
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, OarlockError, whole_number
 from oarlock.devices.interrupts import Held
+from oarlock.graph.grad import WEIGHT
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import size_feed
 from oarlock.graph.plans import Plans
@@ -30,12 +31,32 @@ T = TypeVar("T")  # where a call's results lie in the replies
 class Prepared(Generic[T]):
     """What calls with the same shapes have in common, so that a warm call makes one lookup."""
 
+    key: Hashable
     layout: Layout
     choices: dict[int, Choice]
+    weights: dict[int, float]
     launch: Launch
     tickets: T
-    numbers: dict[int, dict[str, Any]]  # feeds that follow from the shapes, by micro-batch
     carried: Carried | None  # after the call, if that differs from before
+    # Each device's feeds. Some follow from the shapes; a hole takes a part of one of the leaves.
+    numbers: dict[int, list[Any]] = field(default_factory=dict)
+    holes: dict[int, list[tuple[int, int, slice | int | None]]] = field(default_factory=dict)
+
+    def lay_out_feeds(self) -> None:
+        arguments = {name: number for number, name in enumerate(self.layout.names)}
+        for rank, wanted in self.launch.feeds.items():
+            numbers: list[Any] = [None] * len(wanted)
+            self.numbers[rank] = numbers
+            for position, (m, name) in enumerate(wanted):
+                if name in arguments:
+                    leaf, part = (
+                        self.layout.leaves[arguments[name]],
+                        self.layout.part(arguments[name], m),
+                    )
+                    self.holes.setdefault(rank, []).append((position, leaf, part))
+                else:
+                    sizes = {size_feed(symbol): n for symbol, n in self.choices[m].sizes.items()}
+                    numbers[position] = self.weights[m] if name == WEIGHT else sizes[name]
 
 
 Concluding = Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]]
@@ -82,7 +103,8 @@ class Runner(Generic[T]):
         """Add to the plans what this kind of call fetches and commits."""
         raise NotImplementedError
 
-    def _extra_feeds(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, dict[str, Any]]:
+    def _weights(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, float]:
+        """How much each micro-batch's gradients count, if there are any."""
         return {}
 
     def _check_layout(self, layout: Layout) -> None:
@@ -93,23 +115,28 @@ class Runner(Generic[T]):
             return self._dispatcher.result(self._start(args, mode, conclude))
 
     def _start(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Call:
-        batch = Batch.of(args)
+        shapes, values = key_and_values(args)
         program = self._program
         with program.lock:
-            program.check()
             carried = program.settled_carried()
-            key = (batch.structure, batch.types, mode, *carried.items())
-            prepared = self._last = self._prepared.obtain(
-                key, lambda: self._prepare(batch, mode, carried)
-            )
-            feeds = prepared.layout.pieces(batch.values)
-            for microbatch, numbers in prepared.numbers.items():
-                feeds[microbatch].update(numbers)
-            return program.start(
-                prepared.launch, feeds, partial(conclude, prepared), prepared.carried
-            )
+            key = (shapes, mode, *carried.items())
+            prepared = self._last
+            if prepared is None or prepared.key != key:
+                prepare = partial(self._prepare, key, args, mode, carried)
+                prepared = self._last = self._prepared.obtain(key, prepare)
+            feeds = prepared.numbers.copy()
+            for rank, holes in prepared.holes.items():
+                feed = feeds[rank] = feeds[rank].copy()
+                for position, leaf, part in holes:
+                    feed[position] = values[leaf] if part is None else values[leaf][part]
+            conclusion = partial(conclude, prepared)
+            return program.start(prepared.launch, feeds, conclusion, prepared.carried)
 
-    def _prepare(self, batch: Batch, mode: Hashable, carried: Carried) -> Prepared[T]:
+    def _prepare(
+        self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
+    ) -> Prepared[T]:
+        self._program.check()
+        batch = Batch.of(args)
         layout = Layout(batch, self._traces.names(batch.structure), self._microbatches)
         self._check_layout(layout)
         choices, after = self._traces.choose(batch, layout, carried)
@@ -118,18 +145,15 @@ class Runner(Generic[T]):
         def launch() -> tuple[Launch, T]:
             plans = self._program.plan(pieces, layout.count, self._schedule)
             tickets = self._complete(plans, choices, mode)
-            return Launch(self._dispatcher, plans, pieces), tickets
+            return Launch(self._program, plans, pieces), tickets
 
-        key = (tuple(pieces.items()), layout.count, mode, frozenset(carried))
-        extra = self._extra_feeds(layout, choices)
-        numbers = {
-            m: {size_feed(name): size for name, size in choice.sizes.items()} | extra.get(m, {})
-            for m, choice in choices.items()
-        }
-        launched, tickets = self._launches.obtain(key, launch)
-        return Prepared(
-            layout, choices, launched, tickets, numbers, None if after == carried else after
-        )
+        plan_key = (tuple(pieces.items()), layout.count, mode, frozenset(carried))
+        launched, tickets = self._launches.obtain(plan_key, launch)
+        weights = self._weights(layout, choices)
+        new_carried = None if after == carried else after
+        prepared = Prepared(key, layout, choices, weights, launched, tickets, new_carried)
+        prepared.lay_out_feeds()
+        return prepared
 
     def _last_call(self) -> Prepared[T]:
         if self._last is None:

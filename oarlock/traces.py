@@ -92,7 +92,7 @@ class Traces:
         own += [f"arg{i}" for i in range(len(own), len(structure.children))]
         namer = Namer(self._parameters.specs if self._parameters else ())
         named = structure._replace(keys=tuple(own[: len(structure.children)]))
-        return [namer.unique(path) for path in tree.paths(named)]
+        return [namer.unique(path.replace("@", "_")) for path in tree.paths(named)]
 
     def choose(
         self, batch: Batch, layout: Layout, carried: Carried
@@ -101,8 +101,7 @@ class Traces:
         leaves = tuple(t if t[0] == STATIC else t[0] for t in batch.types)
         form = _Form(batch.structure, leaves, layout.cut)
         history = self._histories.obtain(form, SizeHistory)
-        pieces = layout.pieces(batch.values)
-        specs = {m: [spec_of(value) for value in piece.values()] for m, piece in pieces.items()}
+        specs = {m: [*map(spec_of, layout.piece(batch.values, m))] for m in layout.rows}
         for m in specs:
             history.observe(Piece(specs[m], {}, 0, layout.total))
         choices: dict[int, Choice] = {}

@@ -20,7 +20,7 @@ from oarlock.devices.errors import (
 )
 from oarlock.devices.plan import MAIN, Apply, Variables
 from oarlock.graph.batch_axis import BatchAnalysis
-from oarlock.graph.grad import WEIGHT, depends_on_parameters, differentiate
+from oarlock.graph.grad import depends_on_parameters, differentiate
 from oarlock.graph.joins import Join, check_loss, check_mean
 from oarlock.graph.mean import Mean
 from oarlock.graph.plans import Plans, Ticket
@@ -140,7 +140,7 @@ class Trainer(Runner[_Tickets]):
     def _loss(self, prepared: Prepared[_Tickets], replies: Replies) -> tuple[float, float]:
         """The whole batch's loss, and the factor that the summed gradients still lack."""
         losses = [float(fetched(replies, ticket)) for ticket in prepared.tickets.losses]
-        weights = [numbers[WEIGHT] for numbers in prepared.numbers.values()]
+        weights = prepared.weights.values()
         total = sum(loss * weight for loss, weight in zip(losses, weights, strict=True))
         if not prepared.tickets.counts:
             return total, 1.0
@@ -153,9 +153,9 @@ class Trainer(Runner[_Tickets]):
         if layout.total == 0:
             raise BadValueError("the batch is empty: it has 0 rows, and so no loss")
 
-    def _extra_feeds(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, dict[str, Any]]:
+    def _weights(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, float]:
         by_rows = self._reduction == "mean" and not _is_mean(choices)
-        return {m: {WEIGHT: n / layout.total if by_rows else 1.0} for m, n in layout.rows.items()}
+        return {m: rows / layout.total if by_rows else 1.0 for m, rows in layout.rows.items()}
 
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> _Tickets:
         tickets = _Tickets([plans.fetch_output(m, 0) for m in choices], [], [], {})

@@ -148,7 +148,7 @@ def test_a_value_that_is_held_even_by_a_view_is_never_overwritten(ends):
 
 def test_a_buffer_is_delivered_and_not_handed_out_twice(ends):
     ends.carry(None)
-    buffers = [ends.first.buffer(TO, (50, 100), np.dtype("f4")) for _ in range(3)]
+    buffers = [ends.first.buffer(TO, (50, 100), np.float32, 20_000) for _ in range(3)]
     for i, buffer in enumerate(buffers):
         buffer[:] = i
     for _ in range(2):
@@ -211,7 +211,7 @@ def test_running_out_of_memory_names_the_edge_and_the_size(shared, failing):
     with mock.patch.object(os, failing, side_effect=full):
         for attempt in (
             lambda: shared.first.send(TO, EVENT, 1, None, [np.ones(12_345, np.uint8)]),
-            lambda: shared.first.buffer(TO, (12_345,), np.dtype(np.uint8)),
+            lambda: shared.first.buffer(TO, (12_345,), np.uint8, 12_345),
         ):
             with pytest.raises(ol.OarlockError, match=r"12345 bytes.*cpu:0 -> driver"):
                 attempt()

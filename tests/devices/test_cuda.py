@@ -28,7 +28,7 @@ def mixed(request, monkeypatch):
         monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
         monkeypatch.setattr("oarlock.cluster.places", lambda _: places(1, 2))
         backends = iter([simulation.Backend(), CudaBackend(), CudaBackend()])
-        monkeypatch.setattr(simulation, "Backend", lambda: next(backends))
+        monkeypatch.setattr(simulation, "SimulatedBackend", lambda: next(backends))
         cluster = ol.Simulator(3)
     with cluster:
         yield cluster
