@@ -173,9 +173,13 @@ def test_a_sender_that_waits_is_woken_by_room(shared):
     for i in range(1000):
         shared.first.send(TO, EVENT, i, "x" * 500)
     shared.first.receive()
-    assert not shared.first.wait(0)
+    waiting = threading.Thread(target=shared.first.wait, args=[None], daemon=True)
+    waiting.start()
+    waiting.join(0.05)
+    assert waiting.is_alive()
     assert shared.reader.receive()
-    assert shared.first.wait(DEADLINE)
+    waiting.join(DEADLINE)
+    assert not waiting.is_alive()
 
 
 def test_memory_is_reused(shared, memory):

@@ -340,17 +340,18 @@ def test_a_request_that_can_never_fit_does_not_wait(actors):
 def test_waiting_for_resources_ends_at_the_timeout(actors):
     import ray
 
-    def pending():
-        return [g for g in ray.util.placement_group_table().values() if g["state"] == "PENDING"]
+    def groups(state):
+        return [g for g in ray.util.placement_group_table().values() if g["state"] == state]
 
     node = f"node:{ray.util.get_node_ip_address()}"  # every device takes a little of this
-    free = ray.available_resources()[node]
+    assert eventually(lambda: len(groups("CREATED")) == 1)  # earlier tests' clusters are gone
+    free = 1 - sum(bundle[node] for bundle in groups("CREATED")[0]["bundles"].values())
     rival = ray.util.placement_group([{node: free - 0.0005}])
     try:
         assert rival.wait(DEADLINE)
         with pytest.raises(ol.OarlockError, match=r"waited 0\.3 s"):
             ol.Cluster(cpu=1, timeout=0.3)
-        assert eventually(lambda: not pending())
+        assert eventually(lambda: not groups("PENDING"))
     finally:
         ray.util.remove_placement_group(rival)
 
