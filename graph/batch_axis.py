@@ -33,8 +33,11 @@ class BatchAnalysis:
         for op in graph.live_ops(graph.outputs):
             for var in op.outputs:
                 self.tags[var] = self._of_result(op, var)
-        if twin.verdict is not None:
-            self.tags |= {var: self._unless_carrying(var, twin.verdict) for var in graph.outputs}
+        for var in graph.outputs:
+            # A loop that gives a row for each row may be fine. One that folds them up is not.
+            folds = twin.loops and self.tags[var].kind is Kind.MIXED and not twin.growing_axes(var)
+            if twin.verdict and not folds:
+                self.tags[var] = self._unless_carrying(var, twin.verdict)
 
     def _of_source(self, var: VarHandle) -> Tag:
         if var.source is Source.FEED:

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 from oarlock.devices.errors import TraceError
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.tags import USES_ROW_COUNT, Kind, Tag
-from oarlock.handles.sizes import Dim, batch_symbol
+from oarlock.handles.sizes import Dim, batch_symbol, hint
 from oarlock.handles.var_handle import VarHandle
 
-How = Literal["once", "rows", "sum", "mean", "max", "min", "stack"]
+How = Literal["once", "rows", "sum", "mean", "max", "min", "stack", "maybe rows"]
 
 _WAYS_OUT = (
     "so micro-batches would not give the whole batch's answer. If each micro-batch is meant to do "
@@ -48,6 +48,9 @@ def join_of(analysis: BatchAnalysis, var: VarHandle) -> Join:
             return Join("mean", weight=tag.count) if tag.kind is Kind.SUM else Join("once")
     if (tag.power or tag.kind is Kind.SUM) and not is_free:
         raise _refusal(var, tag, USES_ROW_COUNT.why)
+    unknown = [i for i, dim in enumerate(var.spec.shape if var.spec else ()) if hint(dim) is None]
+    if tag.kind is Kind.LOST and len(unknown) == 1:  # an op's None may stand for its rows
+        return Join("maybe rows", unknown[0])
     return Join("stack")
 
 

@@ -76,7 +76,7 @@ def combine(op: OpHandle, tags: list[Tag], crossing: Crossing | None, has_rows: 
     if not reduced:
         return USES_ROW_COUNT
     advice = " (for a mean over selected rows, return ol.Mean(total, count))" * (-1 in op.scales)
-    return Tag(Kind.MIXED, why=f"applies {op.label} to a statistic of the batch{advice}")
+    return Tag(Kind.MIXED, why=f"computes with a statistic of the batch, not linearly{advice}")
 
 
 def _product(op: OpHandle, tags: list[Tag], kind: Kind) -> Tag | None:

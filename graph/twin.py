@@ -30,6 +30,7 @@ class Twin:
 
     def __init__(self, subject: Subject, piece: Piece, traced: Trace) -> None:
         self.verdict: Tag | None = None  # on every output, if the two cannot be compared
+        self.loops = False  # whether that is because of a loop over the rows
         self._vars: dict[VarHandle, VarHandle] = {}
         self._ops: dict[int, OpHandle] = {}
         self._knows_offset = ROW_OFFSET in traced.signature.guards.pinned
@@ -52,10 +53,10 @@ class Twin:
             self.verdict = None
             self._vars.update(zip(graph.vars, whole.vars, strict=False))
             self._ops.update(zip(map(id, graph.ops), whole.ops, strict=True))
-        elif _labels(whole, _OPTIONAL) != _labels(graph, _OPTIONAL) and not (
-            piece.total == rows or self._knows_offset or _picks_rows(whole)
-        ):
-            self.verdict = replace(tags.USES_ROW_COUNT, line=line)
+        elif _labels(whole, _OPTIONAL) != _labels(graph, _OPTIONAL):
+            self.loops = _picks_rows(whole)
+            if not (self.loops or piece.total == rows or self._knows_offset):
+                self.verdict = replace(tags.USES_ROW_COUNT, line=line)
         self._vars.update(zip(graph.outputs, whole.outputs, strict=False))
 
     def of(self, op: OpHandle) -> OpHandle:

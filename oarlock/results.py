@@ -27,18 +27,16 @@ def owned(value: Any) -> Any:
 
 
 def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
-    """Where the micro-batches' shapes do not allow the join, they are listed."""
-    specs = [spec_of(value) for value in values]
+    """`weights` are the micro-batches' rows, or for a mean what it is a mean of.
+
+    Where the values' shapes do not allow the join, they are listed.
+    """
     if join.how == "once" and all(_same(value, values[0]) for value in values[1:]):
         return owned(values[0])
-    shapes = {
-        spec
-        and (
-            spec.height,
-            *(s for i, s in enumerate(spec.shape) if (join.how, i) != ("rows", join.axis)),
-        )
-        for spec in specs
-    }
+    if join.how == "maybe rows":
+        lengths = [spec and spec.shape[join.axis] for spec in map(spec_of, values)]
+        join = join._replace(how="rows" if lengths == list(weights) else "stack")
+    shapes = {_what_must_agree(join, value) for value in values}
     is_sparse = isinstance(values[0], SelectedRows)
     if len(shapes) > 1 or None in shapes or (is_sparse and join.how != "rows"):
         return [owned(value) for value in values]
@@ -52,6 +50,14 @@ def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
         case "max" | "min":
             return owned(functools.reduce(np.maximum if join.how == "max" else np.minimum, values))
     return np.stack(values)
+
+
+def _what_must_agree(join: Join, value: Any) -> tuple[int | None, ...] | None:
+    spec = spec_of(value)
+    if spec is None:
+        return None
+    free = join.axis if join.how == "rows" else None
+    return spec.height, *(size for axis, size in enumerate(spec.shape) if axis != free)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -449,7 +449,6 @@ UNTRACKED = [
     lambda x: np.concatenate([x, -x]).reshape(-1, 2, 3),
     lambda x: x.T[x.T > 0],
     lambda x: x.T.ravel()[x.T.ravel() > 0],
-    lambda x: sum(x),
     lambda x: x.reshape(3, len(x)),
     lambda x: x[: min(len(x), 4)],
     lambda x: np.repeat(x, len(x), 1),
@@ -471,6 +470,13 @@ def test_a_lost_axis_is_refused_or_named_by_explain(sim, fn):
         assert_blames(error, fn)
     else:
         assert_blames([line for line in pipe.explain().splitlines() if "unchecked" in line], fn)
+
+
+def test_a_loop_that_folds_the_rows_is_refused_and_one_that_maps_them_is_joined(sim):
+    x = batch(7)["x"]
+    with pytest.raises(ol.TraceError, match="mixes rows"):
+        run(sim, lambda x: sum(x), x, microbatches=3)
+    assert_same(run(sim, lambda x: np.stack([row * 2 for row in x]), x, microbatches=3), x * 2)
 
 
 def cross_entropy(w, x, y):

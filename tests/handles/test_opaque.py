@@ -52,6 +52,12 @@ def test_declared_rows_are_joined_and_other_results_stacked_or_listed(sim):
     assert ol.Pipeline(sim, ol.op(len), microbatches=4)(X).tolist() == [2, 2, 1, 1]
 
 
+def test_an_axis_declared_none_is_joined_if_it_has_the_rows(sim):
+    doubled = ol.op(lambda x: 2 * x, out=ol.Spec((None, 2), float))
+    pipe = ol.Pipeline(sim, lambda x: doubled(x).T + 1, microbatches=4)
+    np.testing.assert_array_equal(pipe(X), 2 * X.T + 1)
+
+
 def test_a_size_from_the_data_reaches_other_devices(cluster):
     positive = ol.op(lambda x: x[x > 0], out=ol.Spec((None,), float))
 
