@@ -1,35 +1,30 @@
 """The worker's first shell: the process of one Ray actor."""
 
-import ctypes
 import os
 from collections.abc import Mapping
 
 from threadpoolctl import threadpool_limits
 
-from oarlock.devices.backend import Backend
+from oarlock.devices.backend import ProcessBackend
 from oarlock.devices.cuda import CudaBackend
-from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.place import Place
 from oarlock.devices.shared_channel import TRIM_SECONDS, Address, SharedChannel
 from oarlock.devices.worker import Worker
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class DeviceActor:
     """Ray calls `open`, `connect` and `serve` once each; all else comes through the channel."""
 
     def open(self, place: Place, threads: int, spare_cores: int) -> Address:
-        _keep_freed_memory()
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
-        backend = CudaBackend() if place.is_gpu else Backend()
+        backend = CudaBackend() if place.is_gpu else ProcessBackend()
         self._channel = SharedChannel(place, spare_cores)
         self._worker = Worker(place, self._channel, backend)
         return self._channel.address
 
     def connect(self, addresses: Mapping[int, Address]) -> None:
         self._channel.connect(addresses)
-        self._channel.open_edge(DRIVER.rank)
 
     def serve(self) -> None:
         channel, worker = self._channel, self._worker
@@ -41,11 +36,3 @@ class DeviceActor:
     def __repr__(self) -> str:
         """Ray puts this before each line that an op prints."""
         return self._channel.address.place.name if hasattr(self, "_channel") else "device"
-
-
-def _keep_freed_memory() -> None:
-    """Have malloc reuse freed arrays. By default each large one is fresh pages that all fault."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt is not None:
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's most
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

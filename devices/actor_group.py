@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import time
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -16,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from oarlock.devices import ray_start
 from oarlock.devices.actor import DeviceActor
+from oarlock.devices.attendant import Attendant
 from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import BadValueError, OarlockError
 from oarlock.devices.place import DRIVER, Place
@@ -24,6 +26,16 @@ from oarlock.devices.shared_channel import SharedChannel
 _A_TRACE = 0.001  # of a resource: Ray refuses a request for none
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
 _EXIT_SECONDS = 10.0
+
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for dispatcher in _dispatchers:
+        dispatcher.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class ActorGroup:
@@ -51,6 +63,8 @@ class ActorGroup:
         self._spare_cores = self._cores - len(places)
         self._channel = SharedChannel(DRIVER, self._spare_cores)
         self.dispatcher = Dispatcher(places, self._channel)
+        self.attendant = Attendant(self.dispatcher, threaded=True)
+        _dispatchers.add(self.dispatcher)
         atexit.register(self.close)  # after Ray's own, and so run before it
         try:
             self._reserve([_resources(place, gpu_share) for place in places], timeout)
@@ -102,11 +116,9 @@ class ActorGroup:
         ]
         addresses = {DRIVER.rank: self._channel.address, **dict(enumerate(_get(opening)))}
         self.pids = [addresses[place.rank].pid for place in places]
-        self._channel.connect(addresses)
         try:
+            self._channel.connect(addresses)
             _get([actor.connect.remote(addresses) for actor in self._actors])
-            for place in places:
-                self._channel.open_edge(place.rank)
         except OSError as error:
             self.pids = []  # they are another namespace's
             raise OarlockError(
@@ -120,10 +132,11 @@ class ActorGroup:
             self._loops.append(loop)
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a forked child shares the pipes but owns nothing
+        if os.getpid() != self._owner:  # a forked child
             return
         atexit.unregister(self.close)
         self.dispatcher.close()
+        self.attendant.finish()
         if self._current_session() != self._session:  # the actors ended with their Ray
             return
         try:

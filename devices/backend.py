@@ -1,11 +1,14 @@
 """The array back end of a CPU device, and the interface that `cuda` gives a GPU."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from oarlock.devices.channel import Pickled, opened
+from oarlock.devices.wire import Pickled, opened
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class Backend:
@@ -28,3 +31,21 @@ class Backend:
     def to_host(self, values: list[Any]) -> list[Any]:
         """Values to be sent, once the kernels that produce them have run."""
         return values
+
+    def release_memory(self) -> None:
+        """Give the system what a closed program has freed."""
+
+
+class ProcessBackend(Backend):
+    """For a device with a process to itself, whose malloc it may tune."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        # By default each large array is fresh pages, all of which fault. Have malloc reuse them.
+        if hasattr(self._libc, "mallopt"):
+            self._libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's most
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+    def release_memory(self) -> None:
+        if hasattr(self._libc, "malloc_trim"):
+            self._libc.malloc_trim(0)

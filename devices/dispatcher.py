@@ -6,21 +6,19 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
-from contextlib import suppress
-from typing import Any, NamedTuple
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple, Protocol
 
-from oarlock.devices import channel as wire
-from oarlock.devices import interrupts
-from oarlock.devices.channel import Channel, Message
+from oarlock.devices import interrupts, wire
+from oarlock.devices.channel import Channel
 from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.wire import Message
 
 MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
 _INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
-_TIDY_SECONDS = 1.0
 
 Replies = dict[int, Message]  # by rank
 # Turns the replies into the result, and into the numbers to commit with or None to commit nothing.
@@ -37,11 +35,15 @@ class Job(NamedTuple):
     program: int | None = None
 
 
+class Awaited(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+
 class Call:
     done = False
     result: Any = None
     error: BaseException | None = None
-    future: Future[Any] | None = None
 
     def __init__(self, number: int, job: Job, conclude: Conclude) -> None:
         self.number = number
@@ -53,35 +55,26 @@ class Call:
 class Dispatcher:
     """Whichever thread needs a reply reads the channel, so a plain call wakes no second thread.
 
-    Callers hold Ctrl-C (`Held`) from `start` to `result`, and around `wait` and `future`.
-    A `simulated` channel runs the devices within its `wait`. It gets no background thread, which
-    would make runs unrepeatable.
+    Callers hold Ctrl-C (`Held`) from `start` to `result`, and around `wait` and `take_turn`.
     """
 
-    def __init__(self, places: Sequence[Place], channel: Channel, simulated: bool = False) -> None:
+    def __init__(self, places: Sequence[Place], channel: Channel) -> None:
         self.places = places
-        self.closed = False
-        self._channel = channel
-        self._simulated = simulated
+        self.closed: str | None = None  # why
         self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
+        self._channel = channel
         self._calls: dict[int, Call] = {}
         self._lost: dict[int, str] = {}
         self._dropped: deque[tuple[int, Iterable[int]]] = deque()
-        self._ended: deque[Call] = deque()  # whose futures are still to be set, outside the lock
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._abandoned: Callable[[], None] | None = None
         self._reading = False
         self._followers = 0
-        self._has_futures = threading.Event()
-        self._thread = threading.Thread(target=self._attend, name="oarlock", daemon=True)
-        if not simulated:
-            self._thread.start()
 
     def check(self, ranks: Iterable[int] = ()) -> None:
         """Raise unless these devices can take work."""
         if self.closed:
-            raise OarlockError("the cluster is closed")
+            raise OarlockError(self.closed)
         if self._lost:
             for rank in ranks:
                 if rank in self._lost:
@@ -101,11 +94,17 @@ class Dispatcher:
         """Have devices drop something soon. Takes no lock, so a finalizer may call it."""
         self._dropped.append((number, ranks))
 
-    def abandon(self, close: Callable[[], None]) -> None:
-        """Have the background thread call `close`, which a finalizer cannot safely do itself."""
-        self._abandoned = close
+    def tidy(self) -> bool:
+        """Housekeeping, which also moves on calls that nobody waits for. Says if none is left."""
+        with self._lock:
+            if not self.closed:
+                self._send_forgets()
+                self._channel.trim()
+                if not self._reading:
+                    self._receive()
+            return not self._calls
 
-    def _tidy(self) -> None:
+    def _send_forgets(self) -> None:
         while self._dropped:
             number, ranks = self._dropped.popleft()
             for rank in ranks:
@@ -121,7 +120,7 @@ class Dispatcher:
         with self._lock:
             if self.closed or self._lost or self._dropped:
                 self.check(job.tags)
-                self._tidy()
+                self._send_forgets()
             number = self.new_number()
             call = self._calls[number] = Call(number, job, conclude)
             try:
@@ -158,24 +157,10 @@ class Dispatcher:
         with Held():
             return self.result(self.start(job, values, lambda replies: (read(replies), None)))
 
-    def future(self, call: Call) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.add_done_callback(lambda _: self.cancel([call]) if not call.done else None)
-        with self._lock:
-            call.future = future
-            if call.done:
-                self._ended.append(call)
-        if self._simulated:
-            self.wait(call)
-        self._has_futures.set()
-        self._set_futures()
-        return future
-
     def cancel(self, calls: Iterable[Call]) -> None:
         with Held(), self._lock:
             for call in calls:
                 self._end(call, CancelledError())
-        self._set_futures()
 
     def cancel_program(self, program: int) -> None:
         with self._lock:
@@ -192,41 +177,53 @@ class Dispatcher:
 
     def wait(self, call: Call) -> None:
         while not call.done:
-            with self._lock:
-                is_leader = not self._reading and not call.done
-                if is_leader:
-                    self._reading = True
-                elif not call.done:
-                    self._followers += 1
-                    self._changed.wait(_INTERRUPT_SECONDS)
-                    self._followers -= 1
-            if is_leader:
-                # Not for a future: its thread would keep taking the GIL from the caller's.
-                self._read(eagerly=call.future is None)
-            if self._ended:
-                self._set_futures()
+            self.take_turn(call)
             if not call.done:
                 interrupts.check()
 
-    def _read(self, eagerly: bool) -> None:
+    def take_turn(
+        self, awaited: Awaited, eagerly: bool = True, longest: float = _INTERRUPT_SECONDS
+    ) -> None:
+        """Read the channel once, or wait while another thread does."""
+        with self._lock:
+            if awaited.done:
+                return
+            if self._reading:
+                self._followers += 1
+                self._changed.wait(min(longest, _INTERRUPT_SECONDS))
+                self._followers -= 1
+                return
+            self._reading = True
         try:
-            self._channel.wait(_INTERRUPT_SECONDS, eagerly)
+            self._channel.wait(min(longest, _INTERRUPT_SECONDS), eagerly)
         finally:
             with self._lock:
                 self._reading = False
                 if self._followers:
                     self._changed.notify_all()
-                for message in () if self.closed else self._channel.receive():
-                    sender, kind, number, tag, _ = message
-                    call = self._calls.get(number)  # unless it has ended early
-                    if kind == wire.LOST:
-                        self._end_those_of(tag)
-                    elif call is not None and kind == wire.FAILED:
-                        self._end(call, Failure(*tag).error(self.places[sender].name))
-                    elif call is not None:
-                        call.replies[sender] = message
-                        if len(call.replies) == call.job.repliers:
-                            self._conclude(call)
+                if not self.closed:
+                    self._receive()
+
+    def _receive(self) -> None:
+        try:
+            messages = self._channel.receive()
+        except OSError as error:  # replies are lost, so their calls would never end
+            for call in list(self._calls.values()):
+                self._end(call, error)
+            return
+        for message in messages:
+            sender, kind, number, tag, _ = message
+            if kind == wire.LOST:
+                self._end_those_of(tag)
+            elif number not in self._calls:
+                continue  # it has ended early
+            elif kind == wire.FAILED:
+                self._end(self._calls[number], Failure(*tag).error(self.places[sender].name))
+            else:
+                call = self._calls[number]
+                call.replies[sender] = message
+                if len(call.replies) == call.job.repliers:
+                    self._conclude(call)
 
     def _end_those_of(self, lost: int) -> None:
         for call in [call for call in self._calls.values() if lost in call.job.tags]:
@@ -256,39 +253,6 @@ class Dispatcher:
         call.replies.clear()  # their values hold shared memory
         del call.conclude  # which holds the program
         call.done = True
-        if call.future is not None:
-            self._ended.append(call)
-
-    def _set_futures(self) -> None:
-        """Callbacks are the user's code and may start calls, so no lock is held here."""
-        with suppress(IndexError):
-            while True:
-                call = self._ended.popleft()
-                future, call.future = call.future, None
-                assert future is not None
-                if isinstance(call.error, CancelledError):
-                    future.cancel()
-                if future.set_running_or_notify_cancel():
-                    if call.error is None:
-                        future.set_result(call.result)
-                    else:
-                        future.set_exception(call.error)
-
-    def _attend(self) -> None:
-        """Read for the futures, on which nobody may be waiting, and tidy up now and then."""
-        while not self.closed:
-            self._has_futures.wait(_TIDY_SECONDS)
-            self._has_futures.clear()
-            if self._abandoned is not None and not self._calls:
-                self._abandoned()
-            with self._lock:
-                if self.closed:
-                    return
-                self._tidy()
-                self._channel.trim()
-                awaited = [call for call in self._calls.values() if call.future is not None]
-            for call in awaited:
-                self.wait(call)
 
     def close(self) -> None:
         """Cancel what is pending, and tell the devices to stop."""
@@ -299,9 +263,11 @@ class Dispatcher:
                 self._end(call, CancelledError())
             for place in self.places:
                 self._channel.send(place.rank, wire.STOP, 0, None)
-            self.closed = True
+            self.closed = "the cluster is closed"
             self._channel.close()
-        self._has_futures.set()
-        self._set_futures()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_TIDY_SECONDS)
+
+    def disown(self) -> None:
+        """For a forked child, which shares the pipes and the memory but must touch neither."""
+        self.closed = "the cluster belongs to the process that made it, and not to a fork of that"
+        self._lock = threading.RLock()  # another thread may have held it
+        self._calls = {}

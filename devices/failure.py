@@ -2,10 +2,11 @@
 
 import pickle
 import traceback
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from oarlock.devices.channel import pickled
 from oarlock.devices.errors import OpError
+from oarlock.devices.plan import Origin
+from oarlock.devices.wire import pickled
 
 
 class Failure(NamedTuple):
@@ -19,14 +20,13 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(
-        cls, error: BaseException, microbatch: int | None = None, line: str | None = None
+        cls, error: BaseException, microbatch: int | None = None, origin: Origin | None = None
     ) -> "Failure":
-        try:
-            cause = pickled(error).data
-        except Exception:
-            cause = b""
         summary = traceback.format_exception_only(error)[0].strip()
-        return cls(summary, "".join(traceback.format_exception(error)), cause, microbatch, line)
+        summary = f"{origin.op} raised {summary}" if origin else summary
+        trace = "".join(traceback.format_exception(error))
+        cause = _surely_pickled(error) or _surely_pickled(_Copy(error))
+        return cls(summary, trace, cause, microbatch, origin and origin.line)
 
     def error(self, device: str) -> OpError:
         try:
@@ -37,3 +37,37 @@ class Failure(NamedTuple):
         error = OpError(self.summary, device, self.microbatch, self.line)
         error.__cause__ = cause
         return error
+
+
+def _surely_pickled(value: object) -> bytes:
+    """Empty unless it can be unpickled too."""
+    try:
+        data = pickled(value).data
+        pickle.loads(data)
+    except Exception:
+        return b""
+    return data
+
+
+class _Copy:
+    """Pickles as an exception of the same type, even one whose __init__ takes other arguments."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        def portable(value: object) -> object:
+            return value if _surely_pickled(value) else repr(value)
+
+        error = self._error
+        attributes = {name: portable(value) for name, value in vars(error).items()}
+        return _rebuilt, (type(error), tuple(map(portable, error.args)), attributes)
+
+
+def _rebuilt(
+    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error

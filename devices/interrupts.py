@@ -1,6 +1,6 @@
-"""Ctrl-C, held back while the driver's bookkeeping is half done.
+"""Ctrl-C, and the other signals whose handlers raise, held back while bookkeeping is half done.
 
-Within `Held` it strikes only where that is safe: at `check`, in `interruptible`, and at the end.
+Within `Held` they strike only where that is safe: at `check`, in `interruptible`, and at the end.
 Only the main thread is ever interrupted, so on the others all three do nothing.
 """
 
@@ -12,69 +12,92 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SIGNALS = [getattr(_signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, n)]
+
 
 class _Hold(threading.local):
-    handler: Any = None  # the program's own, while `_on_interrupt` stands in for it
     is_lifted = False
-    is_pending = False
+    struck: BaseException | None = None  # raised in `interruptible`, where it may have been caught
+
+    def __init__(self) -> None:
+        self.is_main = threading.current_thread() is threading.main_thread()
+        self.handlers: dict[int, Any] = {}  # the program's own, while ours stands in for them
+        self.pending: list[int] = []
 
 
 _hold = _Hold()
 
 
-def _on_interrupt(number: int, frame: FrameType | None) -> None:
-    if _hold.is_lifted:
-        _hold.is_lifted = False
-        _hold.handler(number, frame)
-        _hold.is_lifted = True
-    else:
-        _hold.is_pending = True
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if not _hold.is_lifted:
+        _hold.pending.append(number)
+        return
+    _hold.is_lifted = False
+    try:
+        _hold.handlers[number](number, frame)
+    except BaseException as error:
+        _hold.struck = error
+        raise
+    _hold.is_lifted = True
 
 
 class Held:
-    __slots__ = ("_handler", "_was_lifted")
+    __slots__ = ("_is_outermost", "_was_lifted")
 
     def __enter__(self) -> None:
-        self._handler = None
-        if _hold.handler is not None:
+        handlers = _hold.handlers
+        self._is_outermost = _hold.is_main and not handlers
+        if not self._is_outermost:
             self._was_lifted, _hold.is_lifted = _hold.is_lifted, False
             return
-        self._was_lifted = False
-        if callable(_signal.getsignal(_signal.SIGINT)):
-            try:
-                self._handler = _hold.handler = _signal.signal(_signal.SIGINT, _on_interrupt)
-            except ValueError:  # not the main thread
-                return
+        try:
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)):
+                    handlers[number] = handler
+                    _signal.signal(number, _on_signal)
+        except BaseException:  # from a handler that was not held yet
+            _restore(handlers)
+            raise
 
     def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
-        if self._handler is not None:
-            _hold.handler = None
-            _signal.signal(_signal.SIGINT, self._handler)
-            if _hold.is_pending:
-                _hold.is_pending = False
-                if not isinstance(error, KeyboardInterrupt):
-                    self._handler(_signal.SIGINT, None)
-        elif self._was_lifted:
+        if not self._is_outermost:
+            _hold.is_lifted = self._was_lifted
+            return
+        _restore(_hold.handlers)
+        if _hold.pending or _hold.struck:
+            _hold.struck = None if _hold.struck is error else _hold.struck
             check()
-            _hold.is_lifted = True
+
+
+def _restore(handlers: dict[int, Any]) -> None:
+    try:
+        while handlers:
+            number = next(reversed(handlers))
+            _signal.signal(number, handlers[number])
+            del handlers[number]
+    except BaseException:  # from a handler that was just put back
+        _restore(handlers)
+        raise
 
 
 def check() -> None:
-    if _hold.is_pending:
-        _hold.is_pending = False
-        _hold.handler(_signal.SIGINT, None)
+    if _hold.struck is not None:
+        struck, _hold.struck = _hold.struck, None
+        raise struck
+    while _hold.pending:
+        number = _hold.pending.pop(0)
+        handler = _hold.handlers.get(number) or _signal.getsignal(number)
+        handler(number, None)
 
 
 def interruptible(function: Callable[..., T], *args: Any) -> T:
-    """Call the user's code, which may take long and can be left at any point."""
-    if _hold.handler is None:
+    """Call code that may take long, and can be left at any point."""
+    if not _hold.handlers:
         return function(*args)
     try:
-        check()
         _hold.is_lifted = True
+        while _hold.pending:
+            _on_signal(_hold.pending.pop(0), None)
         return function(*args)
-    except KeyboardInterrupt:
-        _hold.is_pending = True  # a simulated worker takes it for the op's failure
-        raise
     finally:
         _hold.is_lifted = False

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.devices.backend import Backend
 from oarlock.devices.place import Place
@@ -17,6 +17,11 @@ Variables = dict[str, Any]
 Slot = tuple[int, str]  # a micro-batch or MAIN, and a name in its scope
 
 
+class Origin(NamedTuple):
+    op: str
+    line: str  # the user's
+
+
 @dataclass(frozen=True)
 class Code:
     """One device's segments of one graph: Python source, and the table of names that it uses."""
@@ -24,7 +29,7 @@ class Code:
     source: str
     segments: list[str]  # the functions that it defines
     table: dict[str, Any]
-    lines: dict[int, str]  # line of the source -> the user's line
+    lines: dict[int, Origin]  # by line of the source
 
 
 class Module:
@@ -41,8 +46,8 @@ class Module:
         exec(compile(code.source, name, "exec"), names)
         self.segments = {name: backend.segment(names[name]) for name in code.segments}
 
-    def blame(self, error: BaseException) -> str | None:
-        """The user's line whose op raised `error`."""
+    def blame(self, error: BaseException) -> Origin | None:
+        """The op that raised `error`."""
         for frame, number in traceback.walk_tb(error.__traceback__):
             if frame.f_code.co_filename == self._filename:
                 return self._lines.get(number)
@@ -110,7 +115,7 @@ class Plan:
     """One device's part in a call: take the feeds, follow `steps`, and reply with the fetches.
 
     With a `commit`, the reply is a vote: the device waits for the driver's verdict, and follows
-    those instructions only if every device succeeded. Nothing else changes what a program keeps.
+    those instructions, which alone change parameters and carried values, if all devices succeeded.
     """
 
     program: int

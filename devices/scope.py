@@ -50,7 +50,10 @@ class Scope:
     def copy_cross_scope(
         self, name: str, id: int, *, num_micro_batches: int, to_main_scope: bool = False
     ) -> None:
-        """Copy `name` from kid `id` to the next kid, if any, and with `to_main_scope` to here."""
+        """Copy `name` from kid `id` to the next kid, if any, and with `to_main_scope` to here.
+
+        This is the operator on one set of scopes. Across devices a plan sends the value instead.
+        """
         count = whole_number("num_micro_batches", num_micro_batches, 1)
         id = whole_number("id", id, 0)
         if len(self.kids) != count:

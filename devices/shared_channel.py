@@ -18,21 +18,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.devices.channel import (
+from oarlock.devices.channel import Channel
+from oarlock.devices.errors import OarlockError
+from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.pool import Pool, PoolReader
+from oarlock.devices.values import Array
+from oarlock.devices.wire import (
     DTYPE_NUMBERS,
     DTYPES,
     PLAIN,
     SHARED,
     SMALL_BYTES,
-    Channel,
     Message,
     decode,
     encode,
 )
-from oarlock.devices.errors import OarlockError
-from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.pool import Pool, PoolReader
-from oarlock.devices.values import Array
 
 _FRAME_BYTES = select.PIPE_BUF - 2  # the most that is written atomically, less the length
 _POOL_NAME = "oarlock-pool"
@@ -40,8 +40,8 @@ TRIM_SECONDS = 2.0
 # Waking a core that sleeps takes tens of microseconds, so an eager wait first looks for this long.
 _SPIN_SECONDS = 0.0003
 _CROWDED_SECONDS = 0.05  # for which it stops doing so once others want the core
-# How opening a dead or dying process's file fails. KeyError: it never started.
-_PEER_GONE = (FileNotFoundError, ProcessLookupError, PermissionError, KeyError)
+# How opening a dead or dying process's file fails.
+_PEER_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
 class SharedMemoryError(OarlockError, MemoryError):
@@ -70,7 +70,7 @@ class _Edge:
 
     def __init__(self, address: Address) -> None:
         self.backlog: deque[bytes] = deque()  # frames that wait for room in the pipe
-        self.place = address.place
+        self.address = address
         self.pool: Pool | None = None
         target = f"pipe:[{address.inode}]"
         self.fd = _open_peer_file(address.pid, address.fd, target, os.O_WRONLY | os.O_NONBLOCK)
@@ -92,10 +92,11 @@ class _Edge:
 
 class SharedChannel(Channel):
     def __init__(self, place: Place, spare_cores: int = -1) -> None:
-        """`spare_cores` is how many are left once each device has one."""
+        """`spare_cores` is how many are left once each device has one; negative if too few."""
         # With none to spare the driver has to share one, and gets it from a device that answers it.
         self._yields_to_driver = spare_cores == 0
-        self._spins_after = 0.0 if spare_cores >= (place == DRIVER) else math.inf
+        has_a_core = spare_cores >= (1 if place == DRIVER else 0)
+        self._spins_after = 0.0 if has_a_core else math.inf
         self._last_sent: int | None = None  # to whom, since the last wait
         self._inbox, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A read that could take the whole pipe never ends in the middle of a frame.
@@ -103,7 +104,6 @@ class SharedChannel(Channel):
         self._read_into = io.FileIO(self._inbox, closefd=False).readinto
         self.address = Address(place, os.getpid(), self._inbox, os.fstat(self._inbox).st_ino)
         self._rank = place.rank
-        self._peers: dict[int, Address] = {}
         self._edges: dict[int, _Edge] = {}
         self._readers: dict[int, PoolReader] = {}
         self._blocked: set[_Edge] = set()
@@ -113,21 +113,15 @@ class SharedChannel(Channel):
         self._holds_memory = False
 
     def connect(self, addresses: Mapping[int, Address]) -> None:
-        """Learn where the peers are. Each edge opens on first use."""
-        self._peers = dict(addresses)
-
-    def open_edge(self, to: int) -> _Edge:
-        """Raises OSError unless the peer can be reached."""
-        if to not in self._edges:
-            self._edges[to] = _Edge(self._peers[to])
-        return self._edges[to]
+        """Open the way to each peer, or raise OSError."""
+        for rank, address in addresses.items():
+            self._edges[rank] = _Edge(address)
 
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
         items: list[Any] = []
         self._last_sent = to
-        try:
-            edge = self._edges.get(to) or self.open_edge(to)
-        except _PEER_GONE:
+        edge = self._edges.get(to)
+        if edge is None:  # it never started
             return
         try:
             for value in values:
@@ -174,9 +168,7 @@ class SharedChannel(Channel):
             raise self._no_room(edge, array.nbytes, error) from error
 
     def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
-        edge = self._edges.get(to)
-        if edge is None:  # nothing has gone this way yet
-            return np.empty(shape, dtype)
+        edge = self._edges[to]
         self._holds_memory = True
         try:
             return (edge.pool or edge.open_pool()).empty(shape, dtype, nbytes)
@@ -184,7 +176,7 @@ class SharedChannel(Channel):
             raise self._no_room(edge, nbytes, error) from error
 
     def _no_room(self, edge: _Edge, nbytes: int, error: OSError) -> SharedMemoryError:
-        way = f"{self.address.place} -> {edge.place}"
+        way = f"{self.address.place} -> {edge.address.place}"
         return SharedMemoryError(f"no shared memory for {nbytes} bytes on {way}: {error}")
 
     def wait(self, timeout: float | None, eagerly: bool = False) -> None:
@@ -239,7 +231,9 @@ class SharedChannel(Channel):
         return self._parse(items[0]) if kind is None else tuple.__new__(Message, fields)
 
     def _open_reader(self, sender: int, fd: int) -> PoolReader:
-        own_fd = _open_peer_file(self._peers[sender].pid, fd, f"/memfd:{_POOL_NAME}", os.O_RDWR)
+        own_fd = _open_peer_file(
+            self._edges[sender].address.pid, fd, f"/memfd:{_POOL_NAME}", os.O_RDWR
+        )
         self._readers[sender] = PoolReader(own_fd)
         return self._readers[sender]
 

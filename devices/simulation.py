@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from oarlock.devices.attendant import Attendant
 from oarlock.devices.backend import Backend
-from oarlock.devices.channel import Channel, Message, decode, encode
+from oarlock.devices.channel import Channel
 from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.wire import Message, decode, encode
 from oarlock.devices.worker import Pause, Worker
 
 
@@ -56,7 +58,8 @@ class Simulation:
         self._arrived: defaultdict[int, list[Message]] = defaultdict(list)
         self._moves: list[int | tuple[int, int]] = []  # ranks that can run, edges that can deliver
         self._busy: set[int] = set()
-        self.dispatcher = Dispatcher(places, SimulatedChannel(DRIVER.rank, self), simulated=True)
+        self.dispatcher = Dispatcher(places, SimulatedChannel(DRIVER.rank, self))
+        self.attendant = Attendant(self.dispatcher, threaded=False)
 
     def post(self, to: int, message: Message) -> None:
         with self._lock:
@@ -111,6 +114,7 @@ class Simulation:
 
     def close(self) -> None:
         self.dispatcher.close()
+        self.attendant.finish()
         with self._lock:
             self._workers.clear()
             self._loops.clear()

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices import channel as wire
+from oarlock.devices import wire
 from oarlock.devices.backend import Backend
-from oarlock.devices.channel import VERDICT, Channel, Message, Pickled, opened
+from oarlock.devices.channel import Channel
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import MAIN, Apply, Module, Plan, Run, Send, Variables, Wait
 from oarlock.devices.scope import Scope
 from oarlock.devices.values import copied
+from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
 Pause = Run | Apply | None
@@ -53,6 +54,10 @@ class _Program:
             variables[microbatch][name] = feeds[position]
         return variables
 
+    def clear(self) -> None:
+        """At once: a scope and its kids refer to each other, and would wait for the collector."""
+        self.scope.variables.clear()
+
     def sweep(self, plan: Plan) -> None:
         """Drop what a call left behind, whether or not it succeeded."""
         for kid in self.scope.kids:
@@ -81,7 +86,7 @@ class Worker:
         self._is_up_to_date = True
         for message in messages:
             _, kind, call, tag, values = message
-            if kind < wire.COMMIT:
+            if kind <= wire.LAST_COMMAND:
                 self._commands.append(message)
             elif call <= self._finished:
                 continue  # left over from a call that failed
@@ -100,7 +105,8 @@ class Worker:
             if kind == wire.CALL:
                 yield from self._call(commands.popleft())
             elif kind == wire.STOP:
-                self._programs.clear()
+                for program in self._programs.values():
+                    program.clear()
                 return
             else:
                 self._manage(commands.popleft())
@@ -181,8 +187,8 @@ class Worker:
 
     def _fail(self, call: int, error: BaseException, step: object = None) -> None:
         microbatch = getattr(step, "microbatch", MAIN)
-        line = self._modules[step.code].blame(error) if isinstance(step, Run) else None
-        failure = Failure.of(error, None if microbatch == MAIN else microbatch, line)
+        origin = self._modules[step.code].blame(error) if isinstance(step, Run) else None
+        failure = Failure.of(error, None if microbatch == MAIN else microbatch, origin)
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
 
     def _finish(self, call: int) -> None:
@@ -201,8 +207,11 @@ class Worker:
             sys.path.extend(folder for folder in search_path if folder not in sys.path)
             self._installed[number] = command.values[0]
         elif command.kind == wire.FORGET:
-            for table in (self._installed, self._plans, self._modules, self._programs):
+            for table in (self._installed, self._plans, self._modules):
                 table.pop(command.tag, None)
+            if command.tag in self._programs:
+                self._programs.pop(command.tag).clear()
+                self._backend.release_memory()
         elif command.kind == wire.WRITE:
             self._write(command)
         else:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.channel import DTYPE_NUMBERS, SMALL_BYTES
-from oarlock.devices.plan import Code
+from oarlock.devices.plan import Code, Origin
+from oarlock.devices.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.names import Identifiers
-from oarlock.graph.place import Segment
+from oarlock.graph.segments import Segment
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Size, symbols
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
 
 
-class Generator:
+class DeviceWriter:
     """Writes the functions of one device. It is the `Emitter` that ops are given."""
 
     def __init__(self, segments: Sequence[Segment], names: Identifiers) -> None:
@@ -26,7 +26,7 @@ class Generator:
         self._table: dict[str, Any] = {}
         self._functions = [segment.name for segment in segments]
         self._lines: list[str] = []
-        self._blame: dict[int, str] = {}
+        self._blame: dict[int, Origin] = {}
         self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
         self._segment_of = {id(op): segment for segment in segments for op in segment.ops}
         # Within the segment being written:
@@ -73,7 +73,7 @@ class Generator:
     def _write(self, statement: str, op: OpHandle | None = None) -> None:
         self._lines.append(f"    {statement}")
         if op is not None and op.line is not None:
-            self._blame[len(self._lines)] = str(op.line)
+            self._blame[len(self._lines)] = Origin(op.label, str(op.line))
 
     def _function(self, segment: Segment) -> None:
         self._lines.append(f"def {segment.name}(micro, main):")
@@ -132,6 +132,8 @@ class Generator:
             statement = f"{', '.join(self._names[var] for var in op.outputs)} = {statement}"
             if len(op.outputs) == 1 and (spec := op.outputs[0].spec) and spec.dtype.kind in "biufc":
                 statement += f"  # {spec}"
+        if op.errstate:
+            statement = f"with {self.call(np.errstate, **op.errstate)}: {statement}"
         self._write(statement, op)
 
     def _argument(self, var: VarHandle) -> str:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import Code
-from oarlock.graph.codegen import Generator
+from oarlock.graph.codegen import DeviceWriter
 from oarlock.graph.graph import Graph
 from oarlock.graph.names import Identifiers
-from oarlock.graph.place import Segment, place_graph
+from oarlock.graph.segments import Segment, place_graph
 from oarlock.graph.stages import Placement
 from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.op_handle import OpHandle
@@ -59,9 +59,9 @@ class Lowered:
         self.code: dict[Place, Code] = {}
         self.feeds: dict[Place, list[Feed]] = {}
         for place in sorted({segment.place for segment in self.segments}):
-            generator = Generator([s for s in self.segments if s.place == place], self._names)
-            self.code[place] = generator.code
-            self.feeds[place] = [Feed(size_feed(name), name, False) for name in generator.sizes]
+            writer = DeviceWriter([s for s in self.segments if s.place == place], self._names)
+            self.code[place] = writer.code
+            self.feeds[place] = [Feed(size_feed(name), name, False) for name in writer.sizes]
         for var in self.graph.vars:
             if var.source in (Source.FEED, Source.WHOLE) and var.place is not None:
                 feed = Feed(var.name, self._names[var], var.source is Source.WHOLE)
@@ -79,6 +79,11 @@ class Lowered:
         for segment in self.segments:
             for op in segment.ops:
                 self._note(op, segment)
+
+    @property
+    def kept(self) -> list[str]:
+        """The carried values that reach the main scope."""
+        return [name for name, (_, op) in self.hands_on.items() if op.to_main_scope]
 
     def _parcels(self) -> list[Parcel]:
         contents: defaultdict[tuple[Segment, Place | None], list[VarHandle]] = defaultdict(list)

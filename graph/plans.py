@@ -16,8 +16,9 @@ from oarlock.devices.plan import MAIN, Apply, Instruction, Plan, Run, Send, Vari
 from oarlock.devices.values import copied
 from oarlock.graph.lower import Lowered
 from oarlock.graph.ordering import in_order
-from oarlock.graph.place import Segment
 from oarlock.graph.schedule import Action, Schedule, timetable
+from oarlock.graph.segments import Segment
+from oarlock.handles.opaque import SCRATCH
 from oarlock.handles.transfer import accumulate, gradient_name
 
 
@@ -178,9 +179,16 @@ class Plans:
             self.by_place[owner].steps.append(Apply(_AddParts(pairs)))
         return owned
 
+    def spare_instances(self) -> None:
+        """Have the call leave the stateful ops' instances as they were."""
+        states = (segments for low in self._pieces.values() for segments in low.states.values())
+        for place in {segments[0].place for segments in states}:
+            self.by_place[place].steps.insert(0, Apply(_OpenScratch()))
+            self.by_place[place].temporaries.append(SCRATCH)
+
     def _keep_carried(self) -> None:
         last = max(self._pieces)
-        kept = [(s, op) for s, op in self._pieces[last].hands_on.values() if op.to_main_scope]
+        kept = [self._pieces[last].hands_on[name] for name in self._pieces[last].kept]
         for segment, op in kept:
             send = Send(op.slot, self._homes.carried[op.name], last, (op.slot,))
             self.by_place[segment.place].steps.append(send)
@@ -243,3 +251,11 @@ class _Keep:
 
     def __str__(self) -> str:
         return f"{self.name} = {self.slot}"
+
+
+class _OpenScratch:
+    def __call__(self, main: Variables) -> None:
+        main[SCRATCH] = {}
+
+    def __str__(self) -> str:
+        return "copies in place of the instances"

@@ -32,6 +32,7 @@ class Recorder:
         self.stages = 1
         self._arrays: dict[int, VarHandle] = {}  # constants, by the id of the user's array
         self._carried: dict[str, VarHandle] = {}
+        self._errstate = np.geterr()
         self._names: Counter[str] = Counter()
 
     @contextmanager
@@ -51,6 +52,12 @@ class Recorder:
         forward = self.differentiating
         op.stage, op.per_microbatch = self.stage, self.signature.guards.per_microbatch
         op.line, op.backward = (user_line(), False) if forward is None else (forward.line, True)
+        changed = np.geterr().items() - self._errstate.items()
+        op.errstate = (
+            {kind: str(how) for kind, how in sorted(changed)}
+            if forward is None
+            else forward.errstate
+        )
         outputs = self.graph.append(op, inputs)
         if isinstance(op, CarryOpHandle):
             self._carried[op.name] = outputs[0]
@@ -93,7 +100,7 @@ class Recorder:
             self.signature.note_branch(question, a, b)
         return question(a, b)
 
-    def unique_name(self, name: str) -> str:
+    def instance_key(self, name: str) -> str:
         line = user_line()
         key = f"{name}:{line.number}"
         self._names[key] += 1

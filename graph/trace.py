@@ -1,6 +1,7 @@
 """Running a function on stand-ins to get its graph."""
 
 import itertools
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,12 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices import tree
 from oarlock.devices.errors import TraceError, TraceTypeError, TraceValueError
 from oarlock.devices.values import SelectedRows
+from oarlock.graph.draws import progress
 from oarlock.graph.graph import Graph
 from oarlock.graph.recorder import Recorder, identical
 from oarlock.graph.signature import Piece, Signature, SizeHistory
@@ -38,6 +38,7 @@ class Subject:
     """A function as the tracer calls it: on lists of parameters and of run-time arguments."""
 
     call: Callable[[list[Traced], list[Traced]], Any]
+    generators: list[Any]  # the random ones that it can reach
     line: Line | None  # where the user defined it
     parameters: Mapping[str, Spec | None]
     arguments: Sequence[Argument]
@@ -61,25 +62,24 @@ class Trace:
 
 
 def trace(subject: Subject, piece: Piece) -> Trace:
-    draws = _draws()
+    before = progress(subject.generators)
     first = _trace_or_pin(subject, piece)
-    if (later := _draws()) != draws:
+    if (after := progress(subject.generators)) != before:
         # Another thread may be the one that draws. Then a second trace is like the first.
-        second = _trace_or_pin(subject, piece)
-        drawn = _first_difference(first.graph, second.graph)
-        if drawn or (_draws() != later and _draws()[0] - later[0] == later[0] - draws[0]):
+        drawn = _first_difference(first.graph, _trace_or_pin(subject, piece).graph)
+        if drawn or (progress(subject.generators) != after and _is_only_thread()):
             raise TraceError(
-                "the function draws from NumPy's global random generator, so every call would "
-                "reuse one draw. Pass the numbers as an argument, or draw them in an @ol.op",
+                "the function draws from NumPy's global random generator, or one that it closes "
+                "over, so every call would reuse one draw. Pass the numbers as an argument, or "
+                "draw them in an @ol.op",
                 str(drawn or subject.line),
             )
     return first
 
 
-def _draws() -> tuple[int, bytes]:
-    """How far the global generator has come."""
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return state.get("pos", 0), bytes(state["key"]) if "key" in state else repr(state).encode()
+def _is_only_thread() -> bool:
+    """Ray's threads and ours are daemons, and draw nothing."""
+    return all(t.daemon or t is threading.current_thread() for t in threading.enumerate())
 
 
 def _first_difference(graph: Graph, twin: Graph) -> Line | None:

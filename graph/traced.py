@@ -44,6 +44,8 @@ def _is_weak(value: Any) -> bool:
 
 
 def _operate(ufunc: Any, *args: Any) -> Any:
+    if getattr(args[-1], "__array_ufunc__", True) is None:
+        return NotImplemented
     if ufunc in PYTHON_OPERATORS and all(map(_is_weak, args)):
         if ufunc is np.power and type(args[1]) is int and args[1] < 0:
             return 1 / args[0] if args[1] == -1 else args[0] ** float(args[1])  # as Python does

@@ -11,8 +11,8 @@ class Tracer(Protocol):
 
     def record(self, op: OpHandle, *args: Any) -> Any: ...
 
-    def unique_name(self, name: str) -> str:
-        """A name that the same call gets again in every trace of the function."""
+    def instance_key(self, name: str) -> str:
+        """A key that the same call gets again in every trace of the function."""
 
 
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)

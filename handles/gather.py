@@ -10,7 +10,7 @@ from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.devices.values import Array, SelectedRows, array_module
 from oarlock.handles.bind import StandIn, bind
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
-from oarlock.handles.shapes import Concatenate, joined_shape
+from oarlock.handles.shapes import Concatenate, joined_shape, split_like
 from oarlock.handles.sizes import data_size, describe, may_equal
 from oarlock.handles.spec import Spec, preferred, spec_of
 
@@ -36,10 +36,11 @@ class GatherOpHandle(Primitive):
     def crossing(self, *specs: Spec) -> Crossing | None:
         return Concatenate(0, len(specs)).crossing(*specs)
 
-    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> list[Array | None]:
         # A SelectedRows' gradient is that of its `value`.
-        values = [getattr(arg, "value", arg) for arg in args]
-        return Concatenate(0, len(args)).grad(index, g, out, *values)
+        return split_like(gs[0], [getattr(arg, "value", arg) for arg in args], wanted, 0)
 
 
 def _gathered_spec(specs: Sequence[Spec]) -> Spec:

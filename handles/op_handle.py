@@ -1,7 +1,7 @@
 """The nodes of a graph. One op is one class: its type rule, kernel and gradient side by side."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, Protocol, Self
 
@@ -53,6 +53,7 @@ class OpHandle:
     line: Line | None = None
     backward = False
     per_microbatch = False
+    errstate: Mapping[str, str] | None = None  # what an `np.errstate` around it had changed
 
     # For the passes.
     pure = False  # it may be dropped if nothing reads its results

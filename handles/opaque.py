@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +14,13 @@ from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
+from oarlock.devices.wire import pickled
 from oarlock.handles.bind import StandIn, bind, tracer
 from oarlock.handles.op_handle import Emitter, OpHandle
 from oarlock.handles.spec import Spec
+
+# While the main scope has this dict, a call works on copies of the instances, which are kept in it.
+SCRATCH = "@scratch"
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,12 @@ class _Recipe:
     name: str
     build: Callable[[], Any]
 
+    def instance(self, main: Variables) -> Any:
+        home = main.get(SCRATCH, main)
+        if self.name not in home:
+            home[self.name] = deepcopy(main[self.name]) if self.name in main else self.build()
+        return home[self.name]
+
 
 class _Kernel:
     """Runs on the device: calls the user's code, and holds it to what it declared."""
@@ -72,9 +84,7 @@ class _Kernel:
     def __call__(self, main: Variables, *values: Any, shapes: Sequence[Any] = ()) -> Any:
         target = self._target
         if isinstance(target, _Recipe):
-            if target.name not in main:
-                main[target.name] = target.build()
-            target = main[target.name]
+            target = target.instance(main)
         args, kwargs = self._arguments.filled([read_only(value) for value in values])
         # Copied, since the op may write into the same array again for the next micro-batch.
         result = copied(target(*args, **kwargs))
@@ -233,7 +243,11 @@ class StatefulOp:
                 f"arrays to the instance: {self._name}(...)(x)"
             )
         recorder = tracer.get()
-        number = recorder.unique_name(self._name) if recorder else next(_instance_numbers)
+        if recorder is None:
+            number = str(next(_instance_numbers))
+        else:  # a later trace finds the same instance, unless it asks for a different one
+            arguments = zlib.crc32(pickled((build.args, build.keywords)).data)
+            number = f"{recorder.instance_key(self._name)}.{arguments:08x}"
         self._recipe = _Recipe(f"{self._name}@{number}", build)
         self._out = out
         self._grad = grad

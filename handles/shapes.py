@@ -1,6 +1,8 @@
 """Ops that rearrange values: reshape, transpose, broadcast and concatenate."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -195,10 +197,18 @@ class Concatenate(Primitive):
         along = {self.axis in spec.batch_axes for spec in specs}
         return Crossing.MIX if len(along) > 1 else None
 
-    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
-        start = sum(arg.shape[self.axis] for arg in args[:index])
-        part = slice(start, start + args[index].shape[self.axis])
-        return g[(*[slice(None)] * self.axis, part)]
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> list[Array | None]:
+        return split_like(gs[0], args, wanted, self.axis)
+
+
+def split_like(g: Array, parts: Sequence[Array], wanted: Sequence[bool], axis: int) -> list[Array]:
+    ends = itertools.pairwise(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    return [
+        g[(*[slice(None)] * axis, slice(*pair))] if is_wanted else None
+        for pair, is_wanted in zip(ends, wanted, strict=True)
+    ]
 
 
 def joined_shape(shapes: list[Shape], axis: int) -> Shape:

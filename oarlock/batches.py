@@ -1,9 +1,11 @@
 """A call's arguments: which are cut into micro-batches, which go whole, and which are traced in."""
 
+import io
 import itertools
 import pickle
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,19 +67,33 @@ def as_value(leaf: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+class _Fingerprinter(pickle.Pickler):
+    """Pickle names a function or a class, but one that is defined again is another."""
+
+    def __init__(self) -> None:
+        self.data = io.BytesIO()
+        self.definitions: list[Any] = []
+        super().__init__(self.data)
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not isinstance(obj, type | FunctionType | ModuleType):
+            return None
+        self.definitions.append(obj)
+        return len(self.definitions)
+
+
 def _fingerprint(value: Any) -> Hashable:
     """Tells 1 from 1.0 and True, and an object from its later self."""
     if value is None or type(value) in (str, int, bool):
         return repr(value)
+    pickler = _Fingerprinter()
     try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        leaves, structure = tree.flatten(value)
-    if structure is not None:
-        return structure, *map(_fingerprint, leaves)
-    if not isinstance(value, Hashable):
-        raise BadTypeError(f"a static value must be picklable or hashable, which {value!r} is not")
-    return (value,)
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise BadTypeError(
+            f"a static value must be picklable, so that a change to it can be seen: {error}"
+        ) from None
+    return pickler.data.getvalue(), *pickler.definitions
 
 
 class Batch(NamedTuple):

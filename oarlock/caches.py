@@ -17,7 +17,15 @@ class Recent(OrderedDict[Hashable, V]):
         if value is not None:
             self.move_to_end(key)
             return value
-        value = self[key] = make()
-        if len(self) > self._size:
-            self.popitem(last=False)
+        value = make()
+        self.add(key, value)
         return value
+
+    def add(self, key: Hashable, value: V) -> V | None:
+        """Gives the value that had to make room, if one did."""
+        self[key] = value
+        return self.popitem(last=False)[1] if len(self) > self._size else None
+
+    def discard(self, is_unwanted: Callable[[V], bool]) -> None:
+        for key in [key for key, value in self.items() if is_unwanted(value)]:
+            del self[key]

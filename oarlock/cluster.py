@@ -4,10 +4,10 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
-from oarlock.devices import channel as wire
+from oarlock.devices import wire
 from oarlock.devices.dispatcher import Dispatcher, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
 from oarlock.devices.interrupts import Held
@@ -20,6 +20,9 @@ from oarlock.graph.plans import Ticket
 from oarlock.hand_built import GraphRunner
 from oarlock.handles.var_handle import VarHandle
 from oarlock.results import fetched, owned
+
+if TYPE_CHECKING:
+    from oarlock.devices.actor_group import ActorGroup
 
 LAUNCH_VARIABLE = "OARLOCK_CLUSTER"  # how `oarlock run` tells `connect` its options
 
@@ -90,14 +93,12 @@ class Cluster:
         from oarlock.devices.actor_group import ActorGroup  # `import oarlock` must not load Ray
 
         group = ActorGroup(devices, address, gpu_share, threads, timeout)
-        self._open(group.dispatcher, group.node, group.pids, group.close)
-        weakref.finalize(self, group.dispatcher.abandon, group.close).atexit = False
+        self._open(group, group.node, group.pids)
+        weakref.finalize(self, group.attendant.close_when_idle, group.close).atexit = False
 
-    def _open(
-        self, dispatcher: Dispatcher, node: str, pids: Sequence[int], close: Callable[[], None]
-    ) -> None:
-        self._dispatcher = dispatcher
-        self._close = close
+    def _open(self, shell: "ActorGroup | Simulation", node: str, pids: Sequence[int]) -> None:
+        self._shell = shell
+        self._dispatcher = dispatcher = shell.dispatcher
         self._graphs: weakref.WeakKeyDictionary[Graph, GraphRunner] = weakref.WeakKeyDictionary()
         self.devices = [Device(dispatcher, p, node, pids[p.rank]) for p in dispatcher.places]
 
@@ -123,7 +124,7 @@ class Cluster:
 
     def close(self) -> None:
         """Cancel what is pending, and end the devices with all that they hold."""
-        self._close()
+        self._shell.close()
 
     def __enter__(self) -> Self:
         return self
@@ -141,8 +142,7 @@ class Simulator(Cluster):
     def __init__(self, devices: int, *, seed: int = 0) -> None:
         count = whole_number("devices", devices, 1)
         self._simulation = Simulation(places(count), whole_number("seed", seed, 0))
-        dispatcher = self._simulation.dispatcher
-        self._open(dispatcher, "simulated", [os.getpid()] * count, self._simulation.close)
+        self._open(self._simulation, "simulated", [os.getpid()] * count)
 
     def kill(self, device: int | str) -> None:
         """Lose a device, as if its process had died."""

@@ -47,14 +47,13 @@ class GraphRunner:
         with program.lock:
             program.check()
             carried = program.settled_carried()
-            wanted = tuple((var.name, var.version) for var in outputs)
-            key = (len(graph.vars), len(graph.ops), wanted, len(feeds), frozenset(carried))
+            fetched_names = tuple((var.name, var.version) for var in outputs)
+            key = (len(graph.vars), len(graph.ops), fetched_names, len(feeds), frozenset(carried))
             launch, tickets = self._launches.obtain(key, make)
             needed = {name for wanted in launch.feeds.values() for _, name in wanted}
             if missing := sorted(needed - feeds[0].keys()):
                 raise BadValueError(f"the feed lacks {', '.join(map(repr, missing))}")
-            copies = launch.pieces[0].hands_on
-            kept = {name: None for name, (_, op) in copies.items() if op.to_main_scope}
+            kept = dict.fromkeys(launch.pieces[0].kept)
             values = {
                 r: [feeds[m][name] for m, name in wanted] for r, wanted in launch.feeds.items()
             }

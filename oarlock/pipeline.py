@@ -21,6 +21,8 @@ from oarlock.results import fetched, joined, owned
 from oarlock.runner import Prepared, Runner
 from oarlock.traces import OUTPUT, Choice, Compiled
 
+_END = object()
+
 
 class _Outputs(NamedTuple):
     trace: Compiled  # the first micro-batch's, for the result's structure
@@ -59,7 +61,7 @@ class Pipeline(Runner[_Outputs]):
     def submit(self, *batch: Any) -> Future[Any]:
         """Start a call. Its inputs may be overwritten as soon as this returns."""
         with Held():
-            return self._dispatcher.future(self._start(batch, None, _result))
+            return self._attendant.future(self._start(batch, None, _result))
 
     def map(self, batches: Iterable[Any], *, in_flight: int | None = None) -> Iterator[Any]:
         """The results in order, with up to `in_flight` calls running. A tuple is unpacked."""
@@ -68,29 +70,23 @@ class Pipeline(Runner[_Outputs]):
         return self._stream(iter(batches), window)
 
     def _stream(self, batches: Iterator[Any], window: int) -> Iterator[Any]:
+        """If dropped, it lets its calls finish, so that what they carry depends on no race."""
         calls: deque[Call] = deque()
         failure = None
-        try:
-            while True:
-                try:
-                    batch = next(batches)
-                    args = batch if isinstance(batch, tuple) else (batch,)
-                    with Held():
-                        calls.append(self._start(tuple(args), None, _result))
-                except StopIteration:
+        while True:
+            try:
+                if (batch := next(batches, _END)) is _END:
                     break
-                except Exception as error:  # the results before a bad item are still good
-                    failure = error
-                    break
-                while calls and (len(calls) >= window or calls[0].done):
-                    yield self._oldest_result(calls)
-            while calls:
+                args = tuple(batch) if isinstance(batch, tuple) else (batch,)
+                with Held():
+                    calls.append(self._start(args, None, _result))
+            except Exception as error:  # the results before a bad item are still good
+                failure = error
+                break
+            while calls and (len(calls) >= window or calls[0].done):
                 yield self._oldest_result(calls)
-        finally:
-            # Left to finish, since whether a cancelled call had carried anything would be a race.
-            with Held():
-                for call in calls:
-                    self._dispatcher.future(call)
+        while calls:
+            yield self._oldest_result(calls)
         if failure is not None:
             raise failure
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from oarlock.devices import channel as wire
+from oarlock.devices import wire
 from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
 from oarlock.devices.errors import OarlockError, TraceError
+from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import Place
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import Lowered
@@ -84,7 +85,8 @@ class Program:
 
     def lower(self, graph: Graph, outputs: Sequence[VarHandle], stages: int = 1) -> Lowered:
         """Place a graph, and give the devices its code and the parameters that they lack."""
-        lowered = Lowered(self.dispatcher.new_number(), graph, outputs, self.placement, stages)
+        number = self.dispatcher.new_number()
+        lowered = interruptible(Lowered, number, graph, outputs, self.placement, stages)
         self._settle(lowered)
         _forget_when_dropped(lowered, self.dispatcher, [place.rank for place in lowered.code])
         for place, code in lowered.code.items():

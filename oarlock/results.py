@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.channel import Pickled, opened
 from oarlock.devices.dispatcher import Replies
 from oarlock.devices.values import NUMBERS, SelectedRows, copied
+from oarlock.devices.wire import Pickled, opened
 from oarlock.graph.joins import Join
 from oarlock.graph.plans import Ticket
 from oarlock.graph.recorder import identical

@@ -10,7 +10,7 @@ from oarlock.caches import Recent
 from oarlock.cluster import Cluster
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, OarlockError, whole_number
-from oarlock.devices.interrupts import Held
+from oarlock.devices.interrupts import Held, interruptible
 from oarlock.graph.grad import WEIGHT
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import size_feed
@@ -39,14 +39,14 @@ class Prepared(Generic[T]):
     tickets: T
     carried: Carried | None  # after the call, if that differs from before
     # Each device's feeds. Some follow from the shapes; a hole takes a part of one of the leaves.
-    numbers: dict[int, list[Any]] = field(default_factory=dict)
+    fixed_feeds: dict[int, list[Any]] = field(default_factory=dict)
     holes: dict[int, list[tuple[int, int, slice | int | None]]] = field(default_factory=dict)
 
     def lay_out_feeds(self) -> None:
         arguments = {name: number for number, name in enumerate(self.layout.names)}
         for rank, wanted in self.launch.feeds.items():
-            numbers: list[Any] = [None] * len(wanted)
-            self.numbers[rank] = numbers
+            feeds: list[Any] = [None] * len(wanted)
+            self.fixed_feeds[rank] = feeds
             for position, (m, name) in enumerate(wanted):
                 if name in arguments:
                     leaf, part = (
@@ -56,7 +56,7 @@ class Prepared(Generic[T]):
                     self.holes.setdefault(rank, []).append((position, leaf, part))
                 else:
                     sizes = {size_feed(symbol): n for symbol, n in self.choices[m].sizes.items()}
-                    numbers[position] = self.weights[m] if name == WEIGHT else sizes[name]
+                    feeds[position] = self.weights[m] if name == WEIGHT else sizes[name]
 
 
 Concluding = Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]]
@@ -82,6 +82,7 @@ class Runner(Generic[T]):
             raise BadValueError(f"replicas={replicas}: only one replica is supported")
         self._cluster = cluster  # which closes once nothing refers to it
         self._dispatcher = cluster._dispatcher
+        self._attendant = cluster._shell.attendant
         self._dispatcher.check()
         self._microbatches = whole_number("microbatches", microbatches, 1)
         self._schedule = schedule
@@ -124,7 +125,7 @@ class Runner(Generic[T]):
             if prepared is None or prepared.key != key:
                 prepare = partial(self._prepare, key, args, mode, carried)
                 prepared = self._last = self._prepared.obtain(key, prepare)
-            feeds = prepared.numbers.copy()
+            feeds = prepared.fixed_feeds.copy()
             for rank, holes in prepared.holes.items():
                 feed = feeds[rank] = feeds[rank].copy()
                 for position, leaf, part in holes:
@@ -140,10 +141,11 @@ class Runner(Generic[T]):
         layout = Layout(batch, self._traces.names(batch.structure), self._microbatches)
         self._check_layout(layout)
         choices, after = self._traces.choose(batch, layout, carried)
+        self._drop_plans_of_forgotten_traces()
         pieces = {m: choice.compiled.lowered for m, choice in choices.items()}
 
         def launch() -> tuple[Launch, T]:
-            plans = self._program.plan(pieces, layout.count, self._schedule)
+            plans = interruptible(self._program.plan, pieces, layout.count, self._schedule)
             tickets = self._complete(plans, choices, mode)
             return Launch(self._program, plans, pieces), tickets
 
@@ -154,6 +156,12 @@ class Runner(Generic[T]):
         prepared = Prepared(key, layout, choices, weights, launched, tickets, new_carried)
         prepared.lay_out_feeds()
         return prepared
+
+    def _drop_plans_of_forgotten_traces(self) -> None:
+        """They would keep the traces' code and constants alive, on the devices too."""
+        if forgotten := self._traces.take_forgotten():
+            self._prepared.discard(lambda p: not forgotten.isdisjoint(p.launch.pieces.values()))
+            self._launches.discard(lambda pair: not forgotten.isdisjoint(pair[0].pieces.values()))
 
     def _last_call(self) -> Prepared[T]:
         if self._last is None:
@@ -190,6 +198,7 @@ class Runner(Generic[T]):
     def close(self) -> None:
         """Cancel the calls in flight, and free all that the devices hold for this program."""
         self._program.close()
+        self._attendant.settle()
         self._prepared.clear()
         self._launches.clear()
         self._traces.clear()

@@ -11,6 +11,7 @@ from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
 from oarlock.devices.interrupts import interruptible
 from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.draws import generators_of
 from oarlock.graph.joins import Join, gaps
 from oarlock.graph.lower import Lowered
 from oarlock.graph.names import Namer
@@ -76,6 +77,12 @@ class Traces:
         self._convert = convert
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
+        self._forgotten: set[Lowered] = set()
+
+    def take_forgotten(self) -> set[Lowered]:
+        """The traces that have had to make room since this was last asked."""
+        forgotten, self._forgotten = self._forgotten, set()
+        return forgotten
 
     def clear(self) -> None:
         self._compiled.clear()
@@ -102,7 +109,7 @@ class Traces:
         form = _Form(batch.structure, leaves, layout.cut)
         history = self._histories.obtain(form, SizeHistory)
         specs = {m: [*map(spec_of, layout.piece(batch.values, m))] for m in layout.rows}
-        for m in specs:
+        for m in specs:  # first, so that sizes that differ among them are symbols from the start
             history.observe(Piece(specs[m], {}, 0, layout.total))
         choices: dict[int, Choice] = {}
         handed: Carried = {}
@@ -112,17 +119,19 @@ class Traces:
             choice = self._find(form, piece)
             if choice is None:
                 compiled = self._compile(form, self._subject(batch, layout, piece, history), piece)
-                self._compiled.obtain(compiled, lambda: compiled)  # noqa: B023
+                if oldest := self._compiled.add(compiled, compiled):
+                    self._forgotten.add(oldest.lowered)
                 sizes = compiled.signature.match(piece)
                 assert sizes is not None
                 choice = Choice(compiled, sizes)
             choices[m] = choice
-            copies = {name: op for name, (_, op) in choice.compiled.lowered.hands_on.items()}
+            lowered = choice.compiled.lowered
             handed = {
                 name: (spec := op.inputs[0].spec) and spec.at(choice.sizes)
-                for name, op in copies.items()
+                for name, (_, op) in lowered.hands_on.items()
             }
-        return choices, carried | {k: spec for k, spec in handed.items() if copies[k].to_main_scope}
+        last = choices[max(choices)].compiled.lowered
+        return choices, carried | {name: handed[name] for name in last.kept}
 
     def _find(self, form: _Form, piece: Piece) -> Choice | None:
         for compiled in reversed(self._compiled.values()):
@@ -151,13 +160,13 @@ class Traces:
         code = getattr(inspect.unwrap(self._function), "__code__", None)
         line = code and Line(code.co_filename, code.co_firstlineno)
         specs = self._parameters.specs if self._parameters else {}
-        return Subject(call, line, specs, arguments, layout.cut, history)
+        return Subject(
+            call, generators_of(self._function), line, specs, arguments, layout.cut, history
+        )
 
     def _compile(self, form: _Form, subject: Subject, piece: Piece) -> Compiled:
-        traced = interruptible(trace, subject, piece)
+        traced, analysis, joins = interruptible(self._checked_trace, subject, piece)
         graph = traced.graph
-        analysis = BatchAnalysis(graph, Twin(subject, piece, traced)) if subject.cut else None
-        joins = self._finish(traced, analysis)
         return Compiled(
             form,
             traced.signature,
@@ -167,3 +176,12 @@ class Traces:
             joins,
             gaps(analysis, graph.outputs) if analysis else [],
         )
+
+    def _checked_trace(
+        self, subject: Subject, piece: Piece
+    ) -> tuple[Trace, BatchAnalysis | None, list[Join]]:
+        traced = trace(subject, piece)
+        analysis = (
+            BatchAnalysis(traced.graph, Twin(subject, piece, traced)) if subject.cut else None
+        )
+        return traced, analysis, self._finish(traced, analysis)

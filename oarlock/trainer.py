@@ -17,6 +17,7 @@ from oarlock.devices.errors import (
     ScheduleError,
     TraceError,
     real_number,
+    whole_number,
 )
 from oarlock.devices.plan import MAIN, Apply, Variables
 from oarlock.graph.batch_axis import BatchAnalysis
@@ -67,7 +68,12 @@ class Trainer(Runner[_Tickets]):
         reduction: str = "mean",
         placement: Sequence[int | str] | Mapping[int, int | str] | None = None,
         clip_norm: float | None = None,
+        recompute: bool = False,
+        seed: int = 0,
     ) -> None:
+        if recompute:
+            raise BadValueError("recompute is not supported: activations are kept until used")
+        whole_number("seed", seed, 0)  # no op draws random numbers, so all seeds train alike
         if not isinstance(optimizer, Optimizer):
             raise BadTypeError(f"expected one of ol.optim's optimizers, not {optimizer!r}")
         if reduction not in ("mean", "sum"):
@@ -128,7 +134,8 @@ class Trainer(Runner[_Tickets]):
             grads = {name: np.asarray(fetched(replies, t) * scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
-        result: tuple[float, Any] = self._call(batch, _GRADIENTS, conclude)
+        with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
+            result: tuple[float, Any] = self._call(batch, _GRADIENTS, conclude)
         return result
 
     def params(self) -> Any:
@@ -161,6 +168,8 @@ class Trainer(Runner[_Tickets]):
         tickets = _Tickets([plans.fetch_output(m, 0) for m in choices], [], [], {})
         if _is_mean(choices):
             tickets.counts.extend(plans.fetch_output(m, 1) for m in choices)
+        if mode == _GRADIENTS:
+            plans.spare_instances()
         # The devices get neither function, which may hold anything.
         rule = replace(self._optimizer, lr=0.0, decay=None)
         for place, names in plans.sum_gradients().items():

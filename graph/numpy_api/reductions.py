@@ -88,9 +88,15 @@ def _var(
     return squares.sum(axis, keepdims=keepdims) / count
 
 
+def _root(squares: Any) -> Any:
+    """Goes around the infinite slope at 0, so that a norm's gradient there is 0 and not NaN."""
+    is_zero = squares == 0
+    return np.sqrt(np.where(is_zero, 1, squares)) * ~is_zero
+
+
 @traces(np.std)
 def _std(*args: Any, **options: Any) -> Any:
-    return np.sqrt(_var(*args, **options))
+    return _root(_var(*args, **options))
 
 
 @traces(np.average)
@@ -123,8 +129,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     of_vectors = len(many_axes(axis, x.ndim)) == 1
     if ord in (None, 2 if of_vectors else "fro"):
         squares = np.square(abs(x) if x.dtype.kind == "c" else x).sum(axis, keepdims=keepdims)
-        # Around the root at 0, whose slope is infinite: the norm's gradient there is 0.
-        return np.where(squares == 0, 0, np.sqrt(np.where(squares == 0, 1, squares)))
+        return _root(squares)
     if not of_vectors or ord == 0:
         raise TraceError(f"this norm with ord={ord!r} cannot be traced; move it into an @ol.op")
     if abs(ord) == np.inf:

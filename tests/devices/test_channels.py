@@ -11,10 +11,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oarlock as ol
-from oarlock.devices.channel import EVENT, opened
 from oarlock.devices.place import DRIVER, places
 from oarlock.devices.shared_channel import TRIM_SECONDS, SharedChannel
 from oarlock.devices.simulation import SimulatedChannel, Simulation
+from oarlock.devices.wire import EVENT, opened
 from tests.processes import DEADLINE, descriptors, eventually, memfds
 
 TO = DRIVER.rank

@@ -1,4 +1,7 @@
+import gc
 import itertools
+import tracemalloc
+import warnings
 from collections import namedtuple
 
 import numpy as np
@@ -113,3 +116,53 @@ def test_a_closed_program_says_so_and_others_go_on(cluster):
     with pytest.raises(ol.OarlockError, match="closed"):
         first(1)
     assert second(1) == 3
+
+
+def test_a_static_value_that_changes_traces_anew(sim):
+    class Settings:
+        factor = None
+
+    def times(factor):
+        return lambda x: x * factor
+
+    settings = Settings()
+    pipe = ol.Pipeline(sim, lambda x, settings, then: then(x * settings.factor))
+    for settings.factor, then in [(2, times(1)), (3, times(1)), (3, times(5))]:
+        assert pipe(1.0, ol.static(settings), ol.static(then)) == then(settings.factor)
+
+
+def test_an_errstate_holds_on_the_device(sim):
+    def log(x, how):
+        with np.errstate(divide=how):
+            return np.log(x)
+
+    pipe = ol.Pipeline(sim, log)
+    with warnings.catch_warnings(action="error"):
+        assert pipe(np.zeros(1), "ignore") == -np.inf
+    with pytest.raises(ol.OpError, match="log raised FloatingPointError"):
+        pipe(np.zeros(1), "raise")
+
+
+def test_a_draw_from_a_generator_that_the_function_reaches_is_refused(sim):
+    rng = np.random.default_rng(0)
+
+    def noise():
+        return rng.normal(size=2)
+
+    with pytest.raises(ol.TraceError, match=r"(?s)random generator.*x \+ noise\(\)"):
+        ol.Pipeline(sim, lambda x: x + noise())(X)
+
+
+def test_a_forgotten_trace_leaves_the_device(sim, monkeypatch):
+    monkeypatch.setattr("oarlock.traces.MAX_TRACES", 2)
+    table = np.ones(1 << 17)
+    pipe = ol.Pipeline(sim, lambda x: (x[0] * table)[len(x)])
+    tracemalloc.start()
+    try:
+        assert [pipe(np.ones(n)) for n in range(1, 30)] == [1] * 29
+        gc.collect()
+        pipe(np.ones(29))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 10 * table.nbytes
+    finally:
+        tracemalloc.stop()

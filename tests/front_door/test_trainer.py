@@ -159,3 +159,12 @@ def test_an_update_that_fails_on_a_device_is_never_passed_over(sim):
 def test_bad_options(sim, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         ol.Trainer(sim, np.mean, 1.0, SGD, **options)
+
+
+def test_a_mean_takes_a_factor_and_a_penalty(sim):
+    def loss(w, x):
+        kept = x > 0
+        return 0.5 * w * w + 2 * ol.Mean(np.sum(w * x * kept), np.sum(kept)) - 1
+
+    value, grad = ol.Trainer(sim, loss, 3.0, SGD, microbatches=3).gradients(X)
+    assert (value, grad) == pytest.approx((float(loss(3.0, X)), 3 + 2 * X[X > 0].mean()))

@@ -181,3 +181,39 @@ def test_a_missing_gradient_is_refused_only_where_it_is_needed(sim):
     broken = ol.Trainer(sim, lambda w, x: np.mean(double(x * w)), np.ones(()), ol.optim.SGD(1))
     with pytest.raises(ol.TraceError, match=r"(?s)no gradient.*double\(x \* w\)"):
         broken.step(X)
+
+
+def test_an_instance_built_from_other_arguments_is_another(sim):
+    pipe = ol.Pipeline(sim, lambda x, start: Numbering(start)(x))
+    assert [pipe(np.zeros(1), ol.static(start))[0] for start in (0, 10, 0)] == [0, 10, 1]
+
+
+def test_gradients_leave_an_instance_as_it_was(cluster):
+    @ol.op(out=ol.Spec((), float))
+    class Calls:
+        count = 0
+
+        def __call__(self):
+            self.count += 1
+            return float(self.count)
+
+    calls = Calls()
+    trainer = ol.Trainer(cluster, lambda w: w * calls(), 1.0, ol.optim.SGD(0))
+    losses = [trainer.gradients()[0], trainer.step(), trainer.gradients()[0], trainer.step()]
+    assert losses == [1, 1, 2, 2]
+
+
+class RangeError(Exception):
+    def __init__(self, low, high):
+        super().__init__(f"{low} to {high}")
+        self.high = high
+
+
+def test_an_exception_keeps_its_type_whatever_its_constructor_takes(cluster):
+    @ol.op
+    def fail():
+        raise RangeError(1, 2)
+
+    with pytest.raises(ol.OpError, match=r"fail raised .*RangeError: 1 to 2") as caught:
+        ol.Pipeline(cluster, fail)()
+    assert (type(caught.value.__cause__), caught.value.__cause__.high) == (RangeError, 2)

@@ -1,0 +1,86 @@
+"""What a message is, and how values look on the way."""
+
+import pickle
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from oarlock.devices.errors import BadTypeError
+from oarlock.devices.values import NUMBERS
+
+# What a message is. Plain integers, since an enum takes microseconds to pickle.
+# From the driver, done in order:
+INSTALL = 0  # keep a Code or a Plan under the number in `tag`
+FORGET = 1  # drop the Code, Plan or program of that number
+WRITE = 2  # put a value into a program's main scope
+READ = 3  # reply with values from a program's main scope
+SHOW = 4  # reply with all that the scopes hold
+CALL = 5  # follow a plan
+STOP = LAST_COMMAND = 6
+# From the driver, heeded at once:
+COMMIT = 7
+ABORT = 8
+# Between devices:
+EVENT = 9
+# To the driver:
+REPLY = 10
+FAILED = 11
+LOST = 12
+
+VERDICT = "verdict"  # a COMMIT's tag: the event that it records
+
+
+class Message(NamedTuple):
+    sender: int
+    kind: int
+    call: int
+    tag: Any  # built-in types only
+    values: list[Any]  # read-only; pass each through `opened`
+
+
+class Pickled(NamedTuple):
+    """An object that its reader unpickles, so that a failure belongs to the call it came with."""
+
+    data: bytes
+
+
+def pickled(value: Any) -> Pickled:
+    try:
+        return Pickled(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    except (TypeError, pickle.PicklingError) as error:
+        raise BadTypeError(f"what goes to another process must be picklable: {error}") from error
+
+
+def opened(value: Any) -> Any:
+    return pickle.loads(value.data) if type(value) is Pickled else value
+
+
+# On the way a value is itself if it is PLAIN, else a tuple that starts with one of these.
+ARRAY, SCALAR, OBJECT, SHARED = range(4)
+PLAIN = frozenset({*NUMBERS, str, type(None)})
+# The dtypes that travel as bytes, by number. Looking one up is far quicker than naming it.
+DTYPES = [np.dtype(code) for code in "?bhilBHILefdFD"]
+DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
+SMALL_BYTES = 1024  # an array of up to this size is copied rather than shared
+
+
+def encode(value: Any) -> Any:
+    """A value as built-in types, which serialise several times faster than an array pickles."""
+    kind = type(value)
+    if kind in PLAIN:
+        return value
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype in DTYPE_NUMBERS:
+        form = ARRAY if kind is np.ndarray else SCALAR
+        return form, DTYPE_NUMBERS[value.dtype], value.shape, value.tobytes()
+    return OBJECT, (value if kind is Pickled else pickled(value)).data
+
+
+def decode(item: Any) -> Any:
+    if type(item) is not tuple:
+        return item
+    if item[0] == OBJECT:
+        return Pickled(item[1])
+    form, dtype, shape, data = item
+    array = np.ndarray(shape, DTYPES[dtype], data)
+    return array if form == ARRAY else array[()]
