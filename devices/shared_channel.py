@@ -7,7 +7,6 @@ write to it is atomic, so senders need no lock that a dead one could leave held.
 import fcntl
 import io
 import marshal
-import math
 import os
 import select
 from collections import deque
@@ -22,6 +21,7 @@ from oarlock.devices.channel import Channel
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.pool import Pool, PoolReader
+from oarlock.devices.spin import Spinner
 from oarlock.devices.values import Array
 from oarlock.devices.wire import (
     DTYPE_NUMBERS,
@@ -37,9 +37,6 @@ from oarlock.devices.wire import (
 _FRAME_BYTES = select.PIPE_BUF - 2  # the most that is written atomically, less the length
 _POOL_NAME = "oarlock-pool"
 TRIM_SECONDS = 2.0
-# Waking a core that sleeps takes tens of microseconds, so an eager wait first looks for this long.
-_SPIN_SECONDS = 0.0003
-_CROWDED_SECONDS = 0.05  # for which it stops doing so once others want the core
 # How opening a dead or dying process's file fails.
 _PEER_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
@@ -96,7 +93,7 @@ class SharedChannel(Channel):
         # With none to spare the driver has to share one, and gets it from a device that answers it.
         self._yields_to_driver = spare_cores == 0
         has_a_core = spare_cores >= (1 if place == DRIVER else 0)
-        self._spins_after = 0.0 if has_a_core else math.inf
+        self._spinner = Spinner() if has_a_core else None
         self._last_sent: int | None = None  # to whom, since the last wait
         self._inbox, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A read that could take the whole pipe never ends in the middle of a frame.
@@ -188,16 +185,8 @@ class SharedChannel(Channel):
                 poll.register(edge.fd, select.POLLOUT)
         if self._yields_to_driver and self._last_sent == DRIVER.rank:
             eagerly, self._last_sent = False, None
-        if eagerly and (now := monotonic()) > self._spins_after:
-            deadline = now + _SPIN_SECONDS
-            while now < deadline:
-                if poll.poll(0):
-                    return
-                os.sched_yield()
-                now = monotonic()
-            if now > deadline + _SPIN_SECONDS:  # someone took the core, so sleeping serves better
-                self._spins_after = now + _CROWDED_SECONDS
-        poll.poll(None if timeout is None else timeout * 1000)
+        if not (eagerly and self._spinner and self._spinner.sees(poll)):
+            poll.poll(None if timeout is None else timeout * 1000)
 
     def receive(self) -> list[Message]:
         if self._blocked:
