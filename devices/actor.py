@@ -15,11 +15,11 @@ from oarlock.devices.worker import Worker
 class DeviceActor:
     """Ray calls `open`, `connect` and `serve` once each; all else comes through the channel."""
 
-    def open(self, place: Place, threads: int, spare_cores: int) -> Address:
+    def open(self, place: Place, threads: int, spins: bool) -> Address:
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
         backend = CudaBackend() if place.is_gpu else ProcessBackend()
-        self._channel = SharedChannel(place, spare_cores)
+        self._channel = SharedChannel(place, spins)
         self._worker = Worker(place, self._channel, backend)
         return self._channel.address
 
@@ -30,7 +30,7 @@ class DeviceActor:
         channel, worker = self._channel, self._worker
         for pause in worker.serve():
             if pause is None:
-                channel.wait(TRIM_SECONDS if channel.trim() else None, True)
+                channel.wait(TRIM_SECONDS if channel.trim() else None, eagerly=True)
             worker.accept(channel.receive())
 
     def __repr__(self) -> str:

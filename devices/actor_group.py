@@ -60,8 +60,7 @@ class ActorGroup:
         self._loops: list[Future[Any]] = []
         self._group: Any = None
         self._cores = len(os.sched_getaffinity(0))
-        self._spare_cores = self._cores - len(places)
-        self._channel = SharedChannel(DRIVER, self._spare_cores)
+        self._channel = SharedChannel(DRIVER, spins=self._cores > len(places))
         self.dispatcher = Dispatcher(places, self._channel)
         self.attendant = Attendant(self.dispatcher, threaded=True)
         _dispatchers.add(self.dispatcher)
@@ -108,10 +107,9 @@ class ActorGroup:
             )
             self._actors.append(options.remote())
         share = self._cores // max(1, sum(not p.is_gpu for p in places))
+        spins = self._cores >= len(places)
         opening = [
-            actor.open.remote(
-                place, 1 if place.is_gpu else threads or max(1, share), self._spare_cores
-            )
+            actor.open.remote(place, 1 if place.is_gpu else threads or max(1, share), spins)
             for actor, place in zip(self._actors, places, strict=True)
         ]
         addresses = {DRIVER.rank: self._channel.address, **dict(enumerate(_get(opening)))}

@@ -16,10 +16,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from oarlock.devices.channel import Channel
 from oarlock.devices.errors import OarlockError
-from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.place import Place
 from oarlock.devices.pool import Pool, PoolReader
 from oarlock.devices.spin import Spinner
 from oarlock.devices.values import Array
@@ -88,13 +89,9 @@ class _Edge:
 
 
 class SharedChannel(Channel):
-    def __init__(self, place: Place, spare_cores: int = -1) -> None:
-        """`spare_cores` is how many are left once each device has one; negative if too few."""
-        # With none to spare the driver has to share one, and gets it from a device that answers it.
-        self._yields_to_driver = spare_cores == 0
-        has_a_core = spare_cores >= (1 if place == DRIVER else 0)
-        self._spinner = Spinner() if has_a_core else None
-        self._last_sent: int | None = None  # to whom, since the last wait
+    def __init__(self, place: Place, spins: bool = False) -> None:
+        """`spins` is for a process that has a core to itself."""
+        self._spinner = Spinner() if spins else None
         self._inbox, self._own_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A read that could take the whole pipe never ends in the middle of a frame.
         self._frames = memoryview(bytearray(fcntl.fcntl(self._inbox, fcntl.F_GETPIPE_SZ)))
@@ -116,13 +113,12 @@ class SharedChannel(Channel):
 
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
         items: list[Any] = []
-        self._last_sent = to
         edge = self._edges.get(to)
         if edge is None:  # it never started
             return
         try:
             for value in values:
-                if type(value) is np.ndarray and value.nbytes > SMALL_BYTES:
+                if type(value) is ndarray and value.nbytes > SMALL_BYTES:
                     items.append(self._share(edge, value))
                 else:
                     items.append(value if type(value) in PLAIN else encode(value))
@@ -183,8 +179,6 @@ class SharedChannel(Channel):
             poll.register(self._inbox, select.POLLIN)
             for edge in list(self._blocked):
                 poll.register(edge.fd, select.POLLOUT)
-        if self._yields_to_driver and self._last_sent == DRIVER.rank:
-            eagerly, self._last_sent = False, None
         if not (eagerly and self._spinner and self._spinner.sees(poll)):
             poll.poll(None if timeout is None else timeout * 1000)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+from numpy import ndarray
 
 from oarlock.devices.errors import BadTypeError
 from oarlock.devices.values import NUMBERS
@@ -70,8 +71,8 @@ def encode(value: Any) -> Any:
     kind = type(value)
     if kind in PLAIN:
         return value
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype in DTYPE_NUMBERS:
-        form = ARRAY if kind is np.ndarray else SCALAR
+    if (kind is ndarray or isinstance(value, np.generic)) and value.dtype in DTYPE_NUMBERS:
+        form = ARRAY if kind is ndarray else SCALAR
         return form, DTYPE_NUMBERS[value.dtype], value.shape, value.tobytes()
     return OBJECT, (value if kind is Pickled else pickled(value)).data
 
@@ -82,5 +83,5 @@ def decode(item: Any) -> Any:
     if item[0] == OBJECT:
         return Pickled(item[1])
     form, dtype, shape, data = item
-    array = np.ndarray(shape, DTYPES[dtype], data)
+    array = ndarray(shape, DTYPES[dtype], data)
     return array if form == ARRAY else array[()]

@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceValueError
@@ -117,7 +118,7 @@ def key_and_values(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
     """A key that is equal for calls that are laid out alike, and `Batch.of(args).values`."""
     key: list[Any] = []
     for arg in args:
-        if type(arg) is not np.ndarray or not arg.dtype.isnative:
+        if type(arg) is not ndarray or not arg.dtype.isnative:
             structure, values, types = Batch.of(args)
             return (structure, types), values
         key += (arg.shape, arg.dtype)

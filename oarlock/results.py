@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from oarlock.devices.dispatcher import Replies
 from oarlock.devices.values import NUMBERS, SelectedRows, copied
@@ -23,7 +24,7 @@ def fetched(replies: Replies, ticket: Ticket) -> Any:
 
 
 def owned(value: Any) -> Any:
-    return value.copy() if type(value) is np.ndarray else value
+    return value.copy() if type(value) is ndarray else value
 
 
 def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
