@@ -30,7 +30,8 @@ class DeviceActor:
         channel, worker = self._channel, self._worker
         for pause in worker.serve():
             if pause is None:
-                channel.wait(TRIM_SECONDS if channel.trim() else None, eagerly=True)
+                channel.trim()
+                channel.wait(TRIM_SECONDS, eagerly=True)
             worker.accept(channel.receive())
 
     def __repr__(self) -> str:

@@ -29,9 +29,8 @@ class Channel(ABC):
         """An array to compute into, which `send` may then deliver without a copy."""
         return np.empty(shape, dtype)
 
-    def trim(self) -> bool:
-        """Give back memory that has lain idle, and say whether any is still held."""
-        return False
+    def trim(self) -> None:  # noqa: B027
+        """Give back memory that has lain idle."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the operating system gave."""

@@ -7,6 +7,7 @@ Only the main thread is ever interrupted, so on the others all three do nothing.
 import _signal  # `signal` wraps each call in enum conversions that cost microseconds
 import threading
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -15,14 +16,15 @@ T = TypeVar("T")
 _SIGNALS = [getattr(_signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, n)]
 
 
-class _Hold(threading.local):
-    is_lifted = False
-    struck: BaseException | None = None  # raised in `interruptible`, where it may have been caught
+class _Hold:
+    """The main thread's. A thread-local would cost more than all else here."""
 
     def __init__(self) -> None:
-        self.is_main = threading.current_thread() is threading.main_thread()
+        self.thread = threading.main_thread().ident
         self.handlers: dict[int, Any] = {}  # the program's own, while ours stands in for them
         self.pending: list[int] = []
+        self.is_lifted = False
+        self.struck: BaseException | None = None  # raised in `interruptible`, and perhaps caught
 
 
 _hold = _Hold()
@@ -42,14 +44,17 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 class Held:
-    __slots__ = ("_is_outermost", "_was_lifted")
+    __slots__ = ("_was_lifted",)  # None for the outermost
 
     def __enter__(self) -> None:
-        handlers = _hold.handlers
-        self._is_outermost = _hold.is_main and not handlers
-        if not self._is_outermost:
-            self._was_lifted, _hold.is_lifted = _hold.is_lifted, False
+        if get_ident() != _hold.thread:
             return
+        handlers = _hold.handlers
+        if handlers:
+            self._was_lifted: bool | None = _hold.is_lifted
+            _hold.is_lifted = False
+            return
+        self._was_lifted = None
         try:
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)):
@@ -60,7 +65,9 @@ class Held:
             raise
 
     def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
-        if not self._is_outermost:
+        if get_ident() != _hold.thread:
+            return
+        if self._was_lifted is not None:
             _hold.is_lifted = self._was_lifted
             return
         _restore(_hold.handlers)
@@ -71,16 +78,17 @@ class Held:
 
 def _restore(handlers: dict[int, Any]) -> None:
     try:
-        while handlers:
-            number = next(reversed(handlers))
+        for number in handlers:
             _signal.signal(number, handlers[number])
-            del handlers[number]
+        handlers.clear()
     except BaseException:  # from a handler that was just put back
         _restore(handlers)
         raise
 
 
 def check() -> None:
+    if get_ident() != _hold.thread:
+        return
     if _hold.struck is not None:
         struck, _hold.struck = _hold.struck, None
         raise struck
@@ -92,7 +100,7 @@ def check() -> None:
 
 def interruptible(function: Callable[..., T], *args: Any) -> T:
     """Call code that may take long, and can be left at any point."""
-    if not _hold.handlers:
+    if not _hold.handlers or get_ident() != _hold.thread:
         return function(*args)
     try:
         _hold.is_lifted = True

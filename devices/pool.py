@@ -15,12 +15,28 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from oarlock.devices.errors import OarlockError
 from oarlock.devices.values import Array
 
 # A block starts with a byte that is set while the receiver holds it. The rest of the header keeps
 # the payload on a cache line of its own.
 _HEADER = 64
 _FIRST_SIZE = 1 << 26  # of the file, in which only the pages in use take memory
+_NAME = "oarlock-pool"
+
+Where = tuple[int, int]  # the sender's descriptor of the memfd, and where a block starts in it
+
+
+class SharedMemoryError(OarlockError, MemoryError):
+    """A value does not fit into an edge's shared memory."""
+
+
+def open_peer_file(pid: int, fd: int, target: str, flags: int) -> int:
+    path = f"/proc/{pid}/fd/{fd}"
+    # In another PID namespace, or once the peer is dead, the path may name someone else's file.
+    if not os.readlink(path).startswith(target):
+        raise FileNotFoundError(f"{path} is not {target}")
+    return os.open(path, flags)
 
 
 def _no_array() -> None:
@@ -38,14 +54,10 @@ class _Block:
 class Pool:
     """The sender's side. Blocks come in powers of two, and one that is held is never reused."""
 
-    def __init__(self, name: str) -> None:
-        self.fd = os.memfd_create(name)
-        try:
-            os.ftruncate(self.fd, _FIRST_SIZE)
-            self._map = mmap.mmap(self.fd, 0)
-        except OSError:
-            self.close()
-            raise
+    def __init__(self, edge: str) -> None:
+        self._edge = edge
+        self._fd = -1  # until something large is sent
+        self._map: Any = b""
         self._end = 0
         self._blocks: defaultdict[int, list[_Block]] = defaultdict(list)  # by log2 of their size
         self._unsent: dict[int, _Block] = {}  # by the id of their array
@@ -58,46 +70,50 @@ class Pool:
         self._unsent[id(array)] = block
         return array
 
-    def publish(self, array: Array) -> int:
-        """Hand the receiver a block that holds `array`, and return where the block starts."""
+    def publish(self, array: Array) -> Where:
+        """Hand the receiver a block that holds `array`."""
         block = self._unsent.pop(id(array), None)
         if block is None or block.array() is not array:
             block = self._free_block(array.nbytes)
             ndarray(array.shape, array.dtype, self._map, block.start + _HEADER)[...] = array
         self._map[block.start] = 1
-        return block.start
+        return self._fd, block.start
 
-    def withdraw(self, start: int) -> None:
-        """Take back a block whose message was never sent."""
-        self._map[start] = 0
+    def withdraw(self, where: Where) -> None:
+        self._map[where[1]] = 0
 
     def _free_block(self, nbytes: int) -> _Block:
         power = (nbytes + _HEADER).bit_length()
-        # Always from the front, so that few blocks stay warm and the rest can be trimmed.
-        for block in self._blocks[power]:
-            if not (block.backed and self._map[block.start]) and block.array() is None:
-                break
-        else:
-            block = self._new_block(power)
-        if block.backed < nbytes:
-            # Fails cleanly where a write to an unbacked page would die of SIGBUS.
-            os.posix_fallocate(self.fd, block.start, nbytes + _HEADER)
-            block.backed = nbytes
+        try:
+            # Always from the front, so that few blocks stay warm and the rest can be trimmed.
+            for block in self._blocks[power]:
+                if not (block.backed and self._map[block.start]) and block.array() is None:
+                    break
+            else:
+                block = self._new_block(power)
+            if block.backed < nbytes:
+                # Fails cleanly where a write to an unbacked page would die of SIGBUS.
+                os.posix_fallocate(self._fd, block.start, nbytes + _HEADER)
+                block.backed = nbytes
+        except OSError as error:
+            problem = f"no shared memory for {nbytes} bytes on {self._edge}: {error}"
+            raise SharedMemoryError(problem) from error
         block.used = True
         return block
 
     def _new_block(self, power: int) -> _Block:
         block, end = _Block(self._end), self._end + _size(power)
+        if self._fd < 0:
+            self._fd = os.memfd_create(_NAME)
         if end > len(self._map):
-            os.ftruncate(self.fd, 2 * end)
-            self._map = mmap.mmap(self.fd, 0)  # arrays keep the old map alive
+            os.ftruncate(self._fd, max(2 * end, _FIRST_SIZE))
+            self._map = mmap.mmap(self._fd, 0)  # arrays keep the old map alive
         self._end = end
         self._blocks[power].append(block)
         return block
 
-    def trim(self) -> bool:
-        """Free the pages of blocks unused since the last trim; say whether any are left."""
-        holds_memory = False
+    def trim(self) -> None:
+        """Free the pages of the blocks that have not been used since the last trim."""
         for power, blocks in self._blocks.items():
             for block in blocks:
                 is_idle = block.backed and not block.used and block.array() is None
@@ -105,11 +121,10 @@ class Pool:
                     self._map.madvise(mmap.MADV_REMOVE, block.start, _size(power))
                     block.backed = 0
                 block.used = False
-                holds_memory |= block.backed > 0
-        return holds_memory
 
     def close(self) -> None:
-        os.close(self.fd)
+        if self._fd >= 0:
+            os.close(self._fd)
 
 
 def _size(power: int) -> int:
@@ -119,27 +134,32 @@ def _size(power: int) -> int:
 class PoolReader:
     """The receiver's side. A block goes back to the sender when the last view of it dies."""
 
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._remap()
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._fd = -1  # until something large arrives
+        self._read_only = memoryview(b"")
         self._leases: dict[int, weakref.ref[Array]] = {}
 
-    def _remap(self) -> None:
+    def _remap(self, fd: int) -> None:
+        if self._fd < 0:
+            self._fd = open_peer_file(self._pid, fd, f"/memfd:{_NAME}", os.O_RDWR)
         self._map = mmap.mmap(self._fd, 0)
         self._read_only = memoryview(self._map).toreadonly()
 
-    def array(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def array(self, where: Where, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        fd, start = where
         try:
             array = ndarray(shape, dtype, self._read_only, start + _HEADER)
-        except TypeError:  # the file has grown past our map
-            self._remap()
+        except TypeError:  # the block lies past our map
+            self._remap(fd)
             array = ndarray(shape, dtype, self._read_only, start + _HEADER)
         # NumPy makes every view of this array refer to it, since its base is no array.
         self._leases[start] = weakref.ref(array, partial(_release, self._map, start))
         return array
 
     def close(self) -> None:
-        os.close(self._fd)
+        if self._fd >= 0:
+            os.close(self._fd)
         self._leases.clear()
 
 

@@ -16,34 +16,24 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import ndarray
 
 from oarlock.devices.channel import Channel
-from oarlock.devices.errors import OarlockError
 from oarlock.devices.place import Place
-from oarlock.devices.pool import Pool, PoolReader
+from oarlock.devices.pool import Pool, PoolReader, open_peer_file
 from oarlock.devices.spin import Spinner
 from oarlock.devices.values import Array
 from oarlock.devices.wire import (
-    DTYPE_NUMBERS,
-    DTYPES,
-    PLAIN,
-    SHARED,
-    SMALL_BYTES,
     Message,
     decode,
     encode,
+    withdraw,
 )
 
 _FRAME_BYTES = select.PIPE_BUF - 2  # the most that is written atomically, less the length
-_POOL_NAME = "oarlock-pool"
 TRIM_SECONDS = 2.0
+_new = tuple.__new__  # a NamedTuple's own is written in Python
 # How opening a dead or dying process's file fails.
 _PEER_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
-
-
-class SharedMemoryError(OarlockError, MemoryError):
-    """A value does not fit into an edge's shared memory."""
 
 
 class Address(NamedTuple):
@@ -55,27 +45,15 @@ class Address(NamedTuple):
     inode: int
 
 
-def _open_peer_file(pid: int, fd: int, target: str, flags: int) -> int:
-    path = f"/proc/{pid}/fd/{fd}"
-    # In another PID namespace, or once the peer is dead, the path may name someone else's file.
-    if not os.readlink(path).startswith(target):
-        raise FileNotFoundError(f"{path} is not {target}")
-    return os.open(path, flags)
-
-
 class _Edge:
-    """The way to one peer."""
+    """The way to one peer, and the peer's memory on the way back."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, here: Place, address: Address) -> None:
         self.backlog: deque[bytes] = deque()  # frames that wait for room in the pipe
-        self.address = address
-        self.pool: Pool | None = None
+        self.pool = Pool(f"{here} -> {address.place}")
+        self.reader = PoolReader(address.pid)
         target = f"pipe:[{address.inode}]"
-        self.fd = _open_peer_file(address.pid, address.fd, target, os.O_WRONLY | os.O_NONBLOCK)
-
-    def open_pool(self) -> Pool:
-        self.pool = Pool(_POOL_NAME)
-        return self.pool
+        self.fd = open_peer_file(address.pid, address.fd, target, os.O_WRONLY | os.O_NONBLOCK)
 
     def flush(self) -> None:
         try:
@@ -99,38 +77,24 @@ class SharedChannel(Channel):
         self.address = Address(place, os.getpid(), self._inbox, os.fstat(self._inbox).st_ino)
         self._rank = place.rank
         self._edges: dict[int, _Edge] = {}
-        self._readers: dict[int, PoolReader] = {}
         self._blocked: set[_Edge] = set()
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
         self._trimmed = monotonic()
-        self._holds_memory = False
 
     def connect(self, addresses: Mapping[int, Address]) -> None:
         """Open the way to each peer, or raise OSError."""
         for rank, address in addresses.items():
-            self._edges[rank] = _Edge(address)
+            self._edges[rank] = _Edge(self.address.place, address)
 
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
-        items: list[Any] = []
         edge = self._edges.get(to)
         if edge is None:  # it never started
             return
-        try:
-            for value in values:
-                if type(value) is ndarray and value.nbytes > SMALL_BYTES:
-                    items.append(self._share(edge, value))
-                else:
-                    items.append(value if type(value) in PLAIN else encode(value))
-            frame = marshal.dumps((self._rank, kind, call, tag, items))
-            if len(frame) > _FRAME_BYTES:
-                spilt = self._share(edge, np.frombuffer(frame, np.uint8))
-                frame = marshal.dumps((self._rank, None, 0, None, [spilt]))
-        except BaseException:
-            for item in items:
-                if type(item) is tuple and item[0] == SHARED and edge.pool:
-                    edge.pool.withdraw(item[4])
-            raise
+        items = encode(values, edge.pool)
+        frame = marshal.dumps((self._rank, kind, call, tag, items))
+        if len(frame) > _FRAME_BYTES:
+            frame = self._spilt(edge, frame, items)
         frame = len(frame).to_bytes(2) + frame
         try:
             if not edge.backlog:
@@ -149,28 +113,17 @@ class SharedChannel(Channel):
             with suppress(BlockingIOError):
                 os.write(self._own_end, b"\0\0")
 
-    def _share(self, edge: _Edge, array: Array) -> Any:
-        dtype = DTYPE_NUMBERS.get(array.dtype)
-        if dtype is None:
-            return encode(array)
-        self._holds_memory = True
+    def _spilt(self, edge: _Edge, frame: bytes, items: list[Any]) -> bytes:
+        """A frame with no kind, whose one value is a frame that is too long for the pipe."""
         try:
-            pool = edge.pool or edge.open_pool()
-            return SHARED, dtype, array.shape, pool.fd, pool.publish(array)
-        except OSError as error:
-            raise self._no_room(edge, array.nbytes, error) from error
+            outer = encode([np.frombuffer(frame, np.uint8)], edge.pool)
+        except BaseException:
+            withdraw(items, edge.pool)
+            raise
+        return marshal.dumps((self._rank, None, 0, None, outer))
 
     def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
-        edge = self._edges[to]
-        self._holds_memory = True
-        try:
-            return (edge.pool or edge.open_pool()).empty(shape, dtype, nbytes)
-        except OSError as error:
-            raise self._no_room(edge, nbytes, error) from error
-
-    def _no_room(self, edge: _Edge, nbytes: int, error: OSError) -> SharedMemoryError:
-        way = f"{self.address.place} -> {edge.address.place}"
-        return SharedMemoryError(f"no shared memory for {nbytes} bytes on {way}: {error}")
+        return self._edges[to].pool.empty(shape, dtype, nbytes)
 
     def wait(self, timeout: float | None, eagerly: bool = False) -> None:
         poll = self._poll
@@ -192,48 +145,29 @@ class SharedChannel(Channel):
         while end < filled:
             start = end + 2
             end = start + (frames[end] << 8 | frames[end + 1])
+            if end == start:
+                continue
+            sender, kind, call, tag, items = marshal.loads(frames[start:end])
+            reader = self._edges[sender].reader
             try:
-                if end > start:
-                    messages.append(self._parse(frames[start:end]))
+                if kind is None:
+                    _, kind, call, tag, items = marshal.loads(decode(items, reader)[0])
+                messages.append(_new(Message, (sender, kind, call, tag, decode(items, reader))))
             except _PEER_GONE:  # and its memory with it
                 continue
         return messages
 
-    def _parse(self, frame: Any) -> Message:
-        sender, kind, _, _, items = fields = marshal.loads(frame)
-        for i, item in enumerate(items):
-            if type(item) is not tuple:
-                continue
-            if item[0] == SHARED:
-                _, dtype, shape, fd, start = item
-                reader = self._readers.get(sender) or self._open_reader(sender, fd)
-                items[i] = reader.array(start, shape, DTYPES[dtype])
-            else:
-                items[i] = decode(item)
-        # Without a kind, the real frame was too long for the pipe and is this one's value.
-        return self._parse(items[0]) if kind is None else tuple.__new__(Message, fields)
-
-    def _open_reader(self, sender: int, fd: int) -> PoolReader:
-        own_fd = _open_peer_file(
-            self._edges[sender].address.pid, fd, f"/memfd:{_POOL_NAME}", os.O_RDWR
-        )
-        self._readers[sender] = PoolReader(own_fd)
-        return self._readers[sender]
-
-    def trim(self) -> bool:
-        if self._holds_memory and monotonic() - self._trimmed >= TRIM_SECONDS:
+    def trim(self) -> None:
+        if monotonic() - self._trimmed >= TRIM_SECONDS:
             self._trimmed = monotonic()
-            held = [edge.pool.trim() for edge in self._edges.values() if edge.pool]
-            self._holds_memory = any(held)
-        return self._holds_memory
+            for edge in self._edges.values():
+                edge.pool.trim()
 
     def close(self) -> None:
         for edge in self._edges.values():
             os.close(edge.fd)
-            if edge.pool:
-                edge.pool.close()
-        for reader in self._readers.values():
-            reader.close()
-        self._edges, self._readers, self._blocked = {}, {}, set()
+            edge.pool.close()
+            edge.reader.close()
+        self._edges, self._blocked = {}, set()
         os.close(self._inbox)
         os.close(self._own_end)

@@ -26,7 +26,7 @@ class SimulatedChannel(Channel):
         self._simulation = simulation
 
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
-        copies = [decode(encode(value)) for value in values]
+        copies = decode(encode(values))
         self._simulation.post(to, Message(self._rank, kind, call, tag, copies))
 
     def wait(self, timeout: float | None, eagerly: bool = False) -> None:

@@ -1,6 +1,7 @@
 """What a message is, and how values look on the way."""
 
 import pickle
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -8,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices.errors import BadTypeError
+from oarlock.devices.pool import Pool, PoolReader
 from oarlock.devices.values import NUMBERS
 
 # What a message is. Plain integers, since an enum takes microseconds to pickle.
@@ -66,22 +68,46 @@ DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 SMALL_BYTES = 1024  # an array of up to this size is copied rather than shared
 
 
-def encode(value: Any) -> Any:
-    """A value as built-in types, which serialise several times faster than an array pickles."""
-    kind = type(value)
-    if kind in PLAIN:
-        return value
-    if (kind is ndarray or isinstance(value, np.generic)) and value.dtype in DTYPE_NUMBERS:
-        form = ARRAY if kind is ndarray else SCALAR
-        return form, DTYPE_NUMBERS[value.dtype], value.shape, value.tobytes()
-    return OBJECT, (value if kind is Pickled else pickled(value)).data
+def encode(values: Sequence[Any], pool: Pool | None = None) -> list[Any]:
+    """Values as built-in types, which serialise several times faster than an array pickles."""
+    items: list[Any] = []
+    try:
+        for value in values:
+            kind = type(value)
+            if kind is ndarray and (dtype := DTYPE_NUMBERS.get(value.dtype)) is not None:
+                if pool and value.nbytes > SMALL_BYTES:
+                    items.append((SHARED, dtype, value.shape, pool.publish(value)))
+                else:
+                    items.append((ARRAY, dtype, value.shape, value.tobytes()))
+            elif kind in PLAIN:
+                items.append(value)
+            elif isinstance(value, np.generic) and value.dtype in DTYPE_NUMBERS:
+                items.append((SCALAR, DTYPE_NUMBERS[value.dtype], (), value.tobytes()))
+            else:
+                items.append((OBJECT, 0, (), (value if kind is Pickled else pickled(value)).data))
+    except BaseException:
+        withdraw(items, pool)
+        raise
+    return items
 
 
-def decode(item: Any) -> Any:
-    if type(item) is not tuple:
-        return item
-    if item[0] == OBJECT:
-        return Pickled(item[1])
-    form, dtype, shape, data = item
-    array = ndarray(shape, DTYPES[dtype], data)
-    return array if form == ARRAY else array[()]
+def withdraw(items: list[Any], pool: Pool | None) -> None:
+    """Take back the blocks of a message that will not be sent."""
+    for item in items:
+        if pool and type(item) is tuple and item[0] == SHARED:
+            pool.withdraw(item[-1])
+
+
+def decode(items: list[Any], reader: PoolReader | None = None) -> list[Any]:
+    values = []
+    for item in items:
+        if type(item) is tuple:
+            form, dtype, shape, data = item
+            if form == ARRAY:
+                item = ndarray(shape, DTYPES[dtype], data)
+            elif form == SHARED and reader:
+                item = reader.array(data, shape, DTYPES[dtype])
+            else:
+                item = Pickled(data) if form == OBJECT else ndarray((), DTYPES[dtype], data)[()]
+        values.append(item)
+    return values

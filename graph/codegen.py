@@ -10,6 +10,7 @@ from oarlock.devices.plan import Code, Origin
 from oarlock.devices.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.names import Identifiers
 from oarlock.graph.segments import Segment
+from oarlock.handles.elementwise import Ufunc
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Size, symbols
 from oarlock.handles.transfer import TransferOpHandle
@@ -25,6 +26,7 @@ class DeviceWriter:
         self._names = names
         self._table: dict[str, Any] = {}
         self._functions = [segment.name for segment in segments]
+        self._numbers: dict[str, Any] = {}
         self._lines: list[str] = []
         self._blame: dict[int, Origin] = {}
         self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
@@ -122,7 +124,7 @@ class DeviceWriter:
                 self._write(f"{symbol.name} = micro[{symbol.name!r}]")
 
     def _statement(self, op: OpHandle, segment: Segment) -> None:
-        args = [self._argument(var) for var in op.inputs]
+        args = [self._typed_number(var, op) or self._argument(var) for var in op.inputs]
         if isinstance(op, TransferOpHandle):
             self._write(f"micro[{self._names.outgoing(op.outputs[0])!r}] = {args[0]}")
             return
@@ -140,6 +142,18 @@ class DeviceWriter:
         if isinstance(var, DummyVarHandle):
             return "None"
         return self.literal(var.value) if var.source is Source.CONSTANT else self._names[var]
+
+    def _typed_number(self, var: VarHandle, op: OpHandle) -> str | None:
+        """NumPy takes as long to convert a Python number as to add two small arrays."""
+        if type(var.value) not in (int, float) or not isinstance(op, Ufunc) or self._is_gpu:
+            return None
+        spec = op.outputs[0].spec
+        if spec is None or not spec.ndim or spec.dtype.char not in "fd" or not op.is_uniform:
+            return None
+        if not 1e-4 <= var.value < 1e9:
+            return None  # its name would not tell what it is
+        name = f"{spec.dtype}_{var.value}"
+        return self._entry(self._numbers.setdefault(name, np.array(var.value, spec.dtype)), name)
 
     def _channel_buffer(self, op: OpHandle) -> str | None:
         """A result that goes to another process is computed straight into the edge's memory."""

@@ -118,6 +118,11 @@ class Ufunc(Primitive):
     def label(self) -> str:
         return self.ufunc.__name__
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a floating result has the dtype that both inputs are converted to."""
+        return "ff->f" in self.ufunc.types and "dd->d" in self.ufunc.types
+
     def infer(self, *specs: Spec) -> Spec:
         try:
             dtype = self.ufunc.resolve_dtypes((*(spec.promotes_as for spec in specs), None))[-1]

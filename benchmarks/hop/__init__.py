@@ -39,7 +39,7 @@ def measure(hop: Hop, nbytes: int) -> Lap:
     other = x + 10
     early = hop(other)
     _repeat(hop, x, calls=12, seconds=0.1)  # enough to touch every buffer of a Compiled Graph
-    times, late = _repeat(hop, x, calls=5, seconds=0.25)
+    times, late = _repeat(hop, x, calls=5, seconds=0.75)
     # A view of a channel would be read-only, or overwritten by now.
     for given, result in [(other, early), (x, late)]:
         np.testing.assert_array_equal(result, given + 1 + 1, strict=True)

@@ -201,7 +201,8 @@ def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory):
     del dropped
 
     def trimmed():
-        return shared.first.trim() and memory() < 2 * MIB
+        shared.first.trim()
+        return memory() < 2 * MIB
 
     assert eventually(trimmed, 10 * TRIM_SECONDS)
     assert (kept == 1).all()
@@ -219,8 +220,7 @@ def test_running_out_of_memory_names_the_edge_and_the_size(shared, failing):
         ):
             with pytest.raises(ol.OarlockError, match=r"12345 bytes.*cpu:0 -> driver"):
                 attempt()
-    if failing != "posix_fallocate":  # no memory came about, so no descriptor may stay
-        assert len(descriptors()) <= before
+    assert len(descriptors()) <= before + 2  # one memfd and its map, however many attempts failed
     assert shared.carry(np.ones(12_345, np.uint8)).sum() == 12_345
 
 
