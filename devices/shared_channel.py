@@ -22,12 +22,7 @@ from oarlock.devices.place import Place
 from oarlock.devices.pool import Pool, PoolReader, open_peer_file
 from oarlock.devices.spin import Spinner
 from oarlock.devices.values import Array
-from oarlock.devices.wire import (
-    Message,
-    decode,
-    encode,
-    withdraw,
-)
+from oarlock.devices.wire import Message, decode, encode, withdraw
 
 _FRAME_BYTES = select.PIPE_BUF - 2  # the most that is written atomically, less the length
 TRIM_SECONDS = 2.0
