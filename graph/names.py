@@ -37,6 +37,10 @@ class Namer:
         self._taken.add(name)
         return name
 
+    def of_path(self, path: str) -> str:
+        """A name for a leaf of the user's tree. Names with an @ are the runtime's own."""
+        return self.unique(path.replace("@", "_"))
+
 
 class Identifiers(Namer):
     """A value has one identifier on all devices, which is also its name in their micro scopes."""

@@ -1,7 +1,7 @@
 """Which sizes of a function's inputs are symbols, and which later inputs its trace will serve."""
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock.handles.line import Line
@@ -41,14 +41,12 @@ class SizeHistory:
         self._first: dict[Hashable, object] = {}
         self.changing: set[Hashable] = set()
 
-    def observe(self, piece: Piece) -> None:
-        for key, spec in [*enumerate(piece.specs), *piece.carried.items()]:
-            self.observe_one(key, spec)
-
-    def observe_one(self, key: Hashable, spec: Spec | None) -> None:
-        for axis, size in enumerate(spec.shape if spec else ()):
-            if self._first.setdefault((key, axis), size) != size:
-                self.changing.add((key, axis))
+    def observe(self, specs: Iterable[tuple[Hashable, Spec | None]]) -> None:
+        """Each spec comes with its key: an argument's number, or a carried value's name."""
+        for key, spec in specs:
+            for axis, size in enumerate(spec.shape if spec else ()):
+                if self._first.setdefault((key, axis), size) != size:
+                    self.changing.add((key, axis))
 
 
 class Signature:
@@ -96,7 +94,7 @@ class Signature:
             spec = self._admit(name, self._piece.carried[name])
         else:
             spec = init
-            self._history.observe_one(name, init and init.with_shape([*map(hint, init.shape)]))
+            self._history.observe([(name, init and init.with_shape([*map(hint, init.shape)]))])
         self._carried[name] = (spec, init)
         return spec
 

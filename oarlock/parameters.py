@@ -23,8 +23,7 @@ class Parameters:
         namer = Namer()
         for number, path in enumerate(tree.paths(self._structure)):
             if isinstance(self._leaves[number], np.ndarray | SelectedRows):
-                # Names with an @ are the runtime's own.
-                name = namer.unique(path.replace("@", "_") or "params")
+                name = namer.of_path(path or "params")
                 self._paths[name], self._numbers[name] = path, number
         self.specs = {name: spec_of(self._leaves[i]) for name, i in self._numbers.items()}
 

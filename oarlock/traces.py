@@ -99,7 +99,7 @@ class Traces:
         own += [f"arg{i}" for i in range(len(own), len(structure.children))]
         namer = Namer(self._parameters.specs if self._parameters else ())
         named = structure._replace(keys=tuple(own[: len(structure.children)]))
-        return [namer.unique(path.replace("@", "_")) for path in tree.paths(named)]
+        return [namer.of_path(path) for path in tree.paths(named)]
 
     def choose(
         self, batch: Batch, layout: Layout, carried: Carried
@@ -110,12 +110,12 @@ class Traces:
         history = self._histories.obtain(form, SizeHistory)
         specs = {m: [*map(spec_of, layout.piece(batch.values, m))] for m in layout.rows}
         for m in specs:  # first, so that sizes that differ among them are symbols from the start
-            history.observe(Piece(specs[m], {}, 0, layout.total))
+            history.observe(enumerate(specs[m]))
         choices: dict[int, Choice] = {}
         handed: Carried = {}
         for m in specs:
             piece = Piece(specs[m], carried | handed, layout.offsets[m], layout.total)
-            history.observe(piece)
+            history.observe(piece.carried.items())
             choice = self._find(form, piece)
             if choice is None:
                 compiled = self._compile(form, self._subject(batch, layout, piece, history), piece)
