@@ -16,6 +16,10 @@ class BadTypeError(OarlockError, TypeError):
     """An argument has a wrong type."""
 
 
+class MixedDtypesError(BadValueError, TypeError):
+    """Values that must agree in dtype do not. Callers look for it under either name."""
+
+
 class TraceError(OarlockError):
     """A function cannot become a graph. `line` is the user's line, where it is known."""
 

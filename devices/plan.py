@@ -30,6 +30,7 @@ class Code:
     segments: list[str]  # the functions that it defines
     table: dict[str, Any]
     lines: dict[int, Origin]  # by line of the source
+    ranks: dict[int, int] | None = None  # in a replica, which device stands for each in the source
 
 
 class Module:
@@ -43,12 +44,14 @@ class Module:
         weakref.finalize(self, linecache.cache.pop, name, None)
         names = {key: backend.to_device(value) for key, value in code.table.items()}
         names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
+        if ranks := code.ranks:
+            names["buffer"] = lambda to, *args: buffer(ranks.get(to, to), *args)
         exec(compile(code.source, name, "exec"), names)
         self.segments = {name: backend.segment(names[name]) for name in code.segments}
 
     def blame(self, error: BaseException) -> Origin | None:
-        """The op that raised `error`."""
-        for frame, number in traceback.walk_tb(error.__traceback__):
+        """The op that raised `error`: the innermost, if it is in the body of another."""
+        for frame, number in reversed([*traceback.walk_tb(error.__traceback__)]):
             if frame.f_code.co_filename == self._filename:
                 return self._lines.get(number)
         return None
@@ -101,10 +104,11 @@ class Send:
 class Apply:
     """Call `task(main scope's variables, *the numbers that came with the commit)`."""
 
+    what: str
     task: Callable[..., None]
 
     def __str__(self) -> str:
-        return f"apply {self.task}"
+        return f"apply {self.what}"
 
 
 Instruction = Wait | Run | Send | Apply

@@ -27,19 +27,20 @@ class Leaf:
     """The base of our own dataclasses that must not be taken apart."""
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, whole: type = Leaf) -> tuple[list[Any], Structure]:
+    """`whole` is one more dataclass that counts as a leaf."""
     leaves: list[Any] = []
-    return leaves, _take_apart(tree, leaves)
+    return leaves, _take_apart(tree, leaves, whole)
 
 
-def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
+def _take_apart(tree: Any, leaves: list[Any], whole: type) -> Structure:
     kind = type(tree)
     keys: Iterable[Hashable]
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         keys, children = getattr(kind, "_fields", None) or range(len(tree)), tree
     elif kind in _DICTS:
         keys, children = tree, tree.values()
-    elif hasattr(kind, "__dataclass_fields__") and not issubclass(kind, Leaf):
+    elif hasattr(kind, "__dataclass_fields__") and not issubclass(kind, (Leaf, whole)):
         # __post_init__ may have set attributes that are no fields.
         names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
@@ -47,7 +48,7 @@ def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
     else:
         leaves.append(tree)
         return None
-    return Node(kind, tuple(keys), tuple([_take_apart(child, leaves) for child in children]))
+    return Node(kind, tuple(keys), tuple([_take_apart(child, leaves, whole) for child in children]))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -77,6 +78,18 @@ def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))
+
+
+def leaves_in(structure: Structure, kind: type) -> list[int]:
+    """The numbers of the leaves that lie within a container of this type."""
+
+    def flags(node: Structure, is_within: bool) -> Iterator[bool]:
+        if node is None:
+            yield is_within
+        for child in node.children if node else ():
+            yield from flags(child, is_within or (node is not None and node.kind is kind))
+
+    return [number for number, flag in enumerate(flags(structure, False)) if flag]
 
 
 def paths(structure: Structure, root: str = "") -> list[str]:

@@ -1,7 +1,7 @@
 """The values that devices hold: NumPy and CuPy arrays, and SelectedRows of either."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,49 @@ def array_module(array: Array) -> Any:
 
 def is_array(value: object) -> bool:
     return isinstance(value, array_module(value).ndarray)
+
+
+def on_host(value: Any) -> Array:
+    return np.asarray(value if array_module(value) is np else value.get())
+
+
+def take_rows(array: Array, index: Array) -> Array:
+    """`index` may be on the host."""
+    return array.take(array_module(array).asarray(index), axis=0)
+
+
+def concatenate(arrays: Sequence[Array]) -> Array:
+    """On the GPU if any of them is."""
+    xp = next((xp for xp in map(array_module, arrays) if xp is not np), np)
+    return xp.concatenate([xp.asarray(array) for array in arrays])
+
+
+def reduce_runs(name: str, rows: Array, lengths: Array) -> Array:
+    """The ufunc `name` over each run of rows. `lengths` are on the host, and none is 0.
+
+    Neighbours are combined pair by pair, so that unlike a GPU's atomics it repeats bit for bit.
+    """
+    xp = array_module(rows)
+    ufunc, starts = getattr(xp, name), np.cumsum(lengths) - lengths
+    if len(rows) == len(lengths):
+        return rows.copy()
+    if xp is np and rows[0].size < 16:  # reduceat goes column by column, and wins on few of them
+        return ufunc.reduceat(rows, starts, axis=0, dtype=rows.dtype)
+    while len(rows) > len(lengths):
+        halves = (lengths + 1) // 2
+        ends, half_starts = starts + lengths, np.cumsum(halves) - halves
+        left = np.repeat(starts - 2 * half_starts, halves) + 2 * np.arange(halves.sum())
+        paired = np.flatnonzero(left + 1 < np.repeat(ends, halves))
+        rows, right = take_rows(rows, left), take_rows(rows, left[paired] + 1)
+        rows[xp.asarray(paired)] = ufunc(take_rows(rows, paired), right, out=right)
+        lengths, starts = halves, half_starts
+    return rows
+
+
+def check_rows(rows: Array, height: int) -> None:
+    if rows.size and not 0 <= int(rows.min()) <= int(rows.max()) < height:
+        outside = rows[(rows < 0) | (rows >= height)]
+        raise BadValueError(f"row {int(outside[0])} is outside the height {height}")
 
 
 class SelectedRows:
@@ -48,27 +91,38 @@ class SelectedRows:
                 f"rows of shape {ids.shape} need one row of value each, "
                 f"but value has shape {self.value.shape}"
             )
-        outside = ids[(ids < 0) | (ids >= self.height)]
-        if outside.size:
-            raise BadValueError(f"row {int(outside[0])} is outside the height {self.height}")
+        check_rows(ids, self.height)
         self.rows = ids.astype(np.int64, copy=False)
+
+    @classmethod
+    def unchecked(cls, rows: Array, value: Array, height: int) -> "SelectedRows":
+        made = object.__new__(cls)
+        made.rows, made.value, made.height = rows, value, height
+        return made
 
     def merged(self) -> "SelectedRows":
         """The same tensor with its rows unique and ascending."""
-        rows, slots = array_module(self.value).unique(self.rows, return_inverse=True)
-        return SelectedRows(rows, self._added_at(slots, len(rows)), self.height)
+        rows = on_host(self.rows)
+        order = np.argsort(rows, kind="stable")
+        rows = rows[order]
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        value = reduce_runs("add", take_rows(self.value, order), np.diff(firsts, append=len(rows)))
+        return self.unchecked(array_module(value).asarray(rows[firsts]), value, self.height)
 
     def to_dense(self) -> Array:
-        return self._added_at(self.rows, self.height)
-
-    def _added_at(self, slots: Array, count: int) -> Array:
-        xp = array_module(self.value)
-        total = xp.zeros((count, *self.value.shape[1:]), self.value.dtype)
-        xp.add.at(total, slots, self.value)
-        return total
+        merged = self.merged()
+        shape = (self.height, *self.value.shape[1:])
+        dense = array_module(self.value).zeros(shape, self.value.dtype)
+        dense[merged.rows] = merged.value
+        return dense
 
     def __repr__(self) -> str:
         return f"SelectedRows(rows={self.rows!r}, value={self.value!r}, height={self.height})"
+
+
+def numbers_of(value: Any) -> Array:
+    """A SelectedRows' `value`, or an array itself."""
+    return value.value if isinstance(value, SelectedRows) else value
 
 
 def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
@@ -76,10 +130,7 @@ def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, SelectedRows):
-            converted = SelectedRows.__new__(SelectedRows)  # the rows were checked already
-            converted.rows, converted.value = function(leaf.rows), function(leaf.value)
-            converted.height = leaf.height
-            return converted
+            return SelectedRows.unchecked(function(leaf.rows), function(leaf.value), leaf.height)
         return function(leaf) if is_array(leaf) else leaf
 
     if type(value) is np.ndarray:

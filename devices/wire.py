@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from oarlock.devices.errors import BadTypeError
 from oarlock.devices.pool import Pool, PoolReader
-from oarlock.devices.values import NUMBERS
+from oarlock.devices.values import NUMBERS, SelectedRows
 
 # What a message is. Plain integers, since an enum takes microseconds to pickle.
 # From the driver, done in order:
@@ -60,7 +60,7 @@ def opened(value: Any) -> Any:
 
 
 # On the way a value is itself if it is PLAIN, else a tuple that starts with one of these.
-ARRAY, SCALAR, OBJECT, SHARED = range(4)
+ARRAY, SCALAR, OBJECT, SHARED, SPARSE = range(5)
 PLAIN = frozenset({*NUMBERS, str, type(None)})
 # The dtypes that travel as bytes, by number. Looking one up is far quicker than naming it.
 DTYPES = [np.dtype(code) for code in "?bhilBHILefdFD"]
@@ -83,6 +83,8 @@ def encode(values: Sequence[Any], pool: Pool | None = None) -> list[Any]:
                 items.append(value)
             elif isinstance(value, np.generic) and value.dtype in DTYPE_NUMBERS:
                 items.append((SCALAR, DTYPE_NUMBERS[value.dtype], (), value.tobytes()))
+            elif kind is SelectedRows and value.value.dtype in DTYPE_NUMBERS:
+                items.append((SPARSE, 0, value.height, encode([value.rows, value.value], pool)))
             else:
                 items.append((OBJECT, 0, (), (value if kind is Pickled else pickled(value)).data))
     except BaseException:
@@ -96,6 +98,8 @@ def withdraw(items: list[Any], pool: Pool | None) -> None:
     for item in items:
         if pool and type(item) is tuple and item[0] == SHARED:
             pool.withdraw(item[-1])
+        elif type(item) is tuple and item[0] == SPARSE:
+            withdraw(item[-1], pool)
 
 
 def decode(items: list[Any], reader: PoolReader | None = None) -> list[Any]:
@@ -107,6 +111,9 @@ def decode(items: list[Any], reader: PoolReader | None = None) -> list[Any]:
                 item = ndarray(shape, DTYPES[dtype], data)
             elif form == SHARED and reader:
                 item = reader.array(data, shape, DTYPES[dtype])
+            elif form == SPARSE:
+                rows, value = decode(data, reader)
+                item = SelectedRows.unchecked(rows, value, shape)
             else:
                 item = Pickled(data) if form == OBJECT else ndarray((), DTYPES[dtype], data)[()]
         values.append(item)

@@ -5,6 +5,7 @@ put together exactly or refused.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from oarlock.graph.signature import ROW_OFFSET
 from oarlock.graph.tags import INDEPENDENT, REDUCED, Kind, Tag, combine
 from oarlock.graph.twin import Twin
 from oarlock.handles.copy_cross_scope import CarryOpHandle
-from oarlock.handles.creation import Arange, Full, SizeValue
+from oarlock.handles.creation import Full, SizeValue
 from oarlock.handles.elementwise import Cast
 from oarlock.handles.indexing import Indexing, SetItem
 from oarlock.handles.op_handle import Crossing, OpHandle
@@ -24,31 +25,34 @@ from oarlock.handles.sizes import Dim, Size, batch_degree, batch_symbol, hint, s
 from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import Source, VarHandle
 
+_MIXES_STATISTIC = Tag(Kind.MIXED, why="mixes a statistic of the batch into its rows")
+
 
 class BatchAnalysis:
     def __init__(self, graph: Graph, twin: Twin) -> None:
         self.twin = twin
         self.may_mix = any(isinstance(op, CarryOpHandle) for op in graph.ops)
         self.tags = {var: self._of_source(var) for var in graph.vars if var.source}
-        for op in graph.live_ops(graph.outputs):
-            for var in op.outputs:
-                self.tags[var] = self._of_result(op, var)
+        self._tag(graph.live_ops(graph.outputs))
         for var in graph.outputs:
             # A loop that gives a row for each row may be fine. One that folds them up is not.
             folds = twin.loops and self.tags[var].kind is Kind.MIXED and not twin.growing_axes(var)
             if twin.verdict and not folds:
                 self.tags[var] = self._unless_carrying(var, twin.verdict)
 
+    def _tag(self, ops: Sequence[OpHandle]) -> None:
+        for op in ops:
+            if op.body is not None:  # its own arguments are rows, and the rest are tagged already
+                self.tags |= {v: _of_argument(v) for v in op.body.arguments if v not in self.tags}
+                self._tag(op.body.ops)
+            for var in op.outputs:
+                self.tags[var] = self._of_result(op, var)
+
     def _of_source(self, var: VarHandle) -> Tag:
         if var.source is Source.FEED:
             return _own(var)
         spec = var.spec
-        if (
-            var.source is Source.CONSTANT
-            and spec
-            and not spec.height
-            and spec.dtype.kind in "biufc"
-        ):
+        if var.source is Source.CONSTANT and spec and spec.is_dense and spec.dtype.kind in "biufc":
             return self._unless_carrying(var, self.twin.tag_constant(var))
         return Tag(Kind.FIXED)
 
@@ -56,7 +60,7 @@ class BatchAnalysis:
         return _own(var) if tag.kind is Kind.MIXED and self.may_mix else tag
 
     def _of_result(self, op: OpHandle, var: VarHandle) -> Tag:
-        tags = [self.tags[v] for v in op.inputs]
+        tags = [self.tags[v] for v in (*op.inputs, *(op.body.results if op.body else ()))]
         if op.per_microbatch:
             for v, tag in zip(op.inputs, tags, strict=True):
                 if tag.kind is Kind.MIXED and v.producer and v.spec and v.spec.batch_axes:
@@ -71,6 +75,8 @@ class BatchAnalysis:
         knows_place = any(symbol.name == ROW_OFFSET for symbol in op.symbols())
         if isinstance(op, CarryOpHandle) or op.state is not None or knows_place:
             return _own(var)
+        if op.body is not None:
+            return self._unless_carrying(var, _of_loop(op, tags, var))
         tag = _of_size(op.size) if isinstance(op, SizeValue) else self._follow(op, tags, var)
         if tag.why and tag.line is None:
             tag = replace(tag, line=op.line)
@@ -103,9 +109,11 @@ class BatchAnalysis:
         if op.pure and _orders_differ(specs):
             return known.MIXES_ROWS
         if op.pure and kinds & set(REDUCED.values()) and (has_rows or axes):
-            return Tag(Kind.MIXED, why="mixes a statistic of the batch into its rows")
+            return _MIXES_STATISTIC
         if Kind.LOCAL in kinds:
             return _own(var)
+        if op.numbers_rows and has_rows:
+            return known.POSITIONS
         grows = self.twin.growing_axes(var)
         if isinstance(op, Reshape) and has_rows and self._scatters_rows(op, grows):
             return known.MIXES_ROWS
@@ -121,7 +129,7 @@ class BatchAnalysis:
                 return lost
             if grows and not grew and op.pure and not isinstance(op, Full | Broadcast):
                 # Rows from nowhere: an arange, or a slice of something that is not cut.
-                return known.POSITIONS if isinstance(op, Arange) else known.USES_POSITIONS
+                return known.POSITIONS if op.numbers_rows else known.USES_POSITIONS
         return combine(op, tags, crossing, bool(axes))
 
     def _scatters_rows(self, op: Reshape, grows: list[int]) -> bool:
@@ -145,6 +153,19 @@ def _own(var: VarHandle) -> Tag:
     return Tag(Kind.ROWS if var.spec and var.spec.batch_axes else Kind.LOCAL)
 
 
+def _of_argument(var: VarHandle) -> Tag:
+    return Tag(Kind.ROWS if var.spec and var.spec.batch_axes else Kind.FIXED)
+
+
+def _of_loop(op: OpHandle, tags: list[Tag], var: VarHandle) -> Tag:
+    """`tags` are those of its inputs, and of its body's results."""
+    if any(tag.kind in REDUCED.values() for tag in tags):
+        return replace(_MIXES_STATISTIC, line=op.line)
+    if any(tag.power or tag.kind is Kind.POSITIONS for tag in tags):
+        return replace(known.USES_ROW_COUNT, line=op.line)
+    return Tag(Kind.FIXED) if all(tag.kind in INDEPENDENT for tag in tags) else _own(var)
+
+
 def _of_size(size: Dim) -> Tag:
     if any(symbol.hint is None and not symbol.batch for symbol in symbols(size)):
         return Tag(Kind.LOCAL)
@@ -165,5 +186,5 @@ def _counts_to(positions: Spec, size: Dim) -> bool:
 
 def _orders_differ(specs: list[Spec | None]) -> bool:
     """Whether the inputs lay their rows out differently, as (n, t) and (t, n) do once flat."""
-    rows = (batch_symbol(spec.shape) for spec in specs if spec)
+    rows = (batch_symbol(spec.shape) for spec in specs if spec and spec.depth is None)
     return len({hint(symbol.runs) for symbol in rows if symbol}) > 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from oarlock.devices.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.names import Identifiers
 from oarlock.graph.segments import Segment
 from oarlock.handles.elementwise import Ufunc
-from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.op_handle import Body, Emitter, OpHandle
 from oarlock.handles.sizes import Size, symbols
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
@@ -35,8 +36,13 @@ class DeviceWriter:
         self._is_gpu = False
         self._local: set[VarHandle] = set()
         self._local_sizes: set[str] = set()
+        self._written: list[Segment] = []  # kept, so that the ids of their ops stay their own
+        self._bodies: list[tuple[str, Body, Segment]] = []  # named, and still to be written
         for segment in segments:
-            self._function(segment)
+            self._segment = segment
+            self._function(segment.name, segment)
+            while self._bodies:
+                self._body(*self._bodies.pop(0))
 
     @property
     def code(self) -> Code:
@@ -67,6 +73,11 @@ class DeviceWriter:
     def on_device(self, source: str) -> str:
         return f"to_device({source})" if self._is_gpu else source
 
+    def function(self, body: Body) -> str:
+        name = self._names.unique(body.name)
+        self._bodies.append((name, body, replace(self._segment, ops=list(body.ops))))
+        return name
+
     def _entry(self, value: Any, name: str) -> str:
         name = self._names.of_entry(value, name)
         self._table[name] = value
@@ -77,10 +88,19 @@ class DeviceWriter:
         if op is not None and op.line is not None:
             self._blame[len(self._lines)] = Origin(op.label, str(op.line))
 
-    def _function(self, segment: Segment) -> None:
-        self._lines.append(f"def {segment.name}(micro, main):")
+    def _body(self, name: str, body: Body, segment: Segment) -> None:
+        """As a segment of its own, which ends in an op that returns."""
+        segment.ops.append(_Return(body.results))
+        self._last_reader |= {var: op for op in segment.ops for var in _reads(op)}
+        self._segment_of |= {id(op): segment for op in segment.ops}
+        self._written.append(segment)
+        self._function(name, segment, body.arguments)
+
+    def _function(self, name: str, segment: Segment, arguments: Sequence[VarHandle] = ()) -> None:
+        names = ", ".join(["micro", "main", *(self._names[var] for var in arguments)])
+        self._lines.append(f"def {name}({names}):")
         self._is_gpu = segment.place.is_gpu
-        self._local, self._local_sizes = set(), set()
+        self._local, self._local_sizes = set(arguments), set()
         last_here = {var: op for op in segment.ops for var in _reads(op)}
         for op in segment.ops:
             for var in _reads(op):
@@ -130,13 +150,20 @@ class DeviceWriter:
             return
         self.out = self._channel_buffer(op) or self._dead_input(op, segment)
         statement = op.code(self, *args)
+        results = ", ".join(self._names[var] for var in op.outputs)
         if op.outputs:
-            statement = f"{', '.join(self._names[var] for var in op.outputs)} = {statement}"
+            statement = f"{results} = {statement}"
             if len(op.outputs) == 1 and (spec := op.outputs[0].spec) and spec.dtype.kind in "biufc":
                 statement += f"  # {spec}"
         if op.errstate:
             statement = f"with {self.call(np.errstate, **op.errstate)}: {statement}"
-        self._write(statement, op)
+        if op.guard is None:
+            self._write(statement, op)
+            return
+        self._write(f"if {self.literal(op.guard)}:")
+        self._write(f"    {statement}", op)
+        if op.outputs:
+            self._write(f"else: {results.replace(',', ' =')} = {op.skipped}")
 
     def _argument(self, var: VarHandle) -> str:
         if isinstance(var, DummyVarHandle):
@@ -189,6 +216,14 @@ class DeviceWriter:
             ):
                 return self._names[var]
         return None
+
+
+class _Return(OpHandle):
+    def __init__(self, results: Sequence[VarHandle]) -> None:
+        self.inputs = results
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return f"return [{', '.join(args)}]"
 
 
 def _reads(op: OpHandle) -> list[VarHandle]:

@@ -1,7 +1,8 @@
 """The reverse pass. It knows no op: each one's rule is traced like the user's code."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from oarlock.devices.errors import TraceError
@@ -11,9 +12,11 @@ from oarlock.graph.recorder import Recorder
 from oarlock.graph.stages import assign_stages
 from oarlock.graph.trace import blaming_the_user
 from oarlock.graph.traced import Traced
+from oarlock.graph.traced_rows import TracedRows
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import zeros
 from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.routing import leave_branch
 from oarlock.handles.shapes import unbroadcast
 from oarlock.handles.spec import Spec
 from oarlock.handles.transfer import AccumulateOpHandle
@@ -22,9 +25,11 @@ from oarlock.handles.var_handle import Source, VarHandle
 WEIGHT = "@weight"  # the feed that says how much a micro-batch counts
 
 
-def depends_on_parameters(ops: Sequence[OpHandle]) -> set[VarHandle]:
-    """The values through which a gradient could reach a parameter."""
-    active = set()
+def depends_on_parameters(
+    ops: Sequence[OpHandle], known: Iterable[VarHandle] = ()
+) -> set[VarHandle]:
+    """The values through which a gradient could reach a parameter, or one of `known`."""
+    active = set(filter(_is_inexact, known))
     for op in ops:
         active |= {
             v for v in op.inputs if v.source is Source.PARAMETER and _is_inexact(v) and v.spec
@@ -48,28 +53,43 @@ def differentiate(recorder: Recorder, loss: VarHandle) -> None:
     if loss not in active:
         return
     weight = recorder.stand_in(graph.input(WEIGHT, Spec((), float, weak=True)))
-    backward = _Backward(recorder, active)
+    backward = Backward(recorder, active)
     recorder.pin_sizes = False
     with recorder.installed():
         for op in reversed(ops):
-            recorder.differentiating, recorder.stage = op, op.stage
-            with blaming_the_user(op.line):
+            with backward.at(op):
                 if op is loss.producer:
                     backward.contribute(loss, weight)
                 backward.through(op)
 
 
-class _Backward:
+class Backward:
+    """The gradients so far of a graph's values, or of a body's."""
+
     def __init__(self, recorder: Recorder, active: set[VarHandle]) -> None:
         self._recorder = recorder
         self._active = active
+        self._scope = recorder.scope  # no gradient is taken further out than this
         # Each stage sums its own part of a gradient, so that one value crosses to the producer.
         self._parts: defaultdict[VarHandle, dict[int | None, Traced]] = defaultdict(dict)
 
+    @contextmanager
+    def at(self, op: OpHandle) -> Iterator[None]:
+        """Ops within this block are marked as `op`'s gradient."""
+        recorder = self._recorder
+        outer = recorder.differentiating, recorder.stage
+        recorder.differentiating, recorder.stage = op, op.stage
+        with recorder.within(op.sub_scope), blaming_the_user(op.line):
+            yield
+        recorder.differentiating, recorder.stage = outer
+
+    def has_gradient(self, var: VarHandle) -> bool:
+        return var in self._parts
+
     def through(self, op: OpHandle) -> None:
-        if not any(var in self._parts for var in op.outputs):
+        if not any(map(self.has_gradient, op.outputs)):
             return
-        gs = [self._total(var) for var in op.outputs]
+        gs = [self.total(var) for var in op.outputs]
         outs = [self._recorder.stand_in(var) for var in op.outputs]
         args = [
             var.value if type(var.value) in NUMBERS else self._recorder.stand_in(var)
@@ -84,14 +104,21 @@ class _Backward:
         assert var.spec is not None
         if var.spec.dtype.kind == "c":
             raise TraceError("gradients through complex numbers are not supported")
-        g = cast(unbroadcast(cast(g, None), var.spec.shape), var.spec.dtype)
+        if not isinstance(g, TracedRows):
+            g = cast(unbroadcast(cast(g, None), var.spec.shape), var.spec.dtype)
         if var.source is Source.PARAMETER:
             bind(AccumulateOpHandle(var.name), g)
-        else:
-            parts, stage = self._parts[var], self._recorder.stage
-            parts[stage] = parts[stage] + g if stage in parts else g
+            return
+        recorder = self._recorder
+        here, home = recorder.scope, var.producer and var.producer.sub_scope
+        home = home if home and home.is_within(self._scope) else self._scope
+        leaves = here is not home and here is not None and here.is_within(home)
+        with recorder.within(home if leaves else here):
+            g = leave_branch(g) if leaves else g
+            parts = self._parts[var]
+            parts[recorder.stage] = parts[recorder.stage] + g if recorder.stage in parts else g
 
-    def _total(self, var: VarHandle) -> Any:
+    def total(self, var: VarHandle) -> Any:
         if var not in self._parts:
             return var.spec and zeros(var.spec.shape, var.spec.dtype)
         first, *others = self._parts.pop(var).values()

@@ -146,7 +146,14 @@ class Graph:
                 op = Measure(axis, symbol.name)
                 if var.producer is not None:
                     op.stage, op.backward = var.producer.stage, var.producer.backward
+                    op.sub_scope = var.producer.sub_scope
                 (self._sizes[symbol.name],) = self.append(op, [var])
+
+    def cut_out(self, start: int) -> list[OpHandle]:
+        """Remove the ops from this number on, for a body. Their variables stay."""
+        ops = self.ops[start:]
+        del self.ops[start:]
+        return ops
 
     def live_ops(self, outputs: Iterable[VarHandle]) -> list[OpHandle]:
         """The ops that `outputs` need or that have effects, each after those it waits for."""

@@ -44,10 +44,11 @@ class Lowered:
         graph: Graph,
         outputs: Sequence[VarHandle],
         placement: Placement,
-        stages: int = 1,
+        stages: int,
+        burst: float,
     ) -> None:
         self.number = number  # by which the devices know its code
-        placed = place_graph(graph, outputs, placement, stages)
+        placed = place_graph(graph, outputs, placement, stages, burst)
         self.graph, self.segments, self.parameters = (
             placed.graph,
             placed.segments,
@@ -75,9 +76,11 @@ class Lowered:
         self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
         self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
         self.states: defaultdict[Hashable, list[Segment]] = defaultdict(list)
-        self.gradients: defaultdict[str, set[Place]] = defaultdict(set)
+        # The segments that add to each parameter's gradient, in order.
+        self.dense: defaultdict[str, list[Segment]] = defaultdict(list)
+        self.sparse: defaultdict[str, list[Segment]] = defaultdict(list)
         for segment in self.segments:
-            for op in segment.ops:
+            for op in (inner for outer in segment.ops for inner in outer.nested()):
                 self._note(op, segment)
 
     @property
@@ -108,6 +111,6 @@ class Lowered:
                 raise BadValueError(f"the graph has two {op.label} ops for {op.name!r}")
             known[op.name] = segment, op
         elif isinstance(op, AccumulateOpHandle):
-            self.gradients[op.parameter].add(segment.place)
+            (self.sparse if op.is_sparse else self.dense)[op.parameter].append(segment)
         elif op.state is not None:
             self.states[op.state].append(segment)

@@ -46,20 +46,25 @@ class Identifiers(Namer):
     """A value has one identifier on all devices, which is also its name in their micro scopes."""
 
     def __init__(self, graph: Graph, reserved: Iterable[str]) -> None:
-        shapes = tuple(var.spec.shape for var in graph.vars if var.spec)
-        sizes = [*symbols(shapes), *(symbol for op in graph.ops for symbol in op.symbols())]
+        ops = [inner for op in graph.ops for inner in op.nested()]
+        results = (var for op in ops for var in op.outputs)
+        shapes = tuple(var.spec.shape for var in (*graph.vars, *results) if var.spec)
+        sizes = [*symbols(shapes), *(symbol for op in ops for symbol in op.symbols())]
         super().__init__([*_BUILT_IN, *reserved, *(symbol.name for symbol in sizes)])
         self._names: dict[VarHandle, str] = {}
         self._entries: dict[int, tuple[str, object]] = {}  # holding the object keeps its id its own
         for var in graph.vars:
-            if isinstance(var.producer, TransferOpHandle) and var.producer.inputs[0] in self._names:
-                self._names[var] = self._names[var.producer.inputs[0]]
-            elif isinstance(var.producer, Measure):
-                self._names[var] = var.producer.symbol
-            else:
-                self._names[var] = self._fresh(
-                    var.name + (f"_{var.version}" if var.version else "")
-                )
+            self._name(var)
+
+    def _name(self, var: VarHandle) -> str:
+        if isinstance(var.producer, TransferOpHandle) and var.producer.inputs[0] in self._names:
+            name = self._names[var.producer.inputs[0]]
+        elif isinstance(var.producer, Measure):
+            name = var.producer.symbol
+        else:
+            name = self._fresh(var.name + (f"_{var.version}" if var.version else ""))
+        self._names[var] = name
+        return name
 
     def _fresh(self, text: str) -> str:
         name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
@@ -72,7 +77,7 @@ class Identifiers(Namer):
         return self._entries[id(value)][0]
 
     def __getitem__(self, var: VarHandle) -> str:
-        return self._names[var]
+        return self._names.get(var) or self._name(var)  # a body's are not among the graph's
 
     def outgoing(self, var: VarHandle) -> str:
         """Where a transfer's result waits in the sender's scope."""

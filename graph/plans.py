@@ -6,8 +6,9 @@ block, so once that order exists the plans cannot deadlock.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from oarlock.devices.errors import ScheduleError
@@ -19,7 +20,6 @@ from oarlock.graph.ordering import in_order
 from oarlock.graph.schedule import Action, Schedule, timetable
 from oarlock.graph.segments import Segment
 from oarlock.handles.opaque import SCRATCH
-from oarlock.handles.transfer import accumulate, gradient_name
 
 
 class _Unit(NamedTuple):
@@ -27,13 +27,6 @@ class _Unit(NamedTuple):
 
     microbatch: int
     segment: Segment
-
-    @property
-    def action(self) -> Action:
-        return Action("BW" if self.segment.backward else "F", self.segment.stage, self.microbatch)
-
-    def __str__(self) -> str:
-        return f"{self.action} on {self.segment.place}"
 
 
 class Ticket(NamedTuple):
@@ -50,10 +43,14 @@ class Homes:
     parameters: Mapping[str, Sequence[Place]]  # the first device owns it
     carried: Mapping[str, Place]
     present: frozenset[str]  # the carried values that exist so far
+    replicas: Sequence[Mapping[Place, Place]]  # each one's device for each of the first one's
 
 
 class Plans:
-    """The plans of one call. Its maker adds what to fetch, and what to commit."""
+    """The plans of one call. Its maker adds what to fetch, and what to commit.
+
+    The replicas take the micro-batches in turn, so that a short batch still spreads over them.
+    """
 
     def __init__(
         self,
@@ -65,7 +62,8 @@ class Plans:
     ) -> None:
         self.by_place: defaultdict[Place, Plan] = defaultdict(lambda: Plan(program, microbatches))
         self.feeds: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
-        self._pieces = pieces
+        self.pieces = pieces
+        self.replicas = homes.replicas
         self._homes = homes
         self._after: dict[_Unit, list[_Unit]] = {}
         self._waits: defaultdict[_Unit, list[Instruction]] = defaultdict(list)
@@ -74,10 +72,49 @@ class Plans:
         self._connect_segments()
         self._connect_microbatches()
         self._lend_parameters()
-        for unit in self._ordered(schedule, microbatches):
-            run = Run(pieces[unit.microbatch].number, unit.segment.name, unit.microbatch)
-            self.by_place[unit.segment.place].steps += [*self._waits[unit], run, *self._sends[unit]]
+        self._prologue = {place: len(plan.steps) for place, plan in self.by_place.items()}
+        self._ends: dict[tuple[Place, Segment], int] = {}  # in the plan, of its last unit
+        self._insertions: defaultdict[Place, list[tuple[int, Instruction]]] = defaultdict(list)
+        for unit in self._ordered(schedule, -(-microbatches // len(self.replicas))):
+            m, segment = unit
+            place = self._on(m, segment.place)
+            steps = self.by_place[place].steps
+            steps += [
+                *self._waits[unit],
+                Run(pieces[m].number, segment.name, m),
+                *self._sends[unit],
+            ]
+            self._ends[place, segment] = len(steps)
         self._keep_carried()
+
+    def _on(self, microbatch: int, place: Place) -> Place:
+        """The device that stands for `place` in this micro-batch's replica."""
+        return self.replicas[microbatch % len(self.replicas)][place]
+
+    def mirrors(self, place: Place) -> list[Place]:
+        return [replica[place] for replica in self.replicas]
+
+    def graphs_of(self, replica: int) -> list[Lowered]:
+        count = len(self.replicas)
+        return list({low: None for m, low in self.pieces.items() if m % count == replica})
+
+    def prepare(self, place: Place, step: Apply) -> None:
+        """Take `step` before any segment, once the lent parameters are there."""
+        self._insertions[place].append((self._prologue.get(place, 0), step))
+
+    def send_after(self, place: Place, segments: Iterable[Segment], sends: list[Send]) -> None:
+        """As soon as these segments have run for the last time."""
+        ends = (self._ends[place, segment] for segment in segments)
+        position = max(ends, default=self._prologue.get(place, 0))
+        self._insertions[place] += [(position, send) for send in sends]
+
+    def finished(self) -> dict[Place, Plan]:
+        """In order, so that the first stage starts while the others are still being told."""
+        while self._insertions:
+            place, insertions = self._insertions.popitem()
+            for position, step in sorted(insertions, key=lambda pair: pair[0])[::-1]:
+                self.by_place[place].steps.insert(position, step)
+        return dict(sorted(self.by_place.items()))
 
     def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
         fetches = self.by_place[place].fetches
@@ -85,13 +122,14 @@ class Plans:
         return Ticket(place.rank, len(fetches) - 1)
 
     def fetch_output(self, microbatch: int, output: int) -> Ticket:
-        place, name = self._pieces[microbatch].fetches[output]
-        return self.fetch(place, microbatch, name)
+        place, name = self.pieces[microbatch].fetches[output]
+        return self.fetch(self._on(microbatch, place), microbatch, name)
 
     def _feed(self) -> None:
         positions: dict[tuple[Place, int | None, str], int] = {}
-        for microbatch, lowered in self._pieces.items():
-            for place, feeds in lowered.feeds.items():
+        for microbatch, lowered in self.pieces.items():
+            for first, feeds in lowered.feeds.items():
+                place = self._on(microbatch, first)
                 for feed in feeds:
                     key = (place, None if feed.whole else microbatch, feed.source)
                     if key not in positions:
@@ -100,26 +138,28 @@ class Plans:
                     self.by_place[place].feeds.append((positions[key], microbatch, feed.name))
 
     def _connect_segments(self) -> None:
-        for m, lowered in self._pieces.items():
+        for m, lowered in self.pieces.items():
             order = {segment: number for number, segment in enumerate(lowered.segments)}
             for segment in lowered.segments:
                 earlier = sorted(segment.after, key=order.__getitem__)
                 self._after[_Unit(m, segment)] = [_Unit(m, other) for other in earlier]
             for sender, receiver, outgoing, incoming in lowered.parcels:
                 event = f"{sender.name}[{m}]"
-                self._sends[_Unit(m, sender)].append(Send(event, receiver.place, m, outgoing))
+                self._sends[_Unit(m, sender)].append(
+                    Send(event, self._on(m, receiver.place), m, outgoing)
+                )
                 self._waits[_Unit(m, receiver)].append(Wait(event, m, incoming))
 
     def _connect_microbatches(self) -> None:
         """Carried values, and instances, pass from each micro-batch to the next."""
         last_use: dict[object, _Unit] = {}
         previous: int | None = None
-        for m, lowered in self._pieces.items():
+        for m, lowered in self.pieces.items():
             for state, segments in lowered.states.items():
                 if state in last_use:
                     self._after[_Unit(m, segments[0])].append(last_use[state])
                 last_use[state] = _Unit(m, segments[-1])
-            handed = {} if previous is None else self._pieces[previous].hands_on
+            handed = {} if previous is None else self.pieces[previous].hands_on
             for name, (segment, op) in lowered.carries.items():
                 reader, event = _Unit(m, segment), f"{op.slot}[{m}]"
                 if previous is not None and name in handed:
@@ -135,60 +175,53 @@ class Plans:
                 self._waits[reader].append(Wait(event, m, (op.slot,)))
             previous = m
 
-    def _exchange(
-        self, event: str, names: Mapping[tuple[Place, Place], Iterable[str]], keep: bool
-    ) -> dict[Place, list[tuple[str, str]]]:
-        """Send main-scope values once a call. Gives each receiver's (name, name on arrival)."""
-        arrived: defaultdict[Place, list[tuple[str, str]]] = defaultdict(list)
+    def wait(self, place: Place, event: str, names: Sequence[str]) -> None:
+        """For values that stay in the main scope until the call ends."""
+        self.by_place[place].steps.append(Wait(event, MAIN, (*names,)))
+        self.by_place[place].temporaries += names
+
+    def exchange(
+        self,
+        event: str,
+        names: Mapping[tuple[Place, Place], Collection[str]],
+        keep: bool = False,
+        rename: bool = True,
+    ) -> defaultdict[Place, dict[str, list[str]]]:
+        """Send main-scope values. Gives each receiver's names for what arrives under each name."""
+        arrived: defaultdict[Place, dict[str, list[str]]] = defaultdict(dict)
         for (source, target), group in names.items():
-            self.by_place[source].steps.append(
-                Send(f"{event}@{source}", target, MAIN, (*group,), keep)
-            )
+            send = Send(f"{event}@{source}", target, MAIN, (*group,), keep)
+            self.by_place[source].steps.append(send)
         for (source, target), group in names.items():
-            local = tuple(name if keep else f"{name}@{source}" for name in group)
-            self.by_place[target].steps.append(Wait(f"{event}@{source}", MAIN, local))
-            self.by_place[target].temporaries += local
-            arrived[target] += zip(group, local, strict=True)
+            local = [f"{name}@{source}" if rename else name for name in group]
+            self.wait(target, f"{event}@{source}", local)
+            for name, on_arrival in zip(group, local, strict=True):
+                arrived[target].setdefault(name, []).append(on_arrival)
         return arrived
 
     def _lend_parameters(self) -> None:
         lent: defaultdict[tuple[Place, Place], dict[str, None]] = defaultdict(dict)
-        for lowered in dict.fromkeys(self._pieces.values()):
-            for name, readers in lowered.parameters.items():
-                holders = self._homes.parameters[name]
-                for place in readers:
-                    if place not in holders:
-                        lent[holders[0], place][name] = None
-        self._exchange("parameters", lent, keep=True)
-
-    def sum_gradients(self) -> dict[Place, list[str]]:
-        """Bring each gradient's parts to its parameter's owner. Gives what each device owns."""
-        parts: defaultdict[str, set[Place]] = defaultdict(set)
-        for lowered in dict.fromkeys(self._pieces.values()):
-            for name, places in lowered.gradients.items():
-                parts[name] |= places
-        owned, sent = defaultdict(list), defaultdict(list)
-        for name, places in parts.items():
-            owner = self._homes.parameters[name][0]
-            owned[owner].append(name)
-            for place in sorted(places | {owner}):
-                self.by_place[place].temporaries.append(gradient_name(name))
-                if place != owner:
-                    sent[place, owner].append(gradient_name(name))
-        for owner, pairs in self._exchange("gradients", sent, keep=False).items():
-            self.by_place[owner].steps.append(Apply(_AddParts(pairs)))
-        return owned
+        for replica, mirror in enumerate(self.replicas):
+            for lowered in self.graphs_of(replica):
+                for name, readers in lowered.parameters.items():
+                    holders = self._homes.parameters[name]
+                    for place in readers:
+                        if place not in holders:
+                            lent[mirror[holders[0]], mirror[place]][name] = None
+        self.exchange("parameters", lent, keep=True, rename=False)
 
     def spare_instances(self) -> None:
         """Have the call leave the stateful ops' instances as they were."""
-        states = (segments for low in self._pieces.values() for segments in low.states.values())
+        states = (segments for low in self.pieces.values() for segments in low.states.values())
         for place in {segments[0].place for segments in states}:
-            self.by_place[place].steps.insert(0, Apply(_OpenScratch()))
+            self.prepare(place, Apply("copies in place of the instances", _open_scratch))
             self.by_place[place].temporaries.append(SCRATCH)
 
     def _keep_carried(self) -> None:
-        last = max(self._pieces)
-        kept = [self._pieces[last].hands_on[name] for name in self._pieces[last].kept]
+        if not self.pieces:
+            return
+        last = max(self.pieces)
+        kept = [self.pieces[last].hands_on[name] for name in self.pieces[last].kept]
         for segment, op in kept:
             send = Send(op.slot, self._homes.carried[op.name], last, (op.slot,))
             self.by_place[segment.place].steps.append(send)
@@ -196,13 +229,21 @@ class Plans:
             plan = self.by_place[self._homes.carried[op.name]]
             plan.steps.append(Wait(op.slot, MAIN, (op.slot,)))
             plan.temporaries.append(op.slot)
-            plan.commit.append(Apply(_Keep(op.slot, op.name)))
+            plan.commit.append(Apply(f"{op.name} = {op.slot}", partial(_keep, op.slot, op.name)))
+
+    def _action(self, unit: _Unit) -> Action:
+        """Its micro-batch is counted within the replica."""
+        kind = "BW" if unit.segment.backward else "F"
+        return Action(kind, unit.segment.stage, unit.microbatch // len(self.replicas))
+
+    def _describe(self, unit: _Unit) -> str:
+        return f"{self._action(unit)} on {self._on(unit.microbatch, unit.segment.place)}"
 
     def _ordered(self, schedule: str | Schedule, microbatches: int) -> list[_Unit]:
         numbers = {unit: number for number, unit in enumerate(self._after)}
         if isinstance(schedule, Schedule):
             self._follow_strictly(schedule)
-            return in_order(self._after, numbers.__getitem__, str)
+            return in_order(self._after, numbers.__getitem__, self._describe)
         # Any graph is taken for a chain whose stages are its depths. For a true chain this is the
         # named schedule exactly; elsewhere the dependencies overrule it.
         start = timetable(schedule)
@@ -210,52 +251,31 @@ class Plans:
 
         def priority(unit: _Unit) -> tuple[int, int]:
             depth = unit.segment.depth
-            action = unit.action._replace(
+            action = self._action(unit)._replace(
                 stage=stages - 1 - depth if unit.segment.backward else depth
             )
             return start(action, stages, microbatches), numbers[unit]
 
-        return in_order(self._after, priority, str)
+        return in_order(self._after, priority, self._describe)
 
     def _follow_strictly(self, schedule: Schedule) -> None:
-        units: defaultdict[Action, list[_Unit]] = defaultdict(list)
+        count = len(self.replicas)
+        units: defaultdict[tuple[int, Action], list[_Unit]] = defaultdict(list)
         for unit in self._after:
-            if unit.microbatch >= schedule.microbatches:
-                raise ScheduleError(f"the schedule is missing {unit.action}")
-            units[unit.action].append(unit)
-        for row in schedule.actions:
-            for earlier, later in itertools.pairwise(u for action in row for u in units[action]):
+            action = self._action(unit)
+            if action.microbatch >= schedule.microbatches:
+                raise ScheduleError(f"the schedule is missing {action}")
+            units[unit.microbatch % count, action].append(unit)
+        for replica, row in itertools.product(range(count), schedule.actions):
+            ordered = (unit for action in row for unit in units[replica, action])
+            for earlier, later in itertools.pairwise(ordered):
                 self._after[later].append(earlier)
 
 
-@dataclass(frozen=True)
-class _AddParts:
-    pairs: list[tuple[str, str]]  # a gradient, and a part of it from another device
-
-    def __call__(self, main: Variables) -> None:
-        for name, part in self.pairs:
-            accumulate(main, name, main.pop(part))
-
-    def __str__(self) -> str:
-        return "; ".join(f"{name} += {part}" for name, part in self.pairs)
+def _keep(slot: str, name: str, main: Variables, *_: float) -> None:
+    # It may be a view of a channel's memory, or of a parameter.
+    main[name] = copied(main.pop(slot))
 
 
-@dataclass(frozen=True)
-class _Keep:
-    slot: str
-    name: str
-
-    def __call__(self, main: Variables, *_: float) -> None:
-        # It may be a view of a channel's memory, or of a parameter.
-        main[self.name] = copied(main.pop(self.slot))
-
-    def __str__(self) -> str:
-        return f"{self.name} = {self.slot}"
-
-
-class _OpenScratch:
-    def __call__(self, main: Variables) -> None:
-        main[SCRATCH] = {}
-
-    def __str__(self) -> str:
-        return "copies in place of the instances"
+def _open_scratch(main: Variables) -> None:
+    main[SCRATCH] = {}

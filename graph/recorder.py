@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ from oarlock.devices.errors import BadTypeError, TraceError, whole_number
 from oarlock.devices.values import copied, is_array
 from oarlock.graph.graph import Graph
 from oarlock.graph.signature import Question, Signature
-from oarlock.graph.traced import Traced, TracedRows, TracedSize
+from oarlock.graph.stages import follow_inputs
+from oarlock.graph.traced import Traced, TracedSize
+from oarlock.graph.traced_rows import TracedRows
 from oarlock.handles.bind import tracer
-from oarlock.handles.copy_cross_scope import CarryOpHandle
+from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.line import user_line
-from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.op_handle import OpHandle, SubScope
+from oarlock.handles.routing import LeaveBranch
 from oarlock.handles.sizes import Dim, Size, hint
 from oarlock.handles.var_handle import VarHandle
 
@@ -29,7 +32,10 @@ class Recorder:
         # What the next op is marked with.
         self.stage: int | None = None
         self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
+        self.scope: SubScope | None = None
         self.stages = 1
+        self._followed: dict[int, tuple[int, int]] = {}  # for `stage_of`
+        self._looked_at = 0
         self._arrays: dict[int, VarHandle] = {}  # constants, by the id of the user's array
         self._carried: dict[str, VarHandle] = {}
         self._errstate = np.geterr()
@@ -45,6 +51,11 @@ class Recorder:
 
     def record(self, op: OpHandle, *args: Any) -> Any:
         inputs = [self.handle_of(arg) for arg in args]
+        if self.differentiating is None and not isinstance(op, LeaveBranch):
+            for var in inputs:
+                self.check_visible(var)
+        if self.scope is not None and isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+            raise TraceError(f"{op.name!r} is carried in {self.scope.what}; do that outside it")
         if isinstance(op, CarryOpHandle):
             if op.name in self._carried:
                 return self.stand_in(self._carried[op.name])
@@ -52,6 +63,7 @@ class Recorder:
         forward = self.differentiating
         op.stage, op.per_microbatch = self.stage, self.signature.guards.per_microbatch
         op.line, op.backward = (user_line(), False) if forward is None else (forward.line, True)
+        op.sub_scope = self.scope
         changed = np.geterr().items() - self._errstate.items()
         op.errstate = (
             {kind: str(how) for kind, how in sorted(changed)}
@@ -63,6 +75,30 @@ class Recorder:
             self._carried[op.name] = outputs[0]
         results = tuple(map(self.stand_in, outputs))
         return results[0] if len(results) == 1 else results
+
+    def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[None]:
+        return self.within(SubScope(what, self.scope, rows))
+
+    def within(self, scope: SubScope | None) -> AbstractContextManager[None]:
+        return _setting(self, "scope", scope)
+
+    def on_stage(self, number: int | None) -> AbstractContextManager[None]:
+        return _setting(self, "stage", number)
+
+    def check_visible(self, var: VarHandle) -> None:
+        home = var.producer and var.producer.sub_scope
+        if var.producer and home and not (self.scope and self.scope.is_within(home)):
+            raise TraceError(
+                f"this value was computed, or written in place, in {home.what}, which may not "
+                f"run. Return it from there ({var.producer.line})"
+            )
+
+    def stage_of(self, value: Traced) -> int | None:
+        """As far as the marks so far can tell."""
+        ops = self.graph.ops
+        follow_inputs(ops, self._followed, min(self._looked_at, len(ops)))
+        self._looked_at = len(ops) if self.scope is None else 0  # a body's ops will be cut out
+        return self._followed.get(id(value.handle.producer), (0, None))[1]
 
     def stand_in(self, var: VarHandle) -> Traced:
         is_sparse = var.spec is not None and var.spec.height is not None
@@ -113,7 +149,7 @@ def identical(a: Any, b: Any) -> bool:
     return (a.dtype, a.shape) == (b.dtype, b.shape) and bool(a.tobytes() == b.tobytes())
 
 
-def _current() -> Recorder | None:
+def current_recorder() -> Recorder | None:
     recorder = tracer.get()
     return recorder if isinstance(recorder, Recorder) else None
 
@@ -121,7 +157,7 @@ def _current() -> Recorder | None:
 @contextmanager
 def stage(i: int) -> Iterator[None]:
     """Ops within this block belong to stage `i`. In a plain call it does nothing."""
-    number, recorder = whole_number("a stage", i, 0), _current()
+    number, recorder = whole_number("a stage", i, 0), current_recorder()
     if recorder is not None:
         recorder.stages = max(recorder.stages, number + 1)
     with _setting(recorder, "stage", number):
@@ -131,7 +167,7 @@ def stage(i: int) -> Iterator[None]:
 @contextmanager
 def per_microbatch() -> Iterator[None]:
     """Ops within this block may mix rows, and see only their own micro-batch's."""
-    recorder = _current()
+    recorder = current_recorder()
     with _setting(recorder and recorder.signature.guards, "per_microbatch", True):
         yield
 
@@ -151,5 +187,5 @@ def _setting(owner: object, name: str, value: object) -> Iterator[None]:
 
 def row_offset() -> Any:
     """The place of this micro-batch's first row in the whole batch; 0 in a plain call."""
-    recorder = _current()
+    recorder = current_recorder()
     return 0 if recorder is None else recorder.size(recorder.signature.row_offset())

@@ -1,6 +1,6 @@
 """Cutting a graph into segments, and putting a transfer on every edge between two devices."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from oarlock.devices.place import DRIVER, Place
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import Placement, assign_stages
 from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.transfer import TransferOpHandle
+from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.var_handle import Source, VarHandle
 
 
@@ -38,9 +38,12 @@ class Placed:
 
 
 def place_graph(
-    graph: Graph, outputs: Sequence[VarHandle], placement: Placement, stages: int = 1
+    graph: Graph, outputs: Sequence[VarHandle], placement: Placement, stages: int, burst: float
 ) -> Placed:
-    """A copy of what `outputs` and the effects need, with a device for every op and value."""
+    """A copy of what `outputs` and the effects need, with a device for every op and value.
+
+    A segment ends once it has given more than `burst` bytes of gradients, so that they can be sent.
+    """
     ops = graph.live_ops(outputs)
     assigned = assign_stages(ops)
     stages = max([stages, *(stage + 1 for stage in assigned)])
@@ -51,7 +54,7 @@ def place_graph(
             readers[var][places[stage]] = None
     for var in outputs:
         readers[var][DRIVER] = None
-    segments = _segments(ops, assigned, places)
+    segments = _segments(ops, assigned, places, burst)
     copier = _Copier(readers)
     for segment in segments:
         segment.ops = [new for op in segment.ops for new in copier.copy(op, segment)]
@@ -60,29 +63,48 @@ def place_graph(
     return Placed(copier.graph, segments, parameters)
 
 
-def _segments(ops: list[OpHandle], stages: list[int], places: dict[int, Place]) -> list[Segment]:
-    """An op joins its stage's latest segment, unless that would hold up a value on its way out."""
+def _segments(
+    ops: list[OpHandle], stages: list[int], places: dict[int, Place], burst: float
+) -> list[Segment]:
+    """An op joins its stage's latest segment, unless that would keep a device waiting.
+
+    A segment waits at its start and sends at its end. So costly work is kept from lying after a
+    value that is bound for another device, or before the need for one.
+    """
     passes = {id(op): (op.backward, stage) for op, stage in zip(ops, stages, strict=True)}
     latest: dict[tuple[bool, int], Segment] = {}
     home: dict[int, Segment] = {}
-    sending: set[Segment] = set()
+    readers_of: defaultdict[Segment, set[int]] = defaultdict(set)  # other stages, in its pass
+    working: set[Segment] = set()
+    gradient_bytes: Counter[Segment] = Counter()
     settled: dict[Segment, int] = {}  # the op at which each got its last dependency
     for number, op in enumerate(ops):
         key = backward, stage = passes[id(op)]
-        segment = latest.get(key)
+        segment, here = latest.get(key), places[stage]
         sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
         awaited = {s for s in sources if s.backward == backward and s.stage != stage}
-        if segment is None or (segment in sending and not awaited <= segment.after):
+        awaited -= segment.after if segment else set()
+        is_costly = op.costly or op.guard is not None
+        if (
+            segment is None
+            or (awaited and readers_of[segment])
+            or (segment in working and any(other.place != here for other in awaited))
+            or (is_costly and any(places[other] != here for other in readers_of[segment]))
+            or (is_costly and gradient_bytes[segment] > burst)
+        ):
             visit = 0 if segment is None else segment.visit + 1
-            segment = latest[key] = Segment(backward, stage, visit, places[stage])
-        if not segment.ops or not awaited <= segment.after:
+            segment = latest[key] = Segment(backward, stage, visit, here)
+        if not segment.ops or awaited:
             settled[segment] = number
         segment.after |= sources - {segment}
         segment.ops.append(op)
         home[id(op)] = segment
+        working |= {segment} if is_costly else set()
+        gradient_bytes[segment] += op.nbytes if isinstance(op, AccumulateOpHandle) else 0
         readers = (passes.get(id(r), key) for v in (*op.outputs, *op.signals) for r in v.readers)
-        if any(other[0] == backward and other != key for other in readers):
-            sending.add(segment)
+        readers_of[segment] |= {s for is_backward, s in readers if is_backward == backward} - {
+            stage
+        }
     segments = sorted(settled, key=lambda segment: (segment.backward, settled[segment]))
     previous: dict[Place, Segment] = {}
     for segment in segments:

@@ -75,7 +75,7 @@ class Signature:
         for axis, size in enumerate(shape):
             is_rows = has_rows and axis == 0
             if size is None:
-                shape[axis] = data_size()
+                shape[axis] = data_size(batch=is_rows and self._cut)
             elif is_rows or (key, axis) in self._history.changing:
                 shape[axis] = self._symbol(is_rows, size)
         return spec.with_shape(shape)

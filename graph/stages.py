@@ -7,26 +7,27 @@ from oarlock.devices.place import Place, find_place
 from oarlock.handles.op_handle import OpHandle
 
 
+def follow_inputs(ops: Sequence[OpHandle], known: dict[int, tuple[int, int]], start: int) -> None:
+    """Add to `known`, by id, the number and stage of each op with a mark or a staged input."""
+    for number in range(start, len(ops)):
+        op = ops[number]
+        if op.stage is not None:
+            known[id(op)] = number, op.stage
+        elif id(op) not in known:
+            staged = [known[id(v.producer)] for v in op.inputs if id(v.producer) in known]
+            known |= {id(op): (number, max(staged)[1])} if staged else {}
+
+
 def assign_stages(ops: Sequence[OpHandle]) -> list[int]:
     """An unmarked op joins its latest staged input, else its first consumer, else stage 0."""
-    numbers = {id(op): number for number, op in enumerate(ops)}
-    stages = [op.stage for op in ops]
-
-    def follow_inputs() -> None:
-        for number, op in enumerate(ops):
-            if stages[number] is None:
-                producers = [numbers[id(var.producer)] for var in op.inputs if var.producer]
-                staged = [n for n in producers if stages[n] is not None]
-                stages[number] = stages[max(staged)] if staged else None
-
-    follow_inputs()
+    known: dict[int, tuple[int, int]] = {}
+    follow_inputs(ops, known, 0)
     for number, op in reversed(list(enumerate(ops))):
-        if stages[number] is None:
-            readers = [numbers.get(id(reader)) for var in op.outputs for reader in var.readers]
-            staged = [n for n in readers if n is not None and stages[n] is not None]
-            stages[number] = stages[min(staged)] if staged else None
-    follow_inputs()
-    return [stage or 0 for stage in stages]
+        if id(op) not in known:
+            staged = [known[id(r)] for var in op.outputs for r in var.readers if id(r) in known]
+            known |= {id(op): (number, min(staged)[1])} if staged else {}
+    follow_inputs(ops, known, 0)
+    return [known.get(id(op), (0, 0))[1] for op in ops]
 
 
 class Placement:
@@ -36,10 +37,15 @@ class Placement:
         self,
         places: Sequence[Place],
         given: Sequence[int | str] | Mapping[int, int | str] | None = None,
+        replicas: int = 1,
     ) -> None:
         if given is not None and (isinstance(given, str) or not hasattr(given, "__getitem__")):
             raise BadTypeError(f"placement must list a device for each stage, not be {given!r}")
-        self._places = places
+        if replicas > len(places):
+            raise BadValueError(
+                f"replicas={replicas} needs as many devices, but there are {len(places)}"
+            )
+        self._places = places[: len(places) // replicas]
         self._is_given = given is not None
         pairs = (
             given.items()
@@ -47,6 +53,8 @@ class Placement:
             else enumerate(() if given is None else given)
         )
         self.chosen = {stage: find_place(places, device) for stage, device in pairs}
+        # For each replica, the device that stands for each of the first replica's.
+        self.replicas = _mirrored(places, sorted({*self.chosen.values()} or self._places), replicas)
 
     def of(self, stage: int, stages: int) -> Place:
         """By default neighbouring stages are spread evenly over the devices, in order."""
@@ -59,3 +67,27 @@ class Placement:
             count = len(self._places)
             self.chosen[stage] = self._places[stage * count // max(stages, count)]
         return self.chosen[stage]
+
+
+def _mirrored(
+    places: Sequence[Place], first: Sequence[Place], replicas: int
+) -> list[dict[Place, Place]]:
+    """Equal blocks of devices, if the first replica keeps to its own; else those that are free."""
+    width = len(places) // replicas
+    if first[-1].rank < width:
+        blocks = [{p: places[p.rank + r * width] for p in first} for r in range(replicas)]
+        if all(ours.is_gpu == theirs.is_gpu for block in blocks for ours, theirs in block.items()):
+            return blocks
+    mirrors, free = [{place: place for place in first}], [p for p in places if p not in first]
+    for _ in range(1, replicas):
+        mirrors.append({})
+        for place in first:
+            # A CPU and a GPU round differently, so their copies of a parameter would drift apart.
+            mirror = next((other for other in free if other.is_gpu == place.is_gpu), None)
+            if mirror is None:
+                raise BadValueError(
+                    f"replicas={replicas}: the first runs on {', '.join(map(str, first))}, and no "
+                    f"device like {place} is left for another. Give a placement that leaves enough"
+                )
+            mirrors[-1][place] = free.pop(free.index(mirror))
+    return mirrors

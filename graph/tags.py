@@ -75,7 +75,10 @@ def combine(op: OpHandle, tags: list[Tag], crossing: Crossing | None, has_rows: 
             return linear
     if not reduced:
         return USES_ROW_COUNT
-    advice = " (for a mean over selected rows, return ol.Mean(total, count))" * (-1 in op.scales)
+    advice = (
+        " (for a mean over selected, ragged or a branch's rows, return ol.Mean(total, count))"
+        * (-1 in op.scales)
+    )
     return Tag(Kind.MIXED, why=f"computes with a statistic of the batch, not linearly{advice}")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices import tree
-from oarlock.devices.errors import TraceError, TraceTypeError, TraceValueError
+from oarlock.devices.errors import MixedDtypesError, TraceError, TraceTypeError, TraceValueError
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.draws import progress
 from oarlock.graph.graph import Graph
@@ -84,7 +84,12 @@ def _is_only_thread() -> bool:
 
 def _first_difference(graph: Graph, twin: Graph) -> Line | None:
     for var, other in zip(graph.vars, twin.vars, strict=False):
-        if var.source is Source.CONSTANT and var.spec and not identical(var.value, other.value):
+        if (
+            var.source is Source.CONSTANT
+            and var.spec
+            and var.spec.is_dense
+            and not identical(var.value, other.value)
+        ):
             return var.readers[0].line if var.readers else None
     return None
 
@@ -122,6 +127,7 @@ def _as_output(recorder: Recorder, leaf: Any) -> Any:
     if not isinstance(leaf, Traced | SelectedRows) and spec_of(leaf) is None:
         return leaf
     var = recorder.handle_of(leaf)
+    recorder.check_visible(var)
     return var if var.producer else bind(Identity(), leaf).handle
 
 
@@ -166,8 +172,16 @@ def blaming_the_user(fallback: Line | None) -> Iterator[None]:
             is_ours = any(package_of(frame) == "oarlock" for frame, _ in below)
             if not is_ours or not isinstance(error, ValueError | TypeError | IndexError):
                 raise
-            found = (TraceTypeError if isinstance(error, TypeError) else TraceValueError)(
-                str(error)
-            )
+            found = _as_trace_error(error)
         found.line = found.line or str(line)
         raise found.with_traceback(error.__traceback__) from None
+
+
+class _TraceDtypesError(TraceValueError, TraceTypeError):
+    """A MixedDtypesError, found before anything runs."""
+
+
+def _as_trace_error(error: Exception) -> TraceError:
+    if isinstance(error, MixedDtypesError):
+        return _TraceDtypesError(str(error))
+    return (TraceTypeError if isinstance(error, TypeError) else TraceValueError)(str(error))

@@ -10,12 +10,13 @@ import numpy as np
 
 from oarlock.devices.errors import TraceError, whole_number
 from oarlock.devices.values import NUMBERS, SelectedRows
-from oarlock.handles.bind import StandIn, bind
+from oarlock.handles.bind import bind
 from oarlock.handles.creation import SizeValue
 from oarlock.handles.elementwise import PYTHON_OPERATORS, PythonArithmetic
-from oarlock.handles.gather import MakeSelectedRows, SelectedRowsMember
+from oarlock.handles.gather import MakeSelectedRows
+from oarlock.handles.lod_tensor import LoDTensor
 from oarlock.handles.sizes import Dim, Size, as_dim, hint, same
-from oarlock.handles.spec import Spec
+from oarlock.handles.spec import Spec, StandIn
 from oarlock.handles.var_handle import Source, VarHandle
 
 if TYPE_CHECKING:
@@ -99,11 +100,16 @@ class Traced(StandIn):
                     "this array may share memory with one that has since been written in place. "
                     "Write `a = a + b` rather than `a += b`, or take a .copy() first"
                 )
-            self._handle, self._seen = operator.getitem(*self._base).handle, self._memory.writes
+            view = operator.getitem(*self._base)
+            view = view if view.ndim == self.ndim else view.reshape(self.spec.shape)
+            self._handle, self._seen = view.handle, self._memory.writes
         return self._handle
 
     def as_view_of(self, base: "Traced", key: Any = None) -> "Traced":
-        """Note that NumPy may give a view here. With the `key` that made it, writes go through."""
+        """Note that NumPy may give a view here. With the `key` that made it, writes go through.
+
+        A slice of a vector may have been given any shape.
+        """
         if not base._is_scalar:
             self._memory, self._seen = base._memory, base._memory.writes
             self._base = None if key is None else (base, key)
@@ -116,7 +122,7 @@ class Traced(StandIn):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` sees, so that a branch on it goes as in the plain call."""
-        spec = self.spec if type(self) is TracedSize else self._handle.spec
+        spec = self.known_spec
         if spec is None or spec.height is not None:
             return type(self) if spec is None else SelectedRows
         return (
@@ -134,7 +140,8 @@ class Traced(StandIn):
         if self._base is None:
             self._memory.writes += 1
         else:
-            self._base[0][self._base[1]] = new
+            base, key = self._base
+            base[key] = new.ravel() if base.ndim == 1 and type(key[0]) is slice else new
         self._seen = self._memory.writes
 
     def copy(self, order: str = "C") -> "Traced":
@@ -147,6 +154,10 @@ class Traced(StandIn):
 
     def __deepcopy__(self, _memo: object) -> "Traced":
         return self.copy()
+
+    @property
+    def known_spec(self) -> Spec | None:
+        return self.spec if type(self) is TracedSize else self._handle.spec
 
     @property
     def spec(self) -> Spec:
@@ -180,9 +191,13 @@ class Traced(StandIn):
         return self.spec.ndim
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if LoDTensor in map(type, args):
+            return NotImplemented
         return FUNCTIONS[np.ufunc](ufunc, method, *args, **kwargs)
 
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if LoDTensor in types:
+            return NotImplemented
         if function not in FUNCTIONS:
             raise TraceError(
                 f"{function.__module__}.{function.__name__} cannot be traced. Compose it from "
@@ -244,7 +259,7 @@ class Traced(StandIn):
     def __bool__(self) -> bool:
         raise TraceError(
             f"Python asks whether a traced {self.spec} is true, which is not known until it runs. "
-            f"Use np.where, pass a flag as ol.static(flag), {_AS_OP}"
+            f"Use np.where or ol.cond, pass a flag as ol.static(flag), {_AS_OP}"
         )
 
     def _refuse_number(self, *_: object) -> NoReturn:
@@ -288,34 +303,6 @@ class Traced(StandIn):
 
     def __repr__(self) -> str:
         return f"Traced({self._handle.spec or 'object'})"
-
-
-class TracedRows(Traced):
-    """A SelectedRows that does not exist yet."""
-
-    __slots__ = ()
-
-    @property
-    def spec(self) -> Spec:
-        raise TraceError("NumPy does not take a SelectedRows; use its .value or .to_dense()")
-
-    @property
-    def height(self) -> int | None:
-        return super().spec.height
-
-    @property
-    def rows(self) -> Any:
-        return bind(SelectedRowsMember("rows"), self)
-
-    @property
-    def value(self) -> Any:
-        return bind(SelectedRowsMember("value"), self)
-
-    def merged(self) -> Any:
-        return bind(SelectedRowsMember("merged()"), self)
-
-    def to_dense(self) -> Any:
-        return bind(SelectedRowsMember("to_dense()"), self)
 
 
 _SIZE_ARITHMETIC = (np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.negative)

@@ -52,7 +52,7 @@ class Twin:
         if _labels(whole) == _labels(graph):
             self.verdict = None
             self._vars.update(zip(graph.vars, whole.vars, strict=False))
-            self._ops.update(zip(map(id, graph.ops), whole.ops, strict=True))
+            self._ops.update(zip(map(id, _all_ops(graph)), _all_ops(whole), strict=True))
         elif _labels(whole, _OPTIONAL) != _labels(graph, _OPTIONAL):
             self.loops = _picks_rows(whole)
             if not (self.loops or piece.total == rows or self._knows_offset):
@@ -101,15 +101,19 @@ class Twin:
 def _whole(subject: Subject, piece: Piece, ratio: float) -> Piece:
     specs = [
         spec.with_shape((round(ratio * spec.shape[0]), *spec.shape[1:]))
-        if spec and argument.has_rows
+        if spec and argument.has_rows and spec.shape[0] is not None
         else spec
         for argument, spec in zip(subject.arguments, piece.specs, strict=True)
     ]
     return piece._replace(specs=specs, offset=0)
 
 
+def _all_ops(graph: Graph) -> list[OpHandle]:
+    return [inner for op in graph.ops for inner in op.nested()]
+
+
 def _labels(graph: Graph, ignored: tuple[type, ...] = ()) -> list[str]:
-    return [op.label for op in graph.ops if not isinstance(op, ignored)]
+    return [op.label for op in _all_ops(graph) if not isinstance(op, ignored)]
 
 
 def _picks_rows(graph: Graph) -> bool:

@@ -1,9 +1,12 @@
 """The one door by which ops are applied."""
 
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.sizes import Size
+from oarlock.handles.var_handle import VarHandle
 
 
 class Tracer(Protocol):
@@ -11,8 +14,13 @@ class Tracer(Protocol):
 
     def record(self, op: OpHandle, *args: Any) -> Any: ...
 
+    def stand_in(self, var: VarHandle) -> Any: ...
+
     def instance_key(self, name: str) -> str:
         """A key that the same call gets again in every trace of the function."""
+
+    def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[object]:
+        """Ops within this block belong to a new SubScope."""
 
 
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -22,9 +30,3 @@ def bind(op: OpHandle, *args: Any) -> Any:
     """Apply `op`: at once, unless a function is being traced."""
     recorder = tracer.get()
     return op.run(*args) if recorder is None else recorder.record(op, *args)
-
-
-class StandIn:
-    """The base of the values that a tracer hands out."""
-
-    __slots__ = ()

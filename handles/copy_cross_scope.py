@@ -42,6 +42,7 @@ class CopyCrossScopeOpHandle(OpHandle):
 
     name: str
     to_main_scope: bool = False
+    costly = False
 
     @property
     def slot(self) -> str:

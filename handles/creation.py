@@ -7,11 +7,11 @@ import numpy as np
 
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array
-from oarlock.handles.bind import StandIn, bind
+from oarlock.handles.bind import bind
 from oarlock.handles.op_handle import Emitter, Primitive
 from oarlock.handles.shapes import broadcast_onto
 from oarlock.handles.sizes import Dim, Shape, as_dim, describe, hint
-from oarlock.handles.spec import Spec, keeps_sums
+from oarlock.handles.spec import Spec, StandIn, keeps_sums
 
 
 @dataclass(eq=False, repr=False)
@@ -43,7 +43,7 @@ class Full(Primitive):
 @dataclass(eq=False, repr=False)
 class Arange(Primitive):
     count: Dim
-    fresh = True
+    fresh = numbers_rows = True
 
     def run(self, *values: Any) -> Array:
         return np.arange(int(self.count))
@@ -76,6 +76,7 @@ class Measure(Primitive):
     axis: int
     symbol: str
     fresh = True
+    skipped = "0"
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec((), int, weak=True)

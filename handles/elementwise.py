@@ -11,9 +11,9 @@ import numpy as np
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
 from oarlock.devices.values import NUMBERS, Array, copied
-from oarlock.handles.bind import StandIn, bind
+from oarlock.handles.bind import bind
 from oarlock.handles.op_handle import Emitter, Primitive
-from oarlock.handles.spec import Spec, broadcast_shapes, keeps_sums, result_type, spec_of
+from oarlock.handles.spec import Spec, StandIn, broadcast_shapes, keeps_sums, result_type, spec_of
 
 
 def _unchanged(g: Array, *_: Array) -> Array:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import BadTypeError, BadValueError
-from oarlock.devices.values import Array, SelectedRows, array_module
-from oarlock.handles.bind import StandIn, bind
+from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError
+from oarlock.devices.values import Array, SelectedRows, concatenate, numbers_of
+from oarlock.handles.bind import bind
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
 from oarlock.handles.shapes import Concatenate, joined_shape, split_like
 from oarlock.handles.sizes import data_size, describe, may_equal
-from oarlock.handles.spec import Spec, preferred, spec_of
+from oarlock.handles.spec import Spec, StandIn, preferred, spec_of
 
 
 class GatherOpHandle(Primitive):
@@ -40,7 +40,7 @@ class GatherOpHandle(Primitive):
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
     ) -> list[Array | None]:
         # A SelectedRows' gradient is that of its `value`.
-        return split_like(gs[0], [getattr(arg, "value", arg) for arg in args], wanted, 0)
+        return split_like(gs[0], [numbers_of(arg) for arg in args], wanted, 0)
 
 
 def _gathered_spec(specs: Sequence[Spec]) -> Spec:
@@ -53,14 +53,10 @@ def _gathered_spec(specs: Sequence[Spec]) -> Spec:
         if spec.height != first.height:
             raise BadValueError(f"part {number} has height {spec.height}, not {first.height}")
         if spec.dtype != first.dtype:
-            raise _DtypeError(f"part {number} has dtype {spec.dtype}, not {first.dtype}")
+            raise MixedDtypesError(f"part {number} has dtype {spec.dtype}, not {first.dtype}")
         if spec.ndim == 0:
             raise BadValueError(f"part {number} has no axis to be joined on")
     return first.with_shape(joined_shape([spec.shape for spec in specs], 0))
-
-
-class _DtypeError(BadValueError, TypeError):
-    """Parts that differ in dtype: callers look for it under either name."""
 
 
 def gather_parts(*parts: Any) -> Any:
@@ -71,14 +67,9 @@ def gather_parts(*parts: Any) -> Any:
             raise BadTypeError(f"part {number} is a {kind}, not an array or a SelectedRows")
     height = _gathered_spec([spec for spec in specs if spec is not None]).height
     if height is None:
-        return _concatenate(parts)
-    rows, value = _concatenate([p.rows for p in parts]), _concatenate([p.value for p in parts])
-    return SelectedRows(rows, value, height)
-
-
-def _concatenate(arrays: Sequence[Array]) -> Array:
-    xp = next((xp for xp in map(array_module, arrays) if xp is not np), np)
-    return xp.concatenate([xp.asarray(array) for array in arrays])
+        return concatenate(parts)
+    rows, value = concatenate([p.rows for p in parts]), concatenate([p.value for p in parts])
+    return SelectedRows.unchecked(rows, value, height)
 
 
 def gather(parts: Iterable[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol, Self
 
@@ -9,9 +10,31 @@ from oarlock.devices.errors import BadValueError, TraceError
 from oarlock.devices.place import Place
 from oarlock.devices.values import Array, copied, read_only
 from oarlock.handles.line import Line
-from oarlock.handles.sizes import Symbol, symbols
+from oarlock.handles.sizes import Size, Symbol, symbols
 from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import VarHandle
+
+
+@dataclass(frozen=True, eq=False)
+class SubScope:
+    """A branch, or a loop's body. It reads its parents' values, and only its results leave it."""
+
+    what: str
+    parent: "SubScope | None"
+    rows: Size | None  # a branch's; with none, its ops are skipped and their results are None
+
+    def is_within(self, other: "SubScope | None") -> bool:
+        return other in (None, self) or (self.parent is not None and self.parent.is_within(other))
+
+
+@dataclass(frozen=True)
+class Body:
+    """A sub-graph that an op's kernel calls as a function."""
+
+    name: str
+    arguments: Sequence[VarHandle]
+    ops: Sequence["OpHandle"]
+    results: Sequence[VarHandle]
 
 
 class Emitter(Protocol):
@@ -27,6 +50,9 @@ class Emitter(Protocol):
 
     def on_device(self, source: str) -> str:
         """Source for a value that the user's code may have left in host memory."""
+
+    def function(self, body: Body) -> str:
+        """The name of a function `(micro, main, *arguments)` that returns the body's results."""
 
 
 class Crossing(Enum):
@@ -52,10 +78,14 @@ class OpHandle:
     place: Place | None = None
     line: Line | None = None
     backward = False
+    sub_scope: SubScope | None = None
     per_microbatch = False
     errstate: Mapping[str, str] | None = None  # what an `np.errstate` around it had changed
 
     # For the passes.
+    body: Body | None = None
+    costly = True  # it may take long, so a value bound for another device should not wait for it
+    skipped = "None"  # source for each result in a branch with no rows
     pure = False  # it may be dropped if nothing reads its results
     differentiable = True  # if not, no gradient flows through it
     state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
@@ -67,6 +97,7 @@ class OpHandle:
     adds: Sequence[int] = ()  # it is linear in these inputs together
     scales: Sequence[int] = ()  # it is a product of these powers of its inputs
     rearranges = False  # it only moves the values of its first input
+    numbers_rows = False  # its result counts rows from 0
 
     def run(self, *values: Any) -> Any:
         """The kernel: read-only values in, and one result, a tuple of several, or None out."""
@@ -101,9 +132,20 @@ class OpHandle:
     def label(self) -> str:
         return type(self).__name__.removesuffix("OpHandle")
 
+    @property
+    def guard(self) -> Size | None:
+        """The rows of its branch, if it is in one."""
+        return self.sub_scope.rows if self.sub_scope else None
+
+    def nested(self) -> Iterator["OpHandle"]:
+        """Itself, and the ops of its body at any depth."""
+        yield self
+        for op in self.body.ops if self.body else ():
+            yield from op.nested()
+
     def symbols(self) -> Iterator[Symbol]:
         """The symbolic sizes that its code mentions."""
-        return symbols(tuple(vars(self).values()))
+        return symbols((*vars(self).values(), self.guard))
 
     def detached(self) -> Self:
         """A copy that is in no graph."""
@@ -138,3 +180,4 @@ class Primitive(OpHandle):
     """A built-in op. Its kernel is the expression that `code` gives, most often one NumPy call."""
 
     pure = True
+    costly = False

@@ -12,12 +12,13 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
+from oarlock.devices.offsets import Offsets
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
 from oarlock.devices.wire import pickled
-from oarlock.handles.bind import StandIn, bind, tracer
+from oarlock.handles.bind import bind, tracer
 from oarlock.handles.op_handle import Emitter, OpHandle
-from oarlock.handles.spec import Spec
+from oarlock.handles.spec import Spec, StandIn
 
 # While the main scope has this dict, a call works on copies of the instances, which are kept in it.
 SCRATCH = "@scratch"
@@ -37,7 +38,7 @@ class _Arguments:
         holes = [
             i
             for i, leaf in enumerate(leaves)
-            if isinstance(leaf, StandIn | SelectedRows) or is_array(leaf)
+            if isinstance(leaf, StandIn | SelectedRows | Offsets) or is_array(leaf)
         ]
         values = [leaves[i] for i in holes]
         for i in holes:

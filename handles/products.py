@@ -27,7 +27,7 @@ def stack_times_matrix(stack: Array, matrix: Array, out: Array | None = None) ->
 class MatMul(Primitive):
     """Both operands have two axes or more."""
 
-    fresh = writes_anywhere = True
+    fresh = writes_anywhere = costly = True
     scales = (1, 1)
 
     def infer(self, *specs: Spec) -> Spec:

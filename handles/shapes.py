@@ -15,12 +15,12 @@ from oarlock.handles.op_handle import Crossing, Emitter, Primitive
 from oarlock.handles.sizes import (
     Dim,
     Shape,
-    Symbol,
     as_dim,
     batch_symbol,
     describe,
     exact_quotient,
     hint,
+    in_runs,
     is_pinned,
     may_equal,
     same,
@@ -224,11 +224,43 @@ def joined_shape(shapes: list[Shape], axis: int) -> Shape:
             for i, (ours, theirs) in enumerate(zip(result, shape, strict=True))
         ]
     if len(shapes) > 1 and all(batch_symbol(shape[axis]) for shape in shapes):
-
-        def in_runs(symbol: Symbol) -> Dim:
-            return size_of(
-                replace(symbol, runs=symbol.runs * len(shapes)) if symbol.batch else symbol
-            )
-
-        result[axis] = substitute(result[axis], in_runs)
+        result[axis] = in_runs(result[axis], len(shapes))
     return tuple(result)
+
+
+@dataclass(eq=False, repr=False)
+class Split(Primitive):
+    """Into `count` parts, as np.array_split cuts. Its gradient is one concatenation."""
+
+    axis: int
+    count: int
+    adds = (0,)
+
+    def _undoes_runs(self, x: Spec) -> bool:
+        """Whether the parts are the equal runs of the batch's rows that were concatenated."""
+        rows = batch_symbol(x.shape[self.axis])
+        is_even = exact_quotient(x.shape[self.axis], self.count) is not None
+        return rows is not None and is_even and exact_quotient(rows.runs, self.count) is not None
+
+    def infer(self, *specs: Spec) -> list[Spec]:
+        (x,), count = specs, self.count
+        size = x.shape[self.axis]
+        sizes = [(size + count - 1 - i) // count for i in range(count)]
+        if self._undoes_runs(x):
+            fewer = substitute(size, lambda s: size_of(replace(s, runs=s.runs // count or 1)))
+            sizes = [fewer // count] * count
+        before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
+        return [x.with_shape((*before, part, *after)) for part in sizes]
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        parts = emit.call("xp.array_split", *args, str(self.count), axis=self.axis)
+        return parts if self.count > 1 else args[0]
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        cuts_rows = self.axis in specs[0].batch_axes and self.count > 1
+        return Crossing.MIX if cuts_rows and not self._undoes_runs(specs[0]) else None
+
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> list[Array | None]:
+        return [np.concatenate(gs, self.axis)]

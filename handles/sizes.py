@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.devices.errors import TraceError
@@ -202,7 +202,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     return Size((((_Quotient(dividend, divisor),), 1),)) if exact is None else exact
 
 
-def substitute(dim: Dim, replace: Callable[[Symbol], Dim]) -> Dim:
+def substitute(dim: Dim, replacement: Callable[[Symbol], Dim]) -> Dim:
     if not isinstance(dim, Size):
         return dim
     total: Dim = 0
@@ -210,9 +210,10 @@ def substitute(dim: Dim, replace: Callable[[Symbol], Dim]) -> Dim:
         term: Dim = factor
         for atom in atoms:
             if isinstance(atom, Symbol):
-                term *= replace(atom)
+                term *= replacement(atom)
             else:
-                term *= substitute(atom.dividend, replace) // substitute(atom.divisor, replace)
+                parts = atom.dividend, atom.divisor
+                term *= operator.floordiv(*(substitute(part, replacement) for part in parts))
         total += term
     return total
 
@@ -236,6 +237,11 @@ def symbols(value: object) -> Iterator[Symbol]:
 
 def batch_symbol(value: object) -> Symbol | None:
     return next((symbol for symbol in symbols(value) if symbol.batch), None)
+
+
+def in_runs(dim: Dim, count: Dim) -> Dim:
+    """The same size, with the batch's rows lying along it in `count` times as many runs."""
+    return substitute(dim, lambda s: size_of(replace(s, runs=s.runs * count) if s.batch else s))
 
 
 def batch_degree(size: Size) -> int | None:

@@ -3,11 +3,12 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock.devices.errors import BadTypeError, BadValueError
+from oarlock.devices.offsets import Offsets
 from oarlock.devices.tree import Leaf
 from oarlock.devices.values import NUMBERS, SelectedRows, is_array
 from oarlock.handles.sizes import (
@@ -19,9 +20,32 @@ from oarlock.handles.sizes import (
     data_size,
     describe,
     hint,
+    may_equal,
     same,
     symbols,
 )
+
+if TYPE_CHECKING:
+    from oarlock.handles.var_handle import VarHandle
+
+
+class StandIn:
+    """The base of the values that a tracer hands out."""
+
+    __slots__ = ()
+
+    @property
+    def handle(self) -> "VarHandle":
+        raise NotImplementedError
+
+    @property
+    def known_spec(self) -> "Spec | None":
+        raise NotImplementedError
+
+    @property
+    def spec(self) -> "Spec":
+        """Raises unless NumPy could take the value."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, init=False)
@@ -29,16 +53,24 @@ class Spec(Leaf):
     """An array's shape and dtype. None in the shape is a size that depends on the data.
 
     `weak` marks a Python number, whose type yields to an array's. With a `height` the value is a
-    SelectedRows, and the shape is its `value`'s. An object that is none of these has no Spec.
+    SelectedRows, and the shape is its `value`'s. With a `depth` it is that many levels of a
+    LoDTensor's offsets, and the shape counts their entries. Any other object has no Spec.
     """
 
     shape: tuple[Any, ...]
     dtype: np.dtype[Any]
     weak: bool
     height: int | None
+    depth: int | None
 
     def __init__(
-        self, shape: Any, dtype: Any, *, weak: bool = False, height: int | None = None
+        self,
+        shape: Any,
+        dtype: Any,
+        *,
+        weak: bool = False,
+        height: int | None = None,
+        depth: int | None = None,
     ) -> None:
         try:
             dims = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
@@ -48,11 +80,16 @@ class Spec(Leaf):
             raise BadTypeError(f"Spec({shape!r}, {dtype!r}): {error}") from None
         if any(type(dim) is int and dim < 0 for dim in dims):
             raise BadValueError(f"the shape {dims} has a negative size; None is an unknown one")
-        self.__dict__.update(fields)
+        self.__dict__.update(fields, depth=depth)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the value is an array or a number."""
+        return self.height is None and self.depth is None
 
     @property
     def example(self) -> Any:
@@ -86,6 +123,8 @@ class Spec(Leaf):
     def __str__(self) -> str:
         if self.weak:
             return type(self.example).__name__
+        if self.depth is not None:
+            return f"lod of depth {self.depth} and {self.shape[0]} entries"
         text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
         return text if self.height is None else f"{text} of {self.height} rows"
 
@@ -97,11 +136,37 @@ _NUMBER_SPECS: dict[type, Spec] = {kind: Spec((), kind, weak=True) for kind in N
 
 
 def spec_of(value: Any) -> Spec | None:
+    if isinstance(value, StandIn):
+        return value.known_spec
     if isinstance(value, SelectedRows):
         return Spec(value.value.shape, value.value.dtype, height=value.height)
     if is_array(value) or isinstance(value, np.generic):
         return Spec(value.shape, value.dtype)
+    if isinstance(value, Offsets):
+        return offsets_spec(value.shape[0], value.depth)
     return _NUMBER_SPECS.get(type(value))
+
+
+def array_spec(what: str, value: Any) -> Spec:
+    """The type of what must be an array or a number."""
+    spec = value.spec if isinstance(value, StandIn) else spec_of(value)
+    if spec is None or not spec.is_dense:
+        raise BadTypeError(f"{what} must be an array, not a {type(value).__name__}")
+    return spec
+
+
+def same_rows(a: Spec, b: Spec) -> bool:
+    """Whether the shapes agree but for their first size."""
+    return a.ndim == b.ndim and all(map(may_equal, a.shape[1:], b.shape[1:]))
+
+
+def offsets_spec(entries: Dim, depth: int) -> Spec:
+    return Spec((entries,), np.int64, depth=depth)
+
+
+def ragged_size(*inputs: Spec) -> Size:
+    """A new size that the data decides, which counts rows of the batch if the inputs' first do."""
+    return data_size(batch=any(0 in spec.batch_axes for spec in inputs))
 
 
 def result_type(*specs: Spec) -> np.dtype[Any]:

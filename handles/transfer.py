@@ -1,11 +1,11 @@
 """Ops by which a value leaves its segment for good: to another device, or into a gradient."""
 
+import math
 from dataclasses import dataclass
 
-from oarlock.devices.plan import Variables
-from oarlock.devices.values import Array, array_module
 from oarlock.handles.elementwise import Identity
 from oarlock.handles.op_handle import Emitter, OpHandle
+from oarlock.handles.sizes import hint
 from oarlock.handles.spec import Spec
 
 
@@ -17,22 +17,30 @@ def gradient_name(parameter: str) -> str:
     return f"{parameter}@grad"
 
 
-def accumulate(main: Variables, name: str, g: Array) -> None:
-    if name in main:
-        main[name] += g
-    else:
-        main[name] = array_module(g).array(g, order="C")  # g may be a view, or someone else's
+def rows_name(parameter: str) -> str:
+    """Of the sparse parts of its gradient."""
+    return f"{parameter}@rows"
 
 
 @dataclass(eq=False, repr=False)
 class AccumulateOpHandle(OpHandle):
-    """Adds its input to a parameter's gradient, in the main scope of the device that it runs on."""
+    """Adds its input to a parameter's gradient, in the main scope of the device that it runs on.
+
+    A dense one goes into its slot of a fused buffer. A SelectedRows joins a list, to be gathered.
+    """
 
     parameter: str
-    fresh = True
+    is_sparse = costly = False
+    nbytes = 0  # of a dense one
 
     def infer(self, *specs: Spec) -> list[Spec]:
+        self.is_sparse = specs[0].height is not None
+        self.fresh = not self.is_sparse
+        if not self.is_sparse:
+            self.nbytes = (hint(math.prod(specs[0].shape)) or 0) * specs[0].dtype.itemsize
         return []
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(accumulate, "main", emit.literal(gradient_name(self.parameter)), *args)
+        if self.is_sparse:
+            return f"main[{emit.literal(rows_name(self.parameter))}].append({args[0]})"
+        return f"main[{emit.literal(gradient_name(self.parameter))}] += {args[0]}"

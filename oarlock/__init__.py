@@ -6,11 +6,15 @@ from oarlock.cluster import Cluster, Simulator, connect
 from oarlock.devices.errors import DeviceLostError, OarlockError, OpError, ScheduleError, TraceError
 from oarlock.devices.scope import Scope
 from oarlock.devices.values import SelectedRows
+from oarlock.graph.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from oarlock.graph.dynamic_rnn import dynamic_rnn
 from oarlock.graph.graph import Graph
 from oarlock.graph.mean import Mean
 from oarlock.graph.recorder import per_microbatch, row_offset, stage
 from oarlock.graph.schedule import Action, Schedule, schedule
 from oarlock.handles.bind import bind
+from oarlock.handles.coalesce import coalesce_tensor
+from oarlock.handles.cond import cond, switch
 from oarlock.handles.copy_cross_scope import (
     CarryOpHandle,
     CopyCrossScopeOpHandle,
@@ -19,10 +23,14 @@ from oarlock.handles.copy_cross_scope import (
 )
 from oarlock.handles.creation import arange, zeros
 from oarlock.handles.elementwise import stop_gradient
+from oarlock.handles.embedding import embedding
 from oarlock.handles.gather import GatherOpHandle, gather
+from oarlock.handles.lod_tensor import LoDTensor
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.opaque import op
+from oarlock.handles.sequence_pool import sequence_pool
 from oarlock.handles.spec import Spec
+from oarlock.handles.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
 from oarlock.handles.var_handle import DummyVarHandle, VarHandle
 from oarlock.pipeline import Pipeline
 from oarlock.trainer import Trainer
@@ -36,6 +44,7 @@ __all__ = [
     "DummyVarHandle",
     "GatherOpHandle",
     "Graph",
+    "LoDTensor",
     "Mean",
     "Microbatches",
     "OarlockError",
@@ -51,20 +60,33 @@ __all__ = [
     "TraceError",
     "Trainer",
     "VarHandle",
+    "all_gather",
+    "all_reduce",
     "arange",
+    "array_to_lod_tensor",
     "bind",
+    "broadcast",
     "carry",
+    "coalesce_tensor",
+    "cond",
     "connect",
     "copy_cross_scope",
+    "dynamic_rnn",
+    "embedding",
     "gather",
+    "lod_rank_table",
+    "lod_tensor_to_array",
     "op",
     "optim",
     "per_microbatch",
+    "reduce_scatter",
     "row_offset",
     "schedule",
+    "sequence_pool",
     "stage",
     "static",
     "stop_gradient",
+    "switch",
     "whole",
     "zeros",
 ]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import pickle
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -13,9 +14,12 @@ from numpy import ndarray
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceValueError
-from oarlock.devices.values import array_module
+from oarlock.devices.offsets import Offsets
+from oarlock.devices.values import on_host
 from oarlock.handles.line import user_line
-from oarlock.handles.spec import spec_of
+from oarlock.handles.lod_tensor import LoDTensor
+from oarlock.handles.spec import Spec, spec_of
+from oarlock.handles.steps import LoDTensorArray
 
 # How a leaf of the arguments reaches the function.
 ROWS, WHOLE, PIECES, STATIC = "rows", "whole", "pieces", "static"
@@ -54,6 +58,18 @@ class Microbatches:
         return tree.unflatten(structures[0], [_Marked(PIECES, column) for column in columns])
 
 
+@dataclass(frozen=True)
+class _Ragged:
+    """A LoDTensor's data. Its rows are no part of the layout, so each call finds its own cuts."""
+
+    data: Any
+    offsets: Offsets
+
+    def __getitem__(self, sequences: slice) -> Any:
+        start, stop, _ = sequences.indices(self.offsets.shape[0])
+        return self.data[self.offsets.first_rows(start) : self.offsets.first_rows(stop)]
+
+
 def _is_static(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, str) or (type(leaf) is _Marked and leaf.role == STATIC)
 
@@ -64,7 +80,7 @@ def as_value(leaf: Any) -> Any:
         raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
     if isinstance(leaf, np.generic) or not hasattr(leaf, "__array__"):
         return leaf
-    array = np.asarray(leaf if array_module(leaf) is np else leaf.get())
+    array = on_host(leaf)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
@@ -111,6 +127,8 @@ class Batch(NamedTuple):
             expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
             return cls.of(tree.unflatten(structure, expanded))
         described = [_describe(leaf) for leaf in leaves]
+        for i in _ragged_leaves(structure) if _has_offsets(described) else ():
+            described[i] = _describe_ragged(*described[i], described[i + 1][0])
         return cls(structure, [value for value, _ in described], tuple([t for _, t in described]))
 
 
@@ -137,7 +155,31 @@ def _describe(leaf: Any) -> tuple[Any, tuple[Any, ...]]:
     value = as_value(value)
     if role is None and isinstance(value, np.ndarray) and value.ndim:
         return value, (ROWS, value.shape, value.dtype)
+    if role is None and type(value) is Offsets:
+        return value, (ROWS, value.shape, value.depth)
     return value, (WHOLE, spec_of(value))
+
+
+def _has_offsets(described: Sequence[tuple[Any, tuple[Any, ...]]]) -> bool:
+    return any(type(value[0] if t[0] == PIECES else value) is Offsets for value, t in described)
+
+
+def _ragged_leaves(structure: tree.Structure) -> list[int]:
+    """The data of each LoDTensor. Its offsets are the next leaf."""
+    return tree.leaves_in(structure, LoDTensor)[::2]
+
+
+def _any_rows(spec: Spec | None) -> Spec | None:
+    return spec and spec.with_shape((None, *spec.shape[1:]))
+
+
+def _describe_ragged(
+    data: Any, types: tuple[Any, ...], offsets: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """With the number of rows left out, so that new lengths need no new trace or plan."""
+    if types[0] != ROWS:
+        return data, (types[0], *map(_any_rows, types[1:]))
+    return _Ragged(data, offsets.fitted(len(data))), (ROWS, data.shape[1:], data.dtype)
 
 
 class Layout:
@@ -147,9 +189,10 @@ class Layout:
         self._roles: list[str] = [described[0] for described in batch.types]
         self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
         self.names = [names[i] for i in self.leaves]
-        arrays = {names[i]: v for i, v in enumerate(batch.values) if self._roles[i] == ROWS}
-        own = {names[i]: v for i, v in enumerate(batch.values) if self._roles[i] == PIECES}
-        totals = {name: len(array) for name, array in arrays.items()}
+        self._ragged = set(_ragged_leaves(batch.structure))
+        counted = {i: v for i, v in enumerate(batch.values) if i not in self._ragged}
+        own = {names[i]: v for i, v in counted.items() if self._roles[i] == PIECES}
+        totals = {names[i]: v.shape[0] for i, v in counted.items() if self._roles[i] == ROWS}
         if own:
             sizes = _sizes_of_own(own, totals)
         elif totals and microbatches > 1:
@@ -160,6 +203,14 @@ class Layout:
         sizes = sizes if self.total else [0]
         self.count = len(sizes)
         self.cut = self.count > 1
+        if self.cut and any(
+            self._roles[i] == ROWS for i in tree.leaves_in(batch.structure, LoDTensorArray)
+        ):
+            raise TraceValueError(
+                "steps cannot be cut into micro-batches. Pass their LoDTensor, and call "
+                "ol.lod_tensor_to_array in the function",
+                str(user_line()),
+            )
         self.rows = {m: size for m, size in enumerate(sizes) if size or not self.cut}
         self.offsets = [0, *itertools.accumulate(sizes)]
 
@@ -168,12 +219,18 @@ class Layout:
         role = self.role(number)
         if role == ROWS and self.cut:
             return slice(self.offsets[microbatch], self.offsets[microbatch + 1])
+        if role == ROWS and self.leaves[number] in self._ragged:
+            return slice(None)
         return microbatch if role == PIECES else None
 
-    def piece(self, values: Sequence[Any], microbatch: int) -> list[Any]:
-        """One micro-batch's run-time arguments."""
-        parts = [(values[leaf], self.part(n, microbatch)) for n, leaf in enumerate(self.leaves)]
-        return [value if part is None else value[part] for value, part in parts]
+    def specs(self, values: Sequence[Any], microbatch: int) -> list[Spec | None]:
+        """The types of one micro-batch's run-time arguments."""
+        specs = []
+        for number, leaf in enumerate(self.leaves):
+            part = self.part(number, microbatch)
+            spec = spec_of(values[leaf] if part is None else values[leaf][part])
+            specs.append(_any_rows(spec) if leaf in self._ragged else spec)
+        return specs
 
     def role(self, number: int) -> str:
         return self._roles[self.leaves[number]]
@@ -187,6 +244,7 @@ def _even_sizes(total: int, count: int) -> list[int]:
 def _agreed(counts: dict[str, int], unit: str) -> int:
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{name} has {count} {unit}" for name, count in counts.items())
+        found = re.sub(r"\.offsets has (\d+) rows", r" has \1 sequences", found)
         raise TraceValueError(
             f"the batch cannot be cut into micro-batches: {found}. Pass what is no batch as "
             "ol.whole(x)",

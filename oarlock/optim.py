@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from oarlock.devices.errors import BadTypeError, real_number
 from oarlock.devices.values import Array, array_module
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
-State = dict[str, Any]  # one parameter's; empty before its first update
+State = dict[str, Array]  # shaped like the parameter, and zeros before its first update
 
 
 @dataclass
@@ -18,12 +17,14 @@ class Optimizer:
     """`lr` is a number, or a function of the number of updates so far.
 
     `decay(path, leaf)` says which parameters `weight_decay` applies to; by default all.
+    With `lazy`, a sparse gradient moves only its own rows and their state.
     """
 
     lr: float | Callable[[int], float]
     _: KW_ONLY
     weight_decay: float = 0.0
     decay: Callable[[str, Array], bool] | None = None
+    lazy: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
@@ -32,11 +33,20 @@ class Optimizer:
         if self.decay is not None and not callable(self.decay):
             raise BadTypeError(f"decay must be a function of (path, leaf), not {self.decay!r}")
 
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ()
+
     def rate(self, step: int) -> float:
         return real_number(f"lr at step {step}", self.lr(step) if callable(self.lr) else self.lr)
 
-    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
-        """Change `param` and `state` in place. `grad` may be used as scratch memory."""
+    def update(
+        self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
+    ) -> None:
+        """Make update number `step`, from 1, in place and element by element.
+
+        `param` may be many parameters, or a part of one. `grad` may be used as scratch memory.
+        """
         raise NotImplementedError
 
 
@@ -48,16 +58,19 @@ class SGD(Optimizer):
         super().__post_init__()
         self.momentum = real_number("momentum", self.momentum)
 
-    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def update(
+        self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
+    ) -> None:
         if decay:
             grad += decay * param
         if self.momentum:
-            if state:
-                state["velocity"] *= self.momentum
-                state["velocity"] += grad
-                grad[...] = state["velocity"]
-            else:
-                state["velocity"] = grad.copy()
+            state["velocity"] *= self.momentum
+            state["velocity"] += grad
+            grad[...] = state["velocity"]
         grad *= lr
         param -= grad
 
@@ -75,11 +88,12 @@ class _AdamBase(Optimizer):
         first, second = (real_number("each of betas", beta, 1) for beta in self.betas)
         self.betas, self.eps = (first, second), real_number("eps", self.eps)
 
-    def _step(self, param: Array, grad: Array, state: State, lr: float) -> None:
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return "mean", "square"
+
+    def _step(self, param: Array, grad: Array, state: State, step: int, lr: float) -> None:
         xp = array_module(param)
-        if not state:
-            state.update(step=0, mean=xp.zeros_like(param), square=xp.zeros_like(param))
-        state["step"] += 1
         (beta1, beta2), mean, square = self.betas, state["mean"], state["square"]
         mean += (1 - beta1) * (grad - mean)
         grad *= grad
@@ -87,10 +101,10 @@ class _AdamBase(Optimizer):
         square *= beta2
         square += grad
         change = xp.sqrt(square, out=grad)
-        change /= math.sqrt(1 - beta2 ** state["step"])
+        change /= math.sqrt(1 - beta2**step)
         change += self.eps
         xp.divide(mean, change, out=change)
-        change *= lr / (1 - beta1 ** state["step"])
+        change *= lr / (1 - beta1**step)
         param -= change
 
 
@@ -98,10 +112,12 @@ class _AdamBase(Optimizer):
 class Adam(_AdamBase):
     """Its `weight_decay` is added to the gradient."""
 
-    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+    def update(
+        self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
+    ) -> None:
         if decay:
             grad += decay * param
-        self._step(param, grad, state, lr)
+        self._step(param, grad, state, step, lr)
 
 
 @dataclass
@@ -110,7 +126,9 @@ class AdamW(_AdamBase):
 
     weight_decay: float = 0.01
 
-    def update(self, param: Array, grad: Array, state: State, lr: float, decay: float) -> None:
+    def update(
+        self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
+    ) -> None:
         if decay:
             param *= 1 - lr * decay
-        self._step(param, grad, state, lr)
+        self._step(param, grad, state, step, lr)

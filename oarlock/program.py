@@ -1,15 +1,17 @@
 """A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
 
+import math
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from oarlock.devices import wire
 from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
-from oarlock.devices.errors import OarlockError, TraceError
+from oarlock.devices.errors import OarlockError, TraceError, TraceValueError
 from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import Place
 from oarlock.graph.graph import Graph
@@ -17,6 +19,7 @@ from oarlock.graph.lower import Lowered
 from oarlock.graph.plans import Homes, Plans, Ticket
 from oarlock.graph.schedule import Schedule
 from oarlock.graph.stages import Placement
+from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import VarHandle
 from oarlock.results import fetched, owned
@@ -33,8 +36,7 @@ class Launch:
         # Holding these keeps their scopes and code on the devices.
         self.program = program
         self.pieces = pieces
-        # In order, so that the first stage starts while the others are still being told.
-        self.plans = dict(sorted(plans.by_place.items()))
+        self.plans = plans.finished()
         self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
         self.job = Job(
             wire.CALL,
@@ -54,6 +56,15 @@ def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) ->
     return finalizer
 
 
+def _refuse_state(lowered: Lowered) -> None:
+    for op in lowered.graph.ops:
+        if op.state is not None or isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+            raise TraceValueError(
+                "this passes state from each micro-batch to the next, and so needs replicas=1",
+                str(op.line),
+            )
+
+
 class Program:
     """Hold `lock` from `settled_carried` to `start`, so that calls see each other's effects."""
 
@@ -63,14 +74,16 @@ class Program:
         placement: Placement,
         parameters: Mapping[str, Any] | None = None,
         trains: bool = False,
+        burst: float = math.inf,  # for `place_graph`
     ) -> None:
         self.dispatcher = dispatcher
         self.placement = placement
         self.number = dispatcher.new_number()
         self.lock = threading.RLock()
         self._trains = trains
+        self._burst = burst
         self._unplaced = dict(parameters or {})  # on the driver, until a trace reads them
-        self._parameter_homes: dict[str, list[Place]] = {}
+        self.parameter_homes: dict[str, list[Place]] = {}
         self._carried_homes: dict[str, Place] = {}
         self._state_homes: dict[Hashable, Place] = {}
         self._carried: Carried = {}
@@ -86,24 +99,32 @@ class Program:
     def lower(self, graph: Graph, outputs: Sequence[VarHandle], stages: int = 1) -> Lowered:
         """Place a graph, and give the devices its code and the parameters that they lack."""
         number = self.dispatcher.new_number()
-        lowered = interruptible(Lowered, number, graph, outputs, self.placement, stages)
+        lowered = interruptible(
+            Lowered, number, graph, outputs, self.placement, stages, self._burst
+        )
         self._settle(lowered)
-        _forget_when_dropped(lowered, self.dispatcher, [place.rank for place in lowered.code])
-        for place, code in lowered.code.items():
-            self.dispatcher.install(place.rank, lowered.number, code)
+        replicas = self.placement.replicas
+        ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
+        _forget_when_dropped(lowered, self.dispatcher, ranks)
+        for mirror in replicas:
+            moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
+            for place, code in lowered.code.items():
+                self.dispatcher.install(mirror[place].rank, number, replace(code, ranks=moved))
         for name, readers in lowered.parameters.items():
             if name in self._unplaced:
                 # What is never updated can stay on every device that reads it.
                 holders = readers[:1] if self._trains else readers
-                for place in holders:
+                for place in (mirror[holder] for mirror in replicas for holder in holders):
                     value = [self._unplaced[name]]
                     self.dispatcher.tell(place.rank, wire.WRITE, (self.number, name), value)
-                self._parameter_homes[name] = holders
+                self.parameter_homes[name] = holders
                 del self._unplaced[name]
         return lowered
 
     def _settle(self, lowered: Lowered) -> None:
         """Give the graph's instances and carried values their devices, for good."""
+        if len(self.placement.replicas) > 1:
+            _refuse_state(lowered)
         for state, segments in lowered.states.items():
             home = self._state_homes.setdefault(state, segments[0].place)
             for segment in segments:
@@ -115,7 +136,7 @@ class Program:
                         str(op.line),
                     )
         for name, (segment, op) in [*lowered.carries.items(), *lowered.hands_on.items()]:
-            if name in self._unplaced or name in self._parameter_homes or "@" in name:
+            if name in self._unplaced or name in self.parameter_homes or "@" in name:
                 raise TraceError(
                     f"{name!r} cannot be carried: it is a parameter's name, or has an @",
                     str(op.line),
@@ -134,7 +155,12 @@ class Program:
     def plan(
         self, pieces: Mapping[int, Lowered], microbatches: int, schedule: str | Schedule = "gpipe"
     ) -> Plans:
-        homes = Homes(self._parameter_homes, self._carried_homes, frozenset(self._carried))
+        homes = Homes(
+            self.parameter_homes,
+            self._carried_homes,
+            frozenset(self._carried),
+            self.placement.replicas,
+        )
         return Plans(self.number, pieces, microbatches, schedule, homes)
 
     def start(
@@ -165,7 +191,7 @@ class Program:
     def read_parameters(self) -> dict[str, Any]:
         values = {name: owned(value) for name, value in self._unplaced.items()}
         owners = defaultdict(list)
-        for name, holders in self._parameter_homes.items():
+        for name, holders in self.parameter_homes.items():
             owners[holders[0].rank].append(name)
 
         def read(replies: Replies) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices.dispatcher import Replies
+from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import NUMBERS, SelectedRows, copied
 from oarlock.devices.wire import Pickled, opened
 from oarlock.graph.joins import Join
@@ -18,13 +19,14 @@ from oarlock.handles.spec import spec_of
 
 
 def fetched(replies: Replies, ticket: Ticket) -> Any:
-    """A fetched value. An array is still the channel's, and read-only."""
+    """A fetched value. Its arrays are still the channel's, and read-only."""
     value = replies[ticket.rank].values[ticket.position]
     return copied(opened(value)) if type(value) is Pickled else value
 
 
 def owned(value: Any) -> Any:
-    return value.copy() if type(value) is ndarray else value
+    kind = type(value)
+    return value.copy() if kind is ndarray else copied(value) if kind is SelectedRows else value
 
 
 def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
@@ -34,6 +36,8 @@ def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
     """
     if join.how == "once" and all(_same(value, values[0]) for value in values[1:]):
         return owned(values[0])
+    if isinstance(values[0], Offsets):
+        return values[0] if join.how == "once" else Offsets.joined(values)
     if join.how == "maybe rows":
         lengths = [spec and spec.shape[join.axis] for spec in map(spec_of, values)]
         join = join._replace(how="rows" if lengths == list(weights) else "stack")

@@ -1,5 +1,6 @@
 """What Pipeline and Trainer share: from a call's arguments to plans that are running."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +10,7 @@ from oarlock.batches import Batch, Layout, key_and_values
 from oarlock.caches import Recent
 from oarlock.cluster import Cluster
 from oarlock.devices.dispatcher import Call, Replies
-from oarlock.devices.errors import BadTypeError, BadValueError, OarlockError, whole_number
+from oarlock.devices.errors import BadTypeError, OarlockError, whole_number
 from oarlock.devices.interrupts import Held, interruptible
 from oarlock.graph.grad import WEIGHT
 from oarlock.graph.graph import Graph
@@ -75,24 +76,25 @@ class Runner(Generic[T]):
         finish: Finish,
         schedule: str | Schedule = "gpipe",
         loss_of: Callable[[Any], Any] | None = None,
+        burst: float = math.inf,
     ) -> None:
         if not isinstance(cluster, Cluster):
             raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
-        if whole_number("replicas", replicas, 1) != 1:
-            raise BadValueError(f"replicas={replicas}: only one replica is supported")
+        replicas = whole_number("replicas", replicas, 1)
         self._cluster = cluster  # which closes once nothing refers to it
         self._dispatcher = cluster._dispatcher
         self._attendant = cluster._shell.attendant
         self._dispatcher.check()
-        self._microbatches = whole_number("microbatches", microbatches, 1)
+        self._microbatches = whole_number("microbatches", microbatches, 1) * replicas
         self._schedule = schedule
         trains = loss_of is not None
         self._parameters = Parameters(params, trains)
         self._program = Program(
             self._dispatcher,
-            Placement(self._dispatcher.places, placement),
+            Placement(self._dispatcher.places, placement, replicas),
             self._parameters.take_arrays(),
             trains,
+            burst,
         )
         parameters = self._parameters if trains or params is not None else None
         self._traces = Traces(function, parameters, self._program, finish, loss_of)
@@ -180,8 +182,11 @@ class Runner(Generic[T]):
             {(s.stage, s.place) for p in last.launch.pieces.values() for s in p.segments}
         )
         schedule = self._schedule if isinstance(self._schedule, str) else "made by hand"
+        replicas = self._program.placement.replicas
         parts = [
-            "\n".join(f"stage {stage} on {place}" for stage, place in stages),
+            "\n".join(
+                f"stage {i} on {', '.join(str(r[at]) for r in replicas)}" for i, at in stages
+            ),
             f"schedule {schedule}; rows by micro-batch {last.layout.rows}",
         ]
         traces = list(dict.fromkeys(choice.compiled for choice in last.choices.values()))

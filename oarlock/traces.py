@@ -19,7 +19,6 @@ from oarlock.graph.signature import Piece, Signature, SizeHistory
 from oarlock.graph.trace import Argument, Subject, Trace, trace
 from oarlock.graph.twin import Twin
 from oarlock.handles.line import Line
-from oarlock.handles.spec import spec_of
 from oarlock.handles.var_handle import Source, VarHandle
 from oarlock.parameters import Parameters
 from oarlock.program import Carried, Program
@@ -108,7 +107,7 @@ class Traces:
         leaves = tuple(t if t[0] == STATIC else t[0] for t in batch.types)
         form = _Form(batch.structure, leaves, layout.cut)
         history = self._histories.obtain(form, SizeHistory)
-        specs = {m: [*map(spec_of, layout.piece(batch.values, m))] for m in layout.rows}
+        specs = {m: layout.specs(batch.values, m) for m in layout.rows}
         for m in specs:  # first, so that sizes that differ among them are symbols from the start
             history.observe(enumerate(specs[m]))
         choices: dict[int, Choice] = {}

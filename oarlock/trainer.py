@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,26 +19,31 @@ from oarlock.devices.errors import (
     real_number,
     whole_number,
 )
-from oarlock.devices.plan import MAIN, Apply, Variables
+from oarlock.devices.interrupts import Held
+from oarlock.devices.plan import MAIN
+from oarlock.devices.values import SelectedRows
 from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.buckets import Buckets
 from oarlock.graph.grad import depends_on_parameters, differentiate
 from oarlock.graph.joins import Join, check_loss, check_mean
 from oarlock.graph.mean import Mean
 from oarlock.graph.plans import Plans, Ticket
+from oarlock.graph.reduction import Reduction
 from oarlock.graph.schedule import Schedule, timetable
 from oarlock.graph.stages import Placement
 from oarlock.graph.trace import Trace
 from oarlock.graph.traced import Traced
 from oarlock.handles.sizes import describe
 from oarlock.handles.spec import spec_of
-from oarlock.handles.transfer import gradient_name
+from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import Optimizer
+from oarlock.program import Launch
 from oarlock.results import fetched
 from oarlock.runner import Prepared, Runner
 from oarlock.traces import Choice
+from oarlock.update import commit_updates, fetch_squared_norms, share_parameters
 
 _STEP, _GRADIENTS = "step", "gradients"
-_SQUARED_NORM = "@squared_norm"
 
 
 class _Tickets(NamedTuple):
@@ -46,6 +51,7 @@ class _Tickets(NamedTuple):
     counts: list[Ticket]  # likewise, if the loss is a Mean
     squared_norms: list[Ticket]  # by device, if the step clips
     gradients: dict[str, Ticket]
+    sharing: Launch | None = None  # what must follow a sharded update
 
 
 class Trainer(Runner[_Tickets]):
@@ -53,6 +59,9 @@ class Trainer(Runner[_Tickets]):
 
     `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
     gradients are scaled down to that global norm.
+
+    Parameters, gradients and optimizer state lie in fused buckets of about `bucket_bytes`. With
+    `shard_optimizer`, each replica keeps the state of its own part of a bucket, and updates that.
     """
 
     def __init__(
@@ -70,6 +79,8 @@ class Trainer(Runner[_Tickets]):
         clip_norm: float | None = None,
         recompute: bool = False,
         seed: int = 0,
+        shard_optimizer: bool = False,
+        bucket_bytes: int = 1 << 22,
     ) -> None:
         if recompute:
             raise BadValueError("recompute is not supported: activations are kept until used")
@@ -78,8 +89,10 @@ class Trainer(Runner[_Tickets]):
             raise BadTypeError(f"expected one of ol.optim's optimizers, not {optimizer!r}")
         if reduction not in ("mean", "sum"):
             raise BadValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
+        replicas = whole_number("replicas", replicas, 1)
+        bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 0)
         if isinstance(schedule, Schedule):
-            microbatches, placement = _fitted(schedule, cluster, microbatches, placement)
+            microbatches, placement = _fitted(schedule, cluster, microbatches, replicas, placement)
             schedule = schedule.name or schedule
         else:
             timetable(schedule)
@@ -93,15 +106,21 @@ class Trainer(Runner[_Tickets]):
             finish=partial(_differentiated, reduction),
             schedule=schedule,
             loss_of=_checked_loss,
+            burst=bucket_bytes if replicas > 1 else math.inf,
         )
         self._optimizer = optimizer
         self._reduction = reduction
         self._clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
         self._steps = 0
-        self._decays = {
-            name: optimizer.decay is None or bool(optimizer.decay(path, leaf))
+        decays = {
+            name: bool(
+                (optimizer.decay is None or optimizer.decay(path, leaf)) and optimizer.weight_decay
+            )
             for name, path, leaf in self._parameters.named_leaves(params)
         }
+        specs = self._parameters.specs
+        self._buckets = Buckets(specs, decays, replicas, bool(shard_optimizer), bucket_bytes)
+        self._unshared: Launch | None = None
 
     @property
     def steps(self) -> int:
@@ -120,9 +139,12 @@ class Trainer(Runner[_Tickets]):
                     norm = abs(scale) * math.sqrt(sum(squares))
                     scale *= min(self._clip_norm / (norm + 1e-6), 1.0)
                 self._steps += 1
+                self._unshared = prepared.tickets.sharing
                 return loss, (lr, scale)
 
+            self._share()
             loss: float = self._call(batch, _STEP, conclude)
+            self._share()
             return loss
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
@@ -131,10 +153,11 @@ class Trainer(Runner[_Tickets]):
         def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
             loss, scale = self._loss(prepared, replies)
             tickets = prepared.tickets.gradients
-            grads = {name: np.asarray(fetched(replies, t) * scale) for name, t in tickets.items()}
+            grads = {name: _scaled(fetched(replies, t), scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
         with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
+            self._share()
             result: tuple[float, Any] = self._call(batch, _GRADIENTS, conclude)
         return result
 
@@ -142,7 +165,19 @@ class Trainer(Runner[_Tickets]):
         """A copy of the parameter tree as it is now."""
         with self._program.lock:
             self._program.check()
+            self._share()
             return self._parameters.tree_of(self._program.read_parameters())
+
+    def _share(self) -> None:
+        """Complete a sharded update. It is a call of its own, and so can be given up and redone."""
+        if (launch := self._unshared) is not None:
+            with Held():
+                self._program.check()
+                feeds = dict.fromkeys(launch.feeds, ())
+                self._dispatcher.result(
+                    self._program.start(launch, feeds, lambda _: (launch, None), None)
+                )
+                self._unshared = None
 
     def _loss(self, prepared: Prepared[_Tickets], replies: Replies) -> tuple[float, float]:
         """The whole batch's loss, and the factor that the summed gradients still lack."""
@@ -168,28 +203,38 @@ class Trainer(Runner[_Tickets]):
         tickets = _Tickets([plans.fetch_output(m, 0) for m in choices], [], [], {})
         if _is_mean(choices):
             tickets.counts.extend(plans.fetch_output(m, 1) for m in choices)
+        for choice in choices.values():
+            self._buckets.add(choice.compiled.lowered, self._program.parameter_homes)
+        bucket_of = self._buckets.of
+        reduction = Reduction(plans, bucket_of, whole=mode == _GRADIENTS)
         if mode == _GRADIENTS:
             plans.spare_instances()
-        # The devices get neither function, which may hold anything.
-        rule = replace(self._optimizer, lr=0.0, decay=None)
-        for place, names in plans.sum_gradients().items():
-            plan = plans.by_place[place]
-            if mode == _GRADIENTS:
+            for names, slot in ((reduction.dense, gradient_name), (reduction.sparse, rows_name)):
                 for name in names:
-                    tickets.gradients[name] = plans.fetch(place, MAIN, gradient_name(name))
-                continue
-            if self._clip_norm is not None:
-                plan.steps.append(Apply(_SquaredNorm(names)))
-                plan.temporaries.append(_SQUARED_NORM)
-                tickets.squared_norms.append(plans.fetch(place, MAIN, _SQUARED_NORM))
-            plan.commit.append(Apply(_Update(rule, {name: self._decays[name] for name in names})))
+                    tickets.gradients[name] = plans.fetch(bucket_of[name].owner, MAIN, slot(name))
+            return tickets
+        if self._clip_norm is not None:
+            tickets.squared_norms.extend(fetch_squared_norms(plans, reduction, bucket_of))
+        # The devices get neither function, which may hold anything.
+        commit_updates(plans, reduction, bucket_of, replace(self._optimizer, lr=0.0, decay=None))
+        if sharded := [bucket for bucket in reduction.buckets if bucket.is_sharded]:
+            sharing = self._program.plan({}, self._microbatches)
+            share_parameters(sharing, sharded)
+            return tickets._replace(sharing=Launch(self._program, sharing, {}))
         return tickets
+
+
+def _scaled(gradient: Any, scale: float) -> Any:
+    if isinstance(gradient, SelectedRows):
+        return SelectedRows(gradient.rows.copy(), gradient.value * scale, gradient.height)
+    return np.asarray(gradient * scale)
 
 
 def _fitted(
     schedule: Schedule,
     cluster: Cluster,
     microbatches: int,
+    replicas: int,
     placement: Sequence[int | str] | Mapping[int, int | str] | None,
 ) -> tuple[int, Sequence[int | str] | Mapping[int, int | str] | None]:
     """A Schedule brings its own count of micro-batches and, if made by hand, its own placement."""
@@ -198,9 +243,10 @@ def _fitted(
         raise ScheduleError(
             f"the schedule has {schedule.microbatches} micro-batches, not {microbatches}"
         )
-    if len(schedule.actions) > len(places):
+    if len(schedule.actions) * replicas > len(places):
         raise ScheduleError(
             f"the schedule has {len(schedule.actions)} devices, but the cluster has {len(places)}"
+            + (f" for {replicas} replicas" if replicas > 1 else "")
         )
     if schedule.name is not None:
         return schedule.microbatches, placement
@@ -253,31 +299,3 @@ def _differentiated(reduction: str, trace: Trace, analysis: BatchAnalysis | None
         check_loss(analysis, loss, reduction)
     differentiate(trace.recorder, loss)
     return []
-
-
-@dataclass(frozen=True)
-class _SquaredNorm:
-    names: list[str]
-
-    def __call__(self, main: Variables) -> None:
-        grads = (main[gradient_name(name)] for name in self.names)
-        main[_SQUARED_NORM] = float(sum(np.square(g, dtype=float).sum() for g in grads))
-
-    def __str__(self) -> str:
-        return "the gradients' squared norm"
-
-
-@dataclass(frozen=True)
-class _Update:
-    rule: Optimizer
-    decays: dict[str, bool]  # by parameter
-
-    def __call__(self, main: Variables, lr: float, scale: float) -> None:
-        for name, decays in self.decays.items():
-            grad, state = main.pop(gradient_name(name)), main.setdefault(f"{name}@state", {})
-            if scale != 1:
-                grad *= scale
-            self.rule.update(main[name], grad, state, lr, self.rule.weight_decay * decays)
-
-    def __str__(self) -> str:
-        return f"{type(self.rule).__name__} to {', '.join(self.decays)}"

@@ -18,6 +18,7 @@ from oarlock.graph.numpy_api.common import (
 )
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import SizeValue
+from oarlock.handles.offsets import Level, level_of
 from oarlock.handles.reductions import Reduce, Scan, SearchSorted
 
 
@@ -141,6 +142,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     a = array(a)
     axis = one_axis(axis, a.ndim)
+    if n and (level := level_of(a)):  # lengths, which unlike offsets are the same when cut
+        a, n = bind(Level(level[0], as_lengths=True), level[1]), n - 1
     differ = np.not_equal if a.dtype == bool else np.subtract
     for _ in range(n):
         a = differ(a[along(axis, slice(1, None))], a[along(axis, slice(None, -1))])

@@ -64,6 +64,12 @@ class ndarray(NDArrayOperatorsMixin):
     def __float__(self):
         return float(self.memory)
 
+    def __int__(self):
+        return int(self.memory)
+
+    def __bool__(self):
+        return bool(self.memory)
+
     def __reduce__(self):
         raise TypeError("a device array was sent to another process")
 

@@ -1,0 +1,53 @@
+"""Bodies: ops that are recorded like any others, and then cut out of the graph as a function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.graph.recorder import Recorder
+from oarlock.handles.bind import bind
+from oarlock.handles.op_handle import OpHandle, Primitive
+from oarlock.handles.spec import Spec
+from oarlock.handles.var_handle import Source, VarHandle
+
+
+@dataclass(eq=False, repr=False)
+class _Arguments(Primitive):
+    specs: list[Spec]
+
+    def infer(self, *specs: Spec) -> list[Spec]:
+        return self.specs
+
+
+class Recording:
+    """A body while it is recorded. `values` are the stand-ins for its own arguments."""
+
+    def __init__(self, recorder: Recorder, specs: Sequence[Spec]) -> None:
+        self._graph = recorder.graph
+        self._start = len(self._graph.ops)
+        op = _Arguments(list(specs))
+        bind(op)
+        self.arguments = list(op.outputs)
+        self.values: list[Any] = [recorder.stand_in(var) for var in op.outputs]
+
+    def cut_out(self) -> list[OpHandle]:
+        return self._graph.cut_out(self._start)[1:]
+
+
+def needed(ops: Sequence[OpHandle], results: Sequence[VarHandle]) -> list[OpHandle]:
+    """Those of `ops`, which are in order, that the results need or that have effects."""
+    wanted, kept = set(results), []
+    for op in reversed(ops):
+        if not op.pure or not wanted.isdisjoint(op.outputs):
+            wanted.update(op.inputs, op.waits)
+            kept.append(op)
+    return kept[::-1]
+
+
+def free_variables(
+    arguments: Sequence[VarHandle], ops: Sequence[OpHandle], results: Sequence[VarHandle]
+) -> list[VarHandle]:
+    """What the body reads from outside."""
+    own = {*arguments, *(var for op in ops for var in op.outputs)}
+    read = [*(var for op in ops for var in (*op.inputs, *op.waits)), *results]
+    return [v for v in dict.fromkeys(read) if v not in own and v.source is not Source.CONSTANT]

@@ -1,0 +1,196 @@
+"""`dynamic_rnn`: a cell over ragged sequences, on a batch that shrinks as they end."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices import tree
+from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
+from oarlock.devices.values import Array
+from oarlock.graph.bodies import Recording
+from oarlock.graph.loop import Cell, LoopOpHandle
+from oarlock.graph.numpy_api.common import cast
+from oarlock.graph.recorder import Recorder, current_recorder
+from oarlock.handles.bind import bind
+from oarlock.handles.creation import Measure
+from oarlock.handles.lod_tensor import LoDTensor, checked_lod, flatten_ragged
+from oarlock.handles.loop import run_loop
+from oarlock.handles.offsets import coarse_offsets, depth_of, entries_of
+from oarlock.handles.sizes import Dim, describe, hint, may_equal
+from oarlock.handles.spec import (
+    Spec,
+    array_spec,
+    cut_advice,
+    offsets_spec,
+    preferred,
+    ragged_size,
+    same_rows,
+    spec_of,
+)
+from oarlock.handles.steps import (
+    LoDTensorArray,
+    array_to_lod_tensor,
+    lod_rank_table,
+    lod_tensor_to_array,
+)
+
+
+def dynamic_rnn(cell: Callable[[Any, Any], tuple[Any, Any]], x: Any, init: Any) -> tuple[Any, Any]:
+    """Run `cell(state, x_t) -> (state, y_t)` along each top-level sequence of the LoDTensor `x`.
+
+    `init` has a row for each sequence. Returns the final states and a LoDTensor of y, both in the
+    order of `x`. All four may be trees. If `x` has more levels, x_t is a LoDTensor of those.
+    """
+    if not callable(cell):
+        raise BadTypeError(f"dynamic_rnn's cell must be a function, not {cell!r}")
+    inputs, x_structure = flatten_ragged(x)
+    inputs = [checked_lod("dynamic_rnn", leaf) for leaf in inputs or [x]]
+    table = lod_rank_table(inputs[0])
+    packed = [lod_tensor_to_array(leaf, table).packed for leaf in inputs]
+    inits, state_structure = tree.flatten(init)
+    inits = [_checked_init(leaf, entries_of(table.offsets)) for leaf in inits]
+    flat = _FlatCell(cell, state_structure, x_structure, [depth_of(x.offsets) for x in packed])
+    if (recorder := current_recorder()) is None:
+        finals, ys, _ = run_loop(flat, table.offsets, inits, tree.flatten(packed)[0])
+    else:
+        finals, ys = _traced(recorder, flat, table.offsets, inits, packed)
+
+    elements, remaining, leaves = coarse_offsets(packed[0].offsets, 0), iter(ys), []
+    for depth in flat.y_depths:
+        y = (
+            None
+            if depth is None
+            else LoDTensor.of(next(remaining), next(remaining) if depth else elements)
+        )
+        leaves.append(None if y is None else array_to_lod_tensor(LoDTensorArray(y, table), table))
+    return tree.unflatten(state_structure, finals), tree.unflatten(flat.y_structure, leaves)
+
+
+def _checked_init(init: Any, count: Dim) -> Array:
+    shape = array_spec("dynamic_rnn's init", init).shape
+    if not shape or not may_equal(shape[0], count):
+        raise BadValueError(
+            f"init needs a row for each of {describe(count)} sequences, but has shape "
+            f"{describe(shape)}{cut_advice([shape, (count,)])}"
+        )
+    return init
+
+
+class _FlatCell:
+    """The user's cell as a function of flat lists, in which a LoDTensor is data and offsets."""
+
+    def __init__(
+        self, cell: Callable[..., Any], state: tree.Structure, x: tree.Structure, depths: list[int]
+    ) -> None:
+        self._cell, self._state, self._x, self._depths = cell, state, x, depths
+        # What the last call returned as y_t; a depth of None is a leaf that is None.
+        self.y_structure: tree.Structure = None
+        self.y_depths: list[int | None] = []
+
+    def __call__(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        values = iter(xs)
+        x_t = [
+            LoDTensor.of(next(values), next(values)) if d else next(values) for d in self._depths
+        ]
+        result = self._cell(tree.unflatten(self._state, states), tree.unflatten(self._x, x_t))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise BadTypeError("dynamic_rnn's cell must return a pair: (state, y_t)")
+        new, structure = tree.flatten(result[0])
+        if structure != self._state:
+            raise BadValueError("the cell returns a state whose structure is not that of init")
+        leaves, self.y_structure = flatten_ragged(result[1])
+        leaves = [
+            y.data if isinstance(y, LoDTensor) and not depth_of(y.offsets) else y for y in leaves
+        ]
+        self.y_depths = [
+            None if y is None else depth_of(y.offsets) if isinstance(y, LoDTensor) else 0
+            for y in leaves
+        ]
+        ys = [y for y in tree.flatten(leaves)[0] if y is not None]
+        for value in (*new, *ys):
+            if not getattr(value, "shape", ()):
+                raise BadValueError(f"the cell must return a row for each sequence, not {value!r}")
+        return list(map(_promoted, states, new)), ys, []
+
+
+def _promoted(old: Array, new: Array) -> Array:
+    """A state's dtype may grow, but not shrink: sequences that ended earlier share its array."""
+    return new if new.dtype == old.dtype else new.astype(np.result_type(old.dtype, new.dtype))
+
+
+def _spec(value: Any) -> Spec:
+    spec = spec_of(value)
+    assert spec is not None
+    return spec
+
+
+def _traced(
+    recorder: Recorder, flat: _FlatCell, table: Any, inits: list[Array], packed: list[LoDTensor]
+) -> tuple[list[Array], list[Any]]:
+    while True:
+        cell = _traced_cell(recorder, flat, table, inits, packed)
+        dtypes = [var.spec and var.spec.dtype for var in cell.new_states]
+        if dtypes == [init.dtype for init in inits]:
+            break
+        inits = list(map(cast, inits, dtypes))
+    count = entries_of(table)
+    specs = [
+        _spec(x).with_shape((preferred(count, _spec(x).shape[0]), *_spec(x).shape[1:]))
+        for x in inits
+    ]
+    for y in (var.spec for var in cell.ys if var.spec):
+        # A size that was measured in the cell means nothing outside it.
+        specs.append(
+            y.with_shape(
+                [
+                    ragged_size(_spec(table)),
+                    *(d if hint(d) is not None else None for d in y.shape[1:]),
+                ]
+            )
+        )
+    op = LoopOpHandle(cell, specs)
+    stages = {op.stage for op in op.body.ops if not isinstance(op, Measure)} - {None}
+    if len(stages) > 1:
+        raise TraceError(f"a cell runs on one stage, but this one has ops on the stages {stages}")
+    if stateful := next((op for op in op.body.ops if op.state is not None), None):
+        raise TraceError(
+            f"{stateful.label} keeps state, so it cannot run in a cell; use the cell's state",
+            str(stateful.line),
+        )
+    with recorder.on_stage(stages.pop() if stages else recorder.stage):
+        bind(op, table, *inits, *tree.flatten(packed)[0], *map(recorder.stand_in, op.shared))
+    results = [recorder.stand_in(var) for var in op.outputs[:-1]]
+    return results[: len(inits)], results[len(inits) :]
+
+
+def _traced_cell(
+    recorder: Recorder, flat: _FlatCell, table: Any, inits: list[Array], packed: list[LoDTensor]
+) -> Cell:
+    running = ragged_size(_spec(table))
+    specs = [Spec((running, *_spec(init).shape[1:]), init.dtype) for init in inits]
+    for x in packed:
+        depth = depth_of(x.offsets)
+        rows = ragged_size(_spec(table)) if depth else running
+        specs.append(Spec((rows, *_spec(x.data).shape[1:]), x.dtype))
+        specs += [offsets_spec(running, depth)] if depth else []
+    count = len(inits)
+    with recorder.sub_scope("a cell"):
+        scope, recording = recorder.scope, Recording(recorder, specs)
+        new, ys, _ = flat(recording.values[:count], recording.values[count:])
+        results = [recorder.handle_of(value) for value in (*new, *ys)]
+        for var in results:
+            recorder.check_visible(var)
+    for number, value in enumerate((*new, *ys)):
+        spec = _spec(value)
+        if hint(spec.shape[0]) is not None or (
+            number < count and not same_rows(spec, specs[number])
+        ):
+            due: Any = (None, *(specs[number].shape[1:] if number < count else spec.shape[1:]))
+            raise BadValueError(
+                f"the cell returns shape {describe(spec.shape)} where {describe(due)} is due, None "
+                "being the sequences that still run. Per-sequence inputs belong in its state"
+            )
+    assert scope is not None
+    states, xs = recording.arguments[:count], recording.arguments[count:]
+    return Cell(scope, states, xs, recording.cut_out(), results[:count], results[count:])

@@ -1,0 +1,135 @@
+"""Buckets: parameters that lie in one buffer, as their gradients and optimizer state do."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.place import Place
+from oarlock.devices.plan import Variables
+from oarlock.devices.values import Array, SelectedRows, array_module, numbers_of
+from oarlock.handles.coalesce import coalesce_tensor, slot_starts
+from oarlock.handles.spec import Spec
+from oarlock.handles.transfer import gradient_name
+
+_ALIGN = 64  # a cache line
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Parameters of one device, dtype and weight decay. Each replica sums one chunk of it."""
+
+    name: str
+    owner: Place  # in the first replica
+    specs: dict[str, Spec]
+    decays: bool
+    replicas: int
+    is_sharded: bool  # whether a replica also updates, and keeps state for, its chunk only
+
+    def chunk(self, replica: int) -> str:
+        """The name of a chunk of the parameters. That of its gradient follows from it."""
+        return f"{self.name}[{replica}]"
+
+    def __str__(self) -> str:
+        first, *others = self.specs
+        return f"{self.name} ({first}{f' and {len(others)} more' if others else ''})"
+
+
+class Fused:
+    """A bucket's buffers on one device. Its parameters in the main scope become views."""
+
+    def __init__(self, main: Variables, bucket: Bucket, replica: int) -> None:
+        self._bucket, self._main = bucket, main
+        arrays = [numbers_of(main[name]) for name in bucket.specs]
+        if len(arrays) == 1:  # perhaps a table, with no room for a copy
+            self.values = arrays[0].reshape(-1)
+            views = [self.values.reshape(arrays[0].shape)]
+        else:
+            views, self.values = coalesce_tensor(arrays, copy_data=True, align_size=_ALIGN)
+        for name, view in zip(bucket.specs, views, strict=True):
+            if isinstance(main[name], SelectedRows):
+                main[name].value = view
+            else:
+                main[name] = view
+        size = len(self.values)
+        self._starts = [
+            *slot_starts(bucket.specs.values(), self.values.itemsize, _ALIGN)[:-1],
+            size,
+        ]
+        self._bounds = [size * r // bucket.replicas for r in range(bucket.replicas + 1)]
+        self._shard = self._bounds[replica : replica + 2] if bucket.is_sharded else [0, size]
+        self._state: dict[str, Array] | None = None
+        self._steps = np.zeros(len(arrays), np.int64)  # each parameter's updates
+        self._is_even = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A look at the device's scope shows the views, and so needs only a word on the buffers."""
+        return str, (f"{self.values.dtype}[{len(self.values)}] of {', '.join(self._bucket.specs)}",)
+
+    def _slots(self, buffer: Array, start: int = 0) -> Iterator[Array]:
+        """Each parameter's view of a buffer that begins at `start`; flat, if it is only a part."""
+        for spec, first in zip(self._bucket.specs.values(), self._starts, strict=False):
+            size = math.prod(spec.shape)
+            view = buffer[max(first - start, 0) : max(first + size - start, 0)]
+            yield view.reshape(spec.shape) if len(view) == size else view
+
+    def chunks(self, buffer: Array) -> dict[str, Array]:
+        pairs = enumerate(itertools.pairwise(self._bounds))
+        return {self._bucket.chunk(r): buffer[start:stop] for r, (start, stop) in pairs}
+
+    @cached_property
+    def gradients(self) -> Array:
+        return array_module(self.values).zeros_like(self.values)
+
+    @cached_property
+    def _gradient_views(self) -> dict[str, Array]:
+        slots = dict(zip(self._bucket.specs, self._slots(self.gradients), strict=True))
+        return {gradient_name(k): v for k, v in (slots | self.chunks(self.gradients)).items()}
+
+    def open_gradients(self) -> None:
+        """Put zeroed slots and chunks into the main scope, for one call."""
+        self.gradients.fill(0)
+        self._main.update(self._gradient_views)
+
+    def _new_state(self, names: Sequence[str]) -> dict[str, Array]:
+        """A buffer for each of an optimizer's `names`, shown by parameter as `name@state`."""
+        start, stop = self._shard
+        xp = array_module(self.values)
+        state = {name: xp.zeros(stop - start, self.values.dtype) for name in names}
+        views = {name: self._slots(buffer, start) for name, buffer in state.items()}
+        for number, parameter in enumerate(self._bucket.specs):
+            own = {name: next(slots) for name, slots in views.items()}
+            self._main[state_name(parameter)] = own | {"step": self._steps[number, ...]}
+        return state
+
+    def count_update(self, names: Sequence[str], members: Array | None) -> dict[str, Array]:
+        """Of the parameters that the mask `members` picks, or of all. Gives the state's buffers."""
+        if self._state is None:
+            self._state = self._new_state(names)
+        self._steps += 1 if members is None else members
+        self._is_even &= members is None
+        return self._state
+
+    def runs(self, members: Array | None) -> Iterator[tuple[slice, slice, int]]:
+        """The stretches of `members` that one kernel can update, within this device's shard.
+
+        Each comes as its place among the values, its place in the state, and its count of updates.
+        """
+        low, high = self._shard
+        if self._is_even:
+            yield slice(low, high), slice(None), int(self._steps[0])
+            return
+        steps = self._steps if members is None else self._steps * members
+        edges = [0, *(np.flatnonzero(np.diff(steps)) + 1), len(steps)]
+        for first, last in itertools.pairwise(edges):
+            start, stop = max(self._starts[first], low), min(self._starts[last], high)
+            if steps[first] and start < stop:
+                yield slice(start, stop), slice(start - low, stop - low), int(steps[first])
+
+
+def state_name(parameter: str) -> str:
+    return f"{parameter}@state"

@@ -1,0 +1,136 @@
+"""The loop over a shrinking batch, forward and backward. Its body is a function of flat lists."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.devices.errors import BadValueError
+from oarlock.devices.offsets import Offsets, Ranking
+from oarlock.devices.plan import Variables
+from oarlock.devices.values import Array, concatenate, take_rows
+
+
+class Step(NamedTuple):
+    """What the backward loop needs of one forward step."""
+
+    saved: list[Any]
+    rows: list[int]  # of each y
+
+
+def _sliced(xs: Sequence[Any], start: int, stop: int) -> list[Any]:
+    """One step of each packed input: its rows, and their offsets if it has levels."""
+    values = []
+    for data, inner in zip(xs[::2], xs[1::2], strict=True):
+        values.append(data[inner.first_rows(start) : inner.first_rows(stop)])
+        values += [inner[start:stop]] if inner.depth else []
+    return values
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    return Offsets.joined(parts) if isinstance(parts[0], Offsets) else concatenate(parts)
+
+
+def _bounds(ranking: Ranking) -> list[int]:
+    # Without any step, only a call on no rows can show the results' types.
+    bounds: list[int] = ranking.bounds.tolist()
+    return bounds if len(bounds) > 1 else [0, 0]
+
+
+def run_loop(
+    cell: Callable[[list[Any], list[Any]], tuple[list[Any], list[Any], list[Any]]],
+    table: Offsets,
+    inits: Sequence[Array],
+    xs: Sequence[Any],  # each packed input, followed by its offsets
+) -> tuple[list[Array], list[Any], list[Step]]:
+    """`cell(states, x_t)` gives new states, y_t, and what to save. Returns those of all steps."""
+    ranking, count = table.ranking, table.shape[0]
+    for init in inits:
+        if len(init) != count:
+            raise BadValueError(f"init has {len(init)} rows, but there are {count} sequences")
+    states = [take_rows(init, ranking.order) for init in inits]
+    finished, outputs, tape = [], [], []
+    for start, stop in itertools.pairwise(_bounds(ranking)):
+        running = stop - start
+        finished.append([state[running:] for state in states])
+        states = [state[:running] for state in states]
+        new, ys, saved = cell(states, _sliced(xs, start, stop))
+        for old, state in zip(states, new, strict=True):
+            if state.shape != old.shape:
+                raise BadValueError(
+                    f"the cell turns a state of shape {old.shape} into {state.shape}"
+                )
+        for y, after in itertools.zip_longest(ys, ys[1:]):
+            if y.shape[0] != running and not isinstance(after, Offsets):  # which count for it
+                raise BadValueError(
+                    f"the cell gives {y.shape[0]} rows of y for {running} sequences"
+                )
+        states = new
+        outputs.append(ys)
+        tape.append(Step(saved, [y.shape[0] for y in ys]))
+    columns = zip(states, *reversed(finished), strict=True)
+    finals = [take_rows(concatenate(parts), ranking.places) for parts in columns]
+    return finals, [_joined(parts) for parts in zip(*outputs, strict=True)], tape
+
+
+def loop(
+    body: Callable[..., list[Any]],
+    micro: Variables,
+    main: Variables,
+    table: Offsets,
+    inits: list[Array],
+    xs: list[Any],
+    shared: list[Any],
+    ys: int,
+) -> tuple[Any, ...]:
+    """`run_loop` on a generated body, whose results are the states, `ys` ys, and what to save."""
+    first, last = len(inits), len(inits) + ys
+
+    def cell(states: list[Any], x_t: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        results = body(micro, main, *states, *x_t, *shared)
+        return results[:first], results[first:last], results[last:]
+
+    finals, packed, tape = run_loop(cell, table, inits, xs)
+    return *finals, *packed, tape
+
+
+def loop_grad(
+    body: Callable[..., list[Any]],
+    micro: Variables,
+    main: Variables,
+    table: Offsets,
+    tape: Sequence[Step],
+    g_finals: list[Array],
+    g_ys: list[Array],
+    shared: list[Any],
+    ys: Sequence[int],
+    xs: int,
+) -> list[Array]:
+    """The gradients of the inits, of `xs` packed inputs, and of shared values.
+
+    The body gives one step's, in that order. `ys` says which ys `g_ys` are the gradients of.
+    """
+    ranking, first, last = table.ranking, len(g_finals), len(g_finals) + xs
+    g_finals = [take_rows(g, ranking.order) for g in g_finals]
+    g_states, ends = [g[:0] for g in g_finals], [len(g) for g in g_ys]
+    g_steps: list[list[Array]] = []
+    sums: list[Array] = []
+    for running, (saved, rows) in zip(np.diff(_bounds(ranking))[::-1], tape[::-1], strict=True):
+        starts = [end - rows[y] for end, y in zip(ends, ys, strict=True)]
+        g_y = [g[start:end] for g, start, end in zip(g_ys, starts, ends, strict=True)]
+        results = body(micro, main, *_grown(g_states, g_finals, running), *g_y, *saved, *shared)
+        g_states, ends = results[:first], starts
+        g_steps.append(results[first:last])
+        sums = list(map(operator.add, sums, results[last:])) if sums else results[last:]
+    g_inits = [take_rows(g, ranking.places) for g in _grown(g_states, g_finals, table.shape[0])]
+    return [*g_inits, *map(concatenate, zip(*g_steps[::-1], strict=True)), *sums]
+
+
+def _grown(g_states: Sequence[Array], g_finals: Sequence[Array], rows: int) -> list[Array]:
+    """With the sequences that end at this step."""
+    return [
+        g if len(g) == rows else concatenate([g, final[len(g) : rows]])
+        for g, final in zip(g_states, g_finals, strict=True)
+    ]

@@ -1,0 +1,108 @@
+"""What follows the reduction in a step: the gradients' norm, the update, and sharing its result."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from oarlock.devices.errors import BadValueError
+from oarlock.devices.place import Place
+from oarlock.devices.plan import MAIN, Apply, Variables
+from oarlock.devices.values import Array, SelectedRows, numbers_of, take_rows
+from oarlock.graph.plans import Plans, Ticket
+from oarlock.graph.reduction import Reduction, share_chunks
+from oarlock.handles.fused import Bucket, Fused, state_name
+from oarlock.handles.transfer import gradient_name, rows_name
+from oarlock.optim import Optimizer
+
+_SQUARED_NORM = "@squared_norm"
+
+
+def fetch_squared_norms(
+    plans: Plans, reduction: Reduction, bucket_of: Mapping[str, Bucket]
+) -> list[Ticket]:
+    """Parts that add up to the whole: each replica takes its own chunks, and the first the rows."""
+    parts: dict[Place, list[str]] = {}
+    for bucket in reduction.buckets:
+        for replica, place in enumerate(plans.mirrors(bucket.owner)):
+            parts.setdefault(place, []).append(gradient_name(bucket.chunk(replica)))
+    for name in reduction.sparse:
+        parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
+    for place, names in parts.items():
+        plan = plans.by_place[place]
+        plan.steps.append(Apply("the gradients' squared norm", partial(_squared_norm, names)))
+        plan.temporaries.append(_SQUARED_NORM)
+    return [plans.fetch(place, MAIN, _SQUARED_NORM) for place in parts]
+
+
+def commit_updates(
+    plans: Plans, reduction: Reduction, bucket_of: Mapping[str, Bucket], rule: Optimizer
+) -> None:
+    def commit(bucket: Bucket, whom: object, task: partial[None]) -> None:
+        for place in plans.mirrors(bucket.owner):
+            plans.by_place[place].commit.append(Apply(f"{type(rule).__name__} to {whom}", task))
+
+    if rule.lazy and reduction.made_dense:
+        raise BadValueError(
+            f"{reduction.made_dense[0]} cannot be updated lazily: its state was sharded when its "
+            "gradient was dense. Leave out shard_optimizer or lazy"
+        )
+    dense = set(reduction.dense)
+    for bucket in reduction.buckets:
+        members = np.array([name in dense for name in bucket.specs])
+        commit(bucket, bucket, partial(_update, rule, bucket, None if members.all() else members))
+    for name in reduction.sparse:
+        bucket = bucket_of[name]
+        commit(bucket, f"rows of {name}", partial(_update_rows, rule, bucket, name))
+
+
+def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
+    """After a sharded update, each replica lacks the other replicas' chunks."""
+    for bucket in buckets:
+        for place in plans.mirrors(bucket.owner):
+            plan = plans.by_place[place]
+            plan.steps.append(Apply(f"cut {bucket}", partial(_show_chunks, bucket.name)))
+            plan.temporaries += map(bucket.chunk, range(bucket.replicas))
+    share_chunks(plans, buckets, str)
+
+
+def _show_chunks(bucket: str, main: Variables) -> None:
+    main.update(main[bucket].chunks(main[bucket].values))
+
+
+def _squared_norm(names: Sequence[str], main: Variables) -> None:
+    grads = (numbers_of(main[name]) for name in names)
+    main[_SQUARED_NORM] = float(sum(np.square(g, dtype=float).sum() for g in grads))
+
+
+def _update(
+    rule: Optimizer, bucket: Bucket, members: Array | None, main: Variables, lr: float, scale: float
+) -> None:
+    fused: Fused = main[bucket.name]
+    state = fused.count_update(rule.state_names, members)
+    for values, held, step in fused.runs(members):
+        grad, part = fused.gradients[values], {name: x[held] for name, x in state.items()}
+        if scale != 1:
+            grad *= scale
+        rule.update(fused.values[values], grad, part, step, lr, rule.weight_decay * bucket.decays)
+
+
+def _update_rows(
+    rule: Optimizer, bucket: Bucket, name: str, main: Variables, lr: float, scale: float
+) -> None:
+    main[bucket.name].count_update(rule.state_names, np.array([n == name for n in bucket.specs]))
+    sparse: SelectedRows = main[rows_name(name)]
+    table, state = main[name], dict(main[state_name(name)])
+    step, decay = int(state.pop("step")), rule.weight_decay * bucket.decays
+    grad = sparse.value
+    if scale != 1:
+        grad *= scale
+    if not rule.lazy and (state or decay):  # rows without a gradient move too
+        rule.update(table, sparse.to_dense(), state, step, lr, decay)
+        return
+    rows = take_rows(table, sparse.rows)
+    part = {key: take_rows(value, sparse.rows) for key, value in state.items()}
+    rule.update(rows, grad, part, step, lr, decay)
+    table[sparse.rows] = rows
+    for key, value in state.items():
+        value[sparse.rows] = part[key]
