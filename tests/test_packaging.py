@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from tests.processes import ROOT, environment
 
 PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--no-cache-dir"]
@@ -49,24 +47,35 @@ def modules(package):
     return {path.relative_to(package) for folder in folders for path in folder.rglob("*.py")}
 
 
-@pytest.mark.parametrize("make", [wheel, git_url])
-def test_an_installed_copy_runs_the_readme(tmp_path, make):
-    source, site = tmp_path / "source", tmp_path / "site"
+def contents(site):
+    files = [path for path in site.rglob("*") if path.is_file()]
+    origin = ("direct_url.json", "RECORD")  # these tell where the copy came from
+    return {path.relative_to(site): path.read_bytes() for path in files if path.name not in origin}
+
+
+def install(make, folder):
+    source, site = folder / "source", folder / "site"
     products = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     shutil.copytree(ROOT, source, symlinks=True, ignore=products)
-    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, make(source), cwd=tmp_path)
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, make(source), cwd=folder)
+    shutil.rmtree(source)
+    return site
+
+
+def test_a_wheel_and_a_git_url_install_the_same_copy_and_it_runs_the_readme(tmp_path):
+    site = install(wheel, tmp_path / "wheel")
+    assert contents(install(git_url, tmp_path / "git")) == contents(site)
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
         "bin",
         "oarlock",
     }
-    assert modules(site / "oarlock") == modules(source / "oarlock")
+    assert modules(site / "oarlock") == modules(ROOT / "oarlock")
     assert (site / "oarlock/py.typed").exists()
 
-    example = re.search(r"(?s)```python\n(.*?)```", (source / "README.md").read_text())
+    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
     assert example, "the README has no Python example"
     (tmp_path / "example.py").write_text(example[1] + WHERE)
-    shutil.rmtree(source)
     output = run(site / "bin/oarlock", "run", "example.py", cwd=tmp_path, PYTHONPATH=site)
     assert output.splitlines()[-2:] == [
         str(site / "oarlock/devices/worker.py"),

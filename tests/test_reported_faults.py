@@ -68,7 +68,7 @@ def test_kept_results_and_inputs_neither_stall_nor_change(cluster, size):
 
         def __call__(self, x):
             self.kept.append(x)
-            return [np.unique(earlier).tolist() for earlier in self.kept]
+            return [(earlier.min(), earlier.max()) for earlier in self.kept]
 
     hoard = Hoard()
 
@@ -82,7 +82,7 @@ def test_kept_results_and_inputs_neither_stall_nor_change(cluster, size):
         results = [pipe(np.full(size, i)) for i in range(50)]
     for i, (array, _) in enumerate(results):
         assert_array_equal(array, np.full(size, i))
-    assert results[-1][1] == [[i] for i in range(50)]
+    assert results[-1][1] == [(i, i) for i in range(50)]
 
 
 def test_an_edge_takes_any_size_after_any_other(cluster):

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import oarlock as ol
 from oarlock.devices.place import DRIVER, places
-from oarlock.devices.shared_channel import TRIM_SECONDS, SharedChannel
+from oarlock.devices.shared_channel import SharedChannel
 from oarlock.devices.simulation import SimulatedChannel, Simulation
 from oarlock.devices.wire import EVENT, opened
 from tests.processes import DEADLINE, descriptors, eventually, memfds
@@ -195,7 +195,8 @@ def test_a_refused_message_holds_no_memory(shared, memory):
     assert memory() < 4 * MIB
 
 
-def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory):
+def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory, monkeypatch):
+    monkeypatch.setattr("oarlock.devices.shared_channel.TRIM_SECONDS", 0.05)
     kept, *dropped = [shared.carry(np.full(MIB, i + 1, np.uint8)) for i in range(8)]
     assert memory() >= 8 * MIB
     del dropped
@@ -204,7 +205,7 @@ def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory):
         shared.first.trim()
         return memory() < 2 * MIB
 
-    assert eventually(trimmed, 10 * TRIM_SECONDS)
+    assert eventually(trimmed)
     assert (kept == 1).all()
     assert all((shared.carry(np.full(MIB, 9, np.uint8)) == 9).all() for _ in range(3))
 
