@@ -8,13 +8,14 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from oarlock.devices import tree
-from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError
+from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError, whole_number
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, on_host
 from oarlock.graph.recorder import current_recorder, stage
 from oarlock.graph.traced import Traced
@@ -23,6 +24,7 @@ from oarlock.handles.elementwise import Identity
 from oarlock.handles.gather import gather
 from oarlock.handles.lod_tensor import LoDTensor, flatten_ragged
 from oarlock.handles.offsets import same_offsets
+from oarlock.handles.op_handle import Emitter
 from oarlock.handles.shapes import Split
 from oarlock.handles.sizes import batch_symbol, describe, hint, may_equal
 from oarlock.handles.spec import Spec, spec_of
@@ -40,12 +42,12 @@ def all_reduce(xs: Sequence[Any]) -> list[Any]:
 
 def all_gather(xs: Sequence[Any], axis: int = 0) -> list[Any]:
     """`xs` concatenated, on the stage of each."""
-    return _leaf_by_leaf("all_gather", functools.partial(_all_gather, axis=axis), xs)
+    return _leaf_by_leaf("all_gather", functools.partial(_all_gather, axis=axis), xs, axis)
 
 
 def reduce_scatter(xs: Sequence[Any], axis: int = 0) -> list[Any]:
     """The sum of `xs`, cut as np.array_split cuts: part i is on the stage of `xs[i]`."""
-    return _leaf_by_leaf("reduce_scatter", functools.partial(_reduce_scatter, axis=axis), xs)
+    return _leaf_by_leaf("reduce_scatter", functools.partial(_reduce_scatter, axis=axis), xs, axis)
 
 
 def broadcast(x: Any, stages: Iterable[int]) -> list[Any]:
@@ -79,7 +81,9 @@ def _on_each(xs: Sequence[Any], make: Callable[[int], Any]) -> list[Any]:
     return results
 
 
-def _leaf_by_leaf(name: str, collective: Callable[..., list[Any]], xs: Any) -> list[Any]:
+def _leaf_by_leaf(
+    name: str, collective: Callable[..., list[Any]], xs: Any, axis: int | None = None
+) -> list[Any]:
     if not isinstance(xs, list | tuple):
         raise BadTypeError(f"{name} takes a list with a value for each stage, not {xs!r}")
     if not xs:
@@ -90,9 +94,10 @@ def _leaf_by_leaf(name: str, collective: Callable[..., list[Any]], xs: Any) -> l
     columns = []
     for parts in zip(*leaves, strict=True):
         if all(isinstance(part, LoDTensor) for part in parts):
+            if axis is not None and not _checked_axis(axis, parts[0].data):
+                raise BadValueError(f"{name} cannot cut or join a LoDTensor's rows; give an axis")
             lod = same_offsets(*(part.offsets for part in parts))
-            results = collective([part.data for part in parts])
-            columns.append([LoDTensor(data, LoDTensor.of(data, lod).lod) for data in results])
+            columns.append([LoDTensor.of(x, lod) for x in collective([p.data for p in parts])])
         else:
             columns.append(collective(parts))
     return [tree.unflatten(structures[0], [c[i] for c in columns]) for i in range(len(xs))]
@@ -104,7 +109,7 @@ def _specs(xs: Sequence[Any], free_axis: int | None = None) -> list[Spec]:
     for number, x in enumerate(xs):
         spec = x.spec if isinstance(x, Traced) and not isinstance(x, SelectedRows) else spec_of(x)
         if spec is None or not spec.is_dense:
-            raise BadTypeError(f"part {number} must be an array, not a {type(x).__name__}")
+            raise BadTypeError(f"part {number} must be an array, not a {x.__class__.__name__}")
         first = specs[0] if specs else spec
         if spec.dtype != first.dtype:
             raise MixedDtypesError(f"part {number} has dtype {spec.dtype}, not {first.dtype}")
@@ -119,7 +124,7 @@ def _specs(xs: Sequence[Any], free_axis: int | None = None) -> list[Spec]:
 
 def _checked_axis(axis: Any, x: Any) -> int:
     try:
-        return normalize_axis_index(axis, _specs([x])[0].ndim)
+        return normalize_axis_index(whole_number("axis", axis, -64), _specs([x])[0].ndim)
     except np.exceptions.AxisError as error:
         raise BadValueError(str(error)) from None
 
@@ -133,7 +138,29 @@ def _here(xs: Sequence[Any], number: int) -> Sequence[Any]:
 
 
 def _sum(xs: Sequence[Any]) -> Any:
+    shapes = {spec and spec.shape for spec in map(spec_of, xs)}
+    if len(shapes) > 1:  # sizes that only the data can tell, and that adding would broadcast
+        xs = [bind(_ShapedLike(number), x, xs[0]) if number else x for number, x in enumerate(xs)]
     return functools.reduce(operator.add, xs) if len(xs) > 1 else _copy_here(xs[0])
+
+
+def shaped_like(x: Array, first: Array, number: int) -> Array:
+    if x.shape != first.shape:
+        raise BadValueError(f"part {number} has shape {x.shape}, not {first.shape}")
+    return x
+
+
+@dataclass(eq=False, repr=False)
+class _ShapedLike(Identity):
+    """Its first input, once that is known to have the second's shape."""
+
+    number: int
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(shaped_like, *args, number=self.number)
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array | None:
+        return None if index else g
 
 
 def _all_reduce(xs: Sequence[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from oarlock.graph.traced import Traced
 from oarlock.graph.traced_rows import TracedRows
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import zeros
+from oarlock.handles.embedding import Embedding
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.routing import leave_branch
 from oarlock.handles.shapes import unbroadcast
@@ -49,6 +50,7 @@ def differentiate(recorder: Recorder, loss: VarHandle) -> None:
     ops = graph.live_ops(graph.outputs)
     for op, stage in zip(ops, assign_stages(ops), strict=True):
         op.stage = stage
+    _look_up_at_home(ops)
     active = depends_on_parameters(ops)
     if loss not in active:
         return
@@ -61,6 +63,20 @@ def differentiate(recorder: Recorder, loss: VarHandle) -> None:
                 if op is loss.producer:
                     backward.contribute(loss, weight)
                 backward.through(op)
+
+
+def _look_up_at_home(ops: Sequence[OpHandle]) -> None:
+    """Ids go to a table and rows come back, so that it need not be lent whole in every step."""
+    readers: defaultdict[VarHandle, list[OpHandle]] = defaultdict(list)
+    for op in ops:
+        for var in op.inputs:
+            if var.source is Source.PARAMETER:
+                readers[var].append(op)
+    for table, (first, *others) in readers.items():
+        lookups = [op for op in others if isinstance(op, Embedding) and op.inputs[0] is table]
+        borrowers = {op.stage for op in others if op not in lookups} if lookups else set()
+        for op in lookups:
+            op.stage = op.stage if op.stage in borrowers else first.stage
 
 
 class Backward:

@@ -13,7 +13,7 @@ How = Literal["once", "rows", "sum", "mean", "max", "min", "stack", "maybe rows"
 _WAYS_OUT = (
     "so micro-batches would not give the whole batch's answer. If each micro-batch is meant to do "
     "this by itself, put it in `with ol.per_microbatch():`. Otherwise pass what is no batch as "
-    "ol.whole(x), finish the result outside the function, or use microbatches=1"
+    "ol.whole(x), finish the result outside the function, or use microbatches=1 and replicas=1"
 )
 
 
@@ -73,7 +73,7 @@ def check_loss(analysis: BatchAnalysis, loss: VarHandle, reduction: str) -> None
     way_out = (
         f'Pass reduction="{other}", or reduce with np.{reduction}'
         if how in (other, "once")
-        else "Use microbatches=1, or `with ol.per_microbatch():` if each is meant to have its own"
+        else "Use microbatches=1 and replicas=1, or `with ol.per_microbatch():` if that is meant"
     )
     why = f'gives a loss that {_DESCRIPTIONS[how]}, but reduction="{reduction}"'
     raise _refusal(loss, Tag(Kind.FIXED), why, f"so it would change with the cut. {way_out}")

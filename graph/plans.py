@@ -19,6 +19,7 @@ from oarlock.graph.lower import Lowered
 from oarlock.graph.ordering import in_order
 from oarlock.graph.schedule import Action, Schedule, timetable
 from oarlock.graph.segments import Segment
+from oarlock.handles.fused import rounds
 from oarlock.handles.opaque import SCRATCH
 
 
@@ -64,7 +65,9 @@ class Plans:
         self.feeds: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
         self.pieces = pieces
         self.replicas = homes.replicas
+        self.rounds = [rounds(r, len(self.replicas)) for r in range(len(self.replicas))]
         self._homes = homes
+        self._microbatches = microbatches
         self._after: dict[_Unit, list[_Unit]] = {}
         self._waits: defaultdict[_Unit, list[Instruction]] = defaultdict(list)
         self._sends: defaultdict[_Unit, list[Instruction]] = defaultdict(list)
@@ -95,8 +98,8 @@ class Plans:
         return [replica[place] for replica in self.replicas]
 
     def graphs_of(self, replica: int) -> list[Lowered]:
-        count = len(self.replicas)
-        return list({low: None for m, low in self.pieces.items() if m % count == replica})
+        own = range(replica, self._microbatches, len(self.replicas))
+        return list({self.pieces[m]: None for m in own if m in self.pieces})
 
     def prepare(self, place: Place, step: Apply) -> None:
         """Take `step` before any segment, once the lent parameters are there."""

@@ -1,11 +1,12 @@
 """Summing a call's gradients: over the devices of each replica, and then over the replicas.
 
 Each replica sends every other its chunk of a bucket, sums what it gets in the replicas' order, and
-sends the sum back. So each sends less than twice the bucket, whatever their number, and all get
-the same bits. Unlike a ring, the first half waits for nobody, and so can start in the backward
-pass. Sparse rows are gathered instead.
+sends the sum back. So each sends less than twice the bucket, whatever their number, and all get the
+same bits. Unlike a ring, the first sends wait for nobody, and so can leave in the backward pass.
+Many replicas do this in rounds of a few. Sparse rows are gathered instead.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -75,7 +76,7 @@ class Reduction:
 
         waits = {*self._with_rows, *(name for names in dense.values() for name in names)}
         for bucket in self.buckets if len(plans.replicas) > 1 else ():
-            sends = self._scatter(bucket, replica)
+            sends = self._scatter(bucket, replica, 0)
             if waits.isdisjoint(bucket.specs):
                 adders = [s for g in graphs for n in bucket.specs for s in g.dense.get(n, ())]
                 plans.send_after(mirror[bucket.owner], adders, sends)
@@ -97,7 +98,7 @@ class Reduction:
             _open, replica=replica, tables=tables, buckets=buckets, dense=dense, sparse=sparse
         )
         self._plans.prepare(place, Apply(f"zero {_listed([*buckets, *dense, *sparse])}", task))
-        slots = [n for b in buckets for n in (*b.specs, *map(b.chunk, range(b.replicas)))]
+        slots = [n for b in buckets for n in (*b.specs, *b.parts(replica))]
         temporaries = [*map(gradient_name, [*slots, *dense]), *map(rows_name, sparse)]
         self._plans.by_place[place].temporaries += temporaries
 
@@ -112,47 +113,73 @@ class Reduction:
     def _gather(self, place: Place, parts: Mapping[str, Sequence[str]]) -> None:
         self._apply(place, "gather", _gather, parts)
 
-    def _scatter(self, bucket: Bucket, replica: int) -> list[Send]:
+    def _scatter(self, bucket: Bucket, replica: int, number: int) -> list[Send]:
+        """A replica's sends in one round."""
+        event, replicas = f"{bucket.name}/{number}@{replica}", self._plans.replicas
         return [
-            Send(f"{bucket.name}@{replica}", place, MAIN, (gradient_name(bucket.chunk(r)),), True)
-            for r, place in enumerate(self._plans.mirrors(bucket.owner))
-            if r != replica
+            Send(
+                event, replicas[peer][bucket.owner], MAIN, (gradient_name(bucket.name_of(c)),), True
+            )
+            for peer, c in self._plans.rounds[replica][number].items()
+            if peer != replica
         ]
 
     def _across_replicas(self, whole: bool) -> None:
+        plans = self._plans
+        for number in range(len(plans.rounds[0])):
+            self._gather_round(number)
+            for replica, mirror in enumerate(plans.replicas):
+                for bucket in self.buckets if number else ():
+                    plans.by_place[mirror[bucket.owner]].steps += self._scatter(
+                        bucket, replica, number
+                    )
+                for bucket in self.buckets:
+                    self._sum_round(bucket, replica, number)
+        share_chunks(plans, [b for b in self.buckets if whole or not b.is_sharded], gradient_name)
+
+    def _sum_round(self, bucket: Bucket, replica: int, number: int) -> None:
+        place, peers = (
+            self._plans.replicas[replica][bucket.owner],
+            self._plans.rounds[replica][number],
+        )
+        own = gradient_name(bucket.name_of(peers[replica]))
+        others = {peer: f"{own}@{peer}" for peer in peers if peer != replica}
+        for peer, name in others.items():
+            self._plans.wait(place, f"{bucket.name}/{number}@{peer}", [name])
+        self._apply(place, "add", _add, {own: [*others.values()]})
+
+    def _gather_round(self, number: int) -> None:
         plans = self._plans
         tables: defaultdict[Place, list[str]] = defaultdict(list)
         for name in self.sparse:
             tables[self._bucket_of[name].owner].append(rows_name(name))
         for owner, names in tables.items():
             places = plans.mirrors(owner)
-            plans.exchange(
-                "rows", {(a, b): names for a in places for b in places if a != b}, keep=True
-            )
-            for place in places:
+            groups = {
+                p: [places[peer] for peer in plans.rounds[r][number]] for r, p in enumerate(places)
+            }
+            sent = {(a, b): names for a, group in groups.items() for b in group if a != b}
+            plans.exchange(f"rows/{number}", sent, keep=True)
+            for here, group in groups.items():
                 self._gather(
-                    place, {n: [n if p == place else f"{n}@{p}" for p in places] for n in names}
+                    here, {n: [n if p == here else f"{n}@{p}" for p in group] for n in names}
                 )
-        for bucket in self.buckets:
-            for replica, place in enumerate(plans.mirrors(bucket.owner)):
-                chunk = gradient_name(bucket.chunk(replica))
-                others = {r: f"{chunk}@{r}" for r in range(bucket.replicas) if r != replica}
-                for other, name in others.items():
-                    plans.wait(place, f"{bucket.name}@{other}", [name])
-                self._apply(place, "add", _add, {chunk: [*others.values()]})
-        share_chunks(plans, [b for b in self.buckets if whole or not b.is_sharded], gradient_name)
 
 
 def share_chunks(plans: Plans, buckets: Sequence[Bucket], name_of: Callable[[str], str]) -> None:
-    """Have each replica send its own chunks, which are in the main scope, to all the others."""
-    sent: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
-    for bucket in buckets:
-        places = plans.mirrors(bucket.owner)
-        for replica, source in enumerate(places):
-            for target in places[:replica] + places[replica + 1 :]:
-                sent[source, target].append(name_of(bucket.chunk(replica)))
-    for place, parts in plans.exchange("chunks", sent, keep=True).items():
-        plans.by_place[place].steps.append(Apply(f"store {_listed(parts)}", partial(_store, parts)))
+    """Bring each replica's own chunks, which are in the main scope, to all the others."""
+    for number in reversed(range(len(plans.rounds[0]))):
+        sent: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
+        for (replica, mirror), bucket in itertools.product(enumerate(plans.replicas), buckets):
+            peers = plans.rounds[replica][number]
+            name = name_of(bucket.name_of(peers[replica]))
+            for peer in peers:
+                if peer != replica:
+                    sent[mirror[bucket.owner], plans.replicas[peer][bucket.owner]].append(name)
+        for place, parts in plans.exchange(f"chunks/{number}", sent, keep=True).items():
+            plans.by_place[place].steps.append(
+                Apply(f"store {_listed(parts)}", partial(_store, parts))
+            )
 
 
 def _guests(

@@ -5,6 +5,7 @@ ordinary array to every op and gradient.
 """
 
 import itertools
+import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -62,6 +63,8 @@ class LoDTensor(NDArrayOperatorsMixin):
     @classmethod
     def from_sequences(cls, sequences: Iterable[Any]) -> "LoDTensor":
         """From a list of arrays. Each further list around them is one more level."""
+        if not isinstance(sequences, Iterable):
+            raise BadTypeError(f"from_sequences takes a list of sequences, not {sequences!r}")
         entries, levels = list(sequences), []
         while any(map(_is_nested, entries)):
             entries = [x.sequences() if isinstance(x, LoDTensor) else x for x in entries]
@@ -102,17 +105,12 @@ class LoDTensor(NDArrayOperatorsMixin):
         """How many top-level sequences it has; with no levels, how many rows."""
         return int(entries_of(self.offsets))
 
-    @property
-    def shape(self) -> Any:
-        return self.data.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.data.dtype
-
-    @property
-    def ndim(self) -> Any:
-        return self.data.ndim
+    shape = property(lambda self: self.data.shape)
+    dtype = property(lambda self: self.data.dtype)
+    ndim = property(lambda self: self.data.ndim)
+    size = property(lambda self: self.data.size)
+    T = property(lambda self: self.data.T)
+    mT = property(lambda self: np.swapaxes(self, -1, -2))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         is_rowwise = rowwise.ufunc_keeps_rows(ufunc, method, _ragged_marks(args), options)
@@ -132,6 +130,9 @@ class LoDTensor(NDArrayOperatorsMixin):
     def reshape(self, *shape: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape)
 
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
     def astype(self, dtype: Any) -> "LoDTensor":
         return LoDTensor.of(self.data.astype(dtype), self.offsets)
 
@@ -142,6 +143,7 @@ class LoDTensor(NDArrayOperatorsMixin):
     max, min, sum, prod = map(_method, (np.max, np.min, np.sum, np.prod))
     mean, std, var, round = map(_method, (np.mean, np.std, np.var, np.round))
     cumsum, clip, dot, squeeze = map(_method, (np.cumsum, np.clip, np.dot, np.squeeze))
+    swapaxes, take, repeat = map(_method, (np.swapaxes, np.take, np.repeat))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise BadTypeError(
@@ -179,7 +181,13 @@ def joined_rows(arrays: list[Array]) -> Array:
 
 
 def _as_array(value: Any) -> Array:
-    return value if isinstance(value, StandIn) or is_array(value) else np.asarray(value)
+    try:
+        return value if isinstance(value, StandIn) or is_array(value) else np.asarray(value)
+    except ValueError:
+        raise BadValueError(
+            f"{reprlib.repr(value)} has rows of different lengths. For sequences within sequences, "
+            "make the innermost arrays: [[np.array([1, 2]), np.array([3])]]"
+        ) from None
 
 
 def _offsets_for(lod: Any, rows: Any) -> Any:

@@ -67,6 +67,11 @@ def _is_reshape_of_rows(a: Ragged, shape: Any = None, *_: Any, **options: Any) -
     return bool(first == rows or (first == -1 and hint(math.prod(rest) - math.prod(row)) == 0))
 
 
+def _is_tile_of_rows(a: Ragged, reps: Any) -> bool:
+    counts = np.ravel(reps)
+    return len(counts) < a.ndim or (len(counts) == a.ndim and counts[0] == 1)
+
+
 def _spares_rows(axes: Any, ndim: int) -> bool:
     return axes is not None and all(int(axis) % ndim for axis in np.atleast_1d(axes))
 
@@ -100,6 +105,9 @@ _RULES: dict[Any, Callable[..., bool]] = {
     np.reshape: _is_reshape_of_rows,
     np.concatenate: lambda xs, axis=0, **_: _spares_rows(axis, _ndim(xs[0])),
     np.hstack: lambda xs, **_: _ndim(xs[0]) > 1,
+    np.tile: _is_tile_of_rows,
+    np.pad: lambda a, pad_width, *_, **__: not np.broadcast_to(pad_width, (a.ndim, 2))[0].any(),
+    np.matrix_transpose: lambda a: a.ndim > 2,
     np.column_stack: lambda xs: True,
     np.transpose: lambda a, axes=None: axes is not None and axes[0] % a.ndim == 0,
     np.take: lambda a, _, axis=None, **__: isinstance(a, Ragged) and _spares_rows(axis, a.ndim),

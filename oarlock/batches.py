@@ -189,6 +189,14 @@ class Layout:
         self._roles: list[str] = [described[0] for described in batch.types]
         self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
         self.names = [names[i] for i in self.leaves]
+        if microbatches > 1 and any(
+            self._roles[i] == ROWS for i in tree.leaves_in(batch.structure, LoDTensorArray)
+        ):
+            raise TraceValueError(
+                "steps cannot be cut into micro-batches. Pass their LoDTensor, and call "
+                "ol.lod_tensor_to_array in the function",
+                str(user_line()),
+            )
         self._ragged = set(_ragged_leaves(batch.structure))
         counted = {i: v for i, v in enumerate(batch.values) if i not in self._ragged}
         own = {names[i]: v for i, v in counted.items() if self._roles[i] == PIECES}
@@ -203,14 +211,6 @@ class Layout:
         sizes = sizes if self.total else [0]
         self.count = len(sizes)
         self.cut = self.count > 1
-        if self.cut and any(
-            self._roles[i] == ROWS for i in tree.leaves_in(batch.structure, LoDTensorArray)
-        ):
-            raise TraceValueError(
-                "steps cannot be cut into micro-batches. Pass their LoDTensor, and call "
-                "ol.lod_tensor_to_array in the function",
-                str(user_line()),
-            )
         self.rows = {m: size for m, size in enumerate(sizes) if size or not self.cut}
         self.offsets = [0, *itertools.accumulate(sizes)]
 

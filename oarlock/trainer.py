@@ -290,7 +290,7 @@ def _differentiated(reduction: str, trace: Trace, analysis: BatchAnalysis | None
     if count and count[0] in depends_on_parameters(graph.ops):
         raise TraceError(
             "ol.Mean's count depends on the parameters, but has no gradient. Wrap it in "
-            "ol.stop_gradient, or divide by it yourself with microbatches=1",
+            "ol.stop_gradient, or divide by it yourself with microbatches=1 and replicas=1",
             str(count[0].producer and count[0].producer.line),
         )
     if analysis is not None and count:

@@ -25,7 +25,7 @@ def fetch_squared_norms(
     parts: dict[Place, list[str]] = {}
     for bucket in reduction.buckets:
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
-            parts.setdefault(place, []).append(gradient_name(bucket.chunk(replica)))
+            parts.setdefault(place, []).append(gradient_name(bucket.own_chunk(replica)))
     for name in reduction.sparse:
         parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
     for place, names in parts.items():
@@ -47,6 +47,11 @@ def commit_updates(
             f"{reduction.made_dense[0]} cannot be updated lazily: its state was sharded when its "
             "gradient was dense. Leave out shard_optimizer or lazy"
         )
+    # Before the vote, so that running out of memory for it changes nothing.
+    for bucket in dict.fromkeys([*reduction.buckets, *(bucket_of[n] for n in reduction.sparse)]):
+        for place in plans.mirrors(bucket.owner):
+            task = partial(_open_state, bucket.name, rule.state_names)
+            plans.prepare(place, Apply(f"have the state of {bucket}", task))
     dense = set(reduction.dense)
     for bucket in reduction.buckets:
         members = np.array([name in dense for name in bucket.specs])
@@ -59,15 +64,19 @@ def commit_updates(
 def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
     """After a sharded update, each replica lacks the other replicas' chunks."""
     for bucket in buckets:
-        for place in plans.mirrors(bucket.owner):
+        for replica, place in enumerate(plans.mirrors(bucket.owner)):
             plan = plans.by_place[place]
             plan.steps.append(Apply(f"cut {bucket}", partial(_show_chunks, bucket.name)))
-            plan.temporaries += map(bucket.chunk, range(bucket.replicas))
+            plan.temporaries += bucket.parts(replica)
     share_chunks(plans, buckets, str)
 
 
+def _open_state(bucket: str, names: Sequence[str], main: Variables) -> None:
+    main[bucket].open_state(names)
+
+
 def _show_chunks(bucket: str, main: Variables) -> None:
-    main.update(main[bucket].chunks(main[bucket].values))
+    main.update(main[bucket].parts(main[bucket].values))
 
 
 def _squared_norm(names: Sequence[str], main: Variables) -> None:
@@ -79,7 +88,8 @@ def _update(
     rule: Optimizer, bucket: Bucket, members: Array | None, main: Variables, lr: float, scale: float
 ) -> None:
     fused: Fused = main[bucket.name]
-    state = fused.count_update(rule.state_names, members)
+    fused.count_update(members)
+    state = fused.state or {}
     for values, held, step in fused.runs(members):
         grad, part = fused.gradients[values], {name: x[held] for name, x in state.items()}
         if scale != 1:
@@ -90,7 +100,7 @@ def _update(
 def _update_rows(
     rule: Optimizer, bucket: Bucket, name: str, main: Variables, lr: float, scale: float
 ) -> None:
-    main[bucket.name].count_update(rule.state_names, np.array([n == name for n in bucket.specs]))
+    main[bucket.name].count_update(np.array([n == name for n in bucket.specs]))
     sparse: SelectedRows = main[rows_name(name)]
     table, state = main[name], dict(main[state_name(name)])
     step, decay = int(state.pop("step")), rule.weight_decay * bucket.decays
