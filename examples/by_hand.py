@@ -1,11 +1,14 @@
-"""A graph built from handles, with no tracing: two devices count ids, and one gathers the counts.
+"""A graph built from handles, with no tracing: two devices count words, and one gathers the counts.
 
 Each count is a SelectedRows, which holds only those rows of a table that are not zero.
 """
 
 import numpy as np
+from common import read_sentences
 
 import oarlock as ol
+
+WORDS = 3000
 
 
 class CountOpHandle(ol.OpHandle):
@@ -21,23 +24,25 @@ class CountOpHandle(ol.OpHandle):
 
 def build() -> ol.Graph:
     graph = ol.Graph()
-    left = graph.add(CountOpHandle(8), [graph.input("left")], "left_counts", stage=0)
-    right = graph.add(CountOpHandle(8), [graph.input("right")], "right_counts", stage=1)
+    left = graph.add(CountOpHandle(WORDS), [graph.input("left")], "left_counts", stage=0)
+    right = graph.add(CountOpHandle(WORDS), [graph.input("right")], "right_counts", stage=1)
     # `right` is on another device. The edge is enough: the graph gets its own send and wait.
     graph.add(ol.GatherOpHandle(), [left, right], "counts", stage=0)
     return graph
 
 
 def main() -> None:
+    sentences, vocabulary = read_sentences(WORDS)
+    left, right = np.array_split(np.concatenate(sentences), 2)
     graph = build()
     print(graph, end="\n\n")
     with ol.connect() as cluster:
-        feed = {"left": np.array([5, 1, 5, 2]), "right": np.array([7, 5, 0, 7, 7])}
-        counts = cluster.run(graph, feed, "counts")
-    # Gathering only concatenates, so row 5 is there twice until the table is made dense.
-    print("rows: ", counts.rows.tolist())
-    print("value:", counts.value.tolist())
-    print("dense:", counts.to_dense().tolist())
+        counts = cluster.run(graph, {"left": left, "right": right}, "counts")
+    # Gathering only concatenates, so a word of both halves is there twice until rows are merged.
+    print(f"{len(counts.rows):,} rows gathered, {len(counts.merged().rows):,} once merged")
+    totals = counts.to_dense()
+    for word in np.argsort(-totals, stable=True)[:8]:
+        print(f"{totals[word]:6} {vocabulary[word]}")
 
 
 if __name__ == "__main__":

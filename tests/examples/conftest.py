@@ -1,7 +1,13 @@
+import sys
+
 import pytest
 from threadpoolctl import threadpool_limits
 
 import oarlock as ol
+from tests.processes import ROOT
+
+# As it is when an example runs as a script, so that it finds `common`.
+sys.path.append(str(ROOT / "examples"))
 
 
 @pytest.fixture(autouse=True)

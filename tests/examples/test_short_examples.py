@@ -1,9 +1,29 @@
 import json
 import re
+from collections import Counter
 
 import numpy as np
+import pytest
 
-from examples import by_hand, running_sum
+import oarlock as ol
+from examples import (
+    by_hand,
+    common,
+    experts,
+    running_sum,
+    sentence_rnn,
+    split_layer,
+    word_embeddings,
+)
+
+
+def figures(label, output):
+    return [float(figure) for figure in re.findall(rf"{label} ([\d.e+-]*\d)", output)]
+
+
+@pytest.fixture
+def three_devices(monkeypatch):
+    monkeypatch.setattr(ol, "connect", lambda: ol.Simulator(3))
 
 
 def test_the_running_sum_goes_on_across_microbatches_and_calls(simulated, capsys):
@@ -15,12 +35,56 @@ def test_the_running_sum_goes_on_across_microbatches_and_calls(simulated, capsys
     assert sums.tolist() == np.cumsum(numbers**2).tolist()
 
 
-def test_the_graph_built_by_hand_gathers_both_counts(simulated, capsys):
+def test_the_graph_built_by_hand_counts_the_words_of_both_halves(simulated, capsys):
     by_hand.main()
     output = capsys.readouterr().out
+    sentences, vocabulary = common.read_sentences(by_hand.WORDS)
+    counts = Counter(vocabulary[word] for word in np.concatenate(sentences))
     assert "counts = Gather(left_counts, right_counts)" in output
-    assert {name: json.loads(row) for name, row in re.findall(r"(\w+): +(\[.*])", output)} == {
-        "rows": [1, 2, 5, 0, 5, 7],
-        "value": [1, 1, 2, 1, 1, 3],
-        "dense": np.bincount([5, 1, 5, 2, 7, 5, 0, 7, 7]).tolist(),
-    }
+    assert f"{len(counts):,} once merged" in output
+    listed = [(word, int(count)) for count, word in re.findall(r"(?m)^ +(\d+) (\S+)$", output)]
+    assert listed == counts.most_common(8)
+
+
+def test_the_rnn_predicts_held_out_words_better_than_their_counts_do(
+    simulated, capsys, monkeypatch
+):
+    monkeypatch.setattr(sentence_rnn, "WORDS", 100)
+    sentence_rnn.main(epochs=2)
+    by_counts, first, second = figures("perplexity", capsys.readouterr().out)
+    assert second < min(first, 0.9 * by_counts)
+
+
+def test_the_rnn_reads_each_sentence_as_it_would_alone_on_real_actors(actors):
+    sentences = common.read_sentences(sentence_rnn.WORDS)[0][:5]
+    params = sentence_rnn.initial_params(np.random.default_rng(0))
+    pipe = ol.Pipeline(actors, sentence_rnn.predict, params, microbatches=2)
+    scores = pipe(ol.LoDTensor.from_sequences(sentences))
+    pipe.close()
+    for sentence, found in zip(sentences, scores.sequences(), strict=True):
+        alone = sentence_rnn.predict(params, ol.LoDTensor.from_sequences([sentence]))
+        np.testing.assert_allclose(found, alone.data, atol=1e-5)
+
+
+def test_the_experts_share_the_digits_and_read_them(three_devices, capsys):
+    experts.main(steps=60)
+    output = capsys.readouterr().out
+    shares = [sum(map(int, row.split())) for row in re.findall(r"cpu:\d (.*)", output)]
+    assert (len(shares), sum(shares)) == (3, 360)
+    assert min(shares) > 50
+    assert figures("accuracy", output)[0] > 90
+
+
+def test_the_embeddings_learn_from_sparse_gradients(simulated, capsys):
+    word_embeddings.main(steps=300)
+    output = capsys.readouterr().out
+    assert 0 < figures("holds", output)[0] <= word_embeddings.BATCH
+    assert figures("to", output)[0] < 0.445  # the best guess that ignores the words scores 0.451
+
+
+def test_the_split_network_reads_digits_as_the_unsplit_one_does(three_devices, capsys):
+    split_layer.main(steps=30)
+    output = capsys.readouterr().out
+    assert "cpu:2 holds first (64, 85), second (85, 256), last (85, 10)" in output
+    assert figures("unsplit network", output)[0] < 1e-4
+    assert figures("accuracy", output)[0] > 90
