@@ -2,11 +2,12 @@
 
 import argparse
 
-from benchmarks import hop, memory, train
+from benchmarks import all_reduce, fused, hop, memory, rnn, sparse, steps, train
 from benchmarks.report import setting
 from oarlock.devices.ray_start import start_private
 
-WORKLOADS = ["hop", "train", "memory"]
+_WITHOUT_PEERS = {"sparse": sparse, "fused": fused, "rnn": rnn, "steps": steps}
+WORKLOADS = ["hop", "train", "memory", "all-reduce", *_WITHOUT_PEERS]
 CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
 _OBJECT_STORE_BYTES = 3 << 30  # the channels of one Compiled Graph take a third of it
 
@@ -43,6 +44,11 @@ def main() -> None:
         print(f"\n{train.report(only, arguments.rounds)}", flush=True)
     if "memory" in workloads and "oarlock" in only:
         print(f"\n{memory.report()}", flush=True)
+    if "all-reduce" in workloads and only & all_reduce.CONTENDERS.keys():
+        print(f"\n{all_reduce.report(only, arguments.rounds)}", flush=True)
+    for name, workload in _WITHOUT_PEERS.items():
+        if name in workloads and "oarlock" in only:
+            print(f"\n{workload.report(arguments.rounds)}", flush=True)
 
 
 if __name__ == "__main__":

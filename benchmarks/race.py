@@ -6,10 +6,12 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
+_BLOCKS = 3  # in a turn, after one that warms up
 _GLANCE_SECONDS = 0.25
 _QUIET_CORES = 0.1  # an idle Ray takes a few hundredths
 _PATIENCE_SECONDS = 8.0
@@ -19,23 +21,27 @@ class Lap(NamedTuple):
     """One contender's turn at one size."""
 
     seconds: float  # the median
-    losses: Sequence[float] = ()
+    results: Sequence[Any] = ()  # of each step, such as its loss
 
 
-Run = Callable[[int], Lap]  # takes the size
-Laps = dict[int, list[Lap]]  # by size, one for each round
+Size = int | str  # a number, or the name of a case
+Run = Callable[[Any], Lap]  # takes the size
+Laps = dict[Size, list[Lap]]  # by size, one for each round
 
 
 class Contender(NamedTuple):
     label: str
     entry: str  # "module:function", imported late so that only the chosen peers need be installed
     polls: bool = False  # it takes CPU time while idle, so it lives only during its own turns
+    args: tuple[Any, ...] = ()  # for the entry
 
     def start(self) -> AbstractContextManager[Run]:
-        return pkgutil.resolve_name(self.entry)()
+        return pkgutil.resolve_name(self.entry)(*self.args)
 
 
-def race(contenders: Mapping[str, Contender], sizes: Sequence[int], rounds: int) -> dict[str, Laps]:
+def race(
+    contenders: Mapping[str, Contender], sizes: Sequence[Size], rounds: int
+) -> dict[str, Laps]:
     laps: dict[str, Laps] = {name: {size: [] for size in sizes} for name in contenders}
     order = list(contenders)
     with ExitStack() as stack:
@@ -58,6 +64,41 @@ def race(contenders: Mapping[str, Contender], sizes: Sequence[int], rounds: int)
 def medians(laps: Laps) -> list[float]:
     """For each size, the median over the rounds."""
     return [statistics.median(lap.seconds for lap in rounds) for rounds in laps.values()]
+
+
+def in_blocks(
+    step: Callable[[], Any], steps: int, finish: Callable[[], object] = lambda: None
+) -> Lap:
+    """Time blocks of consecutive steps. `finish` waits until every device has done its part.
+
+    A step may return before that, so a block ends with `finish` and pays for all its own work.
+    """
+    times, results = [], []
+    for _ in range(1 + _BLOCKS):
+        start = time.perf_counter()
+        results += [step() for _ in range(steps)]
+        finish()
+        times.append((time.perf_counter() - start) / steps)
+    return Lap(statistics.median(times[1:]), results)
+
+
+def milliseconds(
+    contenders: Mapping[str, Contender], laps: Mapping[str, Laps]
+) -> dict[str, list[float]]:
+    """The medians, by label."""
+    return {contenders[name].label: [s * 1e3 for s in medians(laps[name])] for name in laps}
+
+
+def check_losses(laps: Mapping[str, Laps]) -> None:
+    """Every step's loss must agree, far more closely than training has moved it."""
+    for size in next(iter(laps.values())):
+        curves = {name: np.concatenate([lap.results for lap in laps[name][size]]) for name in laps}
+        *_, reference = curves.values()
+        fall = reference[0] - reference[-1]
+        assert fall > 0, f"the loss did not fall at size {size}"
+        for name, curve in curves.items():
+            message = f"the losses of {name} differ at size {size}"
+            np.testing.assert_allclose(curve, reference, rtol=0, atol=fall / 200, err_msg=message)
 
 
 def _wait_for_quiet() -> None:

@@ -21,6 +21,15 @@ class Target(NamedTuple):
     ratios: Sequence[float]
 
 
+class Ratio(NamedTuple):
+    """One row of times divided by another, both named by their labels."""
+
+    over: str
+    under: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     rule = ["---", *["---:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
@@ -49,6 +58,26 @@ def comparison(
         cells = [f"{wanted:g}, {verdict(ratio >= wanted)}" for ratio, wanted in pairs]
         rows.append([f"Target against {target.peer}", *cells])
     return f"{text}\n\n{table(['Oarlock is this many times as fast as', *sizes], rows)}"
+
+
+def ratio_table(
+    unit: str,
+    sizes: Sequence[str],
+    times: Mapping[str, Sequence[float]],
+    ratios: Sequence[Ratio],
+) -> str:
+    """One table of times, and below them each ratio beside its target."""
+    rows = [[label, *map(_figure, row)] for label, row in times.items()]
+    for ratio in ratios:
+        values = [a / b for a, b in zip(times[ratio.over], times[ratio.under], strict=True)]
+        rows.append([f"{ratio.over} \N{DIVISION SIGN} {ratio.under}", *map(_figure, values)])
+        if ratio.at_least is not None:
+            met = [verdict(value >= ratio.at_least) for value in values]
+            rows.append([f"Target: at least {ratio.at_least:g}", *met])
+        if ratio.at_most is not None:
+            met = [verdict(value <= ratio.at_most) for value in values]
+            rows.append([f"Target: at most {ratio.at_most:g}", *met])
+    return table([f"Median {unit}", *sizes], rows)
 
 
 def _figure(value: float) -> str:

@@ -1,14 +1,12 @@
 """Train: one SGD step of 8 layers `tanh(x @ w)` on squared error; 2 stages, 8 micro-batches."""
 
-import statistics
-import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.race import Contender, Lap, Laps, medians, race
+from benchmarks.race import Contender, Lap, check_losses, in_blocks, milliseconds, race
 from benchmarks.report import OARLOCK, Target, comparison
 
 Array = NDArray[np.float32]
@@ -17,7 +15,6 @@ LAYERS, STAGES, MICROBATCHES = 8, 2, 8
 LEARNING_RATE = 0.1
 # By size, which is both the rows and the width: how many steps are timed as one block.
 BLOCK_STEPS = {64: 20, 256: 5, 1024: 2}
-_BLOCKS = 3  # in a turn, after one that warms up
 
 CONTENDERS = {
     "oarlock": Contender(OARLOCK, "benchmarks.train.on_oarlock:start"),
@@ -46,8 +43,8 @@ def report(only: Collection[str], rounds: int) -> str:
     needed = {*only, "numpy"} if "floor" in only else only
     chosen = {name: contender for name, contender in CONTENDERS.items() if name in needed}
     laps = race(chosen, list(BLOCK_STEPS), rounds)
-    _check_agreement(laps)
-    times = {chosen[name].label: [s * 1e3 for s in medians(laps[name])] for name in chosen}
+    check_losses(laps)
+    times = milliseconds(chosen, laps)
     if "floor" in only:
         times[_FLOOR] = [ms * _FLOOR_SHARE for ms in times[CONTENDERS["numpy"].label]]
     sizes = [f"{size} \N{MULTIPLICATION SIGN} {size}" for size in BLOCK_STEPS]
@@ -55,26 +52,4 @@ def report(only: Collection[str], rounds: int) -> str:
 
 
 def measure(step: Callable[[], float], size: int, finish: Callable[[], object]) -> Lap:
-    """Time blocks of consecutive steps. `finish` waits until every stage has made its update.
-
-    A step may return before that, so a block ends with `finish` and pays for all its own work.
-    """
-    times, losses = [], []
-    for _ in range(1 + _BLOCKS):
-        start = time.perf_counter()
-        losses += [step() for _ in range(BLOCK_STEPS[size])]
-        finish()
-        times.append((time.perf_counter() - start) / BLOCK_STEPS[size])
-    return Lap(statistics.median(times[1:]), losses)
-
-
-def _check_agreement(laps: Mapping[str, Laps]) -> None:
-    """Every step's loss must agree, far more closely than training has moved it."""
-    for size in BLOCK_STEPS:
-        curves = {name: np.concatenate([lap.losses for lap in laps[name][size]]) for name in laps}
-        *_, reference = curves.values()
-        fall = reference[0] - reference[-1]
-        assert fall > 0, f"the loss did not fall at size {size}"
-        for name, curve in curves.items():
-            message = f"the losses of {name} differ at size {size}"
-            np.testing.assert_allclose(curve, reference, rtol=0, atol=fall / 200, err_msg=message)
+    return in_blocks(step, BLOCK_STEPS[size], finish)

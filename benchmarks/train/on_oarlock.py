@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 import oarlock as ol
+from benchmarks import actors
 from benchmarks.race import Run
 from benchmarks.train import LAYERS, LEARNING_RATE, MICROBATCHES, STAGES, Array, measure, problem
 
@@ -18,18 +19,9 @@ def loss(weights: list[Array], x: Array, y: Array) -> np.float32:
     return np.mean((x - y) ** 2)
 
 
-def visit_every_stage(x: Array) -> Array:
-    for stage in range(STAGES):
-        with ol.stage(stage):
-            x = x + 1
-    return x
-
-
 @contextmanager
 def start() -> Iterator[Run]:
-    with ol.Cluster(cpu=STAGES, threads=1) as cluster:
-        # A device takes calls in order, so this one returns only after the last step's update.
-        finish = partial(ol.Pipeline(cluster, visit_every_stage), np.zeros(1, np.float32))
+    with actors.cluster(STAGES) as (cluster, finish):
 
         @cache
         def stepper(size: int) -> partial[float]:

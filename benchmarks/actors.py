@@ -1,0 +1,24 @@
+"""Oarlock's devices, with one BLAS thread each."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+import oarlock as ol
+
+
+@contextmanager
+def cluster(devices: int) -> Iterator[tuple[ol.Cluster, Callable[[], object]]]:
+    """A cluster, and a function that waits until its devices have finished all earlier calls."""
+
+    def visit_every_device(x: np.ndarray) -> np.ndarray:
+        for stage in range(devices):
+            with ol.stage(stage):
+                x = x + 1
+        return x
+
+    with ol.Cluster(cpu=devices, threads=1) as started:
+        # A device takes calls in order, so this one returns only after the last step's update.
+        yield started, partial(ol.Pipeline(started, visit_every_device), np.zeros(1, np.float32))
