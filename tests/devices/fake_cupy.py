@@ -19,8 +19,8 @@ def _unwrapped(value):
 
 
 def _wrapped(value):
-    if isinstance(value, tuple):
-        return tuple(map(_wrapped, value))
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_wrapped, value))
     return ndarray(value) if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -44,7 +44,14 @@ class ndarray(NDArrayOperatorsMixin):
         raise TypeError("a device array was read by the host")
 
     def __array_ufunc__(self, ufunc, method, *args, **options):
+        if not all(isinstance(x, ndarray | np.ndarray) or np.isscalar(x) for x in args):
+            return NotImplemented
         return _Kernel(getattr(ufunc, method))(*args, **options)
+
+    def __array_function__(self, function, kinds, args, options):
+        if not set(kinds) <= {ndarray, np.ndarray}:
+            return NotImplemented
+        return _Kernel(function)(*args, **options)
 
     def __getattr__(self, name):
         if name.startswith("_"):

@@ -6,32 +6,12 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import simulation, tree
+from oarlock.devices import tree
 from oarlock.devices.cuda import CudaBackend
-from oarlock.devices.place import places
-from tests.devices import fake_cupy
 
 rng = np.random.default_rng(0)
 PARAMS = {"table": rng.normal(size=(9, 4)), "w": rng.normal(size=(4, 4)), "gain": np.array(1.5)}
 IDS = rng.integers(9, size=(5, 3))
-
-
-@pytest.fixture(params=["stand-in", "gpu"])
-def mixed(request, monkeypatch):
-    """cpu:0, gpu:0 and gpu:1."""
-    if request.param == "gpu":
-        cupy = pytest.importorskip("cupy", reason="needs CuPy and a GPU")
-        if not cupy.cuda.is_available():
-            pytest.skip("needs a GPU")
-        cluster = ol.Cluster(cpu=1, gpu=2, gpu_share=0.5)
-    else:
-        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-        monkeypatch.setattr("oarlock.cluster.places", lambda _: places(1, 2))
-        backends = iter([simulation.Backend(), CudaBackend(), CudaBackend()])
-        monkeypatch.setattr(simulation, "SimulatedBackend", lambda: next(backends))
-        cluster = ol.Simulator(3)
-    with cluster:
-        yield cluster
 
 
 def attention_loss(params, ids, scale):
