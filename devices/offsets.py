@@ -29,6 +29,8 @@ class Offsets:
     An *entry* is a top-level sequence, or a row if there are no levels.
     """
 
+    ndim, dtype = 1, np.dtype(np.int64)
+
     def __init__(self, levels: Sequence[Array], rows: int | None = None) -> None:
         self.levels = tuple(levels)
         self.rows = int(self.levels[-1][-1]) if rows is None else rows

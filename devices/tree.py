@@ -75,6 +75,16 @@ def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:
     return tree
 
 
+def in_order_of(model: Any, tree: Any) -> Any:
+    """`tree` with its dicts in the order of the model's, where they have the same keys."""
+    kind = type(tree)
+    if kind is dict and type(model) is dict and tree.keys() == model.keys():
+        return {key: in_order_of(part, tree[key]) for key, part in model.items()}
+    if kind in (tuple, list) and type(model) is kind and len(model) == len(tree):
+        return kind(map(in_order_of, model, tree))
+    return tree
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))

@@ -34,6 +34,16 @@ def take_rows(array: Array, index: Array) -> Array:
     return array.take(array_module(array).asarray(index), axis=0)
 
 
+def put_rows(array: Array, index: Array, rows: Array) -> None:
+    """`array[index] = rows`. NumPy is twice as quick at it if it takes each row for one item."""
+    is_plain = type(array) is type(rows) is np.ndarray and array.dtype == rows.dtype
+    if is_plain and rows.size and array.flags.c_contiguous and not array.dtype.hasobject:
+        item = np.dtype((np.void, rows[0].nbytes))
+        array.reshape(-1).view(item).put(index, rows.ravel().view(item))
+    else:
+        array[array_module(array).asarray(index)] = rows
+
+
 def concatenate(arrays: Sequence[Array]) -> Array:
     """On the GPU if any of them is."""
     xp = next((xp for xp in map(array_module, arrays) if xp is not np), np)
@@ -57,7 +67,7 @@ def reduce_runs(name: str, rows: Array, lengths: Array) -> Array:
         left = np.repeat(starts - 2 * half_starts, halves) + 2 * np.arange(halves.sum())
         paired = np.flatnonzero(left + 1 < np.repeat(ends, halves))
         rows, right = take_rows(rows, left), take_rows(rows, left[paired] + 1)
-        rows[xp.asarray(paired)] = ufunc(take_rows(rows, paired), right, out=right)
+        put_rows(rows, paired, ufunc(take_rows(rows, paired), right, out=right))
         lengths, starts = halves, half_starts
     return rows
 
@@ -113,7 +123,7 @@ class SelectedRows:
         merged = self.merged()
         shape = (self.height, *self.value.shape[1:])
         dense = array_module(self.value).zeros(shape, self.value.dtype)
-        dense[merged.rows] = merged.value
+        put_rows(dense, merged.rows, merged.value)
         return dense
 
     def __repr__(self) -> str:

@@ -16,8 +16,9 @@ from oarlock.graph.tags import INDEPENDENT, REDUCED, Kind, Tag, combine
 from oarlock.graph.twin import Twin
 from oarlock.handles.copy_cross_scope import CarryOpHandle
 from oarlock.handles.creation import Full, SizeValue
-from oarlock.handles.elementwise import Cast
+from oarlock.handles.elementwise import Cast, Ufunc, Where
 from oarlock.handles.indexing import Indexing, SetItem
+from oarlock.handles.offsets import MakeOffsets
 from oarlock.handles.op_handle import Crossing, OpHandle
 from oarlock.handles.reductions import Scan
 from oarlock.handles.shapes import Broadcast, Concatenate, Reshape
@@ -62,7 +63,7 @@ class BatchAnalysis:
     def _of_result(self, op: OpHandle, var: VarHandle) -> Tag:
         tags = [self.tags[v] for v in (*op.inputs, *(op.body.results if op.body else ()))]
         if op.per_microbatch:
-            for v, tag in zip(op.inputs, tags, strict=True):
+            for v, tag in zip(op.inputs, tags, strict=False):
                 if tag.kind is Kind.MIXED and v.producer and v.spec and v.spec.batch_axes:
                     return tag  # those rows were mixed outside the block
             is_fixed = op.pure and all(t.kind in INDEPENDENT and not t.power for t in tags)
@@ -97,23 +98,30 @@ class BatchAnalysis:
             if tags[number].kind is Kind.POSITIONS and _counts_to(specs[number], size):
                 crossing, tags = None, [*tags[:number], Tag(Kind.ROWS), *tags[number + 1 :]]
         kinds = {tag.kind for tag in tags}
-        if Kind.POSITIONS in kinds and Kind.LOCAL not in kinds and crossing is not Crossing.UNKNOWN:
+        positions = [tag for tag in tags if tag.kind is Kind.POSITIONS]
+        is_ragged = any(tag.why == known.RAGGED_POSITIONS.why for tag in positions)
+        is_offset = Kind.LOCAL in kinds and not is_ragged  # row_offset() counts whole rows only
+        if positions and not is_offset and crossing is not Crossing.UNKNOWN:
             stays = (
                 (op.rearranges or isinstance(op, Cast))
                 and tags[0].kind is Kind.POSITIONS
                 and crossing is None
             )
-            return tags[0] if stays else known.USES_POSITIONS
+            return tags[0] if stays else Tag(Kind.MIXED, why=positions[0].why)
         if crossing in (Crossing.MIX, Crossing.LOOKUP) or len(axes) > 1:
             return known.MIXES_ROWS
         if op.pure and _orders_differ(specs):
             return known.MIXES_ROWS
+        if isinstance(op, Ufunc | Where) and _pairs_ragged_with_whole(specs):
+            return known.PAIRS_UNLIKE_ROWS
         if op.pure and kinds & set(REDUCED.values()) and (has_rows or axes):
             return _MIXES_STATISTIC
         if Kind.LOCAL in kinds:
             return _own(var)
-        if op.numbers_rows and has_rows:
-            return known.POSITIONS
+        if op.numbers_rows and (
+            has_rows or (axes and var.spec and hint(var.spec.shape[0]) is None)
+        ):
+            return known.RAGGED_POSITIONS
         grows = self.twin.growing_axes(var)
         if isinstance(op, Reshape) and has_rows and self._scatters_rows(op, grows):
             return known.MIXES_ROWS
@@ -127,7 +135,12 @@ class BatchAnalysis:
                 return known.USES_POSITIONS
             if grew and (not grows or isinstance(op, SetItem | Concatenate)):
                 return lost
-            if grows and not grew and op.pure and not isinstance(op, Full | Broadcast):
+            if (
+                grows
+                and not grew
+                and op.pure
+                and not isinstance(op, Full | Broadcast | MakeOffsets)
+            ):
                 # Rows from nowhere: an arange, or a slice of something that is not cut.
                 return known.POSITIONS if op.numbers_rows else known.USES_POSITIONS
         return combine(op, tags, crossing, bool(axes))
@@ -188,3 +201,9 @@ def _orders_differ(specs: list[Spec | None]) -> bool:
     """Whether the inputs lay their rows out differently, as (n, t) and (t, n) do once flat."""
     rows = (batch_symbol(spec.shape) for spec in specs if spec and spec.depth is None)
     return len({hint(symbol.runs) for symbol in rows if symbol}) > 1
+
+
+def _pairs_ragged_with_whole(specs: list[Spec]) -> bool:
+    """Whether a broadcast lines up rows that the data counts with the batch's own."""
+    kinds = {(s.ndim - i, hint(s.shape[i]) is None) for s in specs for i in s.batch_axes}
+    return len(kinds) > len({axis for axis, _ in kinds})

@@ -66,6 +66,16 @@ def _copy_here(x: Any) -> Any:
     return bind(Identity(), x) if current_recorder() and is_value else copied(x)
 
 
+def _staged(x: Any, number: int) -> Any:
+    """A part that no mark has placed, such as a parameter, goes to the stage of its number."""
+    recorder = current_recorder()
+    is_free = recorder and recorder.stage is None and recorder.scope is None
+    if recorder and is_free and isinstance(x, Traced) and recorder.stage_of(x) is None:
+        with stage(number):
+            return _copy_here(x)
+    return x
+
+
 def _beside(x: Any) -> AbstractContextManager[None]:
     """Ops within this block go to the stage of `x`, if it has one."""
     recorder = current_recorder()
@@ -92,7 +102,8 @@ def _leaf_by_leaf(
     if any(structure != structures[0] for structure in structures):
         raise BadValueError(f"the values of {name} must be trees of one structure")
     columns = []
-    for parts in zip(*leaves, strict=True):
+    for column in zip(*leaves, strict=True):
+        parts = [_staged(x, number) for number, x in enumerate(column)]
         if all(isinstance(part, LoDTensor) for part in parts):
             if axis is not None and not _checked_axis(axis, parts[0].data):
                 raise BadValueError(f"{name} cannot cut or join a LoDTensor's rows; give an axis")

@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
-from oarlock.devices.values import Array
+from oarlock.devices.values import Array, copied
 from oarlock.graph.bodies import Recording
 from oarlock.graph.loop import Cell, LoopOpHandle
 from oarlock.graph.numpy_api.common import cast
@@ -52,7 +52,7 @@ def dynamic_rnn(cell: Callable[[Any, Any], tuple[Any, Any]], x: Any, init: Any) 
     inits = [_checked_init(leaf, entries_of(table.offsets)) for leaf in inits]
     flat = _FlatCell(cell, state_structure, x_structure, [depth_of(x.offsets) for x in packed])
     if (recorder := current_recorder()) is None:
-        finals, ys, _ = run_loop(flat, table.offsets, inits, tree.flatten(packed)[0])
+        finals, ys, _ = run_loop(flat.plain, table.offsets, inits, tree.flatten(packed)[0])
     else:
         finals, ys = _traced(recorder, flat, table.offsets, inits, packed)
 
@@ -88,15 +88,32 @@ class _FlatCell:
         self.y_structure: tree.Structure = None
         self.y_depths: list[int | None] = []
 
-    def __call__(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    def plain(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Each y is copied, since the cell may go on to change that array in place."""
+        if self._state is None and self._x is None and len(xs) == 1:
+            (old,), result = states, self._cell(states[0], xs[0])
+            state, y = result if type(result) is tuple and len(result) == 2 else (None, None)
+            # Trees would cost as much as a small cell does.
+            if type(state) is type(y) is np.ndarray and y.ndim and state.dtype == old.dtype:
+                self.y_depths = [0]
+                return [state], [y.copy()], []
+            new, ys = self._flattened(result, old, states)
+        else:
+            new, ys = self(states, xs)
+        return new, copied(ys), []
+
+    def __call__(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         values = iter(xs)
         x_t = [
             LoDTensor.of(next(values), next(values)) if d else next(values) for d in self._depths
         ]
-        result = self._cell(tree.unflatten(self._state, states), tree.unflatten(self._x, x_t))
+        state = tree.unflatten(self._state, states)
+        return self._flattened(self._cell(state, tree.unflatten(self._x, x_t)), state, states)
+
+    def _flattened(self, result: Any, state: Any, states: list[Any]) -> tuple[list[Any], list[Any]]:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise BadTypeError("dynamic_rnn's cell must return a pair: (state, y_t)")
-        new, structure = tree.flatten(result[0])
+        new, structure = tree.flatten(tree.in_order_of(state, result[0]))
         if structure != self._state:
             raise BadValueError("the cell returns a state whose structure is not that of init")
         leaves, self.y_structure = flatten_ragged(result[1])
@@ -111,7 +128,7 @@ class _FlatCell:
         for value in (*new, *ys):
             if not getattr(value, "shape", ()):
                 raise BadValueError(f"the cell must return a row for each sequence, not {value!r}")
-        return list(map(_promoted, states, new)), ys, []
+        return list(map(_promoted, states, new)), ys
 
 
 def _promoted(old: Array, new: Array) -> Array:
@@ -177,7 +194,7 @@ def _traced_cell(
     count = len(inits)
     with recorder.sub_scope("a cell"):
         scope, recording = recorder.scope, Recording(recorder, specs)
-        new, ys, _ = flat(recording.values[:count], recording.values[count:])
+        new, ys = flat(recording.values[:count], recording.values[count:])
         results = [recorder.handle_of(value) for value in (*new, *ys)]
         for var in results:
             recorder.check_visible(var)

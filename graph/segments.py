@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from oarlock.devices.place import DRIVER, Place
 from oarlock.graph.graph import Graph
+from oarlock.graph.ordering import in_order
 from oarlock.graph.stages import Placement, assign_stages
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
@@ -48,6 +49,8 @@ def place_graph(
     assigned = assign_stages(ops)
     stages = max([stages, *(stage + 1 for stage in assigned)])
     places = {stage: placement.of(stage, stages) for stage in assigned}
+    if any(op.guard is not None for op in ops):
+        ops, assigned = _branches_side_by_side(ops, assigned, places)
     readers: defaultdict[VarHandle, dict[Place, None]] = defaultdict(dict)
     for op, stage in zip(ops, assigned, strict=True):
         for var in (*op.inputs, *op.waits):
@@ -61,6 +64,31 @@ def place_graph(
     copier.graph.outputs = [copier.on(var, DRIVER) for var in outputs]
     parameters = {v.name: list(on) for v, on in readers.items() if v.source is Source.PARAMETER}
     return Placed(copier.graph, segments, parameters)
+
+
+def _branches_side_by_side(
+    ops: list[OpHandle], stages: list[int], places: dict[int, Place]
+) -> tuple[list[OpHandle], list[int]]:
+    """Reorder so that a device first feeds other devices' branches, then works, and then waits."""
+    numbers = {id(op): number for number, op in enumerate(ops)}
+    after = {
+        number: [numbers[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer]
+        for number, op in enumerate(ops)
+    }
+    feeding, waiting = set(), set()
+    for number in reversed(after):
+        for earlier in after[number] if ops[number].guard is not None else ():
+            if ops[earlier].backward != ops[number].backward:
+                continue
+            is_remote = places[stages[earlier]] != places[stages[number]]
+            waiting |= {number} if is_remote else set()
+            feeding |= {earlier} if is_remote or number in feeding else set()
+
+    def priority(number: int) -> tuple[bool, int, int]:
+        return ops[number].backward, (number in waiting) - (number in feeding), number
+
+    order = in_order(after, priority, str)
+    return [ops[number] for number in order], [stages[number] for number in order]
 
 
 def _segments(

@@ -48,6 +48,14 @@ USES_POSITIONS = Tag(
     Kind.MIXED, why="numbers the rows from 0 in each micro-batch (add ol.row_offset())"
 )
 POSITIONS = replace(USES_POSITIONS, kind=Kind.POSITIONS)
+RAGGED_POSITIONS = Tag(
+    Kind.POSITIONS, why="numbers selected, ragged or a branch's rows from 0 in each micro-batch"
+)
+PAIRS_UNLIKE_ROWS = Tag(
+    Kind.MIXED,
+    why="pairs selected, ragged or a branch's rows with the rows of the whole batch (pass values "
+    "for each ragged row as a LoDTensor, and a branch's as its inputs)",
+)
 _COUNTS_OFTEN = Tag(
     Kind.MIXED,
     why="adds a mean or a batch-independent term to a sum over the batch, where it would count "

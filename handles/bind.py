@@ -30,3 +30,8 @@ def bind(op: OpHandle, *args: Any) -> Any:
     """Apply `op`: at once, unless a function is being traced."""
     recorder = tracer.get()
     return op.run(*args) if recorder is None else recorder.record(op, *args)
+
+
+def is_tracing() -> bool:
+    """For closures, which could not be pickled if they named the variable itself."""
+    return tracer.get() is not None

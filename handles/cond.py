@@ -3,24 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError
 from oarlock.devices.values import Array
 from oarlock.handles.bind import bind, tracer
+from oarlock.handles.creation import from_list
 from oarlock.handles.lod_tensor import LoDTensor, flatten_ragged
 from oarlock.handles.offsets import depth_of, entries_of, same_offsets
 from oarlock.handles.routing import MergeRows, Route, SplitRows, SpreadIndex, leave_branch
 from oarlock.handles.sizes import Dim, describe, may_equal
 from oarlock.handles.spec import (
     Spec,
-    StandIn,
     array_spec,
     cut_advice,
     preferred,
     same_rows,
-    spec_of,
 )
 
 
@@ -44,7 +41,7 @@ def switch(index: Any, fns: Sequence[Callable[..., Any]], *xs: Any) -> Any:
 def _per_row(name: str, given: Any, kinds: str) -> tuple[Array, Any]:
     """A vector, and its offsets if it was a LoDTensor."""
     flags, lod = (given.data, given.offsets) if isinstance(given, LoDTensor) else (given, None)
-    flags = flags if isinstance(flags, StandIn) or spec_of(flags) else np.asarray(flags)
+    flags = from_list("flags", flags)
     spec = array_spec(f"the {name}", flags)
     if spec.dtype.kind not in kinds and spec.shape != (0,):
         raise BadTypeError(f"the {name} cannot have dtype {spec.dtype}")
@@ -96,8 +93,8 @@ def _branched(name: str, index: Array, lod: Any, fns: Sequence[Any], xs: tuple[A
     routes = _Routes(index, len(fns), _agreed_rows(name, index, leaves))
     split = zip(*map(routes.split, leaves), strict=True)
     results = _results(fns, [tree.unflatten(structure, row) for row in split], routes.routes)
-    flat = {number: flatten_ragged(result) for number, result in results.items()}
-    first = min(flat)
+    first = min(results)
+    flat = {i: flatten_ragged(tree.in_order_of(results[first], y)) for i, y in results.items()}
     for number in flat:
         _check_alike(number, flat[number], first, flat[first])
     merged = []
@@ -149,8 +146,14 @@ def _check_alike(number: int, ours: Any, first: int, theirs: Any) -> None:
     def kinds(leaves: list[Any]) -> list[Any]:
         return [depth_of(y.offsets) if isinstance(y, LoDTensor) else str(y is None) for y in leaves]
 
+    def shown(flat: Any) -> Any:
+        return tree.unflatten(flat[1], (y.__class__.__name__ for y in flat[0]))
+
     if (ours[1], kinds(ours[0])) != (theirs[1], kinds(theirs[0])):
-        raise BadValueError(f"branches {first} and {number} return results of different structure")
+        raise BadValueError(
+            f"branches {first} and {number} return results of different structure: "
+            f"{shown(theirs)} and {shown(ours)}"
+        )
     for place, (y, other) in enumerate(zip(ours[0], theirs[0], strict=True)):
         if y is None:
             continue

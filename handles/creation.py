@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.devices import tree
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array
 from oarlock.handles.bind import bind
@@ -90,6 +91,18 @@ class Measure(Primitive):
 def as_shape(shape: Any) -> Shape:
     is_one = isinstance(shape, StandIn) or not hasattr(shape, "__len__")
     return tuple(map(as_dim, [shape] if is_one else shape))
+
+
+def from_list(what: str, value: Any) -> Any:
+    """Nested lists, of traced numbers too, as an array. Anything else stays as it is."""
+    if not isinstance(value, list | tuple):
+        return value
+    if any(isinstance(leaf, StandIn) for leaf in tree.flatten(value)[0]):
+        return np.stack([from_list(what, item) for item in value])
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise BadValueError(f"{what} of different lengths go into a LoDTensor") from None
 
 
 def zeros(shape: Any, dtype: Any = float) -> Array:

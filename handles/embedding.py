@@ -1,20 +1,18 @@
 """Looking rows up in a table, with a gradient that holds only those rows."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.devices.values import Array, SelectedRows, array_module, check_rows, take_rows
 from oarlock.handles.bind import bind
-from oarlock.handles.creation import zeros
+from oarlock.handles.creation import from_list, zeros
 from oarlock.handles.indexing import OPERAND, SetItem
 from oarlock.handles.lod_tensor import LoDTensor
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
-from oarlock.handles.spec import Spec, StandIn, array_spec
+from oarlock.handles.spec import Spec, array_spec
 from oarlock.handles.var_handle import Source
 
 
@@ -54,15 +52,6 @@ class Embedding(Primitive):
         return SelectedRows(rows, g.reshape(rows.shape[0], *shape[1:]), shape[0])
 
 
-def _stacked(ids: Sequence[Any]) -> Array:
-    if any(isinstance(leaf, StandIn) for leaf in tree.flatten(ids)[0]):
-        return np.stack([_stacked(x) if isinstance(x, list | tuple) else x for x in ids])
-    try:
-        return np.asarray(ids)
-    except ValueError:
-        raise BadValueError("ids of different lengths go into a LoDTensor") from None
-
-
 def embedding(table: Array, ids: Any) -> Any:
     """`table[ids]`. If the table is a parameter, its gradient is a SelectedRows.
 
@@ -70,7 +59,7 @@ def embedding(table: Array, ids: Any) -> Any:
     """
     if isinstance(ids, LoDTensor):
         return LoDTensor.of(embedding(table, ids.data), ids.offsets)
-    ids = _stacked(ids) if isinstance(ids, list | tuple) else ids
+    ids = from_list("ids", ids)
     op = Embedding()
     op.infer(array_spec("the table", table), array_spec("ids", ids))  # in a plain call too
     return bind(op, table, ids)

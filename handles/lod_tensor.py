@@ -16,18 +16,17 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError, TraceError
 from oarlock.devices.offsets import Offsets, starts_of
-from oarlock.devices.values import Array, concatenate, is_array
+from oarlock.devices.values import Array, array_module, concatenate, is_array
 from oarlock.handles import rowwise
 from oarlock.handles.bind import bind
 from oarlock.handles.offsets import (
     FitOffsets,
     Level,
     MakeOffsets,
-    coarse_offsets,
     depth_of,
     entries_of,
+    offsets_behind,
     same_offsets,
-    source_of_levels,
 )
 from oarlock.handles.sizes import as_dim, hint
 from oarlock.handles.spec import StandIn
@@ -99,7 +98,8 @@ class LoDTensor(NDArrayOperatorsMixin):
     @property
     def lengths(self) -> Array:
         """Of the top-level sequences."""
-        return bind(Level(0, as_lengths=True), checked_lod("lengths", self).offsets)
+        lengths = bind(Level(0, as_lengths=True), checked_lod("lengths", self).offsets)
+        return lengths if isinstance(lengths, StandIn) else array_module(self.data).asarray(lengths)
 
     def __len__(self) -> int:
         """How many top-level sequences it has; with no levels, how many rows."""
@@ -193,10 +193,10 @@ def _as_array(value: Any) -> Array:
 def _offsets_for(lod: Any, rows: Any) -> Any:
     rows = as_dim(rows)
     if isinstance(lod, list | tuple) and any(isinstance(level, StandIn) for level in lod):
-        source = source_of_levels(lod)
+        source = offsets_behind(lod)
         if source is None:
             return bind(MakeOffsets(rows), *lod)
-        return bind(FitOffsets(rows), coarse_offsets(source, len(lod)))
+        return bind(FitOffsets(rows), source)
     if isinstance(lod, StandIn):
         raise BadTypeError("lod must be a list of levels; with one level it is [offsets]")
     if isinstance(rows, int):

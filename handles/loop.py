@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,8 @@ from oarlock.devices.offsets import Offsets, Ranking
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, concatenate, take_rows
 
-
-class Step(NamedTuple):
-    """What the backward loop needs of one forward step."""
-
-    saved: list[Any]
-    rows: list[int]  # of each y
+# What the backward loop needs of a forward step: the saved values, and the rows of each y.
+Step = tuple[list[Any], list[int]]
 
 
 def _sliced(xs: Sequence[Any], start: int, stop: int) -> list[Any]:
@@ -52,27 +48,36 @@ def run_loop(
             raise BadValueError(f"init has {len(init)} rows, but there are {count} sequences")
     states = [take_rows(init, ranking.order) for init in inits]
     finished, outputs, tape = [], [], []
+    is_flat = not any(inner.depth for inner in xs[1::2])
     for start, stop in itertools.pairwise(_bounds(ranking)):
-        running = stop - start
-        finished.append([state[running:] for state in states])
-        states = [state[:running] for state in states]
-        new, ys, saved = cell(states, _sliced(xs, start, stop))
-        for old, state in zip(states, new, strict=True):
-            if state.shape != old.shape:
-                raise BadValueError(
-                    f"the cell turns a state of shape {old.shape} into {state.shape}"
-                )
-        for y, after in itertools.zip_longest(ys, ys[1:]):
-            if y.shape[0] != running and not isinstance(after, Offsets):  # which count for it
-                raise BadValueError(
-                    f"the cell gives {y.shape[0]} rows of y for {running} sequences"
-                )
+        if stop - start < count:
+            count = stop - start
+            finished.append([state[count:] for state in states])
+            states = [state[:count] for state in states]
+        x_t = [data[start:stop] for data in xs[::2]] if is_flat else _sliced(xs, start, stop)
+        new, ys, saved = cell(states, x_t)
+        rows = [y.shape[0] for y in ys]
+        _check_step(states, new, ys, rows, count)
         states = new
         outputs.append(ys)
-        tape.append(Step(saved, [y.shape[0] for y in ys]))
+        tape.append((saved, rows))
     columns = zip(states, *reversed(finished), strict=True)
     finals = [take_rows(concatenate(parts), ranking.places) for parts in columns]
     return finals, [_joined(parts) for parts in zip(*outputs, strict=True)], tape
+
+
+def _check_step(
+    old: list[Array], new: list[Array], ys: list[Any], rows: list[int], count: int
+) -> None:
+    for number, state in enumerate(new):
+        if state.shape != old[number].shape:
+            raise BadValueError(
+                f"the cell turns a state of shape {old[number].shape} into {state.shape}"
+            )
+    if rows.count(count) < len(rows):
+        for given, after in itertools.zip_longest(rows, ys[1:]):
+            if given != count and not isinstance(after, Offsets):  # which count for their data
+                raise BadValueError(f"the cell gives {given} rows of y for {count} sequences")
 
 
 def loop(

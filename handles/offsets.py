@@ -104,6 +104,19 @@ class CoarseOffsets(Primitive):
         return f"{args[0]}.coarse({self.depth})"
 
 
+@dataclass(eq=False, repr=False)
+class FineOffsets(Primitive):
+    """What lies below the first `depth` levels."""
+
+    depth: int
+
+    def infer(self, *specs: Any) -> Spec:
+        return offsets_spec(ragged_size(*specs), specs[0].depth - self.depth)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return f"{args[0]}.fine({self.depth})"
+
+
 def coarse_offsets(offsets: Any, depth: int) -> Any:
     return offsets if depth == depth_of(offsets) else bind(CoarseOffsets(depth), offsets)
 
@@ -131,16 +144,20 @@ class Level(Primitive):
         return emit.on_device(emit.call(np.diff if self.as_lengths else np.copy, level))
 
 
-def level_of(value: Any) -> tuple[int, Any] | None:
-    """If `value` is a traced `x.lod[i]`: i, and the offsets of x."""
+def level_of(value: Any, as_lengths: bool = False) -> tuple[int, Any] | None:
+    """If `value` is a traced `x.lod[i]`, or else its lengths: i, and the offsets of x."""
     producer, recorder = value.handle.producer if isinstance(value, StandIn) else None, tracer.get()
-    if not isinstance(producer, Level) or producer.as_lengths or recorder is None:
+    if not isinstance(producer, Level) or producer.as_lengths != as_lengths or recorder is None:
         return None
     return producer.number, recorder.stand_in(producer.inputs[0])
 
 
-def source_of_levels(lod: Sequence[Any]) -> Any:
-    """If `lod` is a traced `x.lod`, or its first levels: the offsets of x."""
+def offsets_behind(lod: Sequence[Any]) -> Any:
+    """If `lod` is a traced `x.lod`, or a slice of it: those levels of the offsets of x."""
     found = [origin for origin in map(level_of, lod) if origin is not None]
-    is_prefix = [number for number, _ in found] == [*range(len(lod))]
-    return found[0][1] if is_prefix and len({x.handle for _, x in found}) == 1 else None
+    first = found[0][0] if found else 0
+    is_slice = [number for number, _ in found] == [*range(first, first + len(lod))]
+    if not is_slice or len({offsets.handle for _, offsets in found}) != 1:
+        return None
+    offsets = coarse_offsets(found[0][1], first + len(lod))
+    return bind(FineOffsets(first), offsets) if first else offsets

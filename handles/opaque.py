@@ -16,7 +16,7 @@ from oarlock.devices.offsets import Offsets
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
 from oarlock.devices.wire import pickled
-from oarlock.handles.bind import bind, tracer
+from oarlock.handles.bind import bind, is_tracing, tracer
 from oarlock.handles.op_handle import Emitter, OpHandle
 from oarlock.handles.spec import Spec, StandIn
 
@@ -104,7 +104,7 @@ class _Kernel:
     def _checked(self, value: Any, shape: tuple[int | None, ...], dtype: np.dtype[Any]) -> Array:
         if type(value) in (bool, int, float) and np.result_type(value, dtype) == dtype:
             value = dtype.type(value)
-        array = array_module(value).asarray(value)
+        array = value if type(value) is Offsets else array_module(value).asarray(value)
         fits = len(shape) == array.ndim and all(
             size in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
         )
@@ -155,7 +155,7 @@ class OpaqueOpHandle(OpHandle):
             raise BadTypeError(f"{self._name}'s `out` must give a Spec, or a tree of them: {out!r}")
         self._shapes = tuple(spec.shape for spec in declared)
         self._dtypes = [spec.dtype for spec in declared]
-        return [Spec(spec.shape, spec.dtype) for spec in declared]
+        return [Spec(spec.shape, spec.dtype, depth=spec.depth) for spec in declared]
 
     def code(self, emit: Emitter, *args: str) -> str:
         kernel = _Kernel(self._name, self._target, self._arguments, self._dtypes)
@@ -171,7 +171,8 @@ class OpaqueOpHandle(OpHandle):
         chosen = [i for i, is_wanted in enumerate(wanted) if is_wanted]
         gradient = _Gradient(self._name, self._grad, self._arguments, chosen)
         out = [Spec(args[i].shape, args[i].dtype) for i in chosen]
-        g = tree.unflatten(self.structure, gs)
+        pairs = zip(gs, outs, strict=True)  # the gradient of a LoDTensor has the same offsets
+        g = tree.unflatten(self.structure, [g if y.spec.depth is None else y for g, y in pairs])
         results = _apply(f"{self._name}_grad", gradient, out, None, (g, *args), {})
         by_input = dict(zip(chosen, results, strict=True))
         return [by_input.get(i) for i in range(len(wanted))]
@@ -287,7 +288,7 @@ def op(
     def call(*args: Any, **kwargs: Any) -> Any:
         if isinstance(function, type):
             return StatefulOp(functools.partial(function, *args, **kwargs), out, grad)
-        if tracer.get() is None:
+        if not is_tracing():
             return function(*args, **kwargs)
         return _apply(name, function, out, grad, args, kwargs)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import Array, array_module, on_host, take_rows
+from oarlock.devices.values import Array, array_module, on_host, put_rows, take_rows
 from oarlock.handles.bind import bind
 from oarlock.handles.op_handle import Emitter, Primitive
 from oarlock.handles.sizes import Dim, batch_symbol, in_runs
@@ -96,7 +96,7 @@ def merge_rows(*values: Any) -> Any:
     xp = array_module(first)
     merged = xp.empty((sum(len(rows) for _, rows in pairs), *first.shape[1:]), first.dtype)
     for part, rows in pairs:
-        merged[xp.asarray(rows)] = part
+        put_rows(merged, rows, part)
     return merged
 
 

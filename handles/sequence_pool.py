@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import Array, array_module, reduce_runs, take_rows
+from oarlock.devices.values import Array, array_module, put_rows, reduce_runs, take_rows
 from oarlock.handles.bind import bind
 from oarlock.handles.lod_tensor import LoDTensor, checked_lod
 from oarlock.handles.offsets import coarse_offsets, depth_of
@@ -35,7 +35,7 @@ def _placed(rows: Array, places: Array, count: int) -> Array:
         return rows
     xp = array_module(rows)
     result = xp.zeros((count, *rows.shape[1:]), rows.dtype)
-    result[xp.asarray(places)] = rows
+    put_rows(result, places, rows)
     return result
 
 
@@ -66,6 +66,8 @@ def unpool(g: Array, offsets: Offsets, how: str) -> Array:
         filled, picked = _picked(level, how)
         return _placed(take_rows(g, filled), picked, offsets.rows)
     lengths = np.diff(level)
+    if len(g) != len(lengths):
+        raise BadValueError(f"{len(g)} rows cannot be repeated by {len(lengths)} lengths")
     rows = _divided(g, lengths).astype(g.dtype, copy=False) if how == "mean" else g
     return take_rows(rows, np.repeat(np.arange(len(lengths)), lengths))
 
@@ -105,12 +107,16 @@ class Unpool(Primitive):
     how: str
     rows: Dim
     fresh = True
+    adds = (0,)
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0].with_shape((self.rows, *specs[0].shape[1:]))
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(unpool, *args, how=self.how)
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return bind(SequencePool(self.how), g, args[1])
 
 
 def sequence_pool(x: LoDTensor, how: str) -> Any:

@@ -58,7 +58,12 @@ class Reshape(_Rearrangement):
         raise BadValueError(f"cannot reshape {describe(x.shape)} into {describe(self.shape)}")
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(f"{args[0]}.reshape", emit.literal(self.shape))
+        shape, spec = self.shape, self.outputs[0].spec
+        if spec is not None and hint(math.prod(spec.shape)) is None:  # -1 fails on no rows
+            shape = tuple(
+                n if type(n) is int else d for d, n in zip(shape, spec.shape, strict=True)
+            )
+        return emit.call(f"{args[0]}.reshape", emit.literal(shape))
 
     def crossing(self, *specs: Spec) -> Crossing | None:
         (x,) = specs

@@ -177,6 +177,8 @@ def _describe_ragged(
     data: Any, types: tuple[Any, ...], offsets: Any
 ) -> tuple[Any, tuple[Any, ...]]:
     """With the number of rows left out, so that new lengths need no new trace or plan."""
+    if types[0] == PIECES and len(depths := {piece.depth for piece in offsets}) > 1:
+        raise BadValueError(f"the pieces of one Microbatches have lods of the depths {depths}")
     if types[0] != ROWS:
         return data, (types[0], *map(_any_rows, types[1:]))
     return _Ragged(data, offsets.fitted(len(data))), (ROWS, data.shape[1:], data.dtype)

@@ -8,7 +8,14 @@ import numpy as np
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.place import Place
 from oarlock.devices.plan import MAIN, Apply, Variables
-from oarlock.devices.values import Array, SelectedRows, numbers_of, take_rows
+from oarlock.devices.values import (
+    Array,
+    SelectedRows,
+    array_module,
+    numbers_of,
+    put_rows,
+    take_rows,
+)
 from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.reduction import Reduction, share_chunks
 from oarlock.handles.fused import Bucket, Fused, state_name
@@ -16,6 +23,7 @@ from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import Optimizer
 
 _SQUARED_NORM = "@squared_norm"
+_BLOCK_BYTES = 1 << 16
 
 
 def fetch_squared_norms(
@@ -110,9 +118,13 @@ def _update_rows(
     if not rule.lazy and (state or decay):  # rows without a gradient move too
         rule.update(table, sparse.to_dense(), state, step, lr, decay)
         return
-    rows = take_rows(table, sparse.rows)
-    part = {key: take_rows(value, sparse.rows) for key, value in state.items()}
-    rule.update(rows, grad, part, step, lr, decay)
-    table[sparse.rows] = rows
-    for key, value in state.items():
-        value[sparse.rows] = part[key]
+    # In blocks, so that a row is still in the cache when it is written back.
+    blocks = 1 + grad.nbytes // _BLOCK_BYTES if array_module(grad) is np else 1
+    size = len(grad) // blocks + 1
+    for start in range(0, len(grad), size):
+        index = sparse.rows[start : start + size]
+        rows, part = take_rows(table, index), {k: take_rows(v, index) for k, v in state.items()}
+        rule.update(rows, grad[start : start + size], part, step, lr, decay)
+        put_rows(table, index, rows)
+        for key, value in state.items():
+            put_rows(value, index, part[key])

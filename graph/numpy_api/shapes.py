@@ -23,9 +23,11 @@ from oarlock.graph.numpy_api.common import (
 from oarlock.graph.traced import Traced, TracedSize
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import Full, arange, as_shape
+from oarlock.handles.offsets import coarse_offsets, level_of
+from oarlock.handles.sequence_pool import Unpool
 from oarlock.handles.shapes import Broadcast, Concatenate, Reshape, Transpose
 from oarlock.handles.sizes import Dim, as_dim, batch_symbol, describe, may_equal, same
-from oarlock.handles.spec import broadcast_shapes
+from oarlock.handles.spec import broadcast_shapes, ragged_size
 
 traces(np.shape)(lambda a: a.shape)
 traces(np.ndim)(lambda a: a.ndim)
@@ -200,6 +202,10 @@ def _repeated(a: Any, axis: int, count: Any, each: bool) -> Any:
 @traces(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = flat_unless(axis, a)
+    if level := level_of(repeats, as_lengths=True):  # a row for each sequence, onto its elements
+        offsets = coarse_offsets(level[1], level[0] + 1)
+        rows = bind(Unpool("sum", ragged_size(offsets.spec)), np.moveaxis(a, axis, 0), offsets)
+        return np.moveaxis(rows, 0, axis)
     if isinstance(repeats, Traced) or np.ndim(repeats) == 0:
         return _repeated(a, axis, as_dim(repeats), each=True).copy()
     return a[along(axis, np.repeat(np.arange(a.shape[axis]), repeats))]

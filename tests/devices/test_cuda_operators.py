@@ -85,7 +85,7 @@ def collectives(p, x, h):
 OPERATORS = [rowwise, lengths, pools, steps, loops, branches, fused, sparse, collectives]
 
 
-@each([fn for fn in OPERATORS if fn is not lengths])
+@each(OPERATORS)
 def test_plain_calls_on_device_arrays(cupy, fn):
     got = fn(*map_arrays(cupy.asarray, (PARAMS, X, H)))
     assert isinstance(got, cupy.ndarray)

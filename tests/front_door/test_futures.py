@@ -127,6 +127,7 @@ def test_an_alarm_that_raises_at_any_moment_leaves_whole_steps(cluster):
                     signal.setitimer(signal.ITIMER_REAL, 1e-3 + delay * 3e-6)
                     while signal.getitimer(signal.ITIMER_REAL)[0]:
                         trainer.step(np.ones(2))
+                    time.sleep(1e-3)  # the timer reads 0 a moment before it rings
             assert trainer.params() == [-trainer.steps] * 2
     finally:
         signal.signal(signal.SIGALRM, previous)

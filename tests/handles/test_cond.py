@@ -133,6 +133,14 @@ def test_trees_of_inputs_and_outputs(sim):
     assert_as_plain(sim, fn, MASK, X, INDEX, want=want)
 
 
+def test_branches_may_list_their_keys_in_any_order(sim):
+    def fn(mask, x):
+        return ol.cond(mask, lambda x: {"a": x, "b": -x}, lambda x: {"b": x, "a": -x}, x)
+
+    signed = np.where(MASK[:, None], X, -X)
+    assert_as_plain(sim, fn, MASK, X, want={"a": signed, "b": -signed}, cuts=[(1, 1)])
+
+
 def test_one_branch_and_nested_branches(sim):
     def fn(index, x):
         def rest(index, x):
@@ -171,6 +179,7 @@ def test_a_ragged_input_goes_by_sequences_or_by_rows(sim, lengths):
         lambda x: x[::-1],
         lambda x: x * x.shape[0],
         lambda x: x / x.max(),
+        lambda x: x + (ol.arange(x.shape[0]) + ol.row_offset())[:, None],
     ]
 )
 def test_a_statistic_covers_the_branchs_rows_and_is_refused_under_a_cut(sim, fn):
@@ -337,8 +346,19 @@ def flat(p, index, fns, h):
     return ol.switch(index, fns, h)
 
 
+def within_a_branch(p, index, fns, h):
+    def rest(index, h):
+        return ol.cond(index == 1, *fns[1:], h)
+
+    return ol.cond(index == 0, lambda _, h: fns[0](h), rest, index, h)
+
+
+def sharing_a_parameter(p, index, fns, h):
+    return ol.switch(index, [lambda h, fn=fn: fn(h) @ p["u"] for fn in fns], h)
+
+
 @pytest.mark.parametrize("stages", [(1, 2, 3), (0, 1, 2), (1, 2, 0)], ids=str)
-@each([flat])
+@each([flat, within_a_branch, sharing_a_parameter])
 def test_branches_on_different_devices_run_at_the_same_time(actors, tmp_path, fn, stages):
     def loss(p, index, x, wait=True):
         def branch(number):

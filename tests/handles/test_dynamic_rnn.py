@@ -98,6 +98,7 @@ def test_trees_of_states_inputs_and_outputs_of_any_dtype(sim):
         lambda h, x: (np.ones_like(h), np.zeros_like(x) + B),
         lambda h, x: (ol.zeros((h.shape[0], 2)) + x, h),
         lambda h, x: (h + x,) * 2,
+        lambda h, x: (np.add(h, x, out=h), h),
         lambda h, x: (h, np.multiply(x, h, out=x)),
         lambda h, x: (ol.cond(x[:, 0] > 0, np.add, np.multiply, h, x), h),
     ]
@@ -323,9 +324,15 @@ def test_a_cell_that_mixes_rows_is_refused_only_under_a_cut(sim, fn):
     def mixing(x, init):
         return ol.dynamic_rnn(fn, x, init)
 
+    def meant(x, init):
+        with ol.per_microbatch():
+            return mixing(x, init)
+
     assert_as_plain(sim, mixing, X, H, cuts=[(1, 1)])
     with pytest.raises(ol.TraceError, match="per_microbatch"):
         run(sim, mixing, X, H, microbatches=2)
+    first = mixing(ol.LoDTensor.from_sequences(X.sequences()[:3]), H[:3])[1]
+    assert_same_tree(run(sim, meant, X, H, microbatches=2)[1].data[:6], first.data)
 
 
 @pytest.mark.parametrize(

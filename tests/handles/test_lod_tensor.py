@@ -133,6 +133,7 @@ KEEP = [
     lambda x: np.take(x, [1, 1], axis=1),
     lambda x: np.take_along_axis(x, np.argmax(x, 1)[:, None], 1),
     lambda x: x.reshape(-1, 2, 2),
+    lambda x: x.reshape(x.shape[0], 2, -1).swapaxes(1, 2),
     lambda x: x.reshape(-1, 2, 2).transpose(0, 2, 1),
     lambda x: x.reshape(-1, 2, 2).mT,
     lambda x: np.concatenate([x, 2 * x], axis=1),
@@ -255,6 +256,7 @@ def test_reductions_over_all_rows_are_combined_though_a_piece_has_none(sim, fn):
         lambda x: x.data[1:],
         lambda x: np.cumsum(x, 0),
         lambda x: x.data[x.lod[0][:-1]],
+        lambda x: x.data[:, 0] + (ol.arange(x.shape[0]) + ol.row_offset()),
         lambda x: x * x.shape[0],
         lambda x: x * len(x),
     ]
@@ -264,6 +266,12 @@ def test_mixing_ragged_rows_is_refused_only_under_a_cut(sim, fn):
     assert_as_plain(sim, fn, x, cuts=[(1, 1)])
     with pytest.raises(ol.TraceError, match="per_microbatch"):
         run(sim, fn, x, microbatches=2)
+
+
+def test_ragged_rows_do_not_broadcast_with_a_row_for_each_sequence(sim):
+    x = ragged(rng, [2, 0, 1, 1, 1], 2)
+    with pytest.raises(ol.TraceError):
+        run(sim, lambda x, y: x + y, x, np.ones((5, 2)), microbatches=3)
 
 
 def test_whole_and_own_pieces(sim):
@@ -321,6 +329,8 @@ def test_python_cannot_walk_traced_sequences(sim):
 def test_an_op_takes_and_gives_lod_tensors(cluster):
     reverse = ol.op(lambda x: ol.LoDTensor.from_sequences([s[::-1] for s in x.sequences()]))
     assert_as_plain(cluster, lambda x: reverse(x * 2), SQUARE, cuts=[(1, 1)])
+    declared = ol.op(lambda x: reverse(x), out=lambda x: x)
+    assert_as_plain(cluster, lambda x: ol.sequence_pool(declared(x) * 2, "last"), SQUARE)
 
 
 def errors(params, x):
