@@ -19,8 +19,12 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/python examples/byte_transformer.py $(ARGS)
 
+# The tests start many Pythons. Let them keep bytecode, and keep idle BLAS threads from spinning.
+test: export PYTHONDONTWRITEBYTECODE :=
+test: export OPENBLAS_THREAD_TIMEOUT := 4
+# make test ARGS='-n 0 -s -k gather' runs in one process.
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,19 @@
+import gc
+
 import pytest
 
 import oarlock as ol
+
+
+def uses_actors(item):
+    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return "actors" in [*item.fixturenames, *(p for p in params if isinstance(p, str))]
+
+
+def pytest_collection_modifyitems(items):
+    # The first worker gets the head of the list, so the others need not start a Ray of their own.
+    items.sort(key=uses_actors, reverse=True)
+    gc.freeze()  # or every full collection walks all the modules and tests
 
 
 @pytest.fixture

@@ -232,7 +232,7 @@ def test_closing_twice_is_harmless(cluster):
         pipe(np.ones(2))
 
 
-def test_closing_cancels_the_work_in_flight(tmp_path):
+def test_closing_cancels_the_work_in_flight(actors, tmp_path):
     gate, before = Gate(tmp_path), memfds()
     with ol.Cluster(cpu=1) as cluster:
         actors = processes_of(cluster)

@@ -183,7 +183,7 @@ def test_nothing_outlives_close(actors):
         pipe(BIG)
 
 
-def test_a_dropped_cluster_finishes_its_work_and_then_ends(tmp_path):
+def test_a_dropped_cluster_finishes_its_work_and_then_ends(actors, tmp_path):
     gate, cluster = Gate(tmp_path), ol.Cluster(cpu=1)
     started, pipe = processes_of(cluster), ol.Pipeline(cluster, gate.op)
     future = pipe.submit(BIG)
@@ -247,7 +247,7 @@ def test_a_done_callback_may_call_and_submit(cluster):
     assert last.result(DEADLINE) == 4**10
 
 
-def test_a_pending_future_can_be_cancelled_or_hear_of_a_death(tmp_path):
+def test_a_pending_future_can_be_cancelled_or_hear_of_a_death(actors, tmp_path):
     gate = Gate(tmp_path)
 
     def gated(x):
