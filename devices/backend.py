@@ -2,11 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock.devices.wire import Pickled, opened
+
+if TYPE_CHECKING:
+    from oarlock.devices.plan import Apply
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -27,6 +30,9 @@ class Backend:
     def segment(self, function: Callable[..., None]) -> Callable[..., None]:
         """A segment's function, as the worker calls it."""
         return function
+
+    def apply(self, step: "Apply", main: dict[str, Any], *numbers: Any) -> None:
+        step.task(main, *numbers)
 
     def to_host(self, values: list[Any]) -> list[Any]:
         """Values to be sent, once the kernels that produce them have run."""

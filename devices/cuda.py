@@ -9,6 +9,17 @@ from oarlock.devices.errors import OarlockError
 from oarlock.devices.values import Array, map_arrays
 
 
+def _imported_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise OarlockError(
+            f"a GPU device needs CuPy ({error}): install Oarlock with its extra cuda12 or "
+            "cuda13, whichever matches the driver"
+        ) from None
+    return cupy
+
+
 class CudaBackend(Backend):
     """Kernels are only queued, so the host runs ahead until a value has to enter or leave.
 
@@ -18,14 +29,9 @@ class CudaBackend(Backend):
 
     on_host = False
 
-    def __init__(self) -> None:
-        try:
-            import cupy
-        except ImportError as error:
-            raise OarlockError(
-                f"a GPU device needs CuPy ({error}): install Oarlock with its extra cuda12 or "
-                "cuda13, whichever matches the driver"
-            ) from None
+    def __init__(self, cupy: Any = None) -> None:
+        """The simulator passes what it has in place of CuPy."""
+        cupy = cupy or _imported_cupy()
         self.xp = cupy
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()

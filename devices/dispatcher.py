@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from oarlock.devices import interrupts, wire
 from oarlock.devices.channel import Channel
@@ -16,6 +16,9 @@ from oarlock.devices.failure import Failure
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.wire import Message
+
+if TYPE_CHECKING:
+    from oarlock.devices.simulator.simulation import Simulation
 
 MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
 _INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
@@ -58,8 +61,11 @@ class Dispatcher:
     Callers hold Ctrl-C (`Held`) from `start` to `result`, and around `wait` and `take_turn`.
     """
 
-    def __init__(self, places: Sequence[Place], channel: Channel) -> None:
+    def __init__(
+        self, places: Sequence[Place], channel: Channel, simulation: "Simulation | None" = None
+    ) -> None:
         self.places = places
+        self.simulation = simulation  # which must be shown more than the devices are sent
         self.closed: str | None = None  # why
         self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
         self._channel = channel
@@ -70,6 +76,10 @@ class Dispatcher:
         self._changed = threading.Condition(self._lock)
         self._reading = False
         self._followers = 0
+
+    @property
+    def pending(self) -> list[int]:
+        return list(self._calls)
 
     def check(self, ranks: Iterable[int] = ()) -> None:
         """Raise unless these devices can take work."""
@@ -207,18 +217,19 @@ class Dispatcher:
     def _receive(self) -> None:
         try:
             messages = self._channel.receive()
-        except OSError as error:  # replies are lost, so their calls would never end
+        except OSError as lost:  # replies are lost, so their calls would never end
             for call in list(self._calls.values()):
-                self._end(call, error)
+                self._end(call, lost)
             return
         for message in messages:
-            sender, kind, number, tag, _ = message
+            sender, kind, number, tag, values = message
             if kind == wire.LOST:
                 self._end_those_of(tag)
             elif number not in self._calls:
                 continue  # it has ended early
             elif kind == wire.FAILED:
-                self._end(self._calls[number], Failure(*tag).error(self.places[sender].name))
+                error = values[0] if values else Failure(*tag).error(self.places[sender].name)
+                self._end(self._calls[number], error)
             else:
                 call = self._calls[number]
                 call.replies[sender] = message

@@ -71,6 +71,20 @@ class DeviceLostError(OarlockError):
         return f"device {self.device} is lost: {self.args[1]}"
 
 
+class RaceError(OarlockError):
+    """The simulator has found two ops that conflict, and that nothing keeps in order."""
+
+    def __str__(self) -> str:
+        return f"a race, {self.args[0]}"
+
+
+class DeadlockError(OarlockError):
+    """Simulated devices wait for each other."""
+
+    def __str__(self) -> str:
+        return f"a deadlock, {self.args[0]}"
+
+
 def whole_number(name: str, value: object, least: int) -> int:
     """Check an argument that counts or numbers something."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -3,8 +3,9 @@
 import linecache
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from oarlock.devices.backend import Backend
 from oarlock.devices.place import Place
 
 MAIN = -1  # in place of a micro-batch's number: the parent of the micro scopes
+
+ORIGINS = "__origins__"  # among a Module's globals: its Code's `lines`
 
 Variables = dict[str, Any]
 Slot = tuple[int, str]  # a micro-batch or MAIN, and a name in its scope
@@ -32,6 +35,10 @@ class Code:
     lines: dict[int, Origin]  # by line of the source
     ranks: dict[int, int] | None = None  # in a replica, which device stands for each in the source
 
+    def hollow(self) -> "Code":
+        """For a simulator of shapes, which calls none of the functions."""
+        return Code("".join(f"{name} = None\n" for name in self.segments), self.segments, {}, {})
+
 
 class Module:
     """Code, compiled on its device."""
@@ -44,6 +51,7 @@ class Module:
         weakref.finalize(self, linecache.cache.pop, name, None)
         names = {key: backend.to_device(value) for key, value in code.table.items()}
         names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
+        names[ORIGINS] = code.lines
         if ranks := code.ranks:
             names["buffer"] = lambda to, *args: buffer(ranks.get(to, to), *args)
         exec(compile(code.source, name, "exec"), names)
@@ -100,18 +108,38 @@ class Send:
         return f"send  {self.event} to {self.to} <- {values}"
 
 
+class Load(NamedTuple):
+    """What a task costs, for the simulator's clock and its count of memory."""
+
+    kernels: int = 0  # each goes over `nbytes`, and over the main scope's values named in `over`
+    nbytes: int = 0
+    over: Sequence[str] = ()
+    scratch: int = 0  # how many temporary copies of those it makes
+    holds: Mapping[str, int] = {}  # the bytes of what it allocates for good, unless that exists
+    keeps: Sequence[str] = ()  # values that it leaves in the main scope for good
+    outline: Callable[[Variables], None] | None = None  # stands for it, where there are only shapes
+
+
 @dataclass(frozen=True, slots=True)
 class Apply:
     """Call `task(main scope's variables, *the numbers that came with the commit)`."""
 
     what: str
     task: Callable[..., None]
+    load: Load = field(default_factory=Load)
 
     def __str__(self) -> str:
         return f"apply {self.what}"
 
 
 Instruction = Wait | Run | Send | Apply
+
+
+class Purpose(Enum):
+    CALL = auto()  # a Pipeline's, or a graph's
+    STEP = auto()
+    SEQUEL = auto()  # completes the step before it
+    OTHER = auto()
 
 
 @dataclass
@@ -124,6 +152,7 @@ class Plan:
 
     program: int
     microbatches: int
+    purpose: Purpose = Purpose.CALL
     feeds: list[tuple[int, int, str]] = field(default_factory=list)  # a value's number, its Slot
     steps: list[Instruction] = field(default_factory=list)
     fetches: list[Slot] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The values that devices hold: NumPy and CuPy arrays, and SelectedRows of either."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,9 @@ NUMBERS = (bool, int, float, complex)
 def array_module(array: Array) -> Any:
     """`cupy` for a CuPy array, else `numpy`. Never imports CuPy."""
     cupy = sys.modules.get("cupy")
-    return cupy if cupy and isinstance(array, cupy.ndarray) else np
+    if cupy and isinstance(array, cupy.ndarray):
+        return cupy
+    return getattr(type(array), "array_module", np)  # a simulated GPU's arrays name their own
 
 
 def is_array(value: object) -> bool:
@@ -59,7 +62,8 @@ def reduce_runs(name: str, rows: Array, lengths: Array) -> Array:
     ufunc, starts = getattr(xp, name), np.cumsum(lengths) - lengths
     if len(rows) == len(lengths):
         return rows.copy()
-    if xp is np and rows[0].size < 16:  # reduceat goes column by column, and wins on few of them
+    # reduceat goes run by run and column by column, so it wins on long runs or few columns.
+    if xp is np and (rows[0].size < 16 or len(rows) >= 8 * len(lengths)):
         return ufunc.reduceat(rows, starts, axis=0, dtype=rows.dtype)
     while len(rows) > len(lengths):
         halves = (lengths + 1) // 2
@@ -76,6 +80,18 @@ def check_rows(rows: Array, height: int) -> None:
     if rows.size and not 0 <= int(rows.min()) <= int(rows.max()) < height:
         outside = rows[(rows < 0) | (rows >= height)]
         raise BadValueError(f"row {int(outside[0])} is outside the height {height}")
+
+
+class Hollow:
+    """An array's shape and dtype with no numbers, as a simulator of shapes holds it."""
+
+    __slots__ = ("dtype", "nbytes", "shape")
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
+
+    def __float__(self) -> float:
+        return math.nan
 
 
 class SelectedRows:

@@ -17,13 +17,13 @@ from oarlock.devices.channel import Channel
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.plan import MAIN, Apply, Module, Plan, Run, Send, Variables, Wait
+from oarlock.devices.plan import MAIN, Apply, Instruction, Module, Plan, Run, Send, Variables, Wait
 from oarlock.devices.scope import Scope
 from oarlock.devices.values import copied
 from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
-Pause = Run | Apply | None
+Pause = Instruction | None
 
 
 class _Program:
@@ -67,7 +67,12 @@ class _Program:
 
 
 class Worker:
-    def __init__(self, place: Place, channel: Channel, backend: Backend) -> None:
+    def __init__(
+        self, place: Place, channel: Channel, backend: Backend, stepwise: bool = False
+    ) -> None:
+        """If `stepwise`, it yields before every instruction, and not only to look for messages."""
+        self._stepwise = stepwise
+        self.current: tuple[int, Plan, list[Variables]]  # the call, once one has begun
         self._rank = place.rank
         self._channel = channel
         self._backend = backend
@@ -80,7 +85,7 @@ class Worker:
         self._events: dict[tuple[int, str], list[Any]] = {}  # by call and name
         self._aborted: set[int] = set()
         self._is_up_to_date = False  # no segment has run since the last look for messages
-        self._finished = 0  # calls are numbered in the order in which every device takes them
+        self.finished = 0  # calls are numbered in the order in which every device takes them
 
     def accept(self, messages: Iterable[Message]) -> None:
         self._is_up_to_date = True
@@ -88,12 +93,15 @@ class Worker:
             _, kind, call, tag, values = message
             if kind <= wire.LAST_COMMAND:
                 self._commands.append(message)
-            elif call <= self._finished:
+            elif call <= self.finished:
                 continue  # left over from a call that failed
             elif kind == wire.ABORT:
                 self._aborted.add(call)
             else:
                 self._events[call, tag] = values
+
+    def is_aborted(self, call: int) -> bool:
+        return call in self._aborted
 
     def serve(self) -> Iterator[Pause]:
         """Carry out the driver's commands in order, until it says stop."""
@@ -115,13 +123,17 @@ class Worker:
         _, _, call, number, feeds = command
         events, aborted, arrived = self._events, self._aborted, self._backend.arrived
         plan = step = None
+        stepwise = self._stepwise
         voted = False
         try:
             plan = self._plans.get(number) or self._load(number)
             scopes = self._programs[plan.program].open(plan, [*map(arrived, feeds)])
             feeds.clear()  # the scopes free each feed after its last reader
             main = scopes[MAIN]
+            self.current = call, plan, scopes
             for step in plan.steps:
+                if stepwise:
+                    yield step
                 if type(step) is Run:
                     if not self._is_up_to_date:
                         yield step
@@ -140,7 +152,7 @@ class Worker:
                     for name in reversed(step.names):
                         scope[name] = arrived(values.pop())
                 elif type(step) is Apply:
-                    step.task(main)
+                    self._backend.apply(step, main)
             step = None
             if plan.replies:
                 self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
@@ -151,7 +163,7 @@ class Worker:
             voted = True
             for step in plan.commit:
                 yield step
-                step.task(main, *events[call, VERDICT])
+                self._backend.apply(step, main, *events[call, VERDICT])
         except GeneratorExit:
             raise
         except BaseException as error:  # an op's sys.exit() must not end the device
@@ -193,7 +205,7 @@ class Worker:
 
     def _finish(self, call: int) -> None:
         """Drop the messages of this call, and of earlier ones that never reached us."""
-        self._finished = call
+        self.finished = call
         if self._aborted:
             self._aborted -= {number for number in self._aborted if number <= call}
         if self._events:

@@ -24,6 +24,7 @@ class DeviceWriter:
     def __init__(self, segments: Sequence[Segment], names: Identifiers) -> None:
         self.out: str | None = None
         self.sizes: dict[str, None] = {}  # the symbols that the driver must send
+        self.in_place: dict[int, VarHandle] = {}  # by an op's id, the input that it writes into
         self._names = names
         self._table: dict[str, Any] = {}
         self._functions = [segment.name for segment in segments]
@@ -214,6 +215,7 @@ class DeviceWriter:
                 and spec.ndim
                 and spec == op.outputs[0].spec
             ):
+                self.in_place[id(op)] = var
                 return self._names[var]
         return None
 

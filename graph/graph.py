@@ -66,10 +66,12 @@ class Graph:
         op.stage = None if stage is None else whole_number("a stage", stage, 0)
         results = self.append(op, reads, names)
         op.line = user_line()
-        for old in replaced:
-            for earlier in [old.producer, *old.readers]:
-                if earlier is not None and earlier is not op and not _feeds(earlier, op):
-                    self.order(earlier, op)
+        users = (user for old in replaced for user in [old.producer, *old.readers])
+        earlier = [user for user in users if user is not None and user is not op]
+        op.follows = [user.number for user in earlier]
+        for user in earlier:
+            if not _feeds(user, op):
+                self.order(user, op)
         return results[0] if len(results) == 1 else tuple(results)
 
     def resolve(self, var: VarHandle | str) -> VarHandle:
@@ -109,6 +111,7 @@ class Graph:
         op.outputs = outputs = [
             self._new_var(names[i] if names else None, spec) for i, spec in enumerate(specs)
         ]
+        op.number = len(self.ops)
         self.link(op)
         for var in outputs:
             self._measure(var)

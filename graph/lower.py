@@ -54,21 +54,26 @@ class Lowered:
             placed.segments,
             placed.parameters,
         )
-        self._home = {id(op): segment for segment in self.segments for op in segment.ops}
-        self._names = Identifiers(self.graph, [segment.name for segment in self.segments])
+        self.home = {id(op): segment for segment in self.segments for op in segment.ops}
+        self.names = Identifiers(self.graph, [segment.name for segment in self.segments])
 
+        self.in_place: dict[int, VarHandle] = {}
         self.code: dict[Place, Code] = {}
         self.feeds: dict[Place, list[Feed]] = {}
-        for place in sorted({segment.place for segment in self.segments}):
-            writer = DeviceWriter([s for s in self.segments if s.place == place], self._names)
+        self.on: defaultdict[Place, list[Segment]] = defaultdict(list)
+        for segment in self.segments:
+            self.on[segment.place].append(segment)
+        for place, segments in sorted(self.on.items()):
+            writer = DeviceWriter(segments, self.names)
             self.code[place] = writer.code
+            self.in_place |= writer.in_place
             self.feeds[place] = [Feed(size_feed(name), name, False) for name in writer.sizes]
         for var in self.graph.vars:
             if var.source in (Source.FEED, Source.WHOLE) and var.place is not None:
-                feed = Feed(var.name, self._names[var], var.source is Source.WHOLE)
+                feed = Feed(var.name, self.names[var], var.source is Source.WHOLE)
                 self.feeds[var.place].append(feed)
         self.fetches = [
-            (self._home[id(var.producer)].place, self._names.outgoing(var))
+            (self.home[id(var.producer)].place, self.names.outgoing(var))
             for var in self.graph.outputs
         ]
         self.parcels = self._parcels()
@@ -92,14 +97,14 @@ class Lowered:
         contents: defaultdict[tuple[Segment, Place | None], list[VarHandle]] = defaultdict(list)
         for op in self.graph.ops:
             if isinstance(op, TransferOpHandle) and op.outputs[0].place != DRIVER:
-                contents[self._home[id(op)], op.outputs[0].place].append(op.outputs[0])
+                contents[self.home[id(op)], op.outputs[0].place].append(op.outputs[0])
         order = {segment: number for number, segment in enumerate(self.segments)}
         return [
             Parcel(
                 sender,
-                min((self._home[id(var.readers[0])] for var in values), key=order.__getitem__),
-                tuple(map(self._names.outgoing, values)),
-                tuple(self._names[var] for var in values),
+                min((self.home[id(var.readers[0])] for var in values), key=order.__getitem__),
+                tuple(map(self.names.outgoing, values)),
+                tuple(self.names[var] for var in values),
             )
             for (sender, _), values in contents.items()
         ]

@@ -13,7 +13,18 @@ from typing import NamedTuple
 
 from oarlock.devices.errors import ScheduleError
 from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Instruction, Plan, Run, Send, Variables, Wait
+from oarlock.devices.plan import (
+    MAIN,
+    Apply,
+    Instruction,
+    Load,
+    Plan,
+    Purpose,
+    Run,
+    Send,
+    Variables,
+    Wait,
+)
 from oarlock.devices.values import copied
 from oarlock.graph.lower import Lowered
 from oarlock.graph.ordering import in_order
@@ -61,6 +72,7 @@ class Plans:
         schedule: str | Schedule,
         homes: Homes,
     ) -> None:
+        self.purpose = Purpose.CALL
         self.by_place: defaultdict[Place, Plan] = defaultdict(lambda: Plan(program, microbatches))
         self.feeds: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
         self.pieces = pieces
@@ -117,6 +129,8 @@ class Plans:
             place, insertions = self._insertions.popitem()
             for position, step in sorted(insertions, key=lambda pair: pair[0])[::-1]:
                 self.by_place[place].steps.insert(position, step)
+        for plan in self.by_place.values():
+            plan.purpose = self.purpose
         return dict(sorted(self.by_place.items()))
 
     def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
@@ -232,7 +246,9 @@ class Plans:
             plan = self.by_place[self._homes.carried[op.name]]
             plan.steps.append(Wait(op.slot, MAIN, (op.slot,)))
             plan.temporaries.append(op.slot)
-            plan.commit.append(Apply(f"{op.name} = {op.slot}", partial(_keep, op.slot, op.name)))
+            task = partial(_keep, op.slot, op.name)
+            load = Load(1, over=[op.slot], keeps=[op.name], outline=task)
+            plan.commit.append(Apply(f"{op.name} = {op.slot}", task, load))
 
     def _action(self, unit: _Unit) -> Action:
         """Its micro-batch is counted within the replica."""

@@ -11,15 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-import numpy as np
-
 from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Send, Variables
-from oarlock.devices.values import SelectedRows, array_module, numbers_of
+from oarlock.devices.plan import MAIN, Apply, Load, Send
 from oarlock.graph.plans import Plans
 from oarlock.graph.segments import Segment
-from oarlock.handles.fused import Bucket, Fused
-from oarlock.handles.gather import GatherOpHandle
+from oarlock.handles import gradient_tasks as tasks
+from oarlock.handles.fused import Bucket
 from oarlock.handles.transfer import gradient_name, rows_name
 
 
@@ -40,6 +37,9 @@ class Reduction:
         self.dense = [*dense, *self.made_dense]
         self.sparse = [name for name in only_rows if name not in self.made_dense]
         self.buckets = list(dict.fromkeys(bucket_of[name] for name in self.dense))
+        self._owned: defaultdict[Place, list[Bucket]] = defaultdict(list)
+        for bucket in self.buckets:
+            self._owned[bucket.owner].append(bucket)
         for replica in range(len(plans.replicas)):
             self._within_replica(replica)
         if len(plans.replicas) > 1:
@@ -68,11 +68,10 @@ class Reduction:
             place, parts = mirror[owner], arrived[mirror[owner]]
             own = [name for name in self._with_rows if owners[name] == owner]
             rows = {name: [name, *parts.pop(name, ())] for name in map(rows_name, own)}
-            self._apply(place, "add", _add, parts)
+            self._add(place, parts)
             self._gather(place, rows)
-            self._apply(
-                place, "add the rows of", _add_rows, [n for n in own if n not in self.sparse]
-            )
+            mixed = {gradient_name(n): [rows_name(n)] for n in own if n not in self.sparse}
+            _merge(plans, place, "add rows to", tasks.add_rows, mixed, kernels=3)
 
         waits = {*self._with_rows, *(name for names in dense.values() for name in names)}
         for bucket in self.buckets if len(plans.replicas) > 1 else ():
@@ -93,25 +92,31 @@ class Reduction:
         sparse: list[str],
     ) -> None:
         """`first` is the device of the first replica that `place` stands for."""
-        buckets = [bucket for bucket in self.buckets if bucket.owner == first]
-        task = partial(
-            _open, replica=replica, tables=tables, buckets=buckets, dense=dense, sparse=sparse
+        buckets = self._owned[first]
+        what = tasks.Slots(replica, tables, buckets, dense, sparse)
+        sizes = {gradient_name(bucket.name): bucket.hollow().nbytes for bucket in buckets}
+        load = Load(
+            1, sum(sizes.values()) // 2, holds=sizes, outline=partial(tasks.open_hollow, what)
         )
-        self._plans.prepare(place, Apply(f"zero {_listed([*buckets, *dense, *sparse])}", task))
+        text = f"zero {_listed([*buckets, *dense, *sparse])}"
+        self._plans.prepare(place, Apply(text, partial(tasks.open_slots, what), load))
         slots = [n for b in buckets for n in (*b.specs, *b.parts(replica))]
         temporaries = [*map(gradient_name, [*slots, *dense]), *map(rows_name, sparse)]
         self._plans.by_place[place].temporaries += temporaries
 
-    def _apply(
-        self, place: Place, what: str, task: Callable[..., None], names: Iterable[str]
-    ) -> None:
-        if names:
-            self._plans.by_place[place].steps.append(
-                Apply(f"{what} {_listed(names)}", partial(task, names))
-            )
+    def _add(self, place: Place, parts: Mapping[str, Sequence[str]]) -> None:
+        _merge(self._plans, place, "add", tasks.add, parts)
 
     def _gather(self, place: Place, parts: Mapping[str, Sequence[str]]) -> None:
-        self._apply(place, "gather", _gather, parts)
+        _merge(
+            self._plans,
+            place,
+            "gather",
+            tasks.gather,
+            parts,
+            kernels=4,
+            outline=tasks.gather_hollow,
+        )
 
     def _scatter(self, bucket: Bucket, replica: int, number: int) -> list[Send]:
         """A replica's sends in one round."""
@@ -146,7 +151,7 @@ class Reduction:
         others = {peer: f"{own}@{peer}" for peer in peers if peer != replica}
         for peer, name in others.items():
             self._plans.wait(place, f"{bucket.name}/{number}@{peer}", [name])
-        self._apply(place, "add", _add, {own: [*others.values()]})
+        self._add(place, {own: [*others.values()]})
 
     def _gather_round(self, number: int) -> None:
         plans = self._plans
@@ -177,9 +182,24 @@ def share_chunks(plans: Plans, buckets: Sequence[Bucket], name_of: Callable[[str
                 if peer != replica:
                     sent[mirror[bucket.owner], plans.replicas[peer][bucket.owner]].append(name)
         for place, parts in plans.exchange(f"chunks/{number}", sent, keep=True).items():
-            plans.by_place[place].steps.append(
-                Apply(f"store {_listed(parts)}", partial(_store, parts))
-            )
+            _merge(plans, place, "store", tasks.store, parts)
+
+
+def _merge(
+    plans: Plans,
+    place: Place,
+    what: str,
+    task: Callable[..., None],
+    parts: Mapping[str, Sequence[str]],
+    kernels: int = 1,
+    outline: Callable[..., None] | None = None,
+) -> None:
+    """Have `task` merge into each name of `parts` the values that it lists, and drop those."""
+    if parts:
+        sources = [source for sources in parts.values() for source in sources]
+        load = Load(kernels, over=sources, outline=partial(outline or tasks.drop, parts))
+        step = Apply(f"{what} {_listed(parts)}", partial(task, parts), load)
+        plans.by_place[place].steps.append(step)
 
 
 def _guests(
@@ -196,50 +216,3 @@ def _guests(
 
 def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
-
-
-def _open(
-    main: Variables,
-    replica: int,
-    tables: Sequence[Bucket],
-    buckets: Sequence[Bucket],
-    dense: Sequence[str],
-    sparse: Sequence[str],
-) -> None:
-    for bucket in (*tables, *buckets):
-        if bucket.name not in main:
-            main[bucket.name] = Fused(main, bucket, replica)
-    for bucket in buckets:
-        main[bucket.name].open_gradients()
-    for name in dense:
-        lent = numbers_of(main[name])
-        main[gradient_name(name)] = array_module(lent).zeros_like(lent)
-    for name in sparse:
-        table = main[name]
-        no_rows = array_module(table).zeros(0, np.int64)
-        main[rows_name(name)] = [SelectedRows.unchecked(no_rows, table[:0], len(table))]
-
-
-def _add(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
-    for name, sources in parts.items():
-        for source in sources:
-            main[name] += main.pop(source)
-
-
-def _store(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
-    for name, (source,) in parts.items():
-        main[name][...] = main.pop(source)
-
-
-def _gather(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
-    """Repeated rows are merged at once: they would distort a norm or an adaptive update."""
-    for name, sources in parts.items():
-        values = [main.pop(source) for source in sources]
-        flat = [part for value in values for part in (value if type(value) is list else [value])]
-        main[name] = GatherOpHandle().run(*flat).merged()
-
-
-def _add_rows(names: Sequence[str], main: Variables) -> None:
-    for name in names:
-        part = main.pop(rows_name(name))
-        main[gradient_name(name)][part.rows] += part.value

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -98,6 +99,7 @@ _GRADIENTS: dict[str, list[Any]] = {
 _GRADIENTS |= {"fabs": _GRADIENTS["absolute"], "float_power": _GRADIENTS["power"]}
 _STEPWISE = {"ceil", "floor", "floor_divide", "rint", "sign", "trunc"}  # the gradient is zero
 
+_TRANSCENDENTAL = re.compile(r"arc|cbrt|cos|erf|exp|hypot|log(?!ical)|power|sin|tan")
 _ADDS = {"add": (0, 1), "subtract": (0, 1), "negative": (0,), "positive": (0,)}
 _SCALES = {"multiply": (1, 1), "divide": (1, -1), "reciprocal": (-1,)}
 
@@ -111,6 +113,7 @@ class Ufunc(Primitive):
         self.ufunc = ufunc
         name = ufunc.__name__
         self.overwrites = range(ufunc.nin)
+        self.is_transcendental = bool(_TRANSCENDENTAL.match(name))
         self.differentiable = name not in _STEPWISE
         self.adds, self.scales = _ADDS.get(name, ()), _SCALES.get(name, ())
 
@@ -225,7 +228,7 @@ class Cast(Primitive):
 
 class Identity(Primitive):
     adds = (0,)
-    rearranges = True
+    rearranges = is_view = True
 
     def run(self, *values: Any) -> Any:
         return values[0]

@@ -24,6 +24,7 @@ def look_up(table: Array, ids: Array) -> Array:
 
 class Embedding(Primitive):
     fresh = True
+    reads_all = False
     adds = (0,)
 
     def run(self, *values: Any) -> Array:

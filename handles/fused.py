@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Variables
-from oarlock.devices.values import Array, SelectedRows, array_module, numbers_of
+from oarlock.devices.values import Array, Hollow, SelectedRows, array_module, numbers_of
 from oarlock.handles.coalesce import coalesce_tensor, slot_starts
 from oarlock.handles.spec import Spec
 from oarlock.handles.transfer import gradient_name
@@ -19,6 +19,7 @@ from oarlock.handles.transfer import gradient_name
 _MOST_PEERS = 8  # in one round; more replicas than that take several
 
 
+@cache
 def rounds(replica: int, replicas: int) -> list[dict[int, range]]:
     """How replicas share out a sum: for each round, the chunks that this one and its peers take.
 
@@ -50,6 +51,17 @@ class Bucket:
     def starts(self) -> list[int]:
         """Of each parameter, and then the end. Padding would make Adam divide 0 by 0."""
         return slot_starts(self.specs.values(), 1, 1)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return next(iter(self.specs.values())).dtype
+
+    def hollow(self, part: slice | None = None) -> Hollow:
+        """The whole buffer, or a part of it, without its numbers."""
+        return Hollow((self.starts[-1] if part is None else part.stop - part.start,), self.dtype)
+
+    def hollow_parts(self, replica: int) -> dict[str, Hollow]:
+        return {name: self.hollow(part) for name, part in self.parts(replica).items()}
 
     def place_of(self, chunks: range) -> slice:
         size = self.starts[-1]

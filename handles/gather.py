@@ -111,6 +111,7 @@ class SelectedRowsMember(Primitive):
 
     def __post_init__(self) -> None:
         self.adds = () if self.member == "rows" else (0,)
+        self.is_view = not self.member.endswith("()")
 
     def infer(self, *specs: Spec) -> Spec:
         (x,) = specs

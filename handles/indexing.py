@@ -149,6 +149,7 @@ class Indexing(Primitive):
     """The first input is the array, and the last ones are the index's operands."""
 
     index: Index
+    reads_all = False
 
     def _parts(self, specs: Sequence[Spec]) -> Iterator[tuple[_Part, list[int]]]:
         """Each item of the index, with the batch axes that it consumes."""
@@ -191,6 +192,7 @@ class GetItem(Indexing):
     rearranges = True
 
     def infer(self, *specs: Spec) -> Spec:
+        self.is_view = not any(operand.ndim for operand in specs[1:])
         return Spec(_selected_shape(specs[0].shape, self.index, specs[1:]), specs[0].dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:

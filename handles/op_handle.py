@@ -93,6 +93,13 @@ class OpHandle:
     overwrites: Sequence[int] = ()  # inputs into which it can write its result
     writes_anywhere = False  # it can write its result into any array of the right type
 
+    # For the simulator's clock and its count of memory.
+    is_view = False  # its results are its first input's memory
+    reads_all = True  # of its inputs, and not only as much as its result
+    is_transcendental = False
+    follows: Sequence[int] = ()  # the `number` of each op whose variable it writes anew
+    number = -1  # in its graph
+
     # For tracking the batch axis.
     adds: Sequence[int] = ()  # it is linear in these inputs together
     scales: Sequence[int] = ()  # it is a product of these powers of its inputs
@@ -120,6 +127,14 @@ class OpHandle:
         """All wanted gradients at once, for an op with several results."""
         return [self.grad(i, gs[0], outs[0], *args) if w else None for i, w in enumerate(wanted)]
 
+    def flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
+        """Of its matrix products."""
+        return 0
+
+    def seconds(self, *specs: Spec | None) -> float | None:
+        """How long it takes, if that is known better than its values' sizes can tell."""
+        return None
+
     def crossing(self, *specs: Spec) -> Crossing | None:
         """Asked when an input has a batch axis."""
         return None
@@ -131,6 +146,14 @@ class OpHandle:
     @property
     def label(self) -> str:
         return type(self).__name__.removesuffix("OpHandle")
+
+    @property
+    def described(self) -> str:
+        return (
+            f"{self.label}{' (backward)' * self.backward} at {self.line}"
+            if self.line
+            else self.label
+        )
 
     @property
     def guard(self) -> Size | None:

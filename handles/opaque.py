@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices import tree
-from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
+from oarlock.devices.errors import BadTypeError, BadValueError, TraceError, real_number
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
@@ -22,6 +22,8 @@ from oarlock.handles.spec import Spec, StandIn
 
 # While the main scope has this dict, a call works on copies of the instances, which are kept in it.
 SCRATCH = "@scratch"
+
+Cost = float | Callable[..., float | None] | None
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,9 @@ class OpaqueOpHandle(OpHandle):
         arguments: _Arguments,
         out: Any,
         grad: Callable[..., Any] | None,
+        cost: Cost,
     ) -> None:
+        self._cost = cost
         self._name = name
         self._target = target
         self._arguments = arguments
@@ -157,6 +161,13 @@ class OpaqueOpHandle(OpHandle):
         self._dtypes = [spec.dtype for spec in declared]
         return [Spec(spec.shape, spec.dtype, depth=spec.depth) for spec in declared]
 
+    def seconds(self, *specs: Spec | None) -> float | None:
+        cost = self._cost
+        if callable(cost):
+            args, kwargs = self._arguments.filled(specs)
+            cost = cost(*args, **kwargs)
+        return None if cost is None else real_number(f"{self._name}'s cost", cost)
+
     def code(self, emit: Emitter, *args: str) -> str:
         kernel = _Kernel(self._name, self._target, self._arguments, self._dtypes)
         shapes = {"shapes": self._shapes} if self._shapes else {}
@@ -173,7 +184,8 @@ class OpaqueOpHandle(OpHandle):
         out = [Spec(args[i].shape, args[i].dtype) for i in chosen]
         pairs = zip(gs, outs, strict=True)  # the gradient of a LoDTensor has the same offsets
         g = tree.unflatten(self.structure, [g if y.spec.depth is None else y for g, y in pairs])
-        results = _apply(f"{self._name}_grad", gradient, out, None, (g, *args), {})
+        cost = None if self._cost is None else lambda _g, *specs: self.seconds(*specs)
+        results = _apply(f"{self._name}_grad", gradient, out, None, cost, (g, *args), {})
         by_input = dict(zip(chosen, results, strict=True))
         return [by_input.get(i) for i in range(len(wanted))]
 
@@ -220,11 +232,12 @@ def _apply(
     target: Callable[..., Any] | _Recipe,
     out: Any,
     grad: Callable[..., Any] | None,
+    cost: Cost,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     arguments, values = _Arguments.split(args, kwargs)
-    handle = OpaqueOpHandle(name, target, arguments, out, grad)
+    handle = OpaqueOpHandle(name, target, arguments, out, grad, cost)
     results = bind(handle, *values)
     return tree.unflatten(handle.structure, results if isinstance(results, tuple) else [results])
 
@@ -236,7 +249,7 @@ class StatefulOp:
     """What calling an `@ol.op` class gives. Each program builds the instance on its device."""
 
     def __init__(
-        self, build: functools.partial[Any], out: Any, grad: Callable[..., Any] | None
+        self, build: functools.partial[Any], out: Any, grad: Callable[..., Any] | None, cost: Cost
     ) -> None:
         self._name = build.func.__name__
         if any(isinstance(leaf, StandIn) for leaf in tree.flatten((build.args, build.keywords))[0]):
@@ -253,6 +266,7 @@ class StatefulOp:
         self._recipe = _Recipe(f"{self._name}@{number}", build)
         self._out = out
         self._grad = grad
+        self._cost = cost
 
     @functools.cached_property
     def _local(self) -> Any:
@@ -261,7 +275,7 @@ class StatefulOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracer.get() is None:
             return self._local(*args, **kwargs)
-        return _apply(self._name, self._recipe, self._out, self._grad, args, kwargs)
+        return _apply(self._name, self._recipe, self._out, self._grad, self._cost, args, kwargs)
 
 
 def op(
@@ -270,26 +284,30 @@ def op(
     *,
     out: Any = None,
     grad: Callable[..., Any] | None = None,
+    cost: Cost = None,
 ) -> Any:
     """Make a function, or a class with `__call__`, one node that runs on real, read-only values.
 
     `out` is a Spec, a tree of them, or a function from the arguments, with Specs for arrays, to
     that. `grad(g, *args)` returns the gradient of each positional argument, or None.
+    `cost` is its seconds on a simulator, and its gradient's: a number, or a function like `out`.
     """
     if function is None:
-        return functools.partial(op, out=out, grad=grad)
+        return functools.partial(op, out=out, grad=grad, cost=cost)
     if not callable(function):
         raise BadTypeError(f"ol.op takes a function or a class, not {function!r}")
     if grad is not None and out is None:
         raise BadValueError("an op with `grad` must declare `out` too")
+    if cost is not None and not callable(cost):
+        real_number("cost", cost)
     name = getattr(function, "__name__", type(function).__name__)
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if isinstance(function, type):
-            return StatefulOp(functools.partial(function, *args, **kwargs), out, grad)
+            return StatefulOp(functools.partial(function, *args, **kwargs), out, grad, cost)
         if not is_tracing():
             return function(*args, **kwargs)
-        return _apply(name, function, out, grad, args, kwargs)
+        return _apply(name, function, out, grad, cost, args, kwargs)
 
     return call

@@ -160,7 +160,7 @@ class LeaveBranch(Primitive):
 
     shape: tuple[Dim, ...]
     adds = (0,)
-    rearranges = True
+    rearranges = is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0]

@@ -32,7 +32,7 @@ from oarlock.handles.spec import Spec, broadcast_shapes, preferred, result_type
 
 class _Rearrangement(Primitive):
     adds = (0,)
-    rearranges = True
+    rearranges = is_view = True
 
 
 @dataclass(eq=False, repr=False)
@@ -240,6 +240,7 @@ class Split(Primitive):
     axis: int
     count: int
     adds = (0,)
+    is_view = True
 
     def _undoes_runs(self, x: Spec) -> bool:
         """Whether the parts are the equal runs of the batch's rows that were concatenated."""

@@ -10,7 +10,7 @@ import numpy as np
 from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.tree import Leaf
-from oarlock.devices.values import NUMBERS, SelectedRows, is_array
+from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, is_array
 from oarlock.handles.sizes import (
     Dim,
     Shape,
@@ -140,7 +140,7 @@ def spec_of(value: Any) -> Spec | None:
         return value.known_spec
     if isinstance(value, SelectedRows):
         return Spec(value.value.shape, value.value.dtype, height=value.height)
-    if is_array(value) or isinstance(value, np.generic):
+    if is_array(value) or isinstance(value, np.generic | Hollow):
         return Spec(value.shape, value.dtype)
     if isinstance(value, Offsets):
         return offsets_spec(value.shape[0], value.depth)

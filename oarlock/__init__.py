@@ -2,9 +2,18 @@
 
 from oarlock import optim
 from oarlock.batches import Microbatches, static, whole
-from oarlock.cluster import Cluster, Simulator, connect
-from oarlock.devices.errors import DeviceLostError, OarlockError, OpError, ScheduleError, TraceError
+from oarlock.cluster import Cluster
+from oarlock.devices.errors import (
+    DeadlockError,
+    DeviceLostError,
+    OarlockError,
+    OpError,
+    RaceError,
+    ScheduleError,
+    TraceError,
+)
 from oarlock.devices.scope import Scope
+from oarlock.devices.simulator.topology import Chip, Link, Topology
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from oarlock.graph.dynamic_rnn import dynamic_rnn
@@ -32,18 +41,23 @@ from oarlock.handles.sequence_pool import sequence_pool
 from oarlock.handles.spec import Spec
 from oarlock.handles.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
 from oarlock.handles.var_handle import DummyVarHandle, VarHandle
+from oarlock.launch import connect
 from oarlock.pipeline import Pipeline
+from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer
 
 __all__ = [
     "Action",
     "CarryOpHandle",
+    "Chip",
     "Cluster",
     "CopyCrossScopeOpHandle",
+    "DeadlockError",
     "DeviceLostError",
     "DummyVarHandle",
     "GatherOpHandle",
     "Graph",
+    "Link",
     "LoDTensor",
     "Mean",
     "Microbatches",
@@ -51,12 +65,14 @@ __all__ = [
     "OpError",
     "OpHandle",
     "Pipeline",
+    "RaceError",
     "Schedule",
     "ScheduleError",
     "Scope",
     "SelectedRows",
     "Simulator",
     "Spec",
+    "Topology",
     "TraceError",
     "Trainer",
     "VarHandle",

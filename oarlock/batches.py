@@ -84,6 +84,19 @@ def as_value(leaf: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def without_numbers(leaf: Any) -> Any:
+    """For a simulator of shapes: a Spec as an array that takes no memory."""
+    if type(leaf) is _Marked and leaf.role == WHOLE:
+        return _Marked(WHOLE, without_numbers(leaf.value))
+    if type(leaf) is Microbatches:
+        return Microbatches(tree.map_leaves(without_numbers, leaf.pieces))
+    if not isinstance(leaf, Spec):
+        return leaf
+    if None in leaf.shape:
+        raise BadValueError(f"a simulator of shapes needs every size, but got {leaf}")
+    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+
+
 class _Fingerprinter(pickle.Pickler):
     """Pickle names a function or a class, but one that is defined again is another."""
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from oarlock.cluster import LAUNCH_VARIABLE
+from oarlock.launch import LAUNCH_VARIABLE
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 

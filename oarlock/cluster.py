@@ -1,8 +1,5 @@
-"""Where programs run: Ray actors, or simulated devices."""
+"""Where programs run: a cluster of Ray actors."""
 
-import json
-import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -11,9 +8,9 @@ from oarlock.devices import wire
 from oarlock.devices.dispatcher import Dispatcher, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
 from oarlock.devices.interrupts import Held
-from oarlock.devices.place import Place, find_place, places
+from oarlock.devices.place import Place, places
 from oarlock.devices.scope import Scope
-from oarlock.devices.simulation import Simulation
+from oarlock.devices.simulator.simulation import Simulation
 from oarlock.graph.graph import Graph
 from oarlock.graph.names import Namer
 from oarlock.graph.plans import Ticket
@@ -23,8 +20,6 @@ from oarlock.results import fetched, owned
 
 if TYPE_CHECKING:
     from oarlock.devices.actor_group import ActorGroup
-
-LAUNCH_VARIABLE = "OARLOCK_CLUSTER"  # how `oarlock run` tells `connect` its options
 
 
 class Device:
@@ -134,35 +129,3 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(device.name for device in self.devices)})"
-
-
-class Simulator(Cluster):
-    """The same workers on the same plans in this process, taking turns as `seed` decides."""
-
-    def __init__(self, devices: int, *, seed: int = 0) -> None:
-        count = whole_number("devices", devices, 1)
-        self._simulation = Simulation(places(count), whole_number("seed", seed, 0))
-        self._open(self._simulation, "simulated", [os.getpid()] * count)
-
-    def kill(self, device: int | str) -> None:
-        """Lose a device, as if its process had died."""
-        self._simulation.kill(find_place(self._dispatcher.places, device).rank)
-
-
-_connecting = threading.Lock()
-_connected: Cluster | None = None
-
-
-def connect() -> Cluster:
-    """The cluster that `oarlock run` was told to use; without it, two CPU devices."""
-    global _connected
-    with _connecting:
-        if _connected is None or _connected._dispatcher.closed:
-            options = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
-            if "sim" in options:
-                _connected = Simulator(options["sim"])
-            else:
-                if not options.keys() & {"cpu", "gpu"}:
-                    options["cpu"] = 2
-                _connected = Cluster(**options)
-        return _connected

@@ -37,6 +37,11 @@ class Optimizer:
     def state_names(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def kernels(self) -> int:
+        """About how many an update runs, for the simulator's clock."""
+        return 2 + 5 * len(self.state_names) + 2 * bool(self.weight_decay)
+
     def rate(self, step: int) -> float:
         return real_number(f"lr at step {step}", self.lr(step) if callable(self.lr) else self.lr)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.batches import as_value
+from oarlock.batches import as_value, without_numbers
 from oarlock.devices import tree
-from oarlock.devices.values import SelectedRows, copied
+from oarlock.devices.values import Hollow, SelectedRows, copied
 from oarlock.graph.names import Namer
 from oarlock.handles.spec import spec_of
 
@@ -15,14 +15,17 @@ from oarlock.handles.spec import spec_of
 class Parameters:
     """Arrays go to the devices. Any other leaf, such as a number of heads, is part of the trace."""
 
-    def __init__(self, params: Any, trains: bool) -> None:
+    def __init__(self, params: Any, trains: bool, shapes_only: bool = False) -> None:
         leaves, self._structure = tree.flatten(params)
         self._leaves = [_as_parameter(leaf, trains) for leaf in leaves]
+        self._shapes_only = shapes_only
+        if shapes_only:
+            self._leaves = list(map(_hollow, self._leaves))
         self._paths: dict[str, str] = {}  # by name in the main scope
         self._numbers: dict[str, int] = {}
         namer = Namer()
         for number, path in enumerate(tree.paths(self._structure)):
-            if isinstance(self._leaves[number], np.ndarray | SelectedRows):
+            if isinstance(self._leaves[number], np.ndarray | SelectedRows | Hollow):
                 name = namer.of_path(path or "params")
                 self._paths[name], self._numbers[name] = path, number
         self.specs = {name: spec_of(self._leaves[i]) for name, i in self._numbers.items()}
@@ -51,12 +54,17 @@ class Parameters:
     def gradient_tree(self, gradients: Mapping[str, Any]) -> Any:
         """With zeros for each array or number that has no gradient."""
         zeros = {
-            name: np.zeros(spec.shape, spec.dtype)
+            name: spec if self._shapes_only else np.zeros(spec.shape, spec.dtype)
             for name, spec in self.specs.items()
             if spec is not None and name not in gradients
         }
         others = [type(leaf)(0) if spec_of(leaf) else leaf for leaf in self._leaves]
         return self.tree_of({**zeros, **gradients}, others)
+
+
+def _hollow(leaf: Any) -> Any:
+    leaf = without_numbers(leaf)
+    return Hollow(leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _as_parameter(leaf: Any, trains: bool) -> Any:

@@ -17,6 +17,7 @@ from oarlock.devices.place import Place
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import Lowered
 from oarlock.graph.plans import Homes, Plans, Ticket
+from oarlock.graph.profiles import profiled
 from oarlock.graph.schedule import Schedule
 from oarlock.graph.stages import Placement
 from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
@@ -46,6 +47,8 @@ class Launch:
             program.number,
         )
         _forget_when_dropped(self, dispatcher, list(self.feeds))
+        if dispatcher.simulation is not None:
+            dispatcher.simulation.show_plans(self.number, self.plans)
         for place, plan in self.plans.items():
             dispatcher.install(place.rank, self.number, plan)
 
@@ -106,9 +109,14 @@ class Program:
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)
+        codes = lowered.code
+        if (simulation := self.dispatcher.simulation) is not None:
+            simulation.show_code(number, profiled(lowered))
+            if simulation.shapes_only:
+                codes = {place: code.hollow() for place, code in codes.items()}
         for mirror in replicas:
             moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
-            for place, code in lowered.code.items():
+            for place, code in codes.items():
                 self.dispatcher.install(mirror[place].rank, number, replace(code, ranks=moved))
         for name, readers in lowered.parameters.items():
             if name in self._unplaced:

@@ -9,13 +9,13 @@ from numpy import ndarray
 
 from oarlock.devices.dispatcher import Replies
 from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import NUMBERS, SelectedRows, copied
+from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
 from oarlock.devices.wire import Pickled, opened
 from oarlock.graph.joins import Join
 from oarlock.graph.plans import Ticket
 from oarlock.graph.recorder import identical
 from oarlock.handles.gather import gather_parts
-from oarlock.handles.spec import spec_of
+from oarlock.handles.spec import Spec, spec_of
 
 
 def fetched(replies: Replies, ticket: Ticket) -> Any:
@@ -26,7 +26,11 @@ def fetched(replies: Replies, ticket: Ticket) -> Any:
 
 def owned(value: Any) -> Any:
     kind = type(value)
-    return value.copy() if kind is ndarray else copied(value) if kind is SelectedRows else value
+    if kind is ndarray:
+        return value.copy()
+    if kind is Hollow:
+        return Spec(value.shape, value.dtype)
+    return copied(value) if kind is SelectedRows else value
 
 
 def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
@@ -36,6 +40,8 @@ def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
     """
     if join.how == "once" and all(_same(value, values[0]) for value in values[1:]):
         return owned(values[0])
+    if type(values[0]) is Hollow:
+        return _joined_spec(join, values)
     if isinstance(values[0], Offsets):
         return values[0] if join.how == "once" else Offsets.joined(values)
     if join.how == "maybe rows":
@@ -55,6 +61,13 @@ def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
         case "max" | "min":
             return owned(functools.reduce(np.maximum if join.how == "max" else np.minimum, values))
     return np.stack(values)
+
+
+def _joined_spec(join: Join, values: Sequence[Hollow]) -> Spec:
+    shape = list(values[0].shape)
+    if join.how in ("rows", "maybe rows"):
+        shape[join.axis] = sum(value.shape[join.axis] for value in values)
+    return Spec([len(values), *shape] if join.how == "stack" else shape, values[0].dtype)
 
 
 def _what_must_agree(join: Join, value: Any) -> tuple[int | None, ...] | None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from oarlock.batches import Batch, Layout, key_and_values
+from oarlock.batches import Batch, Layout, key_and_values, without_numbers
 from oarlock.caches import Recent
 from oarlock.cluster import Cluster
+from oarlock.devices import tree
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, OarlockError, whole_number
 from oarlock.devices.interrupts import Held, interruptible
@@ -20,6 +21,7 @@ from oarlock.graph.schedule import Schedule
 from oarlock.graph.stages import Placement
 from oarlock.parameters import Parameters
 from oarlock.program import Carried, Launch, Program
+from oarlock.simulator import Simulator
 from oarlock.traces import Choice, Finish, Traces
 
 MAX_PLANS = 64
@@ -87,8 +89,9 @@ class Runner(Generic[T]):
         self._dispatcher.check()
         self._microbatches = whole_number("microbatches", microbatches, 1) * replicas
         self._schedule = schedule
+        self._shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
         trains = loss_of is not None
-        self._parameters = Parameters(params, trains)
+        self._parameters = Parameters(params, trains, self._shapes_only)
         self._program = Program(
             self._dispatcher,
             Placement(self._dispatcher.places, placement, replicas),
@@ -118,6 +121,8 @@ class Runner(Generic[T]):
             return self._dispatcher.result(self._start(args, mode, conclude))
 
     def _start(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Call:
+        if self._shapes_only:
+            args = tree.map_leaves(without_numbers, args)
         shapes, values = key_and_values(args)
         program = self._program
         with program.lock:

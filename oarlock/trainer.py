@@ -20,8 +20,8 @@ from oarlock.devices.errors import (
     whole_number,
 )
 from oarlock.devices.interrupts import Held
-from oarlock.devices.plan import MAIN
-from oarlock.devices.values import SelectedRows
+from oarlock.devices.plan import MAIN, Purpose
+from oarlock.devices.values import Hollow, SelectedRows
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.buckets import Buckets
 from oarlock.graph.grad import depends_on_parameters, differentiate
@@ -38,7 +38,7 @@ from oarlock.handles.spec import spec_of
 from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import Optimizer
 from oarlock.program import Launch
-from oarlock.results import fetched
+from oarlock.results import fetched, owned
 from oarlock.runner import Prepared, Runner
 from oarlock.traces import Choice
 from oarlock.update import commit_updates, fetch_squared_norms, share_parameters
@@ -205,6 +205,7 @@ class Trainer(Runner[_Tickets]):
             tickets.counts.extend(plans.fetch_output(m, 1) for m in choices)
         for choice in choices.values():
             self._buckets.add(choice.compiled.lowered, self._program.parameter_homes)
+        plans.purpose = Purpose.STEP if mode == _STEP else Purpose.OTHER
         bucket_of = self._buckets.of
         reduction = Reduction(plans, bucket_of, whole=mode == _GRADIENTS)
         if mode == _GRADIENTS:
@@ -227,7 +228,7 @@ class Trainer(Runner[_Tickets]):
 def _scaled(gradient: Any, scale: float) -> Any:
     if isinstance(gradient, SelectedRows):
         return SelectedRows(gradient.rows.copy(), gradient.value * scale, gradient.height)
-    return np.asarray(gradient * scale)
+    return owned(gradient) if type(gradient) is Hollow else np.asarray(gradient * scale)
 
 
 def _fitted(

@@ -1,5 +1,6 @@
 """What follows the reduction in a step: the gradients' norm, the update, and sharing its result."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Variables
+from oarlock.devices.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.values import (
     Array,
     SelectedRows,
@@ -38,7 +39,8 @@ def fetch_squared_norms(
         parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
     for place, names in parts.items():
         plan = plans.by_place[place]
-        plan.steps.append(Apply("the gradients' squared norm", partial(_squared_norm, names)))
+        load = Load(2, over=names, outline=_unknown_norm)
+        plan.steps.append(Apply("the gradients' squared norm", partial(_squared_norm, names), load))
         plan.temporaries.append(_SQUARED_NORM)
     return [plans.fetch(place, MAIN, _SQUARED_NORM) for place in parts]
 
@@ -46,9 +48,14 @@ def fetch_squared_norms(
 def commit_updates(
     plans: Plans, reduction: Reduction, bucket_of: Mapping[str, Bucket], rule: Optimizer
 ) -> None:
-    def commit(bucket: Bucket, whom: object, task: partial[None]) -> None:
-        for place in plans.mirrors(bucket.owner):
-            plans.by_place[place].commit.append(Apply(f"{type(rule).__name__} to {whom}", task))
+    def commit(bucket: Bucket, whom: object, task: partial[None], rows: Sequence[str] = ()) -> None:
+        scratch = 1 if rule.state_names or rule.weight_decay else 0
+        for replica, place in enumerate(plans.mirrors(bucket.owner)):
+            size = 0 if rows else bucket.hollow(bucket.shard(replica)).nbytes
+            load = Load(rule.kernels, size, rows, scratch)
+            plans.by_place[place].commit.append(
+                Apply(f"{type(rule).__name__} to {whom}", task, load)
+            )
 
     if rule.lazy and reduction.made_dense:
         raise BadValueError(
@@ -57,16 +64,19 @@ def commit_updates(
         )
     # Before the vote, so that running out of memory for it changes nothing.
     for bucket in dict.fromkeys([*reduction.buckets, *(bucket_of[n] for n in reduction.sparse)]):
-        for place in plans.mirrors(bucket.owner):
+        for replica, place in enumerate(plans.mirrors(bucket.owner)):
             task = partial(_open_state, bucket.name, rule.state_names)
-            plans.prepare(place, Apply(f"have the state of {bucket}", task))
+            size = len(rule.state_names) * bucket.hollow(bucket.shard(replica)).nbytes
+            load = Load(holds={state_name(bucket.name): size})
+            plans.prepare(place, Apply(f"have the state of {bucket}", task, load))
     dense = set(reduction.dense)
     for bucket in reduction.buckets:
         members = np.array([name in dense for name in bucket.specs])
         commit(bucket, bucket, partial(_update, rule, bucket, None if members.all() else members))
     for name in reduction.sparse:
         bucket = bucket_of[name]
-        commit(bucket, f"rows of {name}", partial(_update_rows, rule, bucket, name))
+        rows = [rows_name(name)] if _keeps_to_rows(rule, bucket) else []
+        commit(bucket, f"rows of {name}", partial(_update_rows, rule, bucket, name), rows)
 
 
 def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
@@ -74,9 +84,11 @@ def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
             plan = plans.by_place[place]
-            plan.steps.append(Apply(f"cut {bucket}", partial(_show_chunks, bucket.name)))
+            load = Load(outline=partial(_show_hollow_chunks, bucket, replica))
+            plan.steps.append(Apply(f"cut {bucket}", partial(_show_chunks, bucket.name), load))
             plan.temporaries += bucket.parts(replica)
     share_chunks(plans, buckets, str)
+    plans.purpose = Purpose.SEQUEL
 
 
 def _open_state(bucket: str, names: Sequence[str], main: Variables) -> None:
@@ -85,6 +97,14 @@ def _open_state(bucket: str, names: Sequence[str], main: Variables) -> None:
 
 def _show_chunks(bucket: str, main: Variables) -> None:
     main.update(main[bucket].parts(main[bucket].values))
+
+
+def _show_hollow_chunks(bucket: Bucket, replica: int, main: Variables) -> None:
+    main.update(bucket.hollow_parts(replica))
+
+
+def _unknown_norm(main: Variables) -> None:
+    main[_SQUARED_NORM] = math.nan
 
 
 def _squared_norm(names: Sequence[str], main: Variables) -> None:
@@ -105,6 +125,11 @@ def _update(
         rule.update(fused.values[values], grad, part, step, lr, rule.weight_decay * bucket.decays)
 
 
+def _keeps_to_rows(rule: Optimizer, bucket: Bucket) -> bool:
+    """Momentum and decay move rows that have no gradient too."""
+    return rule.lazy or not (rule.state_names or bucket.decays)
+
+
 def _update_rows(
     rule: Optimizer, bucket: Bucket, name: str, main: Variables, lr: float, scale: float
 ) -> None:
@@ -115,7 +140,7 @@ def _update_rows(
     grad = sparse.value
     if scale != 1:
         grad *= scale
-    if not rule.lazy and (state or decay):  # rows without a gradient move too
+    if not _keeps_to_rows(rule, bucket):
         rule.update(table, sparse.to_dense(), state, step, lr, decay)
         return
     # In blocks, so that a row is still in the cache when it is written back.

@@ -1,0 +1,1 @@
+"""The worker's second shell: production code in a made-up world, which one seed replays."""

@@ -1,0 +1,164 @@
+"""What a simulated GPU has in place of CuPy: NumPy's numbers, with CuPy's rules and streams.
+
+Like CuPy it refuses host arrays as operands, and has no scalars.
+"""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from oarlock.devices.simulator.streams import (
+    Event,
+    Memory,
+    Stream,
+    current_gpu,
+    get_current_stream,
+)
+
+cuda = types.SimpleNamespace(Stream=Stream, Event=Event, get_current_stream=get_current_stream)
+
+_WRITE_THEIR_FIRST = {"__setitem__", "at", "fill", "copyto", "put"}
+_TAKE_HOST_ARRAYS = {"__getitem__", "__setitem__", "array", "asarray"}
+
+
+def _unwrapped(value: Any, found: list["ndarray"], name: str) -> Any:
+    if type(value) is ndarray:
+        found.append(value)
+        return value._values
+    if isinstance(value, np.ndarray) and name not in _TAKE_HOST_ARRAYS:
+        raise TypeError(f"{name} was given a host array on a GPU; upload it with xp.asarray")
+    if type(value) in (tuple, list):
+        return type(value)([_unwrapped(item, found, name) for item in value])
+    return value
+
+
+def _root(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _launch(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    read: list[ndarray] = []
+    written: list[ndarray] = []
+    values = _unwrapped(args, read, name)
+    settings = {k: _unwrapped(v, written if k == "out" else read, name) for k, v in options.items()}
+    written += read[:1] if name in _WRITE_THEIR_FIRST else []
+    known = {id(_root(x._values)): x._memory for x in (*read, *written)}
+    gpu, fresh = current_gpu(), []
+
+    def wrapped(result: Any) -> Any:
+        if type(result) in (tuple, list):
+            return type(result)(map(wrapped, result))
+        if not isinstance(result, np.ndarray | np.generic):
+            return result
+        result = np.asarray(result)
+        memory = known.get(id(_root(result)))
+        if memory is None:
+            memory = Memory(gpu.current, result.nbytes)
+            fresh.append(memory)
+        return ndarray(result, memory)
+
+    result = wrapped(function(*values, **settings))
+    if fresh or written:  # else it has only made a view
+        gpu.launch(name, [x._memory for x in read], [*(x._memory for x in written), *fresh])
+    return result
+
+
+class _Kernel:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function = name, function
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return _launch(self._name, self._function, args, options)
+
+    def __getattr__(self, name: str) -> "_Kernel":
+        return _Kernel(name, getattr(self._function, name))
+
+
+class ndarray(NDArrayOperatorsMixin):
+    array_module = sys.modules[__name__]
+
+    def __init__(self, values: Any, memory: Memory) -> None:
+        self._values, self._memory = values, memory
+
+    def __array_namespace__(self, api_version: str | None = None) -> types.ModuleType:
+        return self.array_module
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else method
+        return _launch(name, getattr(ufunc, method), args, options)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, options: Any) -> Any:
+        return _launch(function.__name__, function, args, options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("base", "data", "ctypes", "flat"):
+            raise AttributeError(name)
+        if name in ("T", "mT", "real", "imag"):
+            return _launch(name, lambda x: getattr(x, name), (self,), {})
+        found = getattr(self._values, name)
+        if name in ("item", "tolist"):
+            return getattr(self.get(), name)
+        return (
+            types.MethodType(_Kernel(name, getattr(np.ndarray, name)), self)
+            if callable(found)
+            else found
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        return _launch("__getitem__", np.ndarray.__getitem__, (self, index), {})
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _unwrapped(value, [], "an assignment")
+        _launch("__setitem__", np.ndarray.__setitem__, (self, index, value), {})
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def get(self, stream: Stream | None = None, blocking: bool = True) -> Any:
+        gpu = current_gpu()
+        with stream or gpu.current as chosen:
+            host = gpu.download(self._memory, self._values)
+        if blocking:
+            chosen.synchronize()
+        return host
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("the host cannot read a GPU's array; download it with .get()")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a simulated GPU's array cannot leave it inside another object")
+
+    def __repr__(self) -> str:
+        return f"gpu_{self._values!r}"
+
+
+def asarray(value: Any, dtype: Any = None, *, blocking: bool = False) -> Any:
+    convert = np.asarray if type(value) is ndarray else np.array  # an upload is a copy
+    return _launch("asarray", convert, (value, dtype), {})
+
+
+def asnumpy(value: Any) -> Any:
+    return value.get() if type(value) is ndarray else np.asarray(value)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    found = getattr(np, name)
+    is_kernel = callable(found) or isinstance(found, types.ModuleType)
+    return _Kernel(name, found) if is_kernel and not isinstance(found, type) else found

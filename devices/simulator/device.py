@@ -1,0 +1,289 @@
+"""One simulated device: the real worker, taken through its plans instruction by instruction."""
+
+import contextvars
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from oarlock.devices import wire
+from oarlock.devices.backend import Backend
+from oarlock.devices.cuda import CudaBackend
+from oarlock.devices.interrupts import interruptible
+from oarlock.devices.place import Place
+from oarlock.devices.plan import MAIN, Apply, Instruction, Run, Send, Variables, Wait
+from oarlock.devices.simulator import cupy, streams
+from oarlock.devices.simulator.clocks import Thread
+from oarlock.devices.simulator.memory import Ledger, nbytes_of
+from oarlock.devices.simulator.network import Letter, SimulatedChannel
+from oarlock.devices.simulator.profile import Sizes, Work
+from oarlock.devices.simulator.races import Origin, Watch
+from oarlock.devices.simulator.report import Record
+from oarlock.devices.simulator.topology import Chip
+from oarlock.devices.values import map_arrays
+from oarlock.devices.worker import Worker
+
+if TYPE_CHECKING:
+    from oarlock.devices.simulator.simulation import Simulation
+
+_TRAFFIC = 2.5  # bytes that a task's kernel reads and writes, for each byte that it goes over
+
+
+class _MeteredBackend(Backend):
+    """A real back end, whose segments and tasks go through the device."""
+
+    def __init__(self, device: "SimulatedDevice", real: Backend) -> None:
+        self._device, self._real = device, real
+        self.xp, self.on_host = real.xp, real.on_host
+
+    def arrived(self, value: Any) -> Any:
+        return self._real.arrived(value)
+
+    def to_device(self, value: Any) -> Any:
+        return self._real.to_device(value)
+
+    def to_host(self, values: list[Any]) -> list[Any]:
+        return self._real.to_host(values)
+
+    def segment(self, function: Callable[..., None]) -> Callable[..., None]:
+        return lambda micro, main: self._device.run(function, micro, main)
+
+    def apply(self, step: Apply, main: Variables, *numbers: Any) -> None:
+        self._device.apply(step, main, numbers)
+
+
+class _Call:
+    """What a device keeps while it follows one plan."""
+
+    def __init__(self, number: int, record: Record, watch: Watch | None) -> None:
+        self.number, self.record, self.watch = number, record, watch
+        self.followed = 0  # instructions
+        self.sizes: dict[int, Sizes] = {}  # by micro-batch
+        self.arrivals: dict[str, int] = {}  # in the main scope, and their bytes
+
+
+class SimulatedDevice:
+    def __init__(self, place: Place, chip: Chip, world: "Simulation") -> None:
+        self.place, self.chip, self._world = place, chip, world
+        self.time = 0.0  # when its host is free
+        self._stream_time = 0.0  # when a GPU's kernels will have run
+        self.slowdown = 1.0
+        self.died: float | None = None
+        self.is_scheduled = False
+        self.calls: deque[int] = deque()  # that it has been sent, and has not finished
+        self.ledger = Ledger(place.name, chip.memory)
+        self.refuses_excess = not world.shapes_only  # where the report tells whether it fits
+        self.step: Instruction | None = None  # the one that the worker is at
+        self._is_new_step = self._has_worked = False
+        self._call: _Call | None = None
+        self._mail: list[wire.Message] = []
+        self._letters: dict[tuple[int, Any], Letter] = {}  # not yet taken, by call and event
+        self._host = Thread(place.name)
+        self._gpu: streams.Gpu | None = None
+        self._context = contextvars.Context()
+        real = self._context.run(self._backend)
+        channel = SimulatedChannel(place.rank, world.network)
+        self._worker = Worker(place, channel, _MeteredBackend(self, real), stepwise=True)
+        self._loop: Iterator[Instruction | None] = self._worker.serve()
+
+    def _backend(self) -> Backend:
+        if not self.chip.gpu or self._world.shapes_only:
+            return Backend()
+        self._gpu = streams.Gpu(self._host, self._found)
+        streams.running.set(self._gpu)
+        return CudaBackend(cupy)
+
+    @property
+    def call_number(self) -> int | None:
+        return self._call.number if self._call else None
+
+    def deliver(self, letter: Letter) -> None:
+        _, kind, call, tag, _ = letter.message
+        self._mail.append(letter.message)
+        if kind == wire.WRITE:
+            self.ledger.hold(tag[0], tag[1], letter.nbytes)
+        elif kind == wire.FORGET:
+            self.ledger.forget(tag)
+        elif kind in (wire.CALL, wire.EVENT) and call > self._worker.finished:
+            self._letters[call, tag if kind == wire.EVENT else None] = letter._replace(message=None)
+            self.ledger.mail += letter.nbytes
+            if self._call is not None:
+                self._note_peak(0)
+
+    def resume(self) -> bool:
+        """Go on until some work has taken time. Says whether there is more to do at once."""
+        return self._context.run(self._resume)
+
+    def _resume(self) -> bool:
+        self._has_worked = False
+        while self.died is None:
+            mail, self._mail = self._mail, []
+            self._worker.accept(mail)
+            if self._is_new_step and self.step is not None:
+                self._before(self.step)
+                if self.died is not None:
+                    break
+            self._is_new_step = False
+            step = next(self._loop, None)
+            call = self._call
+            if step is not None:
+                self._end_wait()
+            if call is not None and self._worker.finished >= call.number:
+                self._end_call(call)
+            while self.calls and self.calls[0] <= self._worker.finished:
+                self.calls.popleft()
+            if step is None:
+                self.step = self.step if type(self.step) is Wait else None
+                return False
+            self.step, self._is_new_step = step, True
+            if self._has_worked:
+                return True
+        return False
+
+    def _before(self, step: Instruction) -> None:
+        number, _, scopes = self._worker.current
+        call = self._call or self._begin_call(number)
+        self._world.faults.strike(number, self.place, call.followed)
+        call.followed += 1
+        if type(step) is Run and call.watch and not self._worker.is_aborted(number):
+            profile = self._world.profiles[step.code][step.segment]
+            if race := next(call.watch.races(step, profile, scopes[step.microbatch]), None):
+                self._found(race)
+
+    def _found(self, race: str) -> None:
+        self._world.found_race(race, None if self._has_voted else self.call_number)
+
+    @property
+    def _has_voted(self) -> bool:
+        return self._call is not None and self._call.followed > len(self._worker.current[1].steps)
+
+    def _begin_call(self, number: int) -> _Call:
+        world = self._world
+        record = world.records.of(number)
+        watch = None if world.shapes_only else Watch(self._host, record.finishes, world.profiles)
+        self._call = _Call(number, record, watch)
+        self.ledger.passing = self._take(number, None)[0]
+        self._note_peak(0)
+        return self._call
+
+    def _take(self, call: int, event: str | None) -> tuple[int, Origin | None]:
+        letter = self._letters.pop((call, event), None)
+        if letter is None:
+            return 0, None
+        self.ledger.mail -= letter.nbytes
+        self.time += self._world.varied(self._world.topology.message_time * self.slowdown)
+        return letter.nbytes, letter.origin
+
+    def _end_wait(self) -> None:
+        """The worker has gone on, so the wait that it was at is over."""
+        wait, call = self.step, self._call
+        if type(wait) is not Wait or call is None:
+            return
+        self.step = None
+        _, origin = self._take(call.number, wait.event)
+        if call.watch and origin:
+            call.watch.waited(wait, origin)
+        if wait.microbatch == MAIN:  # a micro-batch's values count from the segment that reads them
+            self._count_arrivals(call, wait.names)
+
+    def _count_arrivals(self, call: _Call, names: Any) -> None:
+        main = self._worker.current[2][MAIN]
+        for name in names:
+            count = nbytes_of(main.get(name))
+            self.ledger.passing += count - call.arrivals.pop(name, 0)
+            call.arrivals |= {name: count} if count else {}
+
+    def _end_call(self, call: _Call) -> None:
+        call.record.end = max(call.record.end, self.time, self._stream_time)
+        self._call = self.step = None
+        self.ledger.passing = 0
+        for key in [key for key in self._letters if key[0] <= call.number]:
+            self.ledger.mail -= self._letters.pop(key).nbytes
+
+    def sending(self, kind: int, _call: int, _tag: Any, values: Any) -> Origin | None:
+        """The worker sends these values, which are on the host."""
+        self._end_wait()
+        self.time = max(self.time, self._stream_time)
+        if self._gpu is not None:
+            arrays: list[Any] = []
+            map_arrays(arrays.append, [*values])
+            self._gpu.check_landed(arrays, f"the send from {self.place}")
+        call, step = self._call, self.step
+        if kind == wire.EVENT and type(step) is Send and call and call.watch:
+            return call.watch.origin(step)
+        return None
+
+    def run(self, function: Callable[..., None], micro: Variables, main: Variables) -> None:
+        step, call = self.step, self._call
+        assert type(step) is Run and call is not None
+        profile = self._world.profiles[step.code][step.segment]
+        sizes = call.sizes.setdefault(step.microbatch, {})
+        profile.observe(micro, sizes)
+        if self._world.shapes_only:
+            work = profile.work(sizes)
+            sent, rows = profile.outline(sizes)
+            micro.update(sent)
+            for name, part in rows:
+                main[name].append(part)
+        else:
+            # Ops run on the caller's thread here, where Ctrl-C must be able to end a long one.
+            interruptible(function, micro, main)
+            profile.observe(micro, sizes)
+            work = profile.work(sizes)
+        if call.watch:
+            call.watch.ran(step, profile)
+        self._claim(work.peak, work.peak_op)
+        self.ledger.passing += work.kept
+        self._spend(work, "run", step.segment, step.microbatch)
+
+    def apply(self, step: Apply, main: Variables, numbers: Any) -> None:
+        call, load = self._call, step.load
+        assert call is not None
+        plan = self._worker.current[1]
+        size = load.nbytes + sum(nbytes_of(main.get(name)) for name in load.over)
+        new = {name: n for name, n in load.holds.items() if not self.ledger.has(plan.program, name)}
+        more = sum(new.values()) + load.scratch * size
+        if self._has_voted:  # a failure now would tear the update
+            self._note_peak(more)
+        else:
+            self._claim(more, step.what)
+        if not self._world.shapes_only:
+            step.task(main, *numbers)
+        elif load.outline is not None:
+            load.outline(main)
+        for name, count in (new | {name: nbytes_of(main.get(name)) for name in load.keeps}).items():
+            self.ledger.hold(plan.program, name, count)
+        self._count_arrivals(call, [name for name in load.over if name in call.arrivals])
+        self._spend(Work(load.kernels, nbytes=_TRAFFIC * load.kernels * size), "apply", step.what)
+
+    def _claim(self, more: int, what: str) -> None:
+        self._note_peak(more)
+        if self.refuses_excess:
+            self.ledger.check(more, what)
+
+    def _note_peak(self, more: int) -> None:
+        assert self._call is not None
+        peaks, rank = self._call.record.peaks, self.place.rank
+        peaks[rank] = max(peaks.get(rank, 0), self.ledger.total + more)
+
+    def _spend(self, work: Work, kind: str, what: str, microbatch: int | None = None) -> None:
+        world, start = self._world, self.time
+        factor = world.varied(self.slowdown)
+        launching = factor * (world.topology.segment_time + work.ops * self.chip.op_time)
+        computing = factor * self.chip.seconds(work)
+        if self.chip.gpu:
+            self.time += launching
+            start = max(start, self._stream_time)
+            end = self._stream_time = max(start + computing, self.time)
+        else:
+            end = self.time = start + launching + computing
+        assert self._call is not None
+        self._call.record.busy[self.place.rank] += end - start
+        self._has_worked = True
+        world.note(start, end, self.place.name, kind, what, microbatch)
+
+    def end(self, time: float) -> None:
+        """Its process is gone, with all that it held."""
+        self.died = time
+        self._mail.clear()
+        self._letters.clear()
+        self.step = None

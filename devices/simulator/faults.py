@@ -1,0 +1,111 @@
+"""Faults, and the moments at which they strike."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from oarlock.devices.errors import BadValueError, whole_number
+from oarlock.devices.place import Place
+from oarlock.devices.plan import Apply, Instruction, Plan, Purpose, Run
+from oarlock.devices.simulator.profile import Profile
+from oarlock.devices.simulator.topology import checked_number
+
+_POINTS = {"F": "a forward pass", "B": "a backward pass", "W": "a weight's gradient"}
+_POINTS |= {"update": "an update", "save": "a checkpoint to save"}
+
+
+@dataclass(frozen=True)
+class When:
+    """Now, unless it names a step, a point in one, a micro-batch, or seconds from now."""
+
+    step: int | None = None
+    at: str = "F"
+    microbatch: int | None = None
+    after: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.at, str) or self.at not in _POINTS:
+            raise BadValueError(f"at must be one of {', '.join(_POINTS)}, not {self.at!r}")
+        for name in ("step", "microbatch"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 0)
+        if self.microbatch is not None and self.at not in ("F", "B", "W"):
+            raise BadValueError(f"{_POINTS[self.at]} belongs to no micro-batch")
+        if self.after is not None:
+            checked_number("after", self.after, may_be_zero=True)
+            if self.is_in_a_step:
+                raise BadValueError("a fault comes either `after` some seconds, or in a step")
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return (self.step, self.at, self.microbatch) != (None, "F", None)
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """It strikes when `place` comes to its point in a step."""
+
+    place: Place
+    when: When
+    strike: Callable[[], None]
+
+    def point(self, plan: Plan | None, profiles: Mapping[int, Mapping[str, Profile]]) -> int:
+        """How many instructions of the step's plan the device follows before it."""
+        when = self.when
+        steps: list[Instruction] = [*plan.steps, *plan.commit] if plan else []
+        for number, step in enumerate(steps):
+            if type(step) is Run and when.microbatch in (None, step.microbatch):
+                profile = profiles[step.code][step.segment]
+                kinds = {
+                    "F": not profile.backward,
+                    "B": profile.backward,
+                    "W": profile.adds_gradients,
+                }
+                if kinds.get(when.at):
+                    return number
+            elif type(step) is Apply and when.at == "update" and plan and number >= len(plan.steps):
+                return number
+        which = "" if when.microbatch is None else f" in micro-batch {when.microbatch}"
+        raise BadValueError(
+            f"the fault at {when.at!r} cannot happen: in this step {self.place} does not have "
+            f"{_POINTS[when.at]}{which}. The fault is dropped, and nothing has run"
+        )
+
+
+class Faults:
+    """Those that wait for a step. A Trainer counts its updates, and a Pipeline its calls."""
+
+    def __init__(self, profiles: Mapping[int, Mapping[str, Profile]]) -> None:
+        self._profiles = profiles
+        self.waiting: list[Fault] = []
+        self._armed: defaultdict[tuple[int, Place, int], list[Fault]] = defaultdict(list)
+        self._steps: Counter[int] = Counter()  # by program
+        self._undecided: tuple[int, int] | None = None  # the latest training step, and its program
+
+    def begin(self, call: int, plans: Mapping[Place, Plan]) -> None:
+        first = next(iter(plans.values()))
+        if first.purpose not in (Purpose.CALL, Purpose.STEP):
+            return
+        for fault in [f for f in self.waiting if (f.when.step or 0) <= self._steps[first.program]]:
+            try:
+                point = fault.point(plans.get(fault.place), self._profiles)
+            except BadValueError:
+                self.waiting.remove(fault)
+                raise
+            self._armed[call, fault.place, point].append(fault)
+        if first.purpose is Purpose.CALL:
+            self._steps[first.program] += 1
+        else:
+            self._undecided = call, first.program
+
+    def committed(self, call: int) -> None:
+        if self._undecided is not None and self._undecided[0] == call:
+            self._steps[self._undecided[1]] += 1
+            self._undecided = None
+
+    def strike(self, call: int, place: Place, point: int) -> None:
+        """One that a failed step never came to waits for the next."""
+        for fault in self._armed.pop((call, place, point), ()) if self._armed else ():
+            if fault in self.waiting:
+                self.waiting.remove(fault)
+                fault.strike()

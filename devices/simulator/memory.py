@@ -1,0 +1,52 @@
+"""A simulated device's memory, counted from the sizes of what it holds."""
+
+from collections import defaultdict
+from typing import Any
+
+from oarlock.devices.offsets import Offsets
+from oarlock.devices.simulator.report import in_units
+from oarlock.devices.values import SelectedRows
+from oarlock.devices.wire import Pickled
+
+
+def nbytes_of(value: Any) -> int:
+    kind = type(value)
+    if kind is list:
+        return sum(map(nbytes_of, value))
+    if kind is SelectedRows:
+        return nbytes_of([value.rows, value.value])
+    if kind is Offsets:
+        return nbytes_of([*value.levels])
+    return len(value.data) if kind is Pickled else getattr(value, "nbytes", 0)
+
+
+class Ledger:
+    def __init__(self, device: str, capacity: float) -> None:
+        self._device = device
+        self.capacity = capacity
+        self.mail = 0  # in messages that the worker has not taken yet
+        self.passing = 0  # for the call that is running
+        self._lasting: defaultdict[int, dict[str, int]] = defaultdict(dict)  # by program
+        self._lasting_total = 0
+
+    @property
+    def total(self) -> int:
+        return self._lasting_total + self.mail + self.passing
+
+    def has(self, program: int, name: str) -> bool:
+        return name in self._lasting[program]
+
+    def hold(self, program: int, name: str, count: int) -> None:
+        """From now on, in place of what that name held."""
+        self._lasting_total += count - self._lasting[program].get(name, 0)
+        self._lasting[program][name] = count
+
+    def forget(self, program: int) -> None:
+        self._lasting_total -= sum(self._lasting.pop(program, {}).values())
+
+    def check(self, more: int, what: str) -> None:
+        if self.total + more > self.capacity:
+            raise MemoryError(
+                f"{self._device} is out of memory at {what}: it holds {in_units(self.total)}, "
+                f"needs {in_units(more)} more, and has {in_units(self.capacity)}"
+            )

@@ -1,0 +1,67 @@
+"""What the simulator must know of a segment, beyond its code. The compiler provides it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from oarlock.devices.plan import Variables
+
+Sizes = dict[str, int]  # the symbols' values in one micro-batch
+
+
+class Work(NamedTuple):
+    """What one run of a segment, or of a task, does."""
+
+    ops: int = 0
+    flops: float = 0  # of matrix products, in float32's worth
+    half_flops: float = 0
+    nbytes: float = 0  # read and written
+    functions: float = 0
+    seconds: float = 0  # that ops have declared
+    peak: int = 0  # the most bytes that it holds at once, above those at its start
+    peak_op: str = ""
+    kept: int = 0  # how many more bytes are held after it than before
+
+
+class Need(NamedTuple):
+    """A value that a segment takes from its micro scope. Each op comes as a description."""
+
+    writer: str
+    reader: str
+
+
+class Order(NamedTuple):
+    """Two ops that conflict, of which the first is in another `segment` and must run first."""
+
+    segment: str
+    first: str
+    second: str
+
+
+class Profile(Protocol):
+    backward: bool
+
+    @property
+    def adds_gradients(self) -> bool: ...
+
+    @property
+    def needs(self) -> Mapping[str, Need]: ...
+
+    @property
+    def follows(self) -> Sequence[Order]: ...
+
+    @property
+    def instances(self) -> Sequence[tuple[Hashable, str]]:
+        """The stateful ops that it calls, in order."""
+
+    @property
+    def flaws(self) -> Sequence[str]:
+        """Races within its own code, which no timing can avoid."""
+
+    def observe(self, micro: Variables, sizes: Sizes) -> None:
+        """Add to `sizes` what the scope's values show, before the segment runs and after."""
+
+    def work(self, sizes: Sizes) -> Work:
+        """Adds an estimate of each size that is still missing."""
+
+    def outline(self, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
+        """Hollow values for those that it sends, and for the sparse gradients that it lists."""

@@ -1,0 +1,255 @@
+"""All devices in one process, on virtual time. The seed decides every delay, and so every order."""
+
+import heapq
+import itertools
+import math
+import random
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from oarlock.devices import wire
+from oarlock.devices.attendant import Attendant
+from oarlock.devices.dispatcher import Dispatcher
+from oarlock.devices.errors import DeadlockError, OarlockError, RaceError
+from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.plan import Plan, Purpose, Wait
+from oarlock.devices.simulator import deadlock
+from oarlock.devices.simulator.device import SimulatedDevice
+from oarlock.devices.simulator.faults import Fault, Faults, When
+from oarlock.devices.simulator.network import Letter, Network, SimulatedChannel
+from oarlock.devices.simulator.profile import Profile
+from oarlock.devices.simulator.report import Event, Records, Report
+from oarlock.devices.simulator.topology import Topology
+from oarlock.devices.wire import Message
+
+_TRACE_LENGTH = 100_000
+_Entry = tuple[float, int, Callable[..., None], tuple[Any, ...]]
+
+
+class _Driver:
+    """The driver's clock, and what the simulator learns from its messages."""
+
+    slowdown = 1.0
+
+    def __init__(self, world: "Simulation") -> None:
+        self._world = world
+        self.time = 0.0
+        self._latest = 0  # call
+
+    def sending(self, kind: int, call: int, tag: Any, values: Any) -> None:
+        world = self._world
+        self.time = max(self.time, world.now)
+        if kind == wire.CALL and call > self._latest:
+            self._latest = call
+            world.begin_call(call, tag)
+            self.time += world.varied(world.topology.call_time)
+        elif kind == wire.FORGET:
+            world.forget(tag)
+        elif kind == wire.COMMIT:
+            world.faults.committed(call)
+
+
+class Simulation:
+    def __init__(
+        self, places: Sequence[Place], seed: int, topology: Topology, shapes_only: bool = False
+    ) -> None:
+        self.places, self.seed = places, seed
+        self.topology, self.shapes_only = topology, shapes_only
+        self.lock = threading.RLock()
+        self.now = 0.0
+        self.trace: deque[Event] = deque(maxlen=_TRACE_LENGTH)
+        self.profiles: dict[int, Mapping[str, Profile]] = {}  # by the number of their code
+        self._plans: dict[int, Mapping[Place, Plan]] = {}
+        self._random = random.Random(seed)
+        self._agenda: list[_Entry] = []
+        self._alarms: list[_Entry] = []  # faults, which time passes to only while someone waits
+        self._order = itertools.count()
+        self._mail: list[Message] = []  # the driver's
+        self._race: RaceError | None = None  # found when no call was there to fail
+        self._running: dict[int, Mapping[Place, Plan]] = {}  # by call
+        self._forgotten: dict[int, int] = {}  # code, and the last call that may use it
+        self.faults = Faults(self.profiles)
+        self.records = Records()
+        self.network = Network(self)
+        chips = topology.chips(len(places))
+        self.devices = [
+            SimulatedDevice(p, chip, self) for p, chip in zip(places, chips, strict=True)
+        ]
+        self.hosts: list[Any] = [*self.devices, _Driver(self)]  # by rank
+        self.dispatcher = Dispatcher(places, SimulatedChannel(DRIVER.rank, self.network), self)
+        self.attendant = Attendant(self.dispatcher, threaded=False)
+
+    def name_of(self, rank: int) -> str:
+        return (DRIVER if rank == DRIVER.rank else self.places[rank]).name
+
+    def is_gpu(self, rank: int) -> bool:
+        return rank != DRIVER.rank and self.devices[rank].chip.gpu
+
+    def varied(self, seconds: float) -> float:
+        spread = self.topology.jitter
+        return (
+            seconds * math.exp(self._random.gauss(-(spread**2) / 2, spread)) if spread else seconds
+        )
+
+    def note(self, *event: Any) -> None:
+        self.trace.append(Event(*event))
+
+    def show_code(self, number: int, profiles: Mapping[str, Profile]) -> None:
+        self.profiles[number] = profiles
+
+    def show_plans(self, number: int, plans: Mapping[Place, Plan]) -> None:
+        self._plans[number] = plans
+
+    def forget(self, number: int) -> None:
+        """Calls that have begun may still need the code's profiles."""
+        self._plans.pop(number, None)
+        if number in self.profiles:
+            self._forgotten[number] = max(self._running, default=0)
+
+    def begin_call(self, call: int, number: int) -> None:
+        plans = self._plans[number]
+        self.faults.begin(call, plans)
+        is_sequel = next(iter(plans.values())).purpose is Purpose.SEQUEL
+        self.records.begin(call, self.hosts[DRIVER.rank].time, is_sequel)
+        self._running[call] = plans
+        for place in plans:
+            self.devices[place.rank].calls.append(call)
+        # A device may lag behind with calls that have ended.
+        lagging = (
+            device.calls[0] for device in self.devices if device.calls and device.died is None
+        )
+        oldest = min([*self.dispatcher.pending, *lagging], default=call)
+        self._running = {number: p for number, p in self._running.items() if number >= oldest}
+        self.records.forget_before(oldest)
+        for number in [number for number, last in self._forgotten.items() if last < oldest]:
+            del self._forgotten[number], self.profiles[number]
+
+    def at(self, time: float, action: Callable[..., None], *args: Any) -> None:
+        heapq.heappush(self._agenda, (time, next(self._order), action, args))
+
+    def alarm(self, time: float, action: Callable[..., None], *args: Any) -> None:
+        heapq.heappush(self._alarms, (time, next(self._order), action, args))
+
+    def _advance(self) -> None:
+        agenda, alarms = self._agenda, self._alarms
+        is_alarm = alarms and (not agenda or alarms[0] < agenda[0])
+        time, _, action, args = heapq.heappop(alarms if is_alarm else agenda)
+        self.now = max(self.now, time)
+        action(*args)
+
+    def run_until_mail(self) -> None:
+        with self.lock:
+            if self._race is not None:
+                race, self._race = self._race, None
+                self._fail(min(self.dispatcher.pending, default=None), race)
+            while not self._mail:
+                if self._agenda or self._alarms:
+                    self._advance()
+                else:
+                    call = min(self.dispatcher.pending, default=None)
+                    self._fail(
+                        call, DeadlockError(f"with seed {self.seed}:\n  {self._who_waits(call)}")
+                    )
+
+    def settle(self) -> None:
+        """Let the devices finish what they have been told, such as the last update."""
+        with self.lock:
+            while self._agenda:
+                self._advance()
+
+    def _fail(self, call: int | None, error: OarlockError) -> None:
+        if call is None:
+            raise error
+        self._mail.append(Message(DRIVER.rank, wire.FAILED, call, None, [error]))
+
+    def _who_waits(self, call: int | None) -> str:
+        waits = {
+            device.place: device.step
+            for device in self.devices
+            if type(device.step) is Wait and device.call_number == call
+        }
+        return deadlock.describe(waits, self._running.get(call or 0, {}))
+
+    def found_race(self, race: str, call: int | None) -> None:
+        """It fails `call`, unless that has failed already; with None, the next one."""
+        error = RaceError(f"with seed {self.seed}: {race}")
+        if call is None:
+            self._race = self._race or error
+        else:
+            self._fail(call, error)
+
+    def inject(self, place: Place, when: When, what: str, action: Callable[[], None]) -> None:
+        def strike() -> None:
+            self.note(self.now, self.now, place.name, "fault", what)
+            action()
+
+        with self.lock:
+            if when.is_in_a_step:
+                self.faults.waiting.append(Fault(place, when, strike))
+            elif when.after is not None:
+                self.alarm(max(self.now, self.hosts[DRIVER.rank].time) + when.after, strike)
+        if not when.is_in_a_step and when.after is None:
+            strike()
+
+    def kill(self, rank: int, reason: str) -> None:
+        if self.devices[rank].died is None:
+            self.devices[rank].end(self.now)
+            self.dispatcher.lose(rank, reason)
+
+    def report(self) -> Report:
+        self.settle()
+        record = self.records.last
+        if record is None:
+            raise OarlockError("there is nothing to report before the first call")
+        previous = record.previous.end if record.previous else 0
+        time = record.end - (previous if record.start < previous < record.end else record.start)
+        devices = {device.place.name: (device.place.rank, device.ledger) for device in self.devices}
+        return Report(
+            time,
+            {
+                name: max(1 - record.busy[r] / time, 0) if time else 1
+                for name, (r, _) in devices.items()
+            },
+            {name: record.peaks.get(r, ledger.total) for name, (r, ledger) in devices.items()},
+            {(self.name_of(a), self.name_of(b)): n for (a, b), n in sorted(record.sent.items())},
+            {name: ledger.capacity for name, (_, ledger) in devices.items()},
+        )
+
+    def collect(self) -> list[Message]:
+        with self.lock:
+            mail, self._mail = self._mail, []
+            return mail
+
+    def deliver(self, to: int, letter: Letter) -> None:
+        sender, _, call, _, _ = letter.message
+        died = None if sender == DRIVER.rank else self.devices[sender].died
+        if died is not None and died < letter.sent:
+            return
+        if to == DRIVER.rank:
+            self._mail.append(letter.message)
+            record = self.records.of(call)
+            record.end = max(record.end, self.now)
+        elif (device := self.devices[to]).died is None:
+            device.deliver(letter)
+            self._wake(device)
+
+    def _wake(self, device: SimulatedDevice) -> None:
+        if not device.is_scheduled:
+            device.is_scheduled = True
+            self.at(device.time, self._resume, device)
+
+    def _resume(self, device: SimulatedDevice) -> None:
+        device.is_scheduled = False
+        device.time = max(device.time, self.now)
+        if device.resume():
+            self._wake(device)
+
+    def close(self) -> None:
+        self.dispatcher.close()
+        self.attendant.finish()
+        with self.lock:
+            self._agenda.clear()
+            for device in self.devices:
+                device.end(self.now)

@@ -1,0 +1,170 @@
+"""Each segment as the simulator sees it: what it costs, and what must have happened before it."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+from oarlock.devices.place import Place
+from oarlock.devices.plan import Variables
+from oarlock.devices.simulator.profile import Need, Order, Sizes, Work
+from oarlock.devices.values import Hollow, numbers_of
+from oarlock.graph.costs import Buffers, Evaluator, estimate_sizes, values_of, viewed, work_of
+from oarlock.graph.lower import Feed, Lowered, size_feed
+from oarlock.graph.segments import Segment
+from oarlock.handles.copy_cross_scope import CopyCrossScopeOpHandle
+from oarlock.handles.creation import Measure
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.sizes import Size, symbols
+from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle, rows_name
+from oarlock.handles.var_handle import DummyVarHandle, VarHandle
+
+_MOST_SIZES = 64  # for which a segment's work is remembered
+
+
+def profiled(lowered: Lowered) -> dict[str, "SegmentProfile"]:
+    """By segment. Each device is now also fed its symbols, under names that no code reads."""
+    graph = _Graph(lowered)
+    for place, segments in lowered.on.items():
+        shapes = tuple(v.spec.shape for s in segments for v in values_of(s.ops) if v.spec)
+        known = dict.fromkeys(size_feed(s.name) for s in symbols(shapes) if s.hint is not None)
+        lowered.feeds[place] += [Feed(name, name, False) for name in known]
+    return {segment.name: SegmentProfile(segment, graph) for segment in lowered.segments}
+
+
+class _Graph:
+    """What the profiles need of a Lowered. They must not hold it, or its code is never dropped."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.names, self.home, self.on = lowered.names, lowered.home, lowered.on
+        self.in_place = lowered.in_place
+        self.numbered = {op.number: op for op in lowered.graph.ops}
+        self._buffers: dict[Place, Buffers] = {}
+
+    def buffers(self, place: Place) -> Buffers:
+        if place not in self._buffers:
+            self._buffers[place] = Buffers(self.on[place], self.in_place)
+        return self._buffers[place]
+
+
+def _writer(var: VarHandle) -> OpHandle | None:
+    op = var.producer
+    return op.inputs[0].producer if isinstance(op, TransferOpHandle) else op
+
+
+class SegmentProfile:
+    def __init__(self, segment: Segment, graph: _Graph) -> None:
+        self._segment, self._graph, self._ops = segment, graph, segment.ops
+        self.backward = segment.backward
+        self._known: dict[tuple[int, ...], tuple[Work, Any]] = {}
+
+    @property
+    def adds_gradients(self) -> bool:
+        return any(isinstance(op, AccumulateOpHandle) for o in self._ops for op in o.nested())
+
+    def _edges(self) -> list[tuple[VarHandle, OpHandle, OpHandle]]:
+        """Each value that comes from another segment, with its writer and a reader."""
+        return [
+            (var, writer, op)
+            for op in self._ops
+            for var in (*op.inputs, *op.waits)
+            if (writer := _writer(var)) and self._graph.home[id(writer)] is not self._segment
+        ]
+
+    @cached_property
+    def needs(self) -> dict[str, Need]:
+        return {
+            self._graph.names[var]: Need(writer.described, reader.described)
+            for var, writer, reader in reversed(self._edges())
+            if not isinstance(var, DummyVarHandle)
+        }
+
+    @cached_property
+    def follows(self) -> list[Order]:
+        numbered, home = self._graph.numbered, self._graph.home
+        pairs = [(writer, reader) for _, writer, reader in self._edges()]
+        pairs += [(numbered[n], op) for op in self._ops for n in op.follows if n in numbered]
+        first = {home[id(earlier)]: (earlier, later) for earlier, later in reversed(pairs)}
+        first.pop(self._segment, None)
+        return [Order(s.name, a.described, b.described) for s, (a, b) in first.items()]
+
+    @cached_property
+    def instances(self) -> list[tuple[Hashable, str]]:
+        return [(op.state, op.described) for op in self._ops if op.state is not None]
+
+    @cached_property
+    def flaws(self) -> list[str]:
+        """An op that computes into a buffer which a later one, or a send, has yet to read."""
+        flaws = []
+        for number, op in enumerate(self._ops):
+            stale = [self._graph.in_place[id(op)]] if id(op) in self._graph.in_place else []
+            earlier = set(map(id, self._ops[: number + 1])) if stale else set()
+            for var in stale:  # which grows by the views of it
+                for reader in var.readers:
+                    if id(reader) not in earlier or isinstance(reader, TransferOpHandle):
+                        flaws.append(
+                            f"{op.described} overwrites what {reader.described} has yet to read"
+                        )
+                    elif viewed(reader) is var:
+                        stale += reader.outputs
+        return flaws
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._ops, self._graph.buffers(self._segment.place))
+
+    @cached_property
+    def _showing(self) -> list[tuple[str, str, int | None]]:
+        """A symbol, a name in the micro scope, and its value's axis or None for the value itself."""
+        names = self._graph.names
+        found: list[tuple[str, str, int | None]] = []
+        for symbol in self._evaluator.symbols:
+            found += [(symbol, size_feed(symbol), None), (symbol, symbol, None)]
+        for op in self._ops:
+            is_sent = isinstance(op, TransferOpHandle)
+            for var in (*op.inputs, *op.outputs):
+                name = names.outgoing(var) if is_sent and var.producer is op else names[var]
+                for axis, dim in enumerate(var.spec.shape if var.spec else ()):
+                    if isinstance(dim, Size) and dim.symbol and dim.symbol.hint is None:
+                        found.append((dim.symbol.name, name, axis))
+        return list(dict.fromkeys(found))
+
+    def observe(self, micro: Variables, sizes: Sizes) -> None:
+        for symbol, name, axis in self._showing:
+            if symbol not in sizes and (value := micro.get(name)) is not None:
+                sizes[symbol] = value if axis is None else numbers_of(value).shape[axis]
+
+    def work(self, sizes: Sizes) -> Work:
+        return self._evaluated(sizes)[0]
+
+    def outline(self, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
+        outline: tuple[Variables, list[tuple[str, Any]]] = self._evaluated(sizes)[1]
+        return outline
+
+    def _evaluated(self, sizes: Sizes) -> tuple[Work, Any]:
+        names = self._evaluator.symbols
+        if not all(name in sizes for name in names):
+            estimate_sizes(self._ops, sizes)
+        key = tuple([sizes.get(name, 1) for name in names])
+        if key not in self._known:
+            if len(self._known) >= _MOST_SIZES:
+                self._known.clear()
+            shapes = self._evaluator.at(dict(zip(names, key, strict=True)))
+            work = work_of(self._ops, self._graph.buffers(self._segment.place), shapes, sizes)
+            self._known[key] = work, self._outlined(shapes, sizes)
+        return self._known[key]
+
+    def _outlined(self, shapes: Any, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
+        def hollow(var: VarHandle) -> Any:
+            if isinstance(var.producer, Measure):
+                return sizes.get(var.producer.symbol)
+            return var.spec and Hollow(shapes[var], var.spec.dtype)
+
+        sent, rows = {}, []
+        for op in (inner for outer in self._ops for inner in outer.nested()):
+            if isinstance(op, TransferOpHandle):
+                sent[self._graph.names.outgoing(op.outputs[0])] = hollow(op.inputs[0])
+            elif isinstance(op, CopyCrossScopeOpHandle):
+                sent[op.slot] = hollow(op.inputs[0])
+            elif isinstance(op, AccumulateOpHandle) and op.is_sparse:
+                rows.append((rows_name(op.parameter), hollow(op.inputs[0])))
+        return sent, rows

@@ -1,0 +1,136 @@
+"""Simulator: a cluster in this process, on virtual time, with faults on demand."""
+
+import os
+from dataclasses import replace
+
+from oarlock.cluster import Cluster
+from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.place import DRIVER, Place, find_place, places
+from oarlock.devices.simulator.faults import When
+from oarlock.devices.simulator.report import Event, Report
+from oarlock.devices.simulator.simulation import Simulation
+from oarlock.devices.simulator.topology import Chip, Topology, checked_number
+
+_WILD = 1.5  # a jitter under which anything may overtake anything
+
+
+class Simulator(Cluster):
+    """The real workers on the real plans, with delays that `seed` decides, checked for races.
+
+    Without a `topology` the delays vary wildly, and the last `gpu` devices are GPUs. With
+    `shapes_only` nothing is computed, and a Spec may stand for any parameter or argument.
+
+    A fault strikes at once; or in a `step`, when the device comes to `at`, in any micro-batch or
+    the one given; or `after` some virtual seconds.
+    """
+
+    def __init__(
+        self,
+        devices: int,
+        *,
+        seed: int = 0,
+        gpu: int = 0,
+        topology: Topology | None = None,
+        shapes_only: bool = False,
+    ) -> None:
+        count, gpu = whole_number("devices", devices, 1), whole_number("gpu", gpu, 0)
+        if gpu > count:
+            raise BadValueError(f"gpu={gpu} is more than the {count} devices")
+        if topology is None:
+            chips = [Chip()] * (count - gpu) + [replace(Chip(), gpu=True)] * gpu
+            topology = Topology(chips, jitter=0 if shapes_only else _WILD)
+        elif not isinstance(topology, Topology):
+            raise BadTypeError(f"topology must be an ol.Topology, not {topology!r}")
+        cards = sum(chip.gpu for chip in topology.chips(count))
+        if gpu not in (0, cards):
+            raise BadValueError(f"gpu={gpu}, but the topology has {cards} GPUs")
+        self.seed, self.shapes_only = whole_number("seed", seed, 0), bool(shapes_only)
+        self._world = Simulation(
+            places(count - cards, cards), self.seed, topology, self.shapes_only
+        )
+        self._open(self._world, "simulated", [os.getpid()] * count)
+        for rank, device in enumerate(self.devices):
+            device.node += f":{topology.node_of(rank)}" if topology.per_node else ""
+
+    @property
+    def now(self) -> float:
+        """Virtual seconds since the start, once the devices have done all that they were told."""
+        self._world.settle()
+        return self._world.now
+
+    @property
+    def trace(self) -> list[Event]:
+        """The latest 100,000 runs, tasks, sends and faults. One seed always gives the same."""
+        self._world.settle()
+        return list(self._world.trace)
+
+    def report(self) -> Report:
+        """The last step or call: its time, and each device's idle share, memory and traffic."""
+        self._dispatcher.check()
+        return self._world.report()
+
+    def kill(
+        self,
+        device: int | str,
+        *,
+        step: int | None = None,
+        at: str = "F",
+        microbatch: int | None = None,
+        after: float | None = None,
+    ) -> None:
+        """Lose a device, as if its process had died."""
+        place, when = find_place(self._dispatcher.places, device), When(step, at, microbatch, after)
+        if when != When():  # killing the dead again at once has always done nothing
+            self._living(device)
+        self._world.inject(
+            place, when, "killed", lambda: self._world.kill(place.rank, "the simulator killed it")
+        )
+
+    def slow(self, device: int | str, factor: float, **when: object) -> None:
+        """From then on, all that the device does takes `factor` times as long as it should."""
+        place = self._living(device)
+        factor = checked_number("factor", factor, may_be_zero=True)
+        if not factor:
+            raise BadValueError("factor must be above 0")
+
+        def strike() -> None:
+            self._world.devices[place.rank].slowdown = factor
+
+        self._world.inject(place, _when(when), f"slowed {factor:g} times", strike)
+
+    def cut(self, a: int | str, b: int | str, **when: object) -> None:
+        """Cut the link between two devices, or between a device and "driver".
+
+        Five virtual seconds after a message is dropped, the device that it was for is lost.
+        """
+        first, second = (DRIVER if end == DRIVER.name else self._living(end) for end in (a, b))
+        if first == second:
+            raise BadValueError(f"there is no link from {first} to itself")
+        first, second = (second, first) if first == DRIVER else (first, second)
+        ends = frozenset((first.rank, second.rank))
+        cut = self._world.network.cut
+        self._world.inject(first, _when(when), f"cut from {second}", lambda: cut.add(ends))
+
+    def limit_memory(self, device: int | str, nbytes: float, **when: object) -> None:
+        """From then on, an op or task that would take the device past `nbytes` raises."""
+        place = self._living(device)
+        nbytes = checked_number("nbytes", nbytes, may_be_zero=nbytes == 0)
+
+        def strike() -> None:
+            limited = self._world.devices[place.rank]
+            limited.ledger.capacity, limited.refuses_excess = nbytes, True
+
+        self._world.inject(place, _when(when), f"limited to {nbytes:.0f} bytes", strike)
+
+    def _living(self, device: int | str) -> Place:
+        self._dispatcher.check()
+        place = find_place(self._dispatcher.places, device)
+        if self._world.devices[place.rank].died is not None:
+            raise BadValueError(f"{place} is lost already")
+        return place
+
+
+def _when(options: dict[str, object]) -> When:
+    if unknown := options.keys() - When.__dataclass_fields__.keys():
+        raise BadTypeError(f"a fault takes step, at, microbatch or after, not {min(unknown)}")
+    return When(**options)  # type: ignore[arg-type]
