@@ -81,6 +81,10 @@ class Dispatcher:
     def pending(self) -> list[int]:
         return list(self._calls)
 
+    @property
+    def is_whole(self) -> bool:
+        return not (self.closed or self._lost)
+
     def check(self, ranks: Iterable[int] = ()) -> None:
         """Raise unless these devices can take work."""
         if self.closed:

@@ -43,9 +43,13 @@ class BatchAnalysis:
 
     def _tag(self, ops: Sequence[OpHandle]) -> None:
         for op in ops:
-            if op.body is not None:  # its own arguments are rows, and the rest are tagged already
-                self.tags |= {v: _of_argument(v) for v in op.body.arguments if v not in self.tags}
-                self._tag(op.body.ops)
+            if (
+                op.sub_graph is not None
+            ):  # its own arguments are rows, and the rest are tagged already
+                self.tags |= {
+                    v: _of_argument(v) for v in op.sub_graph.arguments if v not in self.tags
+                }
+                self._tag(op.sub_graph.ops)
             for var in op.outputs:
                 self.tags[var] = self._of_result(op, var)
 
@@ -61,7 +65,7 @@ class BatchAnalysis:
         return _own(var) if tag.kind is Kind.MIXED and self.may_mix else tag
 
     def _of_result(self, op: OpHandle, var: VarHandle) -> Tag:
-        tags = [self.tags[v] for v in (*op.inputs, *(op.body.results if op.body else ()))]
+        tags = [self.tags[v] for v in (*op.inputs, *(op.sub_graph.results if op.sub_graph else ()))]
         if op.per_microbatch:
             for v, tag in zip(op.inputs, tags, strict=False):
                 if tag.kind is Kind.MIXED and v.producer and v.spec and v.spec.batch_axes:
@@ -76,7 +80,7 @@ class BatchAnalysis:
         knows_place = any(symbol.name == ROW_OFFSET for symbol in op.symbols())
         if isinstance(op, CarryOpHandle) or op.state is not None or knows_place:
             return _own(var)
-        if op.body is not None:
+        if op.sub_graph is not None:
             return self._unless_carrying(var, _of_loop(op, tags, var))
         tag = _of_size(op.size) if isinstance(op, SizeValue) else self._follow(op, tags, var)
         if tag.why and tag.line is None:

@@ -158,13 +158,13 @@ class DeviceWriter:
                 statement += f"  # {spec}"
         if op.errstate:
             statement = f"with {self.call(np.errstate, **op.errstate)}: {statement}"
-        if op.guard is None:
+        if op.branch_rows is None:
             self._write(statement, op)
             return
-        self._write(f"if {self.literal(op.guard)}:")
+        self._write(f"if {self.literal(op.branch_rows)}:")
         self._write(f"    {statement}", op)
         if op.outputs:
-            self._write(f"else: {results.replace(',', ' =')} = {op.skipped}")
+            self._write(f"else: {results.replace(',', ' =')} = {op.when_skipped}")
 
     def _argument(self, var: VarHandle) -> str:
         if isinstance(var, DummyVarHandle):

@@ -76,9 +76,9 @@ def _end_of_use(op: OpHandle, segment: Segment) -> OpHandle | None:
 
 
 def values_of(ops: Sequence[OpHandle]) -> Iterator[VarHandle]:
-    for op in (inner for outer in ops for inner in outer.nested()):
+    for op in (inner for outer in ops for inner in outer.with_sub_graphs()):
         yield from (*op.inputs, *op.outputs)
-        yield from (*op.body.arguments, *op.body.results) if op.body else ()
+        yield from (*op.sub_graph.arguments, *op.sub_graph.results) if op.sub_graph else ()
 
 
 def estimate_sizes(ops: Sequence[OpHandle], sizes: Sizes) -> None:
@@ -87,7 +87,7 @@ def estimate_sizes(ops: Sequence[OpHandle], sizes: Sizes) -> None:
     A branch gets an equal share of them. A loop counts as one step on the rows of all steps.
     """
     for op in ops:
-        arguments = op.body.arguments if op.body else ()
+        arguments = op.sub_graph.arguments if op.sub_graph else ()
         specs = (var.spec for var in (*arguments, *op.inputs, *op.outputs) if var.spec)
         unknown = {s.name for spec in specs for s in symbols(spec.shape)} - sizes.keys()
         if unknown:
@@ -95,8 +95,8 @@ def estimate_sizes(ops: Sequence[OpHandle], sizes: Sizes) -> None:
             leading = [spec.at(sizes).shape[0] or 0 for spec in given if spec.ndim]
             share = op.count if isinstance(op, Route) else 1
             sizes |= dict.fromkeys(unknown, -(-max(leading, default=1) // share))
-        if op.body:
-            estimate_sizes(op.body.ops, sizes)
+        if op.sub_graph:
+            estimate_sizes(op.sub_graph.ops, sizes)
 
 
 class Evaluator:
@@ -106,11 +106,11 @@ class Evaluator:
         counted = [
             v for op in ops for at in (buffers.born, buffers.freed) for v in at.get(id(op), ())
         ]
-        makers = [var.producer for var in counted if var.producer and var.producer.body]
+        makers = [var.producer for var in counted if var.producer and var.producer.sub_graph]
         values = dict.fromkeys([*values_of([*ops, *makers]), *counted])
         self._vars = [var for var in values if var.spec is not None]
         shapes = tuple(var.spec.shape for var in self._vars if var.spec)
-        guards = tuple(inner.guard for op in ops for inner in op.nested())
+        guards = tuple(inner.branch_rows for op in ops for inner in op.with_sub_graphs())
         self.symbols = sorted({symbol.name for symbol in symbols((shapes, guards))})
         self._code = compile(repr(shapes), "<shapes>", "eval")
 
@@ -123,14 +123,16 @@ class Evaluator:
 
 
 def is_skipped(op: OpHandle, sizes: Sizes) -> bool:
-    guard = op.guard
+    guard = op.branch_rows
     return guard is not None and guard.symbol is not None and not sizes.get(guard.symbol.name, 1)
 
 
 def nbytes(var: VarHandle, shapes: Shapes) -> int:
     spec, op = var.spec, var.producer
     if spec is None:  # a loop's tape holds what its body returns
-        return sum(nbytes(v, shapes) for v in set(op.body.results)) if op and op.body else 0
+        return (
+            sum(nbytes(v, shapes) for v in set(op.sub_graph.results)) if op and op.sub_graph else 0
+        )
     return 0 if spec.weak else math.prod(shapes[var]) * spec.dtype.itemsize
 
 
@@ -149,7 +151,7 @@ def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Si
         held -= sum(map(size, buffers.freed.get(id(op), ())))
         _count(op, totals, shapes, sizes, 1)
     rest: dict[str, Any] = totals
-    return Work(**rest, peak=peak, peak_op=peak_op.described, kept=held)
+    return Work(**rest, peak=peak, peak_op=peak_op.label_and_line, kept=held)
 
 
 def _count(
@@ -158,14 +160,14 @@ def _count(
     if isinstance(op, TransferOpHandle) or is_skipped(op, sizes):
         return
     totals["ops"] += times
-    if op.body is not None:
-        rows, sequences = (max(shapes[v][0], 1) for v in (op.body.arguments[0], op.inputs[0]))
-        for inner in op.body.ops:
+    if op.sub_graph is not None:
+        rows, sequences = (max(shapes[v][0], 1) for v in (op.sub_graph.arguments[0], op.inputs[0]))
+        for inner in op.sub_graph.ops:
             _count(inner, totals, shapes, sizes, times * max(rows / sequences, 1))
         return
     if not op.pure and not isinstance(op, AccumulateOpHandle):
         specs = [v.spec and Spec(shapes[v], v.spec.dtype) for v in op.inputs]
-        if (seconds := op.seconds(*specs)) is not None:
+        if (seconds := op.simulated_seconds(*specs)) is not None:
             totals["seconds"] += seconds * times
             return
     if viewed(op) is not None:
@@ -177,6 +179,6 @@ def _count(
     if op.outputs and (spec := op.outputs[0].spec):
         result = shapes[op.outputs[0]]
         totals["functions"] += math.prod(result) * op.is_transcendental
-        flops = op.flops(result, *(shapes[var] for var in op.inputs if var.spec))
+        flops = op.product_flops(result, *(shapes[var] for var in op.inputs if var.spec))
         itemsize = spec.dtype.itemsize
         totals["half_flops" if itemsize == 2 else "flops"] += flops * max(itemsize / 4, 1)

@@ -167,10 +167,10 @@ def _traced(
             )
         )
     op = LoopOpHandle(cell, specs)
-    stages = {op.stage for op in op.body.ops if not isinstance(op, Measure)} - {None}
+    stages = {op.stage for op in op.sub_graph.ops if not isinstance(op, Measure)} - {None}
     if len(stages) > 1:
         raise TraceError(f"a cell runs on one stage, but this one has ops on the stages {stages}")
-    if stateful := next((op for op in op.body.ops if op.state is not None), None):
+    if stateful := next((op for op in op.sub_graph.ops if op.state is not None), None):
         raise TraceError(
             f"{stateful.label} keeps state, so it cannot run in a cell; use the cell's state",
             str(stateful.line),

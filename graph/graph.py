@@ -68,7 +68,7 @@ class Graph:
         op.line = user_line()
         users = (user for old in replaced for user in [old.producer, *old.readers])
         earlier = [user for user in users if user is not None and user is not op]
-        op.follows = [user.number for user in earlier]
+        op.writes_after = [user.graph_number for user in earlier]
         for user in earlier:
             if not _feeds(user, op):
                 self.order(user, op)
@@ -111,7 +111,7 @@ class Graph:
         op.outputs = outputs = [
             self._new_var(names[i] if names else None, spec) for i, spec in enumerate(specs)
         ]
-        op.number = len(self.ops)
+        op.graph_number = len(self.ops)
         self.link(op)
         for var in outputs:
             self._measure(var)

@@ -11,7 +11,12 @@ from oarlock.graph.recorder import current_recorder
 from oarlock.handles.bind import bind
 from oarlock.handles.loop import loop, loop_grad
 from oarlock.handles.op_handle import Body, Emitter, OpHandle, SubScope
+from oarlock.handles.products import MatMul
+from oarlock.handles.reductions import Reduce
+from oarlock.handles.shapes import Transpose
+from oarlock.handles.sizes import hint
 from oarlock.handles.spec import Spec
+from oarlock.handles.transfer import AccumulateOpHandle
 from oarlock.handles.var_handle import VarHandle
 
 
@@ -42,13 +47,13 @@ class LoopOpHandle(OpHandle):
     Results: the final states, the packed ys, and the tape of what the gradient needs of each step.
     """
 
-    body: Body
+    sub_graph: Body
 
     def __init__(self, cell: Cell, specs: Sequence[Spec]) -> None:
         self._cell, self._specs = cell, specs
-        self.body = cell.body()
-        self.shared = self.body.arguments[len(cell.states) + len(cell.xs) :]
-        self.pure = all(op.pure for op in self.body.ops)
+        self.sub_graph = cell.body()
+        self.shared = self.sub_graph.arguments[len(cell.states) + len(cell.xs) :]
+        self.pure = all(op.pure for op in self.sub_graph.ops)
 
     def infer(self, *specs: Spec | None) -> list[Spec | None]:
         return [*self._specs, None]
@@ -60,14 +65,14 @@ class LoopOpHandle(OpHandle):
 
     def code(self, emit: Emitter, *args: str) -> str:
         lists = map(_listed, self._parts(args))
-        body = emit.function(self.body)
+        body = emit.function(self.sub_graph)
         return emit.call(loop, body, "micro", "main", args[0], *lists, ys=len(self._cell.ys))
 
     def _active(self, known: list[VarHandle]) -> set[VarHandle]:
         """A state has a gradient if its init has one, or what an earlier step made of it."""
         cell = self._cell
         while True:
-            active = depends_on_parameters(self.body.ops, known)
+            active = depends_on_parameters(self.sub_graph.ops, known)
             pairs = zip(cell.states, cell.new_states, strict=True)
             more = [state for state, new in pairs if new in active and state not in active]
             if not more:
@@ -97,7 +102,7 @@ class LoopOpHandle(OpHandle):
             for var, g in zip(seeds, recording.values, strict=True):
                 if var in active:
                     backward.contribute(var, g)
-            for op in reversed(self.body.ops):
+            for op in reversed(self.sub_graph.ops):
                 with backward.at(op):
                     backward.through(op)
             # A parameter's gradient has gone straight into its slot, step by step.
@@ -105,19 +110,52 @@ class LoopOpHandle(OpHandle):
             summed = [i for i in shared if i in inner and backward.has_gradient(inner[i])]
             sources = [*(cell.states[i] for i in states), *(inner[i] for i in (*xs, *summed))]
             results = [backward.total(var).handle for var in sources]
-        ops = needed(recording.cut_out(), results)
+        recorded = recording.cut_out()
+        deferred = {op: terms for op in recorded if (terms := _factors(op, cell.scope))}
+        factors = list(dict.fromkeys(var for terms in deferred.values() for var in terms))
+        results[len(states) + len(xs) : len(states) + len(xs)] = factors
+        ops = needed([op for op in recorded if op not in deferred], results)
 
         free = free_variables(recording.arguments, ops, results)
         saved = [v for v in free if v.producer and _is_in(v.producer, cell.scope)]
         outer = [var for var in free if var not in saved]
-        self.body = cell.body(saved)
+        self.sub_graph = cell.body(saved)
         body = Body("cell_grad", [*recording.arguments, *saved, *outer], ops, results)
+        joined = [var.spec.with_shape((None, *var.spec.shape[1:])) for var in factors if var.spec]
         numbers = [*(inits[i] for i in states), *xs, *summed]
-        op = LoopGradOpHandle(body, len(states), ys, len(xs), [args[i].spec for i in numbers])
+        specs = [*(args[i].spec for i in numbers[: len(states) + len(xs)]), *joined]
+        specs += [args[i].spec for i in summed]
+        op = LoopGradOpHandle(body, len(states), ys, len(xs) + len(factors), specs)
         g_finals, g_ys = (gs[i] for i in states), (gs[len(inits) + i] for i in ys)
         bind(op, args[0], outs[-1], *g_finals, *g_ys, *map(recorder.stand_in, outer))
-        found = dict(zip(numbers, map(recorder.stand_in, op.outputs), strict=False))
+        outputs = list(map(recorder.stand_in, op.outputs))
+        of_all_steps = {var: outputs.pop(len(states) + len(xs)) for var in factors}
+        for accumulate, (*a, g) in (
+            (op, [of_all_steps[v] for v in vs]) for op, vs in deferred.items()
+        ):
+            bind(accumulate.detached(), a[0].T @ g if a else g.sum(0))
+        found = dict(zip(numbers, outputs, strict=True))
         return [found.get(i) if is_wanted else None for i, is_wanted in enumerate(wanted)]
+
+
+def _factors(op: OpHandle, scope: SubScope) -> list[VarHandle]:
+    """If `op` adds `a.T @ g` or `g.sum(0)` to a parameter's gradient in every step: those values.
+
+    One product over all steps' rows costs far less than a thin one in each.
+    """
+    maker = op.inputs[0].producer if isinstance(op, AccumulateOpHandle) else None
+    factors: list[VarHandle] = []
+    if isinstance(maker, Reduce) and (maker.method, maker.axes, maker.keepdims) == (
+        "sum",
+        (0,),
+        False,
+    ):
+        factors = [maker.inputs[0]]
+    elif isinstance(maker, MatMul) and isinstance(flip := maker.inputs[0].producer, Transpose):
+        factors = [flip.inputs[0], maker.inputs[1]]
+    shapes = [var.spec.shape if var.spec else () for var in factors]
+    are_rows = all(len(s) == 2 and hint(s[0]) is None and hint(s[1]) is not None for s in shapes)
+    return factors if are_rows and op.sub_scope is scope else []
 
 
 def _is_in(op: OpHandle, scope: SubScope) -> bool:
@@ -127,13 +165,13 @@ def _is_in(op: OpHandle, scope: SubScope) -> bool:
 class LoopGradOpHandle(OpHandle):
     """Inputs: the table, the tape, the gradients of the finals and of `ys`, and shared values.
 
-    Results: the gradients of `states` inits, of `xs` packed inputs, and of shared values.
+    Results: the gradients of `states` inits, `xs` values joined over the steps, and sums over them.
     """
 
-    body: Body
+    sub_graph: Body
 
     def __init__(self, body: Body, states: int, ys: list[int], xs: int, specs: list[Spec]) -> None:
-        self.body = body
+        self.sub_graph = body
         self._states, self._ys, self._xs, self._specs = states, tuple(ys), xs, specs
         self.pure = all(op.pure for op in body.ops)
 
@@ -143,7 +181,7 @@ class LoopGradOpHandle(OpHandle):
     def code(self, emit: Emitter, *args: str) -> str:
         first, last = 2 + self._states, 2 + self._states + len(self._ys)
         lists = map(_listed, (args[2:first], args[first:last], args[last:]))
-        body = emit.function(self.body)
+        body = emit.function(self.sub_graph)
         call = emit.call(
             loop_grad, body, "micro", "main", *args[:2], *lists, ys=self._ys, xs=self._xs
         )

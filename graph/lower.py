@@ -85,7 +85,7 @@ class Lowered:
         self.dense: defaultdict[str, list[Segment]] = defaultdict(list)
         self.sparse: defaultdict[str, list[Segment]] = defaultdict(list)
         for segment in self.segments:
-            for op in (inner for outer in segment.ops for inner in outer.nested()):
+            for op in (inner for outer in segment.ops for inner in outer.with_sub_graphs()):
                 self._note(op, segment)
 
     @property

@@ -46,7 +46,7 @@ class Identifiers(Namer):
     """A value has one identifier on all devices, which is also its name in their micro scopes."""
 
     def __init__(self, graph: Graph, reserved: Iterable[str]) -> None:
-        ops = [inner for op in graph.ops for inner in op.nested()]
+        ops = [inner for op in graph.ops for inner in op.with_sub_graphs()]
         results = (var for op in ops for var in op.outputs)
         shapes = tuple(var.spec.shape for var in (*graph.vars, *results) if var.spec)
         sizes = [*symbols(shapes), *(symbol for op in ops for symbol in op.symbols())]

@@ -37,7 +37,7 @@ class _Graph:
     def __init__(self, lowered: Lowered) -> None:
         self.names, self.home, self.on = lowered.names, lowered.home, lowered.on
         self.in_place = lowered.in_place
-        self.numbered = {op.number: op for op in lowered.graph.ops}
+        self.numbered = {op.graph_number: op for op in lowered.graph.ops}
         self._buffers: dict[Place, Buffers] = {}
 
     def buffers(self, place: Place) -> Buffers:
@@ -59,7 +59,9 @@ class SegmentProfile:
 
     @property
     def adds_gradients(self) -> bool:
-        return any(isinstance(op, AccumulateOpHandle) for o in self._ops for op in o.nested())
+        return any(
+            isinstance(op, AccumulateOpHandle) for o in self._ops for op in o.with_sub_graphs()
+        )
 
     def _edges(self) -> list[tuple[VarHandle, OpHandle, OpHandle]]:
         """Each value that comes from another segment, with its writer and a reader."""
@@ -73,7 +75,7 @@ class SegmentProfile:
     @cached_property
     def needs(self) -> dict[str, Need]:
         return {
-            self._graph.names[var]: Need(writer.described, reader.described)
+            self._graph.names[var]: Need(writer.label_and_line, reader.label_and_line)
             for var, writer, reader in reversed(self._edges())
             if not isinstance(var, DummyVarHandle)
         }
@@ -82,14 +84,14 @@ class SegmentProfile:
     def follows(self) -> list[Order]:
         numbered, home = self._graph.numbered, self._graph.home
         pairs = [(writer, reader) for _, writer, reader in self._edges()]
-        pairs += [(numbered[n], op) for op in self._ops for n in op.follows if n in numbered]
+        pairs += [(numbered[n], op) for op in self._ops for n in op.writes_after if n in numbered]
         first = {home[id(earlier)]: (earlier, later) for earlier, later in reversed(pairs)}
         first.pop(self._segment, None)
-        return [Order(s.name, a.described, b.described) for s, (a, b) in first.items()]
+        return [Order(s.name, a.label_and_line, b.label_and_line) for s, (a, b) in first.items()]
 
     @cached_property
     def instances(self) -> list[tuple[Hashable, str]]:
-        return [(op.state, op.described) for op in self._ops if op.state is not None]
+        return [(op.state, op.label_and_line) for op in self._ops if op.state is not None]
 
     @cached_property
     def flaws(self) -> list[str]:
@@ -102,7 +104,8 @@ class SegmentProfile:
                 for reader in var.readers:
                     if id(reader) not in earlier or isinstance(reader, TransferOpHandle):
                         flaws.append(
-                            f"{op.described} overwrites what {reader.described} has yet to read"
+                            f"{op.label_and_line} overwrites what "
+                            f"{reader.label_and_line} has yet to read"
                         )
                     elif viewed(reader) is var:
                         stale += reader.outputs
@@ -114,7 +117,7 @@ class SegmentProfile:
 
     @cached_property
     def _showing(self) -> list[tuple[str, str, int | None]]:
-        """A symbol, a name in the micro scope, and its value's axis or None for the value itself."""
+        """A symbol, a name in the micro scope, and an axis of its value or None for itself."""
         names = self._graph.names
         found: list[tuple[str, str, int | None]] = []
         for symbol in self._evaluator.symbols:
@@ -160,7 +163,7 @@ class SegmentProfile:
             return var.spec and Hollow(shapes[var], var.spec.dtype)
 
         sent, rows = {}, []
-        for op in (inner for outer in self._ops for inner in outer.nested()):
+        for op in (inner for outer in self._ops for inner in outer.with_sub_graphs()):
             if isinstance(op, TransferOpHandle):
                 sent[self._graph.names.outgoing(op.outputs[0])] = hollow(op.inputs[0])
             elif isinstance(op, CopyCrossScopeOpHandle):

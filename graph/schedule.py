@@ -36,6 +36,7 @@ def _one_forward_one_backward(action: Action, stages: int, microbatches: int) ->
 
 
 _TIMETABLES: dict[str, Timetable] = {"gpipe": _gpipe, "1f1b": _one_forward_one_backward}
+SCHEDULE_NAMES = tuple(_TIMETABLES)
 
 
 def timetable(name: str) -> Timetable:

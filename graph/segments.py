@@ -49,7 +49,7 @@ def place_graph(
     assigned = assign_stages(ops)
     stages = max([stages, *(stage + 1 for stage in assigned)])
     places = {stage: placement.of(stage, stages) for stage in assigned}
-    if any(op.guard is not None for op in ops):
+    if any(op.branch_rows is not None for op in ops):
         ops, assigned = _branches_side_by_side(ops, assigned, places)
     readers: defaultdict[VarHandle, dict[Place, None]] = defaultdict(dict)
     for op, stage in zip(ops, assigned, strict=True):
@@ -77,7 +77,7 @@ def _branches_side_by_side(
     }
     feeding, waiting = set(), set()
     for number in reversed(after):
-        for earlier in after[number] if ops[number].guard is not None else ():
+        for earlier in after[number] if ops[number].branch_rows is not None else ():
             if ops[earlier].backward != ops[number].backward:
                 continue
             is_remote = places[stages[earlier]] != places[stages[number]]
@@ -112,7 +112,7 @@ def _segments(
         sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
         awaited = {s for s in sources if s.backward == backward and s.stage != stage}
         awaited -= segment.after if segment else set()
-        is_costly = op.costly or op.guard is not None
+        is_costly = op.costly or op.branch_rows is not None
         if (
             segment is None
             or (awaited and readers_of[segment])

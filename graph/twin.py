@@ -109,7 +109,7 @@ def _whole(subject: Subject, piece: Piece, ratio: float) -> Piece:
 
 
 def _all_ops(graph: Graph) -> list[OpHandle]:
-    return [inner for op in graph.ops for inner in op.nested()]
+    return [inner for op in graph.ops for inner in op.with_sub_graphs()]
 
 
 def _labels(graph: Graph, ignored: tuple[type, ...] = ()) -> list[str]:

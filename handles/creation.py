@@ -77,7 +77,7 @@ class Measure(Primitive):
     axis: int
     symbol: str
     fresh = True
-    skipped = "0"
+    when_skipped = "0"
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec((), int, weak=True)

@@ -113,7 +113,7 @@ def loop_grad(
     ys: Sequence[int],
     xs: int,
 ) -> list[Array]:
-    """The gradients of the inits, of `xs` packed inputs, and of shared values.
+    """The gradients of the inits, `xs` values joined over the steps, and sums over them.
 
     The body gives one step's, in that order. `ys` says which ys `g_ys` are the gradients of.
     """

@@ -83,9 +83,9 @@ class OpHandle:
     errstate: Mapping[str, str] | None = None  # what an `np.errstate` around it had changed
 
     # For the passes.
-    body: Body | None = None
+    sub_graph: Body | None = None
     costly = True  # it may take long, so a value bound for another device should not wait for it
-    skipped = "None"  # source for each result in a branch with no rows
+    when_skipped = "None"  # source for each result in a branch with no rows
     pure = False  # it may be dropped if nothing reads its results
     differentiable = True  # if not, no gradient flows through it
     state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
@@ -97,8 +97,8 @@ class OpHandle:
     is_view = False  # its results are its first input's memory
     reads_all = True  # of its inputs, and not only as much as its result
     is_transcendental = False
-    follows: Sequence[int] = ()  # the `number` of each op whose variable it writes anew
-    number = -1  # in its graph
+    writes_after: Sequence[int] = ()  # the numbers of the ops whose variables it writes anew
+    graph_number = -1
 
     # For tracking the batch axis.
     adds: Sequence[int] = ()  # it is linear in these inputs together
@@ -127,11 +127,11 @@ class OpHandle:
         """All wanted gradients at once, for an op with several results."""
         return [self.grad(i, gs[0], outs[0], *args) if w else None for i, w in enumerate(wanted)]
 
-    def flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
+    def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
         """Of its matrix products."""
         return 0
 
-    def seconds(self, *specs: Spec | None) -> float | None:
+    def simulated_seconds(self, *specs: Spec | None) -> float | None:
         """How long it takes, if that is known better than its values' sizes can tell."""
         return None
 
@@ -148,7 +148,7 @@ class OpHandle:
         return type(self).__name__.removesuffix("OpHandle")
 
     @property
-    def described(self) -> str:
+    def label_and_line(self) -> str:
         return (
             f"{self.label}{' (backward)' * self.backward} at {self.line}"
             if self.line
@@ -156,19 +156,19 @@ class OpHandle:
         )
 
     @property
-    def guard(self) -> Size | None:
+    def branch_rows(self) -> Size | None:
         """The rows of its branch, if it is in one."""
         return self.sub_scope.rows if self.sub_scope else None
 
-    def nested(self) -> Iterator["OpHandle"]:
+    def with_sub_graphs(self) -> Iterator["OpHandle"]:
         """Itself, and the ops of its body at any depth."""
         yield self
-        for op in self.body.ops if self.body else ():
-            yield from op.nested()
+        for op in self.sub_graph.ops if self.sub_graph else ():
+            yield from op.with_sub_graphs()
 
     def symbols(self) -> Iterator[Symbol]:
         """The symbolic sizes that its code mentions."""
-        return symbols((*vars(self).values(), self.guard))
+        return symbols((*vars(self).values(), self.branch_rows))
 
     def detached(self) -> Self:
         """A copy that is in no graph."""

@@ -161,7 +161,7 @@ class OpaqueOpHandle(OpHandle):
         self._dtypes = [spec.dtype for spec in declared]
         return [Spec(spec.shape, spec.dtype, depth=spec.depth) for spec in declared]
 
-    def seconds(self, *specs: Spec | None) -> float | None:
+    def simulated_seconds(self, *specs: Spec | None) -> float | None:
         cost = self._cost
         if callable(cost):
             args, kwargs = self._arguments.filled(specs)
@@ -184,7 +184,7 @@ class OpaqueOpHandle(OpHandle):
         out = [Spec(args[i].shape, args[i].dtype) for i in chosen]
         pairs = zip(gs, outs, strict=True)  # the gradient of a LoDTensor has the same offsets
         g = tree.unflatten(self.structure, [g if y.spec.depth is None else y for g, y in pairs])
-        cost = None if self._cost is None else lambda _g, *specs: self.seconds(*specs)
+        cost = None if self._cost is None else lambda _g, *specs: self.simulated_seconds(*specs)
         results = _apply(f"{self._name}_grad", gradient, out, None, cost, (g, *args), {})
         by_input = dict(zip(chosen, results, strict=True))
         return [by_input.get(i) for i in range(len(wanted))]

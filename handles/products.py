@@ -43,7 +43,7 @@ class MatMul(Primitive):
         out = [f"out={emit.out}"] if emit.out else []
         return emit.call(stack_times_matrix if flat else "xp.matmul", *args, *out)
 
-    def flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
+    def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
         return 2 * math.prod(result) * shapes[0][-1]
 
     def crossing(self, *specs: Spec) -> Crossing | None:

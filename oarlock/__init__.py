@@ -1,6 +1,6 @@
 """Oarlock runs a NumPy function as a pipeline over devices: Ray actors, or simulated ones."""
 
-from oarlock import optim
+from oarlock import optim, testing
 from oarlock.batches import Microbatches, static, whole
 from oarlock.cluster import Cluster
 from oarlock.devices.errors import (
@@ -103,6 +103,7 @@ __all__ = [
     "static",
     "stop_gradient",
     "switch",
+    "testing",
     "whole",
     "zeros",
 ]

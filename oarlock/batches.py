@@ -4,7 +4,7 @@ import io
 import itertools
 import pickle
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -84,12 +84,32 @@ def as_value(leaf: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def map_values(function: Callable[[Any], Any], args: Any) -> Any:
+    """`tree.map_leaves`, which also reaches into `whole` and `Microbatches`."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is Microbatches:
+            return Microbatches(map_values(function, leaf.pieces))
+        if type(leaf) is _Marked:
+            return leaf if leaf.role == STATIC else _Marked(leaf.role, function(leaf.value))
+        return function(leaf)
+
+    return tree.map_leaves(convert, args)
+
+
+def as_plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments of the plain call that a program's call stands for."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is Microbatches:
+            raise BadTypeError("there is no plain call on Microbatches; pass the whole batch")
+        return leaf.value if type(leaf) is _Marked else leaf
+
+    return tuple(tree.map_leaves(convert, args))
+
+
 def without_numbers(leaf: Any) -> Any:
     """For a simulator of shapes: a Spec as an array that takes no memory."""
-    if type(leaf) is _Marked and leaf.role == WHOLE:
-        return _Marked(WHOLE, without_numbers(leaf.value))
-    if type(leaf) is Microbatches:
-        return Microbatches(tree.map_leaves(without_numbers, leaf.pieces))
     if not isinstance(leaf, Spec):
         return leaf
     if None in leaf.shape:

@@ -16,6 +16,7 @@ from oarlock.graph.names import Namer
 from oarlock.graph.plans import Ticket
 from oarlock.hand_built import GraphRunner
 from oarlock.handles.var_handle import VarHandle
+from oarlock.program import Program
 from oarlock.results import fetched, owned
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class Cluster:
         self._shell = shell
         self._dispatcher = dispatcher = shell.dispatcher
         self._graphs: weakref.WeakKeyDictionary[Graph, GraphRunner] = weakref.WeakKeyDictionary()
+        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
         self.devices = [Device(dispatcher, p, node, pids[p.rank]) for p in dispatcher.places]
 
     def run(

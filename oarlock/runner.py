@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from oarlock.batches import Batch, Layout, key_and_values, without_numbers
+from oarlock.batches import Batch, Layout, key_and_values, map_values, without_numbers
 from oarlock.caches import Recent
 from oarlock.cluster import Cluster
-from oarlock.devices import tree
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, OarlockError, whole_number
 from oarlock.devices.interrupts import Held, interruptible
@@ -99,6 +98,7 @@ class Runner(Generic[T]):
             trains,
             burst,
         )
+        cluster._programs.add(self._program)
         parameters = self._parameters if trains or params is not None else None
         self._traces = Traces(function, parameters, self._program, finish, loss_of)
         self._launches: Recent[tuple[Launch, T]] = Recent(MAX_PLANS)
@@ -122,7 +122,7 @@ class Runner(Generic[T]):
 
     def _start(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Call:
         if self._shapes_only:
-            args = tree.map_leaves(without_numbers, args)
+            args = map_values(without_numbers, args)
         shapes, values = key_and_values(args)
         program = self._program
         with program.lock:

@@ -1,13 +1,16 @@
+"""`cluster` and `simulator` are the plugin's. pyproject.toml has the first run on both kinds."""
+
 import gc
 
 import pytest
 
-import oarlock as ol
+pytest_plugins = ["pytester"]
 
 
 def uses_actors(item):
     params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return "actors" in [*item.fixturenames, *(p for p in params if isinstance(p, str))]
+    names = [*item.fixturenames, *(str(p) for p in params if isinstance(p, str | tuple))]
+    return "actors" in names or "cpu" in names
 
 
 def pytest_collection_modifyitems(items):
@@ -17,19 +20,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def sim():
-    with ol.Simulator(4) as simulator:
-        yield simulator
+def sim(simulator):
+    return simulator
 
 
 @pytest.fixture(scope="session")
-def actors():
+def actors(oarlock_clusters):
     """Four real Ray actors, shared by all tests that leave them alive."""
-    with ol.Cluster(cpu=4) as cluster:
-        yield cluster
-
-
-@pytest.fixture(params=["sim", "actors"])
-def cluster(request):
-    """Runs a test on the simulator, and again on real actors."""
-    return request.getfixturevalue(request.param)
+    return oarlock_clusters.get("cpu", 4)

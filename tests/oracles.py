@@ -76,3 +76,9 @@ def assert_gradients(cluster, loss, params, *batch, cuts=CUTS, want=None, **opti
             np.testing.assert_allclose(
                 dense(gradient), want[name], 1e-5, 1e-6, err_msg=f"{name} under {cut}"
             )
+
+
+def bytes_sent(sim):
+    """By each device, in the last call."""
+    links = sim.report().link_bytes.items()
+    return [sum(n for (sender, _), n in links if sender == device.name) for device in sim.devices]

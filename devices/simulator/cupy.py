@@ -36,6 +36,10 @@ def _unwrapped(value: Any, found: list["ndarray"], name: str) -> Any:
     return value
 
 
+def _defers(value: Any) -> bool:
+    return hasattr(value, "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
+
+
 def _root(array: Any) -> Any:
     while isinstance(array.base, np.ndarray):
         array = array.base
@@ -90,10 +94,14 @@ class ndarray(NDArrayOperatorsMixin):
         return self.array_module
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        if any(_defers(x) for x in args):
+            return NotImplemented
         name = ufunc.__name__ if method == "__call__" else method
         return _launch(name, getattr(ufunc, method), args, options)
 
-    def __array_function__(self, function: Any, _types: Any, args: Any, options: Any) -> Any:
+    def __array_function__(self, function: Any, kinds: Any, args: Any, options: Any) -> Any:
+        if not set(kinds) <= {ndarray, np.ndarray}:
+            return NotImplemented
         return _launch(function.__name__, function, args, options)
 
     def __getattr__(self, name: str) -> Any:

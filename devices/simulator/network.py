@@ -95,4 +95,5 @@ class SimulatedChannel(Channel):
         self._world.run_until_mail()
 
     def receive(self) -> list[Message]:
-        return self._world.collect()
+        # A device's are handed to it by the simulation.
+        return self._world.collect() if self._rank == DRIVER.rank else []

@@ -81,6 +81,12 @@ class Simulation:
         self.dispatcher = Dispatcher(places, SimulatedChannel(DRIVER.rank, self.network), self)
         self.attendant = Attendant(self.dispatcher, threaded=False)
 
+    def retune(self, topology: Topology) -> None:
+        """Go on at other speeds, on the same kinds of device."""
+        self.topology = topology
+        for device, chip in zip(self.devices, topology.chips(len(self.devices)), strict=True):
+            device.chip = chip
+
     def name_of(self, rank: int) -> str:
         return (DRIVER if rank == DRIVER.rank else self.places[rank]).name
 

@@ -91,7 +91,7 @@ class Topology:
         chips: Any = self.chip if isinstance(self.chip, list | tuple) else [self.chip]
         if not chips or not all(isinstance(chip, Chip) for chip in chips):
             raise BadTypeError(f"chip must be a Chip, or a list of them, not {self.chip!r}")
-        if chips is self.chip:
+        if not isinstance(self.chip, Chip):
             object.__setattr__(self, "chip", tuple(chips))
         if [chip.gpu for chip in chips] != sorted(chip.gpu for chip in chips):
             raise BadValueError("a cluster's CPUs come before its GPUs, and so must their chips")

@@ -1,12 +1,9 @@
-import sys
-
 import pytest
 
 import oarlock as ol
-from oarlock.devices import simulation
-from oarlock.devices.cuda import CudaBackend
-from oarlock.devices.place import places
-from tests.devices import fake_cupy
+from oarlock.devices.simulator import cupy as simulated_cupy
+from oarlock.devices.simulator import streams
+from oarlock.devices.simulator.clocks import Thread
 
 
 def real_cupy():
@@ -16,26 +13,22 @@ def real_cupy():
     return cupy
 
 
-@pytest.fixture(params=["stand-in", "gpu"])
-def cupy(request, monkeypatch):
+@pytest.fixture(params=["simulated", "gpu"])
+def cupy(request):
     """CuPy in this process, for plain calls."""
     if request.param == "gpu":
-        return real_cupy()
-    monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    return fake_cupy
+        yield real_cupy()
+        return
+    token = streams.running.set(streams.Gpu(Thread("the test"), pytest.fail))
+    yield simulated_cupy
+    streams.running.reset(token)
 
 
-@pytest.fixture(params=["stand-in", "gpu"])
-def mixed(request, monkeypatch):
+@pytest.fixture(params=["simulated", "gpu"])
+def mixed(request):
     """cpu:0, gpu:0 and gpu:1."""
     if request.param == "gpu":
         real_cupy()
-        cluster = ol.Cluster(cpu=1, gpu=2, gpu_share=0.5)
-    else:
-        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-        monkeypatch.setattr("oarlock.cluster.places", lambda _: places(1, 2))
-        backends = iter([simulation.Backend(), CudaBackend(), CudaBackend()])
-        monkeypatch.setattr(simulation, "SimulatedBackend", lambda: next(backends))
-        cluster = ol.Simulator(3)
-    with cluster:
+    is_real = request.param == "gpu"
+    with ol.Cluster(cpu=1, gpu=2, gpu_share=0.5) if is_real else ol.Simulator(3, gpu=2) as cluster:
         yield cluster

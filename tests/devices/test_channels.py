@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import oarlock as ol
 from oarlock.devices.place import DRIVER, places
 from oarlock.devices.shared_channel import SharedChannel
-from oarlock.devices.simulation import SimulatedChannel, Simulation
+from oarlock.devices.simulator.network import SimulatedChannel
 from oarlock.devices.wire import EVENT, opened
 from tests.processes import DEADLINE, descriptors, eventually, memfds
 
@@ -61,8 +61,8 @@ def shared():
 def ends(request):
     if request.param == "shared":
         return request.getfixturevalue("shared")
-    simulation = Simulation(places(2), seed=0)
-    return Ends(*(SimulatedChannel(rank, simulation) for rank in (0, 1, TO)))
+    network = ol.Simulator(2)._world.network
+    return Ends(*(SimulatedChannel(rank, network) for rank in (0, 1, TO)))
 
 
 @pytest.fixture

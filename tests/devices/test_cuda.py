@@ -1,4 +1,4 @@
-"""The CuPy back end: on a stand-in for CuPy everywhere, and on a GPU where there is one."""
+"""The CuPy back end: on simulated GPUs everywhere, and on a GPU where there is one."""
 
 import sys
 
@@ -27,7 +27,7 @@ def attention_loss(params, ids, scale):
 
 
 @pytest.mark.parametrize("optimizer", [ol.optim.SGD(0.1, 0.9), ol.optim.AdamW(0.1)])
-def test_training_over_cpus_and_gpus_agrees_with_cpus_alone(mixed, optimizer, request):
+def test_training_over_cpus_and_gpus_agrees_with_cpus_alone(mixed, optimizer):
     def trained(cluster):
         options = {"microbatches": 2, "clip_norm": 1.0}
         trainer = ol.Trainer(cluster, attention_loss, PARAMS, optimizer, **options)
@@ -35,7 +35,6 @@ def test_training_over_cpus_and_gpus_agrees_with_cpus_alone(mixed, optimizer, re
         return tree.flatten([losses, trainer.gradients(IDS, 0.5), trainer.params()])[0]
 
     ours = trained(mixed)
-    request.getfixturevalue("monkeypatch").undo()
     for value, expected in zip(ours, trained(ol.Simulator(3)), strict=True):
         np.testing.assert_allclose(value, expected, rtol=1e-7, atol=1e-10)
 

@@ -156,7 +156,7 @@ def test_parameters_and_their_state_are_views_of_one_buffer_each(sim):
     trainer.step(X)
     trainer.params()
     # `device.scope` is a copy, in which nothing is a view.
-    (program,) = sim._simulation._workers[0]._programs.values()
+    (program,) = sim._world.devices[0]._worker._programs.values()
     kinds = [[program.scope[name] for name in params]]
     kinds += [
         [program.scope[f"{name}@state"][key] for name in params] for key in ("mean", "square")

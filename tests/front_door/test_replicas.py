@@ -2,15 +2,14 @@
 
 import random
 import re
-from collections import Counter
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.devices.simulation import Simulation
 from tests.front_door.test_trainer import random_model
+from tests.oracles import bytes_sent
 
 SGD, ADAM = ol.optim.SGD(0.1), ol.optim.Adam(0.1)
 rng = np.random.default_rng(0)
@@ -352,15 +351,10 @@ def test_buckets_leave_while_the_backward_pass_goes_on(sim):
 
 @pytest.mark.parametrize("shard_optimizer", [False, True])
 @pytest.mark.parametrize("replicas", [2, 3, 12])
-def test_a_replica_sends_less_than_twice_its_gradients(monkeypatch, replicas, shard_optimizer):
-    def post(self, to, message):
-        sent[message.sender] += sum(getattr(value, "nbytes", 0) for value in message.values)
-        deliver(self, to, message)
-
-    w, sent, deliver = np.ones(2400), Counter(), Simulation.post
+def test_a_replica_sends_less_than_twice_its_gradients(replicas, shard_optimizer):
+    w, sim = np.ones(2400), ol.Simulator(replicas)
     options = {"replicas": replicas, "microbatches": 2, "shard_optimizer": shard_optimizer}
-    trainer = ol.Trainer(ol.Simulator(replicas), lambda w, x: np.mean(x * w), w, ADAM, **options)
-    monkeypatch.setattr(Simulation, "post", post)
+    trainer = ol.Trainer(sim, lambda w, x: np.mean(x * w), w, ADAM, **options)
     trainer.step(np.ones((24, 1)))
-    for rank in range(replicas):
-        assert sent[rank] == pytest.approx(2 * w.nbytes * (replicas - 1) / replicas, abs=32)
+    for sent in bytes_sent(sim):
+        assert sent == pytest.approx(2 * w.nbytes * (replicas - 1) / replicas, abs=32)

@@ -1,15 +1,13 @@
 """all_reduce, all_gather, reduce_scatter and broadcast, against NumPy on one device."""
 
 import time
-from collections import Counter
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.devices.simulation import Simulation
-from tests.oracles import assert_as_plain, assert_gradients, assert_same_tree
+from tests.oracles import assert_as_plain, assert_gradients, assert_same_tree, bytes_sent
 from tests.processes import DEADLINE
 
 rng = np.random.default_rng(0)
@@ -88,15 +86,9 @@ def test_every_stage_gets_the_same_bits_whatever_the_timing(actors, x):
     assert len(results) == 1
 
 
-def test_a_large_all_reduce_sends_less_than_twice_a_part(sim, monkeypatch):
-    def post(self, to, message):
-        sent[message.sender] += sum(getattr(value, "nbytes", 0) for value in message.values)
-        deliver(self, to, message)
-
-    sent, deliver = Counter(), Simulation.post
-    monkeypatch.setattr(Simulation, "post", post)
+def test_a_large_all_reduce_sends_less_than_twice_a_part(sim):
     ol.Pipeline(sim, lambda x: [y.max() for y in through("all_reduce", range(4))(x)])(LARGE)
-    assert all(LARGE.nbytes < sent[rank] < 2 * LARGE.nbytes for rank in range(4))
+    assert all(LARGE.nbytes < sent < 2 * LARGE.nbytes for sent in bytes_sent(sim))
 
 
 @every_collective

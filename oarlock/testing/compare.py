@@ -1,0 +1,52 @@
+"""Comparing two results, with a message that says where they differ."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices import tree
+from oarlock.devices.offsets import Offsets
+from oarlock.devices.values import SelectedRows
+from oarlock.handles.spec import spec_of
+
+_TOLERANCES = {2: 1e-2, 4: 1e-4}  # by the bytes of a float
+
+
+def difference(actual: Any, expected: Any, rtol: float | None, root: str = "result") -> str | None:
+    """None if the two trees agree in structure, shapes and dtypes, and in values up to rounding."""
+    (ours, structure), (theirs, wanted) = tree.flatten(actual), tree.flatten(expected)
+    if structure != wanted:
+        return f"{root} has the parts {tree.paths(structure)}, not {tree.paths(wanted)}"
+    for path, a, b in zip(tree.paths(structure, root), ours, theirs, strict=True):
+        if problem := _leaf_difference(a, b, rtol):
+            return f"{path} {problem}"
+    return None
+
+
+def _leaf_difference(actual: Any, expected: Any, rtol: float | None) -> str | None:
+    if isinstance(actual, SelectedRows) and isinstance(expected, SelectedRows):
+        ours, theirs = (
+            {"height": x.height, "rows": x.rows, "value": x.value}
+            for x in (actual.merged(), expected.merged())
+        )
+        return difference(ours, theirs, rtol, "")
+    if isinstance(expected, Offsets) or spec_of(expected) is None or spec_of(actual) is None:
+        if isinstance(actual, Offsets) and isinstance(expected, Offsets):
+            actual, expected = ([level.tolist() for level in x.levels] for x in (actual, expected))
+        is_same = type(actual) is type(expected) and bool(np.all(actual == expected))
+        return None if is_same else f"is {actual!r}, not {expected!r}"
+    a, b = np.asarray(actual), np.asarray(expected)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return f"is {a.dtype} of shape {a.shape}, not {b.dtype} of shape {b.shape}"
+    if b.dtype.kind in "fc":
+        rtol = _TOLERANCES.get(b.real.itemsize, 1e-9) if rtol is None else rtol
+        # Rounding grows with the terms of a sum, which may be far larger than one that cancels.
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        wrong = ~np.isclose(a, b, rtol, rtol * scale, equal_nan=True)
+    else:
+        wrong = a != b
+    if not wrong.any():
+        return None
+    at = tuple(np.argwhere(wrong)[0].tolist()) if a.ndim else ()
+    where = f" at {at}, and differs in {wrong.sum()} of {wrong.size} places" if at else ""
+    return f"is {a[at]}, not {b[at]}{where}"

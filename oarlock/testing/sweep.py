@@ -1,0 +1,161 @@
+"""Checking a function against its plain call, however it is cut, placed and scheduled."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.batches import Microbatches, as_plain
+from oarlock.devices import tree
+from oarlock.devices.errors import BadValueError, OarlockError, TraceError, whole_number
+from oarlock.devices.values import copied
+from oarlock.graph.mean import Mean
+from oarlock.graph.schedule import SCHEDULE_NAMES, timetable
+from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.spec import spec_of
+from oarlock.optim import SGD
+from oarlock.pipeline import Pipeline
+from oarlock.simulator import Simulator
+from oarlock.testing.compare import difference
+from oarlock.trainer import Trainer
+
+
+class _Setting(NamedTuple):
+    devices: int
+    gpu: int
+    seed: int
+    options: dict[str, Any]
+
+    @contextmanager
+    def simulator(self, program: str, **more: Any) -> Iterator[Simulator]:
+        """An error within the block gets a note on how to build the same again."""
+        try:
+            with Simulator(self.devices, seed=self.seed, gpu=self.gpu) as simulator:
+                yield simulator
+        except (OarlockError, AssertionError) as error:
+            gpu = f", gpu={self.gpu}" if self.gpu else ""
+            options = ", ".join(f"{key}={value!r}" for key, value in (self.options | more).items())
+            cluster = f"ol.Simulator({self.devices}, seed={self.seed}{gpu})"
+            error.add_note(f"with ol.{program}({cluster}, ..., {options})")
+            raise
+
+
+def check(
+    fn: Callable[..., Any],
+    *batch: Any,
+    params: Any = None,
+    microbatches: Sequence[int] = (1, 2, 5),
+    replicas: Sequence[int] = (1, 2),
+    placements: Sequence[Sequence[int]] | None = None,
+    schedules: Sequence[str] = SCHEDULE_NAMES,
+    seeds: int = 2,
+    gpu: bool = False,
+    rtol: float | None = None,
+) -> int:
+    """Raise AssertionError unless a Pipeline of `fn` gives the plain call's result in all settings.
+
+    If `fn` is a loss, a Trainer must also give that loss, and one device's gradients, under each
+    schedule. By default the stages are placed in order, in reverse, and all on one device. Where
+    the plain call has no say, as with `carry`, one device stands for it. Returns how many runs it
+    compared.
+    """
+    for name in schedules:
+        timetable(name)
+    if not (microbatches and replicas and whole_number("seeds", seeds, 1)) or placements == []:
+        raise BadValueError("microbatches, replicas and placements each need at least one value")
+    subject = _Subject(fn, params, batch)
+    stages = range(subject.stages)
+    chosen = placements or dict.fromkeys([(*stages,), (*stages[::-1],), (0,) * len(stages)])
+    runs = 0
+    for placement, count, copies, seed in itertools.product(
+        chosen, microbatches, replicas, range(seeds)
+    ):
+        if copies > 1 and subject.has_state:
+            continue
+        devices = (1 + max(placement)) * copies
+        options: dict[str, Any] = {
+            "placement": list(placement),
+            "microbatches": count,
+            "replicas": copies,
+        }
+        setting = _Setting(devices, devices if gpu else 0, seed, options)
+        with setting.simulator("Pipeline") as simulator:
+            result = Pipeline(simulator, fn, params, **options)(*batch)
+            _require(difference(result, subject.result(count * copies), rtol))
+        runs += 1
+        for schedule in schedules if subject.reduction else ():
+            with setting.simulator("Trainer", schedule=schedule) as simulator:
+                ours = subject.trained(simulator, schedule=schedule, **options)
+                loss, gradients = subject.gradients(count * copies)
+                _require(
+                    difference(subject.as_loss(ours[0]), subject.as_loss(loss), rtol, "the loss")
+                )
+                _require(difference(ours[1], gradients, rtol, "gradient"))
+            runs += 1
+    if not runs:
+        raise BadValueError("a function that carries or keeps state needs replicas=1")
+    return runs
+
+
+def _require(problem: str | None) -> None:
+    if problem is not None:
+        raise AssertionError(problem)
+
+
+class _Subject:
+    """A function, what it is like, and what it must give."""
+
+    def __init__(self, fn: Callable[..., Any], params: Any, batch: tuple[Any, ...]) -> None:
+        self._fn, self._params, self._batch = fn, params, batch
+        with Simulator(1) as simulator:
+            pipe = Pipeline(simulator, fn, params)
+            result, ops = pipe(*batch), pipe.graph.ops
+            self.stages = 1 + max(pipe._program.placement.chosen, default=0)
+        carries = (CarryOpHandle, CopyCrossScopeOpHandle)
+        self.has_state = any(op.state is not None or isinstance(op, carries) for op in ops)
+        self._follows_cut = (
+            self.has_state
+            or any(inner.per_microbatch for op in ops for inner in op.with_sub_graphs())
+            or Microbatches in map(type, tree.flatten(batch)[0])
+        )
+        spec = spec_of(result.total if isinstance(result, Mean) else result)
+        self._loss_dtype = spec.dtype if spec and not spec.ndim and spec.dtype.kind == "f" else None
+        self.reduction: str | None = None
+        self.reduction = self._reduction()
+
+    def _reduction(self) -> str | None:
+        """How it is a loss, if it is one."""
+        for reduction in ("mean", "sum") if self._params is not None and self._loss_dtype else ():
+            try:
+                with Simulator(1) as simulator:
+                    self.trained(simulator, reduction=reduction, microbatches=2)
+            except (TraceError, BadValueError):
+                continue
+            return reduction
+        return None
+
+    def as_loss(self, value: float) -> Any:
+        return np.asarray(value, self._loss_dtype)
+
+    def _plain(self) -> Any:
+        params = () if self._params is None else (copied(self._params),)
+        return self._fn(*params, *copied(as_plain(self._batch)))
+
+    def result(self, pieces: int) -> Any:
+        if not self._follows_cut:
+            return self._plain()
+        with Simulator(1) as simulator:
+            return Pipeline(simulator, self._fn, self._params, microbatches=pieces)(*self._batch)
+
+    def trained(self, simulator: Simulator, **options: Any) -> tuple[float, Any]:
+        options = {"reduction": self.reduction} | options
+        return Trainer(simulator, self._fn, self._params, SGD(0), **options).gradients(*self._batch)
+
+    def gradients(self, pieces: int) -> tuple[float, Any]:
+        with Simulator(1) as simulator:
+            loss, gradients = self.trained(
+                simulator, microbatches=pieces if self._follows_cut else 1
+            )
+        return loss if self._follows_cut else float(self._plain()), gradients
