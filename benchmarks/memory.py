@@ -50,13 +50,13 @@ def _peaks(schedule: str, count: int) -> list[float]:
         trainer = ol.Trainer(cluster, loss, weights, sgd, microbatches=count, schedule=schedule)
         # Two rows a micro-batch bring in all but the activations: code, weights and gradients.
         trainer.gradients(x[: 2 * count], y[: 2 * count])
-        before = [_resident_mib(device.pid, "VmRSS") for device in cluster.devices]
+        before = [resident_mib(device.pid, "VmRSS") for device in cluster.devices]
         losses = [trainer.step(x, y) for _ in range(_STEPS)]
-        after = [_resident_mib(device.pid, "VmHWM") for device in cluster.devices]
+        after = [resident_mib(device.pid, "VmHWM") for device in cluster.devices]
     np.testing.assert_allclose(losses[0], loss(weights, x, y), rtol=1e-4)
     return [peak - base for peak, base in zip(after, before, strict=True)]
 
 
-def _resident_mib(pid: int, field: str) -> float:
+def resident_mib(pid: int, field: str) -> float:
     (kib,) = re.findall(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(kib) / 1024

@@ -69,8 +69,7 @@ def _scope_name(microbatch: int) -> str:
     return "main" if microbatch == MAIN else f"micro[{microbatch}]"
 
 
-@dataclass(frozen=True, slots=True)
-class Wait:
+class Wait(NamedTuple):
     """Wait for an event, and put the values that came with it into a scope."""
 
     event: str
@@ -81,8 +80,7 @@ class Wait:
         return f"wait  {self.event} -> {_scope_name(self.microbatch)} {', '.join(self.names)}"
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(NamedTuple):
     """Run a segment in a micro scope."""
 
     code: int
@@ -93,8 +91,7 @@ class Run:
         return f"run   {self.segment} in {_scope_name(self.microbatch)}"
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(NamedTuple):
     """Record an event for a device, with values from a scope. Never blocks."""
 
     event: str
@@ -120,13 +117,12 @@ class Load(NamedTuple):
     outline: Callable[[Variables], None] | None = None  # stands for it, where there are only shapes
 
 
-@dataclass(frozen=True, slots=True)
-class Apply:
+class Apply(NamedTuple):
     """Call `task(main scope's variables, *the numbers that came with the commit)`."""
 
     what: str
     task: Callable[..., None]
-    load: Load = field(default_factory=Load)
+    load: Load = Load()
 
     def __str__(self) -> str:
         return f"apply {self.what}"
@@ -151,7 +147,7 @@ class Plan:
     """
 
     program: int
-    microbatches: int
+    microbatches: range = range(0)  # those of its replica
     purpose: Purpose = Purpose.CALL
     feeds: list[tuple[int, int, str]] = field(default_factory=list)  # a value's number, its Slot
     steps: list[Instruction] = field(default_factory=list)

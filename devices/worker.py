@@ -32,7 +32,8 @@ class _Program:
     def __init__(self) -> None:
         self.scope = Scope()
         self.damage: Failure | None = None  # why the scope can no longer be trusted
-        self._variables = [self.scope.variables]  # each kid's, then the main scope's
+        self._microbatches = range(0)
+        self._variables = {MAIN: self.scope.variables}
 
     def check(self) -> None:
         if self.damage is not None:
@@ -41,14 +42,14 @@ class _Program:
                 f"failed:\n{self.damage.trace}"
             )
 
-    def open(self, plan: Plan, feeds: list[Any]) -> list[Variables]:
+    def open(self, plan: Plan, feeds: list[Any]) -> dict[int, Variables]:
         """The variables of each scope, indexed by micro-batch or MAIN, with the feeds in them."""
-        if self.damage is not None or len(self._variables) != plan.microbatches + 1:
+        if self.damage is not None or self._microbatches != plan.microbatches:
             self.check()
             self.scope.kids.clear()
-            self._variables[:MAIN] = [
-                self.scope.new_scope().variables for _ in range(plan.microbatches)
-            ]
+            self._microbatches = plan.microbatches
+            self._variables = {m: self.scope.new_scope().variables for m in plan.microbatches}
+            self._variables[MAIN] = self.scope.variables
         variables = self._variables
         for position, microbatch, name in plan.feeds:
             variables[microbatch][name] = feeds[position]
@@ -72,7 +73,7 @@ class Worker:
     ) -> None:
         """If `stepwise`, it yields before every instruction, and not only to look for messages."""
         self._stepwise = stepwise
-        self.current: tuple[int, Plan, list[Variables]]  # the call, once one has begun
+        self.current: tuple[int, Plan, dict[int, Variables]]  # the call, once one has begun
         self._rank = place.rank
         self._channel = channel
         self._backend = backend

@@ -54,6 +54,8 @@ class Lowered:
             placed.segments,
             placed.parameters,
         )
+        self.numbers = {segment: number for number, segment in enumerate(self.segments)}
+        self.dependencies = [sorted(map(self.numbers.__getitem__, s.after)) for s in self.segments]
         self.home = {id(op): segment for segment in self.segments for op in segment.ops}
         self.names = Identifiers(self.graph, [segment.name for segment in self.segments])
 
@@ -76,7 +78,11 @@ class Lowered:
             (self.home[id(var.producer)].place, self.names.outgoing(var))
             for var in self.graph.outputs
         ]
-        self.parcels = self._parcels()
+        self.sends: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
+        self.waits: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
+        for parcel in self._parcels():
+            self.sends[parcel.sender].append(parcel)
+            self.waits[parcel.receiver].append(parcel)
 
         self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
         self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
@@ -98,11 +104,12 @@ class Lowered:
         for op in self.graph.ops:
             if isinstance(op, TransferOpHandle) and op.outputs[0].place != DRIVER:
                 contents[self.home[id(op)], op.outputs[0].place].append(op.outputs[0])
-        order = {segment: number for number, segment in enumerate(self.segments)}
         return [
             Parcel(
                 sender,
-                min((self.home[id(var.readers[0])] for var in values), key=order.__getitem__),
+                min(
+                    (self.home[id(var.readers[0])] for var in values), key=self.numbers.__getitem__
+                ),
                 tuple(map(self.names.outgoing, values)),
                 tuple(self.names[var] for var in values),
             )

@@ -1,7 +1,7 @@
 """Putting dependent things in order, or showing why there is none."""
 
 import heapq
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
 
@@ -11,20 +11,27 @@ T = TypeVar("T", bound=Hashable)
 
 
 def in_order(
-    after: Mapping[T, Iterable[T]], priority: Callable[[T], Any], describe: Callable[[T], str]
+    after: Mapping[T, Collection[T]], priority: Callable[[T], Any], describe: Callable[[T], str]
 ) -> list[T]:
-    """Each node after those it waits for; of the ready ones, the lowest priority first."""
-    sorter = TopologicalSorter(after)
-    try:
-        sorter.prepare()
-    except CycleError as error:
-        cycle = "\n  waits for ".join(map(describe, reversed(error.args[1])))
-        raise ScheduleError(f"this order is a cycle, and would hang:\n  {cycle}") from None
-    ready: list[tuple[Any, T]] = []
+    """Each node after those it waits for; of those ready, the lowest priority, then the least."""
+    followers: dict[T, list[T]] = {node: [] for node in after}
+    unmet = {}
+    for node, earlier in after.items():
+        unmet[node] = len(earlier)
+        for other in earlier:
+            followers[other].append(node)
+    ready = sorted((priority(node), node) for node, count in unmet.items() if not count)
     order = []
-    while sorter.is_active():
-        for node in sorter.get_ready():
-            heapq.heappush(ready, (priority(node), node))
+    while ready:
         order.append(heapq.heappop(ready)[1])
-        sorter.done(order[-1])
+        for node in followers[order[-1]]:
+            unmet[node] -= 1
+            if not unmet[node]:
+                heapq.heappush(ready, (priority(node), node))
+    if len(order) < len(after):
+        try:  # graphlib finds the cycle, but would take three times as long to find an order
+            TopologicalSorter(after).prepare()
+        except CycleError as error:
+            cycle = "\n  waits for ".join(map(describe, reversed(error.args[1])))
+            raise ScheduleError(f"this order is a cycle, and would hang:\n  {cycle}") from None
     return order

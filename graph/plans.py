@@ -4,14 +4,12 @@ Every plan is cut from one order in which each segment follows all that it waits
 block, so once that order exists the plans cannot deadlock.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from oarlock.devices.errors import ScheduleError
 from oarlock.devices.place import Place
 from oarlock.devices.plan import (
     MAIN,
@@ -27,18 +25,11 @@ from oarlock.devices.plan import (
 )
 from oarlock.devices.values import copied
 from oarlock.graph.lower import Lowered
-from oarlock.graph.ordering import in_order
-from oarlock.graph.schedule import Action, Schedule, timetable
+from oarlock.graph.schedule import Schedule
 from oarlock.graph.segments import Segment
+from oarlock.graph.units import Unit, ordered_units
 from oarlock.handles.fused import rounds
 from oarlock.handles.opaque import SCRATCH
-
-
-class _Unit(NamedTuple):
-    """What is scheduled: one segment on one micro-batch."""
-
-    microbatch: int
-    segment: Segment
 
 
 class Ticket(NamedTuple):
@@ -73,34 +64,45 @@ class Plans:
         homes: Homes,
     ) -> None:
         self.purpose = Purpose.CALL
-        self.by_place: defaultdict[Place, Plan] = defaultdict(lambda: Plan(program, microbatches))
+        self.by_place: defaultdict[Place, Plan] = defaultdict(lambda: Plan(program))
         self.feeds: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
         self.pieces = pieces
         self.replicas = homes.replicas
         self.rounds = [rounds(r, len(self.replicas)) for r in range(len(self.replicas))]
         self._homes = homes
         self._microbatches = microbatches
-        self._after: dict[_Unit, list[_Unit]] = {}
-        self._waits: defaultdict[_Unit, list[Instruction]] = defaultdict(list)
-        self._sends: defaultdict[_Unit, list[Instruction]] = defaultdict(list)
+        # What carried values add to a unit. With those there is only one replica.
+        self._waits: defaultdict[Unit, list[Instruction]] = defaultdict(list)
+        self._sends: defaultdict[Unit, list[Instruction]] = defaultdict(list)
         self._feed()
-        self._connect_segments()
-        self._connect_microbatches()
+        self._carry()
         self._lend_parameters()
         self._prologue = {place: len(plan.steps) for place, plan in self.by_place.items()}
         self._ends: dict[tuple[Place, Segment], int] = {}  # in the plan, of its last unit
         self._insertions: defaultdict[Place, list[tuple[int, Instruction]]] = defaultdict(list)
-        for unit in self._ordered(schedule, -(-microbatches // len(self.replicas))):
-            m, segment = unit
-            place = self._on(m, segment.place)
-            steps = self.by_place[place].steps
-            steps += [
-                *self._waits[unit],
-                Run(pieces[m].number, segment.name, m),
-                *self._sends[unit],
-            ]
-            self._ends[place, segment] = len(steps)
+        count = len(self.replicas)
+        orders: dict[Hashable, list[Unit]] = {}  # most replicas run the same
+        for replica in range(count):
+            own = {m // count: pieces[m] for m in self._turns(replica) if m in pieces}
+            if (key := (*own.items(),)) not in orders:
+                orders[key] = ordered_units(own, -(-microbatches // count), schedule)
+            self._run(replica, orders[key])
         self._keep_carried()
+
+    def _run(self, replica: int, units: Sequence[Unit]) -> None:
+        mirror, count = self.replicas[replica], len(self.replicas)
+        for unit in units:
+            m, segment = unit.microbatch * count + replica, unit.segment
+            lowered, place = self.pieces[m], mirror[segment.place]
+            steps = self.by_place[place].steps
+            for sender, _, _, incoming in lowered.waits[segment]:
+                steps.append(Wait(f"{sender.name}[{m}]", m, incoming))
+            steps += self._waits.get(unit, ())
+            steps.append(Run(lowered.number, segment.name, m))
+            for _, receiver, outgoing, _ in lowered.sends[segment]:
+                steps.append(Send(f"{segment.name}[{m}]", mirror[receiver.place], m, outgoing))
+            steps += self._sends.get(unit, ())
+            self._ends[place, segment] = len(steps)
 
     def _on(self, microbatch: int, place: Place) -> Place:
         """The device that stands for `place` in this micro-batch's replica."""
@@ -109,9 +111,11 @@ class Plans:
     def mirrors(self, place: Place) -> list[Place]:
         return [replica[place] for replica in self.replicas]
 
+    def _turns(self, replica: int) -> range:
+        return range(replica, self._microbatches, len(self.replicas))
+
     def graphs_of(self, replica: int) -> list[Lowered]:
-        own = range(replica, self._microbatches, len(self.replicas))
-        return list({self.pieces[m]: None for m in own if m in self.pieces})
+        return list({self.pieces[m]: None for m in self._turns(replica) if m in self.pieces})
 
     def prepare(self, place: Place, step: Apply) -> None:
         """Take `step` before any segment, once the lent parameters are there."""
@@ -129,8 +133,9 @@ class Plans:
             place, insertions = self._insertions.popitem()
             for position, step in sorted(insertions, key=lambda pair: pair[0])[::-1]:
                 self.by_place[place].steps.insert(position, step)
-        for plan in self.by_place.values():
-            plan.purpose = self.purpose
+        for replica, mirror in enumerate(self.replicas):
+            for plan in filter(None, map(self.by_place.get, mirror.values())):
+                plan.microbatches, plan.purpose = self._turns(replica), self.purpose
         return dict(sorted(self.by_place.items()))
 
     def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
@@ -154,35 +159,15 @@ class Plans:
                         self.feeds[place].append((microbatch, feed.source))
                     self.by_place[place].feeds.append((positions[key], microbatch, feed.name))
 
-    def _connect_segments(self) -> None:
-        for m, lowered in self.pieces.items():
-            order = {segment: number for number, segment in enumerate(lowered.segments)}
-            for segment in lowered.segments:
-                earlier = sorted(segment.after, key=order.__getitem__)
-                self._after[_Unit(m, segment)] = [_Unit(m, other) for other in earlier]
-            for sender, receiver, outgoing, incoming in lowered.parcels:
-                event = f"{sender.name}[{m}]"
-                self._sends[_Unit(m, sender)].append(
-                    Send(event, self._on(m, receiver.place), m, outgoing)
-                )
-                self._waits[_Unit(m, receiver)].append(Wait(event, m, incoming))
-
-    def _connect_microbatches(self) -> None:
-        """Carried values, and instances, pass from each micro-batch to the next."""
-        last_use: dict[object, _Unit] = {}
+    def _carry(self) -> None:
         previous: int | None = None
         for m, lowered in self.pieces.items():
-            for state, segments in lowered.states.items():
-                if state in last_use:
-                    self._after[_Unit(m, segments[0])].append(last_use[state])
-                last_use[state] = _Unit(m, segments[-1])
             handed = {} if previous is None else self.pieces[previous].hands_on
             for name, (segment, op) in lowered.carries.items():
-                reader, event = _Unit(m, segment), f"{op.slot}[{m}]"
+                reader, event = Unit(m, segment), f"{op.slot}[{m}]"
                 if previous is not None and name in handed:
                     source, copy = handed[name]
-                    writer = _Unit(previous, source)
-                    self._after[reader].append(writer)
+                    writer = Unit(previous, source)
                     self._sends[writer].append(Send(event, segment.place, previous, (copy.slot,)))
                 elif name in self._homes.present:
                     send = Send(event, segment.place, MAIN, (name,), keep=True)
@@ -249,46 +234,6 @@ class Plans:
             task = partial(_keep, op.slot, op.name)
             load = Load(1, over=[op.slot], keeps=[op.name], outline=task)
             plan.commit.append(Apply(f"{op.name} = {op.slot}", task, load))
-
-    def _action(self, unit: _Unit) -> Action:
-        """Its micro-batch is counted within the replica."""
-        kind = "BW" if unit.segment.backward else "F"
-        return Action(kind, unit.segment.stage, unit.microbatch // len(self.replicas))
-
-    def _describe(self, unit: _Unit) -> str:
-        return f"{self._action(unit)} on {self._on(unit.microbatch, unit.segment.place)}"
-
-    def _ordered(self, schedule: str | Schedule, microbatches: int) -> list[_Unit]:
-        numbers = {unit: number for number, unit in enumerate(self._after)}
-        if isinstance(schedule, Schedule):
-            self._follow_strictly(schedule)
-            return in_order(self._after, numbers.__getitem__, self._describe)
-        # Any graph is taken for a chain whose stages are its depths. For a true chain this is the
-        # named schedule exactly; elsewhere the dependencies overrule it.
-        start = timetable(schedule)
-        stages = 1 + max((unit.segment.depth for unit in numbers), default=0)
-
-        def priority(unit: _Unit) -> tuple[int, int]:
-            depth = unit.segment.depth
-            action = self._action(unit)._replace(
-                stage=stages - 1 - depth if unit.segment.backward else depth
-            )
-            return start(action, stages, microbatches), numbers[unit]
-
-        return in_order(self._after, priority, self._describe)
-
-    def _follow_strictly(self, schedule: Schedule) -> None:
-        count = len(self.replicas)
-        units: defaultdict[tuple[int, Action], list[_Unit]] = defaultdict(list)
-        for unit in self._after:
-            action = self._action(unit)
-            if action.microbatch >= schedule.microbatches:
-                raise ScheduleError(f"the schedule is missing {action}")
-            units[unit.microbatch % count, action].append(unit)
-        for replica, row in itertools.product(range(count), schedule.actions):
-            ordered = (unit for action in row for unit in units[replica, action])
-            for earlier, later in itertools.pairwise(ordered):
-                self._after[later].append(earlier)
 
 
 def _keep(slot: str, name: str, main: Variables, *_: float) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Variables
-from oarlock.devices.simulator.profile import Need, Order, Sizes, Work
+from oarlock.devices.simulator.profile import Cost, Need, Order, Sizes
 from oarlock.devices.values import Hollow, numbers_of
 from oarlock.graph.costs import Buffers, Evaluator, estimate_sizes, values_of, viewed, work_of
 from oarlock.graph.lower import Feed, Lowered, size_feed
@@ -55,7 +55,7 @@ class SegmentProfile:
     def __init__(self, segment: Segment, graph: _Graph) -> None:
         self._segment, self._graph, self._ops = segment, graph, segment.ops
         self.backward = segment.backward
-        self._known: dict[tuple[int, ...], tuple[Work, Any]] = {}
+        self._known: dict[Hashable, Cost] = {}
 
     @property
     def adds_gradients(self) -> bool:
@@ -136,25 +136,20 @@ class SegmentProfile:
             if symbol not in sizes and (value := micro.get(name)) is not None:
                 sizes[symbol] = value if axis is None else numbers_of(value).shape[axis]
 
-    def work(self, sizes: Sizes) -> Work:
-        return self._evaluated(sizes)[0]
-
-    def outline(self, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
-        outline: tuple[Variables, list[tuple[str, Any]]] = self._evaluated(sizes)[1]
-        return outline
-
-    def _evaluated(self, sizes: Sizes) -> tuple[Work, Any]:
+    def cost(self, sizes: Sizes) -> Cost:
         names = self._evaluator.symbols
-        if not all(name in sizes for name in names):
+        key = tuple(map(sizes.get, names))
+        if None in key:
             estimate_sizes(self._ops, sizes)
-        key = tuple([sizes.get(name, 1) for name in names])
-        if key not in self._known:
+            key = tuple([sizes.get(name, 1) for name in names])
+        cost = self._known.get(key)
+        if cost is None:
             if len(self._known) >= _MOST_SIZES:
                 self._known.clear()
-            shapes = self._evaluator.at(dict(zip(names, key, strict=True)))
+            shapes = self._evaluator.at({name: sizes.get(name, 1) for name in names})
             work = work_of(self._ops, self._graph.buffers(self._segment.place), shapes, sizes)
-            self._known[key] = work, self._outlined(shapes, sizes)
-        return self._known[key]
+            cost = self._known[key] = Cost(work, *self._outlined(shapes, sizes))
+        return cost
 
     def _outlined(self, shapes: Any, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
         def hollow(var: VarHandle) -> Any:

@@ -1,8 +1,9 @@
 """Cutting a graph into segments, and putting a transfer on every edge between two devices."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from oarlock.devices.place import DRIVER, Place
 from oarlock.graph.graph import Graph
@@ -11,6 +12,8 @@ from oarlock.graph.stages import Placement, assign_stages
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.var_handle import Source, VarHandle
+
+_MOST_BURSTS = 4  # of a stage: each cut costs every micro-batch, and only the last gains
 
 
 @dataclass(eq=False)
@@ -25,7 +28,7 @@ class Segment:
     after: set["Segment"] = field(default_factory=set)
     depth: int = 0  # how many times its pass changes device on the way here
 
-    @property
+    @cached_property
     def name(self) -> str:
         visit = f"_visit{self.visit}" if self.visit else ""
         return f"{'backward' if self.backward else 'forward'}{self.stage}{visit}"
@@ -104,7 +107,10 @@ def _segments(
     home: dict[int, Segment] = {}
     readers_of: defaultdict[Segment, set[int]] = defaultdict(set)  # other stages, in its pass
     working: set[Segment] = set()
-    gradient_bytes: Counter[Segment] = Counter()
+    bursts: defaultdict[int, int] = defaultdict(int)
+    for op, stage in zip(ops, stages, strict=True):
+        bursts[stage] += op.nbytes // _MOST_BURSTS if isinstance(op, AccumulateOpHandle) else 0
+    gradient_bytes: defaultdict[Segment, int] = defaultdict(int)
     settled: dict[Segment, int] = {}  # the op at which each got its last dependency
     for number, op in enumerate(ops):
         key = backward, stage = passes[id(op)]
@@ -118,7 +124,7 @@ def _segments(
             or (awaited and readers_of[segment])
             or (segment in working and any(other.place != here for other in awaited))
             or (is_costly and any(places[other] != here for other in readers_of[segment]))
-            or (is_costly and gradient_bytes[segment] > burst)
+            or (is_costly and gradient_bytes[segment] > max(burst, bursts[stage]))
         ):
             visit = 0 if segment is None else segment.visit + 1
             segment = latest[key] = Segment(backward, stage, visit, here)

@@ -13,6 +13,7 @@ from oarlock.devices.errors import (
     TraceError,
 )
 from oarlock.devices.scope import Scope
+from oarlock.devices.simulator.report import Report
 from oarlock.devices.simulator.topology import Chip, Link, Topology
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.collectives import all_gather, all_reduce, broadcast, reduce_scatter
@@ -66,6 +67,7 @@ __all__ = [
     "OpHandle",
     "Pipeline",
     "RaceError",
+    "Report",
     "Schedule",
     "ScheduleError",
     "Scope",

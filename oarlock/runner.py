@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 from oarlock.batches import Batch, Layout, key_and_values, map_values, without_numbers
 from oarlock.caches import Recent
 from oarlock.cluster import Cluster
+from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, OarlockError, whole_number
 from oarlock.devices.interrupts import Held, interruptible
@@ -140,6 +141,7 @@ class Runner(Generic[T]):
             conclusion = partial(conclude, prepared)
             return program.start(prepared.launch, feeds, conclusion, prepared.carried)
 
+    @collector_paused()
     def _prepare(
         self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
     ) -> Prepared[T]:

@@ -62,7 +62,7 @@ class Simulator(Cluster):
     def trace(self) -> list[Event]:
         """The latest 100,000 runs, tasks, sends and faults. One seed always gives the same."""
         self._world.settle()
-        return list(self._world.trace)
+        return [Event(*fields) for fields in self._world.trace]
 
     def report(self) -> Report:
         """The last step or call: its time, and each device's idle share, memory and traffic."""

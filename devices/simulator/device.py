@@ -3,6 +3,7 @@
 import contextvars
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oarlock.devices import wire
@@ -45,7 +46,7 @@ class _MeteredBackend(Backend):
         return self._real.to_host(values)
 
     def segment(self, function: Callable[..., None]) -> Callable[..., None]:
-        return lambda micro, main: self._device.run(function, micro, main)
+        return partial(self._device.run, function)
 
     def apply(self, step: Apply, main: Variables, *numbers: Any) -> None:
         self._device.apply(step, main, numbers)
@@ -76,7 +77,7 @@ class SimulatedDevice:
         self._is_new_step = self._has_worked = False
         self._call: _Call | None = None
         self._mail: list[wire.Message] = []
-        self._letters: dict[tuple[int, Any], Letter] = {}  # not yet taken, by call and event
+        self._letters: dict[tuple[int, Any], tuple[int, Origin | None]] = {}  # by call and event
         self._host = Thread(place.name)
         self._gpu: streams.Gpu | None = None
         self._context = contextvars.Context()
@@ -104,7 +105,7 @@ class SimulatedDevice:
         elif kind == wire.FORGET:
             self.ledger.forget(tag)
         elif kind in (wire.CALL, wire.EVENT) and call > self._worker.finished:
-            self._letters[call, tag if kind == wire.EVENT else None] = letter._replace(message=None)
+            self._letters[call, tag if kind == wire.EVENT else None] = letter.nbytes, letter.origin
             self.ledger.mail += letter.nbytes
             if self._call is not None:
                 self._note_peak(0)
@@ -114,37 +115,38 @@ class SimulatedDevice:
         return self._context.run(self._resume)
 
     def _resume(self) -> bool:
+        worker, world = self._worker, self._world
         self._has_worked = False
+        mail, self._mail = self._mail, []
         while self.died is None:
-            mail, self._mail = self._mail, []
-            self._worker.accept(mail)
-            if self._is_new_step and self.step is not None:
-                self._before(self.step)
+            worker.accept(mail)
+            mail = []
+            if self._is_new_step:
+                self._before()
                 if self.died is not None:
                     break
-            self._is_new_step = False
             step = next(self._loop, None)
-            call = self._call
-            if step is not None:
+            if step is not None and type(self.step) is Wait:
                 self._end_wait()
-            if call is not None and self._worker.finished >= call.number:
-                self._end_call(call)
-            while self.calls and self.calls[0] <= self._worker.finished:
-                self.calls.popleft()
+            if self.calls and self.calls[0] <= worker.finished:
+                self._end_calls()
+            self._is_new_step = step is not None
             if step is None:
                 self.step = self.step if type(self.step) is Wait else None
                 return False
-            self.step, self._is_new_step = step, True
-            if self._has_worked:
+            self.step = step
+            # With no numbers to get wrong, others need not catch up between two segments.
+            if self._has_worked and (type(step) is not Run or not world.shapes_only):
                 return True
         return False
 
-    def _before(self, step: Instruction) -> None:
-        number, _, scopes = self._worker.current
+    def _before(self) -> None:
+        step, (number, _, scopes) = self.step, self._worker.current
         call = self._call or self._begin_call(number)
-        self._world.faults.strike(number, self.place, call.followed)
+        if self._world.faults.waiting:
+            self._world.faults.strike(number, self.place, call.followed)
         call.followed += 1
-        if type(step) is Run and call.watch and not self._worker.is_aborted(number):
+        if call.watch and type(step) is Run and not self._worker.is_aborted(number):
             profile = self._world.profiles[step.code][step.segment]
             if race := next(call.watch.races(step, profile, scopes[step.microbatch]), None):
                 self._found(race)
@@ -166,12 +168,13 @@ class SimulatedDevice:
         return self._call
 
     def _take(self, call: int, event: str | None) -> tuple[int, Origin | None]:
+        """The bytes and the origin of a message. An event for the device itself has none."""
         letter = self._letters.pop((call, event), None)
         if letter is None:
             return 0, None
-        self.ledger.mail -= letter.nbytes
+        self.ledger.mail -= letter[0]
         self.time += self._world.varied(self._world.topology.message_time * self.slowdown)
-        return letter.nbytes, letter.origin
+        return letter
 
     def _end_wait(self) -> None:
         """The worker has gone on, so the wait that it was at is over."""
@@ -192,12 +195,16 @@ class SimulatedDevice:
             self.ledger.passing += count - call.arrivals.pop(name, 0)
             call.arrivals |= {name: count} if count else {}
 
-    def _end_call(self, call: _Call) -> None:
+    def _end_calls(self) -> None:
+        while self.calls and self.calls[0] <= self._worker.finished:
+            self.calls.popleft()
+        if (call := self._call) is None:
+            return
         call.record.end = max(call.record.end, self.time, self._stream_time)
         self._call = self.step = None
         self.ledger.passing = 0
         for key in [key for key in self._letters if key[0] <= call.number]:
-            self.ledger.mail -= self._letters.pop(key).nbytes
+            self.ledger.mail -= self._letters.pop(key)[0]
 
     def sending(self, kind: int, _call: int, _tag: Any, values: Any) -> Origin | None:
         """The worker sends these values, which are on the host."""
@@ -218,17 +225,15 @@ class SimulatedDevice:
         profile = self._world.profiles[step.code][step.segment]
         sizes = call.sizes.setdefault(step.microbatch, {})
         profile.observe(micro, sizes)
-        if self._world.shapes_only:
-            work = profile.work(sizes)
-            sent, rows = profile.outline(sizes)
-            micro.update(sent)
-            for name, part in rows:
-                main[name].append(part)
-        else:
+        if not self._world.shapes_only:
             # Ops run on the caller's thread here, where Ctrl-C must be able to end a long one.
             interruptible(function, micro, main)
             profile.observe(micro, sizes)
-            work = profile.work(sizes)
+        work, sent, rows = profile.cost(sizes)
+        if self._world.shapes_only:
+            micro.update(sent)
+            for name, part in rows:
+                main[name].append(part)
         if call.watch:
             call.watch.ran(step, profile)
         self._claim(work.peak, work.peak_op)
@@ -256,14 +261,15 @@ class SimulatedDevice:
         self._spend(Work(load.kernels, nbytes=_TRAFFIC * load.kernels * size), "apply", step.what)
 
     def _claim(self, more: int, what: str) -> None:
-        self._note_peak(more)
-        if self.refuses_excess:
+        if self._note_peak(more) > self.ledger.capacity and self.refuses_excess:
             self.ledger.check(more, what)
 
-    def _note_peak(self, more: int) -> None:
+    def _note_peak(self, more: int) -> int:
         assert self._call is not None
-        peaks, rank = self._call.record.peaks, self.place.rank
-        peaks[rank] = max(peaks.get(rank, 0), self.ledger.total + more)
+        peaks, rank, total = self._call.record.peaks, self.place.rank, self.ledger.total + more
+        if total > peaks.get(rank, -1):
+            peaks[rank] = total
+        return total
 
     def _spend(self, work: Work, kind: str, what: str, microbatch: int | None = None) -> None:
         world, start = self._world, self.time
@@ -279,7 +285,7 @@ class SimulatedDevice:
         assert self._call is not None
         self._call.record.busy[self.place.rank] += end - start
         self._has_worked = True
-        world.note(start, end, self.place.name, kind, what, microbatch)
+        world.trace.append((start, end, self.place.name, kind, what, microbatch))
 
     def end(self, time: float) -> None:
         """Its process is gone, with all that it held."""

@@ -3,14 +3,18 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.simulator.report import in_units
-from oarlock.devices.values import SelectedRows
+from oarlock.devices.values import Hollow, SelectedRows
 from oarlock.devices.wire import Pickled
 
 
 def nbytes_of(value: Any) -> int:
     kind = type(value)
+    if kind is Hollow or kind is np.ndarray:
+        return int(value.nbytes)
     if kind is list:
         return sum(map(nbytes_of, value))
     if kind is SelectedRows:

@@ -45,13 +45,8 @@ class Network:
             arrival = self._transfer(sender, to, nbytes)
             world.records.count_bytes(message.call, sender, to, nbytes)
             if message.kind == wire.EVENT:
-                world.note(
-                    start,
-                    arrival,
-                    world.name_of(sender),
-                    "send",
-                    f"{message.tag} to {world.name_of(to)}",
-                )
+                what = f"{message.tag} to {world.name_of(to)}"
+                world.trace.append((start, arrival, world.name_of(sender), "send", what))
         if self.cut and frozenset((sender, to)) in self.cut:
             if message.kind != wire.FORGET:
                 lost = sender if to == DRIVER.rank else to

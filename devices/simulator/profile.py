@@ -22,6 +22,13 @@ class Work(NamedTuple):
     kept: int = 0  # how many more bytes are held after it than before
 
 
+class Cost(NamedTuple):
+    work: Work
+    # For a simulator of shapes: what the segment sends, and the sparse gradients that it lists.
+    sent: Variables
+    rows: list[tuple[str, Any]]
+
+
 class Need(NamedTuple):
     """A value that a segment takes from its micro scope. Each op comes as a description."""
 
@@ -60,8 +67,5 @@ class Profile(Protocol):
     def observe(self, micro: Variables, sizes: Sizes) -> None:
         """Add to `sizes` what the scope's values show, before the segment runs and after."""
 
-    def work(self, sizes: Sizes) -> Work:
-        """Adds an estimate of each size that is still missing."""
-
-    def outline(self, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
-        """Hollow values for those that it sends, and for the sparse gradients that it lists."""
+    def cost(self, sizes: Sizes) -> Cost:
+        """Adds to `sizes` an estimate of each that is still missing."""

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from oarlock.devices.plan import MAIN, Run, Send, Variables, Wait
-from oarlock.devices.simulator.clocks import Knowledge, Moment, Thread
+from oarlock.devices.simulator.clocks import Moment, Thread
 from oarlock.devices.simulator.profile import Profile
 
 Finishes = dict[tuple[int, str], Moment]  # of one call's segments, by micro-batch and name
@@ -17,7 +17,7 @@ Finishes = dict[tuple[int, str], Moment]  # of one call's segments, by micro-bat
 class Origin(NamedTuple):
     """What travels beside a message."""
 
-    knows: Knowledge
+    moment: Moment  # the sender's; every conflict has a wait of its own, so no other matters
     send: Send
     code: int | None  # of the segment before it
 
@@ -37,10 +37,10 @@ class Watch:
         self._instances: dict[Hashable, tuple[int, str]] = {}
 
     def origin(self, send: Send) -> Origin:
-        return Origin(dict(self._host.knows), send, self._code)
+        return Origin(self._host.tick(), send, self._code)
 
     def waited(self, wait: Wait, origin: Origin) -> None:
-        self._host.learn(origin.knows)
+        self._host.learn(dict([origin.moment]))
         if wait.microbatch != MAIN:
             for name, sent in zip(wait.names, origin.send.names, strict=False):
                 source = origin.send.microbatch, sent.rpartition("@")[0], origin.code

@@ -28,7 +28,7 @@ class Record:
     previous: "Record | None"  # a call's time counts from the end of the one before
     busy: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     peaks: dict[int, int] = field(default_factory=dict)
-    sent: Counter[tuple[int, int]] = field(default_factory=Counter)
+    sent: defaultdict[tuple[int, int], int] = field(default_factory=lambda: defaultdict(int))
     finishes: Finishes = field(default_factory=dict)
 
 

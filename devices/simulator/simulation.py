@@ -7,10 +7,12 @@ import random
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from oarlock.devices import wire
 from oarlock.devices.attendant import Attendant
+from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import DeadlockError, OarlockError, RaceError
 from oarlock.devices.place import DRIVER, Place
@@ -20,7 +22,7 @@ from oarlock.devices.simulator.device import SimulatedDevice
 from oarlock.devices.simulator.faults import Fault, Faults, When
 from oarlock.devices.simulator.network import Letter, Network, SimulatedChannel
 from oarlock.devices.simulator.profile import Profile
-from oarlock.devices.simulator.report import Event, Records, Report
+from oarlock.devices.simulator.report import Records, Report
 from oarlock.devices.simulator.topology import Topology
 from oarlock.devices.wire import Message
 
@@ -59,7 +61,7 @@ class Simulation:
         self.topology, self.shapes_only = topology, shapes_only
         self.lock = threading.RLock()
         self.now = 0.0
-        self.trace: deque[Event] = deque(maxlen=_TRACE_LENGTH)
+        self.trace: deque[tuple[Any, ...]] = deque(maxlen=_TRACE_LENGTH)  # the fields of Events
         self.profiles: dict[int, Mapping[str, Profile]] = {}  # by the number of their code
         self._plans: dict[int, Mapping[Place, Plan]] = {}
         self._random = random.Random(seed)
@@ -98,9 +100,6 @@ class Simulation:
         return (
             seconds * math.exp(self._random.gauss(-(spread**2) / 2, spread)) if spread else seconds
         )
-
-    def note(self, *event: Any) -> None:
-        self.trace.append(Event(*event))
 
     def show_code(self, number: int, profiles: Mapping[str, Profile]) -> None:
         self.profiles[number] = profiles
@@ -145,8 +144,12 @@ class Simulation:
         self.now = max(self.now, time)
         action(*args)
 
+    def _running_freely(self) -> AbstractContextManager[None]:
+        """Only users' ops could leave much garbage behind."""
+        return collector_paused() if self.shapes_only else nullcontext()
+
     def run_until_mail(self) -> None:
-        with self.lock:
+        with self.lock, self._running_freely():
             if self._race is not None:
                 race, self._race = self._race, None
                 self._fail(min(self.dispatcher.pending, default=None), race)
@@ -161,7 +164,7 @@ class Simulation:
 
     def settle(self) -> None:
         """Let the devices finish what they have been told, such as the last update."""
-        with self.lock:
+        with self.lock, self._running_freely():
             while self._agenda:
                 self._advance()
 
@@ -188,7 +191,7 @@ class Simulation:
 
     def inject(self, place: Place, when: When, what: str, action: Callable[[], None]) -> None:
         def strike() -> None:
-            self.note(self.now, self.now, place.name, "fault", what)
+            self.trace.append((self.now, self.now, place.name, "fault", what))
             action()
 
         with self.lock:
