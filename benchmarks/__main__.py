@@ -6,7 +6,13 @@ from benchmarks import all_reduce, fused, hop, memory, rnn, simulator, sparse, s
 from benchmarks.report import setting
 from oarlock.devices.ray_start import start_private
 
-_WITHOUT_PEERS = {"sparse": sparse, "fused": fused, "rnn": rnn, "steps": steps, "simulator": simulator}
+_WITHOUT_PEERS = {
+    "sparse": sparse,
+    "fused": fused,
+    "rnn": rnn,
+    "steps": steps,
+    "simulator": simulator,
+}
 WORKLOADS = ["hop", "train", "memory", "all-reduce", *_WITHOUT_PEERS]
 CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
 _OBJECT_STORE_BYTES = 3 << 30  # the channels of one Compiled Graph take a third of it

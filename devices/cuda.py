@@ -1,11 +1,13 @@
 """The CuPy back end: one stream a device, and events to learn when its work is done."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.backend import Backend
 from oarlock.devices.errors import OarlockError
+from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, map_arrays
 
 
@@ -48,6 +50,17 @@ class CudaBackend(Backend):
     def _upload(self, array: Array) -> Array:
         # Blocking, since the source is the channel's memory, which its sender will write again.
         return self.xp.asarray(array, blocking=True) if array.dtype.kind in "biufc" else array
+
+    def segment(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(micro: Variables, main: Variables) -> Any:
+            try:
+                return function(micro, main)
+            finally:
+                if self.xp.cuda.get_current_stream() != self._stream:  # an op has left its own
+                    self.xp.cuda.Device().synchronize()
+                    self._stream.use()
+
+        return run
 
     def to_host(self, values: list[Any]) -> list[Any]:
         on_host = [map_arrays(self._download, value) for value in values]

@@ -26,7 +26,7 @@ class Failure(NamedTuple):
         summary = f"{origin.op} raised {summary}" if origin else summary
         trace = "".join(traceback.format_exception(error))
         cause = _surely_pickled(error) or _surely_pickled(_Copy(error))
-        return cls(summary, trace, cause, microbatch, origin and origin.line)
+        return cls(summary, trace, cause, microbatch, (origin and origin.line) or None)
 
     def error(self, device: str) -> OpError:
         try:

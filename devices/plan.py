@@ -4,7 +4,7 @@ import linecache
 import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from oarlock.devices.place import Place
 
 MAIN = -1  # in place of a micro-batch's number: the parent of the micro scopes
 
+ORIGIN = "__origin__"  # on an exception that no line of generated code raised: whose it is
 ORIGINS = "__origins__"  # among a Module's globals: its Code's `lines`
 
 Variables = dict[str, Any]
@@ -35,6 +36,11 @@ class Code:
     lines: dict[int, Origin]  # by line of the source
     ranks: dict[int, int] | None = None  # in a replica, which device stands for each in the source
 
+    def telling(self) -> "Code":
+        """For a simulator: each segment returns its variables, which show the data's sizes."""
+        lines = (line or "    return locals()" for line in self.source.split("\n"))
+        return replace(self, source="\n".join(lines))
+
     def hollow(self) -> "Code":
         """For a simulator of shapes, which calls none of the functions."""
         return Code("".join(f"{name} = None\n" for name in self.segments), self.segments, {}, {})
@@ -48,7 +54,7 @@ class Module:
         self._filename = name = f"<oarlock segments {id(self):x}>"
         # So that tracebacks show the text that runs.
         linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)
-        weakref.finalize(self, linecache.cache.pop, name, None)
+        weakref.finalize(self, linecache.cache.pop, name, None).atexit = False
         names = {key: backend.to_device(value) for key, value in code.table.items()}
         names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
         names[ORIGINS] = code.lines
@@ -112,6 +118,7 @@ class Load(NamedTuple):
     nbytes: int = 0
     over: Sequence[str] = ()
     scratch: int = 0  # how many temporary copies of those it makes
+    makes: Sequence[str] = ()  # values that it leaves in the main scope for this call
     holds: Mapping[str, int] = {}  # the bytes of what it allocates for good, unless that exists
     keeps: Sequence[str] = ()  # values that it leaves in the main scope for good
     outline: Callable[[Variables], None] | None = None  # stands for it, where there are only shapes

@@ -17,7 +17,18 @@ from oarlock.devices.channel import Channel
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.plan import MAIN, Apply, Instruction, Module, Plan, Run, Send, Variables, Wait
+from oarlock.devices.plan import (
+    MAIN,
+    ORIGIN,
+    Apply,
+    Instruction,
+    Module,
+    Plan,
+    Run,
+    Send,
+    Variables,
+    Wait,
+)
 from oarlock.devices.scope import Scope
 from oarlock.devices.values import copied
 from oarlock.devices.wire import VERDICT, Message, Pickled, opened
@@ -201,6 +212,7 @@ class Worker:
     def _fail(self, call: int, error: BaseException, step: object = None) -> None:
         microbatch = getattr(step, "microbatch", MAIN)
         origin = self._modules[step.code].blame(error) if isinstance(step, Run) else None
+        origin = origin or getattr(error, ORIGIN, None)
         failure = Failure.of(error, None if microbatch == MAIN else microbatch, origin)
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
 

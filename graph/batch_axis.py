@@ -43,13 +43,10 @@ class BatchAnalysis:
 
     def _tag(self, ops: Sequence[OpHandle]) -> None:
         for op in ops:
-            if (
-                op.sub_graph is not None
-            ):  # its own arguments are rows, and the rest are tagged already
-                self.tags |= {
-                    v: _of_argument(v) for v in op.sub_graph.arguments if v not in self.tags
-                }
-                self._tag(op.sub_graph.ops)
+            if (body := op.sub_graph) is not None:
+                # Its own arguments are rows, and what it shares is tagged already.
+                self.tags |= {v: _of_argument(v) for v in body.arguments if v not in self.tags}
+                self._tag(body.ops)
             for var in op.outputs:
                 self.tags[var] = self._of_result(op, var)
 
@@ -103,7 +100,7 @@ class BatchAnalysis:
                 crossing, tags = None, [*tags[:number], Tag(Kind.ROWS), *tags[number + 1 :]]
         kinds = {tag.kind for tag in tags}
         positions = [tag for tag in tags if tag.kind is Kind.POSITIONS]
-        is_ragged = any(tag.why == known.RAGGED_POSITIONS.why for tag in positions)
+        is_ragged = any(tag.is_ragged for tag in positions)
         is_offset = Kind.LOCAL in kinds and not is_ragged  # row_offset() counts whole rows only
         if positions and not is_offset and crossing is not Crossing.UNKNOWN:
             stays = (
@@ -114,17 +111,11 @@ class BatchAnalysis:
             return tags[0] if stays else Tag(Kind.MIXED, why=positions[0].why)
         if crossing in (Crossing.MIX, Crossing.LOOKUP) or len(axes) > 1:
             return known.MIXES_ROWS
-        if op.pure and _orders_differ(specs):
-            return known.MIXES_ROWS
-        if isinstance(op, Ufunc | Where) and _pairs_ragged_with_whole(specs):
-            return known.PAIRS_UNLIKE_ROWS
-        if op.pure and kinds & set(REDUCED.values()) and (has_rows or axes):
-            return _MIXES_STATISTIC
+        if op.pure and (mixed := _mixing_of_inputs(op, specs, kinds, bool(has_rows or axes))):
+            return mixed
         if Kind.LOCAL in kinds:
             return _own(var)
-        if op.numbers_rows and (
-            has_rows or (axes and var.spec and hint(var.spec.shape[0]) is None)
-        ):
+        if op.numbers_rows and (has_rows or (var.spec and _ragged_axes(var.spec))):
             return known.RAGGED_POSITIONS
         grows = self.twin.growing_axes(var)
         if isinstance(op, Reshape) and has_rows and self._scatters_rows(op, grows):
@@ -207,7 +198,23 @@ def _orders_differ(specs: list[Spec | None]) -> bool:
     return len({hint(symbol.runs) for symbol in rows if symbol}) > 1
 
 
-def _pairs_ragged_with_whole(specs: list[Spec]) -> bool:
-    """Whether a broadcast lines up rows that the data counts with the batch's own."""
-    kinds = {(s.ndim - i, hint(s.shape[i]) is None) for s in specs for i in s.batch_axes}
-    return len(kinds) > len({axis for axis, _ in kinds})
+def _mixing_of_inputs(
+    op: OpHandle, specs: list[Any], kinds: set[Kind], has_rows: bool
+) -> Tag | None:
+    if _orders_differ(specs):
+        return known.MIXES_ROWS
+    if isinstance(op, Ufunc | Where) and _pairs_unlike_rows(specs):
+        return known.PAIRS_UNLIKE_ROWS
+    return _MIXES_STATISTIC if has_rows and kinds & set(REDUCED.values()) else None
+
+
+def _ragged_axes(spec: Spec) -> list[int]:
+    """From the right: those that hold rows of the batch whose number the data decides."""
+    return [axis - spec.ndim for axis in spec.batch_axes if hint(spec.shape[axis]) is None]
+
+
+def _pairs_unlike_rows(specs: list[Spec]) -> bool:
+    """Whether a broadcast lines such rows up with the batch's own, or with an uncut array's."""
+    axes = {axis for spec in specs for axis in _ragged_axes(spec)}
+    sizes = (spec.shape[axis] for spec in specs for axis in axes if spec.ndim >= -axis)
+    return any(hint(size) is not None and (batch_symbol(size) or hint(size) != 1) for size in sizes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.graph.recorder import Recorder
 from oarlock.handles.bind import bind
-from oarlock.handles.op_handle import OpHandle, Primitive
+from oarlock.handles.op_handle import Body, OpHandle, Primitive, SubScope
 from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import Source, VarHandle
 
@@ -51,3 +51,20 @@ def free_variables(
     own = {*arguments, *(var for op in ops for var in op.outputs)}
     read = [*(var for op in ops for var in (*op.inputs, *op.waits)), *results]
     return [v for v in dict.fromkeys(read) if v not in own and v.source is not Source.CONSTANT]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A traced cell. Each list is flat: a LoDTensor is its data and its offsets."""
+
+    scope: SubScope
+    states: list[VarHandle]
+    xs: list[VarHandle]
+    ops: list[OpHandle]  # with some that only a gradient would need
+    new_states: list[VarHandle]
+    ys: list[VarHandle]
+
+    def body(self, saved: Sequence[VarHandle] = ()) -> Body:
+        own, results = [*self.states, *self.xs], [*self.new_states, *self.ys, *saved]
+        ops = needed(self.ops, results)
+        return Body("cell", [*own, *free_variables(own, ops, results)], ops, results)

@@ -5,10 +5,8 @@ Each is ordinary ops on those stages, so its transfers and its gradient come as 
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,13 +17,12 @@ from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, on_host
 from oarlock.graph.recorder import current_recorder, stage
 from oarlock.graph.traced import Traced
-from oarlock.handles.bind import bind
+from oarlock.handles.bind import bind, bind_all
 from oarlock.handles.elementwise import Identity
 from oarlock.handles.gather import gather
 from oarlock.handles.lod_tensor import LoDTensor, flatten_ragged
 from oarlock.handles.offsets import same_offsets
-from oarlock.handles.op_handle import Emitter
-from oarlock.handles.shapes import Split
+from oarlock.handles.shapes import Sized, Split
 from oarlock.handles.sizes import batch_symbol, describe, hint, may_equal
 from oarlock.handles.spec import Spec, spec_of
 
@@ -137,7 +134,7 @@ def _checked_axis(axis: Any, x: Any) -> int:
     try:
         return normalize_axis_index(whole_number("axis", axis, -64), _specs([x])[0].ndim)
     except np.exceptions.AxisError as error:
-        raise BadValueError(str(error)) from None
+        raise BadValueError(f"the parts cannot be cut or joined: {error}") from None
 
 
 def _here(xs: Sequence[Any], number: int) -> Sequence[Any]:
@@ -149,29 +146,15 @@ def _here(xs: Sequence[Any], number: int) -> Sequence[Any]:
 
 
 def _sum(xs: Sequence[Any]) -> Any:
-    shapes = {spec and spec.shape for spec in map(spec_of, xs)}
-    if len(shapes) > 1:  # sizes that only the data can tell, and that adding would broadcast
-        xs = [bind(_ShapedLike(number), x, xs[0]) if number else x for number, x in enumerate(xs)]
-    return functools.reduce(operator.add, xs) if len(xs) > 1 else _copy_here(xs[0])
-
-
-def shaped_like(x: Array, first: Array, number: int) -> Array:
-    if x.shape != first.shape:
-        raise BadValueError(f"part {number} has shape {x.shape}, not {first.shape}")
-    return x
-
-
-@dataclass(eq=False, repr=False)
-class _ShapedLike(Identity):
-    """Its first input, once that is known to have the second's shape."""
-
-    number: int
-
-    def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(shaped_like, *args, number=self.number)
-
-    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array | None:
-        return None if index else g
+    if len(xs) == 1:
+        return _copy_here(xs[0])
+    first, total = _specs(xs[:1])[0], xs[0]
+    for number, x in enumerate(xs[1:], 1):
+        for axis, (ours, theirs) in enumerate(zip(_specs([x])[0].shape, first.shape, strict=True)):
+            if hint(ours - theirs) is None:  # adding would broadcast
+                x = bind(Sized(axis, theirs, f"part {number} differs in shape from part 0"), x)
+        total = total + x
+    return total
 
 
 def _all_reduce(xs: Sequence[Any]) -> list[Any]:
@@ -203,12 +186,7 @@ def _all_gather(xs: Sequence[Any], axis: int) -> list[Any]:
 
 
 def _split(x: Array, count: int, axis: int) -> Sequence[Array]:
-    if count == 1:
-        return [x]
-    parts: Sequence[Array] = (
-        bind(Split(axis, count), x) if current_recorder() else np.array_split(x, count, axis)
-    )
-    return parts
+    return bind_all(Split(axis, count), x) if current_recorder() else np.array_split(x, count, axis)
 
 
 def _reduce_scatter(xs: Sequence[Any], axis: int) -> list[Any]:

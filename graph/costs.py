@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oarlock.devices.place import DRIVER
+from oarlock.devices.plan import Origin
 from oarlock.devices.simulator.profile import Sizes, Work
 from oarlock.graph.segments import Segment
 from oarlock.handles.copy_cross_scope import CopyCrossScopeOpHandle
@@ -109,6 +110,7 @@ class Evaluator:
         makers = [var.producer for var in counted if var.producer and var.producer.sub_graph]
         values = dict.fromkeys([*values_of([*ops, *makers]), *counted])
         self._vars = [var for var in values if var.spec is not None]
+        self.undeclared = [var for var in values if var.spec is None]
         shapes = tuple(var.spec.shape for var in self._vars if var.spec)
         guards = tuple(inner.branch_rows for op in ops for inner in op.with_sub_graphs())
         self.symbols = sorted({symbol.name for symbol in symbols((shapes, guards))})
@@ -120,6 +122,16 @@ class Evaluator:
         except ZeroDivisionError:  # by a size of a branch that has no rows
             shapes = eval(self._code, {}, {k: v or 1 for k, v in sizes.items()})
         return dict(zip(self._vars, shapes, strict=True))
+
+
+def bytes_of(var: VarHandle) -> str:
+    """The size that counts the bytes of a value with no type. Unless it is seen, it has none."""
+    return f"bytes of {var.name}.{var.version}"
+
+
+def steps_of(loop: OpHandle) -> str:
+    """The size that counts its steps. Unless its table is seen, the mean length stands for it."""
+    return f"steps of {loop.inputs[0].name}"
 
 
 def is_skipped(op: OpHandle, sizes: Sizes) -> bool:
@@ -142,7 +154,9 @@ def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Si
     peak_op = ops[0]
 
     def size(var: VarHandle) -> int:
-        return 0 if var.producer and is_skipped(var.producer, sizes) else nbytes(var, shapes)
+        if var.producer and is_skipped(var.producer, sizes):
+            return 0
+        return nbytes(var, shapes) or (0 if var.spec else sizes.get(bytes_of(var), 0))
 
     for op in ops:
         held += sum(map(size, buffers.born.get(id(op), ())))
@@ -151,7 +165,9 @@ def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Si
         held -= sum(map(size, buffers.freed.get(id(op), ())))
         _count(op, totals, shapes, sizes, 1)
     rest: dict[str, Any] = totals
-    return Work(**rest, peak=peak, peak_op=peak_op.label_and_line, kept=held)
+    return Work(
+        **rest, peak=peak, peak_op=Origin(peak_op.label, str(peak_op.line or "")), kept=held
+    )
 
 
 def _count(
@@ -163,7 +179,13 @@ def _count(
     if op.sub_graph is not None:
         rows, sequences = (max(shapes[v][0], 1) for v in (op.sub_graph.arguments[0], op.inputs[0]))
         for inner in op.sub_graph.ops:
-            _count(inner, totals, shapes, sizes, times * max(rows / sequences, 1))
+            _count(
+                inner,
+                totals,
+                shapes,
+                sizes,
+                times * sizes.get(steps_of(op), max(rows / sequences, 1)),
+            )
         return
     if not op.pure and not isinstance(op, AccumulateOpHandle):
         specs = [v.spec and Spec(shapes[v], v.spec.dtype) for v in op.inputs]

@@ -8,8 +8,8 @@ import numpy as np
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceError
 from oarlock.devices.values import Array, copied
-from oarlock.graph.bodies import Recording
-from oarlock.graph.loop import Cell, LoopOpHandle
+from oarlock.graph.bodies import Cell, Recording
+from oarlock.graph.loop import LoopOpHandle
 from oarlock.graph.numpy_api.common import cast
 from oarlock.graph.recorder import Recorder, current_recorder
 from oarlock.handles.bind import bind
@@ -52,7 +52,7 @@ def dynamic_rnn(cell: Callable[[Any, Any], tuple[Any, Any]], x: Any, init: Any) 
     inits = [_checked_init(leaf, entries_of(table.offsets)) for leaf in inits]
     flat = _FlatCell(cell, state_structure, x_structure, [depth_of(x.offsets) for x in packed])
     if (recorder := current_recorder()) is None:
-        finals, ys, _ = run_loop(flat.plain, table.offsets, inits, tree.flatten(packed)[0])
+        finals, ys = _plain(flat, table.offsets, inits, packed)
     else:
         finals, ys = _traced(recorder, flat, table.offsets, inits, packed)
 
@@ -77,6 +77,20 @@ def _checked_init(init: Any, count: Dim) -> Array:
     return init
 
 
+class _Widened(Exception):
+    """The cell gives its states these wider dtypes, so the inits must have them from the start."""
+
+
+def _plain(
+    flat: "_FlatCell", table: Any, inits: list[Array], packed: list[LoDTensor]
+) -> tuple[list[Array], list[Any]]:
+    while True:
+        try:
+            return run_loop(flat.plain, table, inits, tree.flatten(packed)[0])[:2]
+        except _Widened as widened:
+            inits = [init.astype(dtype) for init, dtype in zip(inits, widened.args[0], strict=True)]
+
+
 class _FlatCell:
     """The user's cell as a function of flat lists, in which a LoDTensor is data and offsets."""
 
@@ -91,15 +105,18 @@ class _FlatCell:
     def plain(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """Each y is copied, since the cell may go on to change that array in place."""
         if self._state is None and self._x is None and len(xs) == 1:
-            (old,), result = states, self._cell(states[0], xs[0])
-            state, y = result if type(result) is tuple and len(result) == 2 else (None, None)
-            # Trees would cost as much as a small cell does.
-            if type(state) is type(y) is np.ndarray and y.ndim and state.dtype == old.dtype:
-                self.y_depths = [0]
-                return [state], [y.copy()], []
-            new, ys = self._flattened(result, old, states)
+            result = self._cell(states[0], xs[0])
+            match result:  # lone arrays, as most cells have: trees cost as much as a small cell
+                case (np.ndarray() as state, np.ndarray(ndim=ndim) as y) if (
+                    ndim and state.dtype == states[0].dtype
+                ):
+                    self.y_depths = [0]
+                    return [state], [y.copy()], []
+            new, ys = self._flattened(result, states[0], states)
         else:
             new, ys = self(states, xs)
+        if any(state.dtype != old.dtype for state, old in zip(new, states, strict=True)):
+            raise _Widened([state.dtype for state in new])
         return new, copied(ys), []
 
     def __call__(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:

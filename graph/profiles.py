@@ -4,19 +4,31 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
+from oarlock.devices import tree
+from oarlock.devices.offsets import Offsets
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Variables
+from oarlock.devices.simulator.memory import nbytes_of
 from oarlock.devices.simulator.profile import Cost, Need, Order, Sizes
 from oarlock.devices.values import Hollow, numbers_of
-from oarlock.graph.costs import Buffers, Evaluator, estimate_sizes, values_of, viewed, work_of
+from oarlock.graph.costs import (
+    Buffers,
+    Evaluator,
+    bytes_of,
+    estimate_sizes,
+    steps_of,
+    values_of,
+    viewed,
+    work_of,
+)
 from oarlock.graph.lower import Feed, Lowered, size_feed
 from oarlock.graph.segments import Segment
-from oarlock.handles.copy_cross_scope import CopyCrossScopeOpHandle
+from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.creation import Measure
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Size, symbols
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle, rows_name
-from oarlock.handles.var_handle import DummyVarHandle, VarHandle
+from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
 
 _MOST_SIZES = 64  # for which a segment's work is remembered
 
@@ -63,6 +75,25 @@ class SegmentProfile:
             isinstance(op, AccumulateOpHandle) for o in self._ops for op in o.with_sub_graphs()
         )
 
+    @property
+    def constant_bytes(self) -> int:
+        def is_first_read_here(var: VarHandle) -> bool:
+            return self._graph.home.get(id(var.readers[0]), self._segment) is self._segment
+
+        constants = {var for var in values_of(self._ops) if var.source is Source.CONSTANT}
+        return sum(
+            nbytes_of(var.value) for var in constants if var.readers and is_first_read_here(var)
+        )
+
+    @cached_property
+    def _undeclared(self) -> list[tuple[str, str]]:
+        """For each value with no type: the size that counts its bytes, and its names."""
+        names, found = self._graph.names, []
+        for var in self._evaluator.undeclared:
+            sent = (r.outputs[0] for r in var.readers if isinstance(r, TransferOpHandle))
+            found += [(bytes_of(var), name) for name in (names[var], *map(names.outgoing, sent))]
+        return found
+
     def _edges(self) -> list[tuple[VarHandle, OpHandle, OpHandle]]:
         """Each value that comes from another segment, with its writer and a reader."""
         return [
@@ -78,6 +109,16 @@ class SegmentProfile:
             self._graph.names[var]: Need(writer.label_and_line, reader.label_and_line)
             for var, writer, reader in reversed(self._edges())
             if not isinstance(var, DummyVarHandle)
+        }
+
+    @cached_property
+    def slots(self) -> dict[str, str]:
+        carrying = (
+            op for op in self._ops if isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle)
+        )
+        reads = ((var, op) for op in reversed(self._ops) for var in op.inputs)
+        return {op.slot: op.label_and_line for op in carrying} | {
+            var.name: op.label_and_line for var, op in reads if var.source is Source.PARAMETER
         }
 
     @cached_property
@@ -131,10 +172,21 @@ class SegmentProfile:
                         found.append((dim.symbol.name, name, axis))
         return list(dict.fromkeys(found))
 
+    @cached_property
+    def _tables(self) -> list[tuple[str, str]]:
+        """For each loop, the size that counts its steps and its rank table's name."""
+        return [(steps_of(op), self._graph.names[op.inputs[0]]) for op in self._ops if op.sub_graph]
+
     def observe(self, micro: Variables, sizes: Sizes) -> None:
         for symbol, name, axis in self._showing:
             if symbol not in sizes and (value := micro.get(name)) is not None:
                 sizes[symbol] = value if axis is None else numbers_of(value).shape[axis]
+        for size, name in self._undeclared:
+            if name in micro:
+                sizes.setdefault(size, sum(map(nbytes_of, tree.flatten(micro[name])[0])))
+        for steps, name in self._tables:
+            if type(table := micro.get(name)) is Offsets:
+                sizes[steps] = len(table.ranking.counts)
 
     def cost(self, sizes: Sizes) -> Cost:
         names = self._evaluator.symbols
@@ -142,6 +194,7 @@ class SegmentProfile:
         if None in key:
             estimate_sizes(self._ops, sizes)
             key = tuple([sizes.get(name, 1) for name in names])
+        key += tuple([sizes.get(size) for size, _ in self._tables + self._undeclared])
         cost = self._known.get(key)
         if cost is None:
             if len(self._known) >= _MOST_SIZES:

@@ -10,6 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 from oarlock.devices.place import Place
 from oarlock.devices.plan import MAIN, Apply, Load, Send
@@ -18,6 +19,18 @@ from oarlock.graph.segments import Segment
 from oarlock.handles import gradient_tasks as tasks
 from oarlock.handles.fused import Bucket
 from oarlock.handles.transfer import gradient_name, rows_name
+
+K = TypeVar("K")
+V = TypeVar("V")
+# For each device, the gradients to which it adds though another owns their parameter.
+_Guests = defaultdict[Place, list[str]]
+
+
+def _grouped(pairs: Iterable[tuple[K, V]]) -> defaultdict[K, list[V]]:
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
 
 
 class Reduction:
@@ -37,72 +50,67 @@ class Reduction:
         self.dense = [*dense, *self.made_dense]
         self.sparse = [name for name in only_rows if name not in self.made_dense]
         self.buckets = list(dict.fromkeys(bucket_of[name] for name in self.dense))
-        self._owned: defaultdict[Place, list[Bucket]] = defaultdict(list)
-        for bucket in self.buckets:
-            self._owned[bucket.owner].append(bucket)
+        self._owner = {name: bucket_of[name].owner for name in (*self.dense, *self.sparse)}
+        # By the device of the first replica that owns them:
+        self._buckets_of = _grouped((bucket.owner, bucket) for bucket in self.buckets)
+        self._tables_of = _grouped((self._owner[name], name) for name in self._with_rows)
         for replica in range(len(plans.replicas)):
-            self._within_replica(replica)
-        if len(plans.replicas) > 1:
-            self._across_replicas(whole)
+            graphs = plans.graphs_of(replica)
+            dense_guests = self._guests(graph.dense for graph in graphs)
+            sparse_guests = self._guests(graph.sparse for graph in graphs)
+            self._open(replica, dense_guests, sparse_guests)
+            self._bring_home(replica, dense_guests, sparse_guests)
+            if len(plans.replicas) > 1:
+                self._send_early(
+                    replica, {*self._with_rows, *itertools.chain(*dense_guests.values())}
+                )
+        self._across_replicas(whole)
 
-    def _within_replica(self, replica: int) -> None:
-        plans, mirror = self._plans, self._plans.replicas[replica]
-        graphs = plans.graphs_of(replica)
-        owners = {name: self._bucket_of[name].owner for name in (*self.dense, *self.sparse)}
-        dense = _guests(((n, s) for graph in graphs for n, s in graph.dense.items()), owners)
-        sparse = _guests(((n, s) for graph in graphs for n, s in graph.sparse.items()), owners)
-        for place in sorted({*owners.values(), *dense, *sparse}):
-            own = [name for name in self._with_rows if owners[name] == place]
-            tables = [self._bucket_of[name] for name in own]
-            self._open(mirror[place], replica, place, tables, dense[place], own + sparse[place])
-            if sparse[place]:
-                self._gather(mirror[place], {rows_name(n): [rows_name(n)] for n in sparse[place]})
+    def _guests(self, adders: Iterable[Mapping[str, list[Segment]]]) -> _Guests:
+        pairs = {(s.place, name) for found in adders for name in found for s in found[name]}
+        return _grouped(
+            (place, name) for place, name in sorted(pairs) if place != self._owner[name]
+        )
 
-        sent: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
-        for guests, name_of in ((dense, gradient_name), (sparse, rows_name)):
-            for place, names in guests.items():
-                for name in names:
-                    sent[mirror[place], mirror[owners[name]]].append(name_of(name))
-        arrived = plans.exchange("gradients", sent)
-        for owner in sorted(set(owners.values())):
-            place, parts = mirror[owner], arrived[mirror[owner]]
-            own = [name for name in self._with_rows if owners[name] == owner]
-            rows = {name: [name, *parts.pop(name, ())] for name in map(rows_name, own)}
+    def _open(self, replica: int, dense: _Guests, sparse: _Guests) -> None:
+        for first in sorted({*self._owner.values(), *dense, *sparse}):
+            place, buckets = self._plans.replicas[replica][first], self._buckets_of[first]
+            rows = self._tables_of[first] + sparse[first]
+            tables = [self._bucket_of[name] for name in self._tables_of[first]]
+            slots = tasks.Slots(replica, tables, buckets, dense[first], rows)
+            self._plans.prepare(place, slots.task())
+            self._plans.by_place[place].temporaries += slots.names()
+
+    def _bring_home(self, replica: int, dense: _Guests, sparse: _Guests) -> None:
+        """The owner adds the parts from other devices, and sparse rows to a dense gradient."""
+        mirror = self._plans.replicas[replica]
+        for place, names in sparse.items():
+            self._gather(mirror[place], {rows_name(name): [rows_name(name)] for name in names})
+        sent = _grouped(
+            ((mirror[place], mirror[self._owner[name]]), name_of(name))
+            for guests, name_of in ((dense, gradient_name), (sparse, rows_name))
+            for place, names in guests.items()
+            for name in names
+        )
+        arrived = self._plans.exchange("gradients", sent)
+        for owner in sorted(set(self._owner.values())):
+            place, parts, tables = mirror[owner], arrived[mirror[owner]], self._tables_of[owner]
+            rows = {name: [name, *parts.pop(name, ())] for name in map(rows_name, tables)}
             self._add(place, parts)
             self._gather(place, rows)
-            mixed = {gradient_name(n): [rows_name(n)] for n in own if n not in self.sparse}
-            _merge(plans, place, "add rows to", tasks.add_rows, mixed, kernels=3)
+            mixed = {gradient_name(n): [rows_name(n)] for n in tables if n not in self.sparse}
+            _merge(self._plans, place, "add rows to", tasks.add_rows, mixed, kernels=3)
 
-        waits = {*self._with_rows, *(name for names in dense.values() for name in names)}
-        for bucket in self.buckets if len(plans.replicas) > 1 else ():
-            sends = self._scatter(bucket, replica, 0)
-            if waits.isdisjoint(bucket.specs):
+    def _send_early(self, replica: int, late: set[str]) -> None:
+        """The first round, for each bucket as soon as it is whole. `late` ones are only now."""
+        plans, graphs = self._plans, self._plans.graphs_of(replica)
+        for bucket in self.buckets:
+            place, sends = plans.replicas[replica][bucket.owner], self._scatter(bucket, replica, 0)
+            if late.isdisjoint(bucket.specs):
                 adders = [s for g in graphs for n in bucket.specs for s in g.dense.get(n, ())]
-                plans.send_after(mirror[bucket.owner], adders, sends)
+                plans.send_after(place, adders, sends)
             else:
-                plans.by_place[mirror[bucket.owner]].steps += sends
-
-    def _open(
-        self,
-        place: Place,
-        replica: int,
-        first: Place,
-        tables: list[Bucket],
-        dense: list[str],
-        sparse: list[str],
-    ) -> None:
-        """`first` is the device of the first replica that `place` stands for."""
-        buckets = self._owned[first]
-        what = tasks.Slots(replica, tables, buckets, dense, sparse)
-        sizes = {gradient_name(bucket.name): bucket.hollow().nbytes for bucket in buckets}
-        load = Load(
-            1, sum(sizes.values()) // 2, holds=sizes, outline=partial(tasks.open_hollow, what)
-        )
-        text = f"zero {_listed([*buckets, *dense, *sparse])}"
-        self._plans.prepare(place, Apply(text, partial(tasks.open_slots, what), load))
-        slots = [n for b in buckets for n in (*b.specs, *b.parts(replica))]
-        temporaries = [*map(gradient_name, [*slots, *dense]), *map(rows_name, sparse)]
-        self._plans.by_place[place].temporaries += temporaries
+                plans.by_place[place].steps += sends
 
     def _add(self, place: Place, parts: Mapping[str, Sequence[str]]) -> None:
         _merge(self._plans, place, "add", tasks.add, parts)
@@ -134,7 +142,8 @@ class Reduction:
         for number in range(len(plans.rounds[0])):
             self._gather_round(number)
             for replica, mirror in enumerate(plans.replicas):
-                for bucket in self.buckets if number else ():
+                later = self.buckets if number else []  # the first round's have left already
+                for bucket in later:
                     plans.by_place[mirror[bucket.owner]].steps += self._scatter(
                         bucket, replica, number
                     )
@@ -155,9 +164,7 @@ class Reduction:
 
     def _gather_round(self, number: int) -> None:
         plans = self._plans
-        tables: defaultdict[Place, list[str]] = defaultdict(list)
-        for name in self.sparse:
-            tables[self._bucket_of[name].owner].append(rows_name(name))
+        tables = _grouped((self._owner[name], rows_name(name)) for name in self.sparse)
         for owner, names in tables.items():
             places = plans.mirrors(owner)
             groups = {
@@ -198,21 +205,5 @@ def _merge(
     if parts:
         sources = [source for sources in parts.values() for source in sources]
         load = Load(kernels, over=sources, outline=partial(outline or tasks.drop, parts))
-        step = Apply(f"{what} {_listed(parts)}", partial(task, parts), load)
+        step = Apply(f"{what} {', '.join(parts)}", partial(task, parts), load)
         plans.by_place[place].steps.append(step)
-
-
-def _guests(
-    adders: Iterable[tuple[str, list[Segment]]], owners: Mapping[str, Place]
-) -> defaultdict[Place, list[str]]:
-    """For each device, the gradients to which it adds though another owns their parameter."""
-    guests: defaultdict[Place, list[str]] = defaultdict(list)
-    pairs = {(segment.place, name) for name, segments in adders for segment in segments}
-    for place, name in sorted(pairs):
-        if place != owners[name]:
-            guests[place].append(name)
-    return guests
-
-
-def _listed(items: Iterable[object]) -> str:
-    return ", ".join(map(str, items))

@@ -78,14 +78,17 @@ def _branches_side_by_side(
         number: [numbers[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer]
         for number, op in enumerate(ops)
     }
-    feeding, waiting = set(), set()
+    feeding: set[int] = set()
+    waiting: set[int] = set()
     for number in reversed(after):
         for earlier in after[number] if ops[number].branch_rows is not None else ():
             if ops[earlier].backward != ops[number].backward:
                 continue
             is_remote = places[stages[earlier]] != places[stages[number]]
-            waiting |= {number} if is_remote else set()
-            feeding |= {earlier} if is_remote or number in feeding else set()
+            if is_remote:
+                waiting.add(number)
+            if is_remote or number in feeding:
+                feeding.add(earlier)
 
     def priority(number: int) -> tuple[bool, int, int]:
         return ops[number].backward, (number in waiting) - (number in feeding), number
@@ -94,52 +97,71 @@ def _branches_side_by_side(
     return [ops[number] for number in order], [stages[number] for number in order]
 
 
+class _Draft:
+    """A segment while ops join it. It waits at its start and sends at its end."""
+
+    def __init__(self, segment: Segment, burst: float) -> None:
+        self.segment = segment
+        self.settled = 0  # the op at which it got its last dependency
+        self._readers: dict[int, Place] = {}  # the other stages of its pass that it sends to
+        self._has_worked = False
+        self._room = burst  # for gradients
+
+    def must_end_before(self, op: OpHandle, awaited: set[Segment]) -> bool:
+        """Whether taking `op`, which needs these other stages' segments, would hold anyone up."""
+        here, awaited = self.segment.place, awaited - self.segment.after
+        if awaited and self._readers:
+            return True  # they may be waiting for us
+        if self._has_worked and any(other.place != here for other in awaited):
+            return True
+        is_sending = self._room < 0 or any(place != here for place in self._readers.values())
+        return is_sending and _is_costly(op)
+
+    def add(self, op: OpHandle, readers: dict[int, Place]) -> None:
+        self.segment.ops.append(op)
+        self._readers |= readers
+        self._has_worked |= _is_costly(op)
+        self._room -= _gradient_bytes(op)
+
+
+def _is_costly(op: OpHandle) -> bool:
+    return op.costly or op.branch_rows is not None
+
+
+def _gradient_bytes(op: OpHandle) -> int:
+    return op.nbytes if isinstance(op, AccumulateOpHandle) else 0
+
+
 def _segments(
     ops: list[OpHandle], stages: list[int], places: dict[int, Place], burst: float
 ) -> list[Segment]:
-    """An op joins its stage's latest segment, unless that would keep a device waiting.
-
-    A segment waits at its start and sends at its end. So costly work is kept from lying after a
-    value that is bound for another device, or before the need for one.
-    """
+    """An op joins its stage's latest segment, unless that must end."""
     passes = {id(op): (op.backward, stage) for op, stage in zip(ops, stages, strict=True)}
-    latest: dict[tuple[bool, int], Segment] = {}
-    home: dict[int, Segment] = {}
-    readers_of: defaultdict[Segment, set[int]] = defaultdict(set)  # other stages, in its pass
-    working: set[Segment] = set()
-    bursts: defaultdict[int, int] = defaultdict(int)
+    gradients: defaultdict[int, int] = defaultdict(int)
     for op, stage in zip(ops, stages, strict=True):
-        bursts[stage] += op.nbytes // _MOST_BURSTS if isinstance(op, AccumulateOpHandle) else 0
-    gradient_bytes: defaultdict[Segment, int] = defaultdict(int)
-    settled: dict[Segment, int] = {}  # the op at which each got its last dependency
+        gradients[stage] += _gradient_bytes(op)
+    latest: dict[tuple[bool, int], _Draft] = {}
+    drafts, home = [], dict[int, Segment]()
     for number, op in enumerate(ops):
         key = backward, stage = passes[id(op)]
-        segment, here = latest.get(key), places[stage]
         sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
         awaited = {s for s in sources if s.backward == backward and s.stage != stage}
-        awaited -= segment.after if segment else set()
-        is_costly = op.costly or op.branch_rows is not None
-        if (
-            segment is None
-            or (awaited and readers_of[segment])
-            or (segment in working and any(other.place != here for other in awaited))
-            or (is_costly and any(places[other] != here for other in readers_of[segment]))
-            or (is_costly and gradient_bytes[segment] > max(burst, bursts[stage]))
-        ):
-            visit = 0 if segment is None else segment.visit + 1
-            segment = latest[key] = Segment(backward, stage, visit, here)
-        if not segment.ops or awaited:
-            settled[segment] = number
+        draft = latest.get(key)
+        if draft is None or draft.must_end_before(op, awaited):
+            segment = Segment(
+                backward, stage, draft.segment.visit + 1 if draft else 0, places[stage]
+            )
+            draft = latest[key] = _Draft(segment, max(burst, gradients[stage] // _MOST_BURSTS))
+            drafts.append(draft)
+        segment = home[id(op)] = draft.segment
+        if not segment.ops or not awaited <= segment.after:
+            draft.settled = number
         segment.after |= sources - {segment}
-        segment.ops.append(op)
-        home[id(op)] = segment
-        working |= {segment} if is_costly else set()
-        gradient_bytes[segment] += op.nbytes if isinstance(op, AccumulateOpHandle) else 0
-        readers = (passes.get(id(r), key) for v in (*op.outputs, *op.signals) for r in v.readers)
-        readers_of[segment] |= {s for is_backward, s in readers if is_backward == backward} - {
-            stage
-        }
-    segments = sorted(settled, key=lambda segment: (segment.backward, settled[segment]))
+        readers = {passes.get(id(r), key) for v in (*op.outputs, *op.signals) for r in v.readers}
+        draft.add(
+            op, {s: places[s] for is_backward, s in readers - {key} if is_backward == backward}
+        )
+    segments = [d.segment for d in sorted(drafts, key=lambda d: (d.segment.backward, d.settled))]
     previous: dict[Place, Segment] = {}
     for segment in segments:
         # A fixed order on each device lets the code know which reader of a value is the last.

@@ -15,7 +15,8 @@ def follow_inputs(ops: Sequence[OpHandle], known: dict[int, tuple[int, int]], st
             known[id(op)] = number, op.stage
         elif id(op) not in known:
             staged = [known[id(v.producer)] for v in op.inputs if id(v.producer) in known]
-            known |= {id(op): (number, max(staged)[1])} if staged else {}
+            if staged:
+                known[id(op)] = number, max(staged)[1]
 
 
 def assign_stages(ops: Sequence[OpHandle]) -> list[int]:
@@ -25,7 +26,8 @@ def assign_stages(ops: Sequence[OpHandle]) -> list[int]:
     for number, op in reversed(list(enumerate(ops))):
         if id(op) not in known:
             staged = [known[id(r)] for var in op.outputs for r in var.readers if id(r) in known]
-            known |= {id(op): (number, min(staged)[1])} if staged else {}
+            if staged:
+                known[id(op)] = number, min(staged)[1]
     follow_inputs(ops, known, 0)
     return [known.get(id(op), (0, 0))[1] for op in ops]
 

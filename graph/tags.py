@@ -30,6 +30,7 @@ class Tag:
     count: Dim | None = None  # the size that a mean divided by
     why: str = ""  # for LOST and MIXED
     line: Line | None = None
+    is_ragged: bool = False  # POSITIONS of rows whose number the data decides
 
     @property
     def degree(self) -> int:
@@ -49,12 +50,14 @@ USES_POSITIONS = Tag(
 )
 POSITIONS = replace(USES_POSITIONS, kind=Kind.POSITIONS)
 RAGGED_POSITIONS = Tag(
-    Kind.POSITIONS, why="numbers selected, ragged or a branch's rows from 0 in each micro-batch"
+    Kind.POSITIONS,
+    why="numbers selected, ragged or a branch's rows from 0 in each micro-batch",
+    is_ragged=True,
 )
 PAIRS_UNLIKE_ROWS = Tag(
     Kind.MIXED,
-    why="pairs selected, ragged or a branch's rows with the rows of the whole batch (pass values "
-    "for each ragged row as a LoDTensor, and a branch's as its inputs)",
+    why="pairs selected, ragged or a branch's rows with the batch's or an uncut array's (pass "
+    "values for each ragged row as a LoDTensor, and a branch's as its inputs)",
 )
 _COUNTS_OFTEN = Tag(
     Kind.MIXED,

@@ -169,7 +169,8 @@ class Traced(StandIn):
                 + (
                     "Declare them with @ol.op(out=ol.Spec(shape, dtype))"
                     if producer
-                    else "For Python to use it, pass it as ol.static(v)"
+                    else "For Python to use it, pass it as ol.static(v). A Spec stands for an "
+                    "array only on a Simulator with shapes_only=True"
                 )
             )
         return self._handle.spec

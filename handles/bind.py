@@ -32,6 +32,12 @@ def bind(op: OpHandle, *args: Any) -> Any:
     return op.run(*args) if recorder is None else recorder.record(op, *args)
 
 
+def bind_all(op: OpHandle, *args: Any) -> tuple[Any, ...]:
+    """For an op with any number of results."""
+    results = bind(op, *args)
+    return results if type(results) is tuple else (results,)
+
+
 def is_tracing() -> bool:
     """For closures, which could not be pickled if they named the variable itself."""
     return tracer.get() is not None

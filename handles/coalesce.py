@@ -18,7 +18,7 @@ from oarlock.handles.spec import Spec, StandIn, spec_of
 _CPU_ALIGN, _GPU_ALIGN = 4096, 256
 
 
-def slot_starts(specs: Iterable[Spec], itemsize: int, align: int) -> list[Any]:
+def _slot_starts(specs: Iterable[Spec], itemsize: int, align: int) -> list[Any]:
     """Where each array starts, in elements, and then where the buffer ends."""
     sizes: Iterable[Dim] = (math.prod(spec.shape) for spec in specs)
     slots = ((size * itemsize + align - 1) // align * align // itemsize for size in sizes)
@@ -51,7 +51,7 @@ def coalesce_tensor(
         raise BadValueError(f"user_defined_size_of_dtype must be positive or -1, not {itemsize}")
     itemsize = dtype.itemsize if itemsize == -1 else itemsize
     align = max(_setting("align_size", align_size), 0) or (_CPU_ALIGN if xp is np else _GPU_ALIGN)
-    starts = slot_starts(specs, itemsize, align if use_align else itemsize)
+    starts = _slot_starts(specs, itemsize, align if use_align else itemsize)
     fill: Any = 0
     contents: Sequence[Any] = [None] * len(specs)
     if copy_data:
@@ -62,7 +62,9 @@ def coalesce_tensor(
         contents = earlier
     if tracer.get() is not None:
         return _traced(specs, starts, contents, fill)
-    fused = xp.full(starts[-1], fill, dtype) if set_constant else xp.zeros(starts[-1], dtype)
+    fused = xp.zeros(starts[-1], dtype)  # whose pages take no memory until they are written
+    if set_constant and not copy_data:
+        fused.fill(fill)
     views = []
     for spec, start, content in zip(specs, starts, contents, strict=False):
         views.append(fused[start : start + math.prod(spec.shape)].reshape(spec.shape))

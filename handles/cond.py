@@ -1,12 +1,12 @@
 """`cond` and `switch`: each row goes through its own branch only."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError
 from oarlock.devices.values import Array
-from oarlock.handles.bind import bind, tracer
+from oarlock.handles.bind import bind, bind_all, tracer
 from oarlock.handles.creation import from_list
 from oarlock.handles.lod_tensor import LoDTensor, flatten_ragged
 from oarlock.handles.offsets import depth_of, entries_of, same_offsets
@@ -19,6 +19,8 @@ from oarlock.handles.spec import (
     preferred,
     same_rows,
 )
+
+_BY_ROWS = ". To go row by row, make it a LoDTensor too, as x[:, 0] > 0 is"
 
 
 def cond(mask: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *xs: Any) -> Any:
@@ -58,19 +60,16 @@ class _Routes:
     def __init__(self, index: Array, count: int, rows: Dim | None = None) -> None:
         self._index, self._count = index, count
         self._rows = array_spec("the index", index).shape[0] if rows is None else rows
-        self.routes = self._listed(bind(Route(count), index))
-
-    def _listed(self, results: Any) -> list[Any]:
-        return list(results) if self._count > 1 else [results]
+        self.routes = bind_all(Route(count), index)
 
     def _of_rows(self, offsets: Any) -> "_Routes":
         return _Routes(bind(SpreadIndex(), self._index, offsets), self._count)
 
-    def split(self, x: Any) -> list[Any]:
+    def split(self, x: Any) -> Sequence[Any]:
         if isinstance(x, LoDTensor):
             parts = self._of_rows(x.offsets).split(x.data), self.split(x.offsets)
             return list(map(LoDTensor.of, *parts))
-        return self._listed(bind(SplitRows(), x, *self.routes))
+        return bind_all(SplitRows(), x, *self.routes)
 
     def merge(self, parts: dict[int, Any]) -> Any:
         """`parts` are by branch. One with no rows may be left out."""
@@ -94,14 +93,16 @@ def _branched(name: str, index: Array, lod: Any, fns: Sequence[Any], xs: tuple[A
     split = zip(*map(routes.split, leaves), strict=True)
     results = _results(fns, [tree.unflatten(structure, row) for row in split], routes.routes)
     first = min(results)
-    flat = {i: flatten_ragged(tree.in_order_of(results[first], y)) for i, y in results.items()}
+    flat = {
+        i: _Result(*flatten_ragged(tree.in_order_of(results[first], y))) for i, y in results.items()
+    }
     for number in flat:
         _check_alike(number, flat[number], first, flat[first])
     merged = []
-    for place, leaf in enumerate(flat[first][0]):
-        y = None if leaf is None else routes.merge({i: flat[i][0][place] for i in flat})
+    for place, leaf in enumerate(flat[first].leaves):
+        y = None if leaf is None else routes.merge({i: flat[i].leaves[place] for i in flat})
         merged.append(y if lod is None or y is None else LoDTensor.of(y, lod))
-    return tree.unflatten(flat[first][1], merged)
+    return tree.unflatten(flat[first].structure, merged)
 
 
 def _agreed_rows(name: str, index: Array, leaves: Sequence[Any]) -> Dim:
@@ -113,9 +114,10 @@ def _agreed_rows(name: str, index: Array, leaves: Sequence[Any]) -> Dim:
         if isinstance(x, LoDTensor):
             shape, unit = (entries_of(x.offsets),), "sequences"
         if not may_equal(shape[0], rows):
+            advice = _BY_ROWS if unit == "sequences" else cut_advice([(rows, shape[0])])
             raise BadValueError(
                 f"the {name} has length {describe(rows)}, but input {number} has "
-                f"{describe(shape[0])} {unit}{cut_advice([(rows, shape[0])])}"
+                f"{describe(shape[0])} {unit}{advice}"
             )
         rows = preferred(shape[0], rows)
     return rows
@@ -142,19 +144,29 @@ def _results(fns: Sequence[Any], inputs: Sequence[Any], routes: Sequence[Any]) -
     return {number: tree.map_leaves(leave_branch, y) for number, y in results.items()}
 
 
-def _check_alike(number: int, ours: Any, first: int, theirs: Any) -> None:
-    def kinds(leaves: list[Any]) -> list[Any]:
-        return [depth_of(y.offsets) if isinstance(y, LoDTensor) else str(y is None) for y in leaves]
+class _Result(NamedTuple):
+    leaves: list[Any]
+    structure: tree.Structure
 
-    def shown(flat: Any) -> Any:
-        return tree.unflatten(flat[1], (y.__class__.__name__ for y in flat[0]))
+    @property
+    def outline(self) -> Any:
+        """The tree, with a word for each leaf."""
 
-    if (ours[1], kinds(ours[0])) != (theirs[1], kinds(theirs[0])):
+        def word(y: Any) -> str | None:
+            if isinstance(y, LoDTensor):
+                return f"LoDTensor of depth {depth_of(y.offsets)}"
+            return None if y is None else "array"
+
+        return tree.unflatten(self.structure, map(word, self.leaves))
+
+
+def _check_alike(number: int, ours: _Result, first: int, theirs: _Result) -> None:
+    if (ours.structure, ours.outline) != (theirs.structure, theirs.outline):
         raise BadValueError(
             f"branches {first} and {number} return results of different structure: "
-            f"{shown(theirs)} and {shown(ours)}"
+            f"{theirs.outline} and {ours.outline}"
         )
-    for place, (y, other) in enumerate(zip(ours[0], theirs[0], strict=True)):
+    for place, (y, other) in enumerate(zip(ours.leaves, theirs.leaves, strict=True)):
         if y is None:
             continue
         what = f"result {place} of branch {number}"

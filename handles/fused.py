@@ -11,8 +11,8 @@ import numpy as np
 
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Variables
-from oarlock.devices.values import Array, Hollow, SelectedRows, array_module, numbers_of
-from oarlock.handles.coalesce import coalesce_tensor, slot_starts
+from oarlock.devices.values import Array, Hollow, SelectedRows, numbers_of
+from oarlock.handles.coalesce import coalesce_tensor
 from oarlock.handles.spec import Spec
 from oarlock.handles.transfer import gradient_name
 
@@ -50,7 +50,7 @@ class Bucket:
     @cached_property
     def starts(self) -> list[int]:
         """Of each parameter, and then the end. Padding would make Adam divide 0 by 0."""
-        return slot_starts(self.specs.values(), 1, 1)
+        return [0, *itertools.accumulate(math.prod(spec.shape) for spec in self.specs.values())]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -101,6 +101,7 @@ class Fused:
             views = [self.values.reshape(arrays[0].shape)]
         else:
             views, self.values = coalesce_tensor(arrays, copy_data=True, use_align=False)
+        self._views = views
         for name, view in zip(bucket.specs, views, strict=True):
             if isinstance(main[name], SelectedRows):
                 main[name].value = view
@@ -115,42 +116,46 @@ class Fused:
         """A look at the device's scope shows the views, and so needs only a word on the buffers."""
         return str, (f"{self.values.dtype}[{len(self.values)}] of {', '.join(self._bucket.specs)}",)
 
-    def _slots(self, buffer: Array, start: int = 0) -> Iterator[Array]:
-        """Each parameter's view of a buffer that begins at `start`; flat, if it is only a part."""
-        for spec, first in zip(self._bucket.specs.values(), self._bucket.starts, strict=False):
-            size = math.prod(spec.shape)
-            view = buffer[max(first - start, 0) : max(first + size - start, 0)]
-            yield view.reshape(spec.shape) if len(view) == size else view
+    def _state_buffer(self) -> tuple[list[Array], Array]:
+        """Of a shard, each parameter's view is flat, and may be empty."""
+        if not self._bucket.is_sharded:
+            return self._like_values()
+        start, stop = self._shard.start, self._shard.stop
+        edges = np.clip(self._bucket.starts, start, stop).tolist()
+        parts = [self.values[first:last] for first, last in itertools.pairwise(edges)]
+        return coalesce_tensor(parts, use_align=False)
 
     def parts(self, buffer: Array) -> dict[str, Array]:
         return {name: buffer[place] for name, place in self._parts.items()}
 
-    @cached_property
-    def gradients(self) -> Array:
-        return array_module(self.values).zeros_like(self.values)
+    def _like_values(self) -> tuple[list[Array], Array]:
+        return coalesce_tensor(self._views, use_align=False)
 
     @cached_property
-    def _gradient_views(self) -> dict[str, Array]:
-        slots = dict(zip(self._bucket.specs, self._slots(self.gradients), strict=True))
-        return {gradient_name(k): v for k, v in (slots | self.parts(self.gradients)).items()}
+    def _gradients(self) -> tuple[Array, dict[str, Array]]:
+        """A table with sparse gradients never needs these."""
+        views, buffer = self._like_values()
+        slots = dict(zip(self._bucket.specs, views, strict=True)) | self.parts(buffer)
+        return buffer, {gradient_name(name): view for name, view in slots.items()}
+
+    @property
+    def gradients(self) -> Array:
+        return self._gradients[0]
 
     def open_gradients(self) -> None:
         """Put zeroed slots and chunks into the main scope, for one call."""
         self.gradients.fill(0)
-        self._main.update(self._gradient_views)
+        self._main.update(self._gradients[1])
 
     def open_state(self, names: Sequence[str]) -> None:
         """A buffer for each of an optimizer's `names`, shown by parameter as `name@state`."""
         if self.state is not None:
             return
-        start, stop = self._shard.start, self._shard.stop
-        xp = array_module(self.values)
-        state = {name: xp.zeros(stop - start, self.values.dtype) for name in names}
-        views = {name: self._slots(buffer, start) for name, buffer in state.items()}
+        buffers = {name: self._state_buffer() for name in names}
         for number, parameter in enumerate(self._bucket.specs):
-            own = {name: next(slots) for name, slots in views.items()}
+            own = {name: views[number] for name, (views, _) in buffers.items()}
             self._main[state_name(parameter)] = own | {"step": self._steps[number, ...]}
-        self.state = state
+        self.state = {name: buffer for name, (_, buffer) in buffers.items()}
 
     def count_update(self, members: Array | None) -> None:
         """Of the parameters that this mask picks, or of all."""

@@ -1,11 +1,12 @@
 """What a device does to gradients outside its segments. `parts` lists what each name takes in."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.devices.plan import Variables
+from oarlock.devices.plan import Apply, Load, Variables
 from oarlock.devices.values import Hollow, SelectedRows, array_module, numbers_of
 from oarlock.handles.fused import Bucket, Fused
 from oarlock.handles.gather import GatherOpHandle
@@ -20,6 +21,24 @@ class Slots(NamedTuple):
     buckets: Sequence[Bucket]
     dense: Sequence[str]  # parameters that another device owns
     sparse: Sequence[str]
+
+    def task(self) -> Apply:
+        sizes = {gradient_name(bucket.name): bucket.hollow().nbytes for bucket in self.buckets}
+        guests = [*map(gradient_name, self.dense)]
+        load = Load(
+            1,
+            sum(sizes.values()) // 2,
+            makes=guests,
+            holds=sizes,
+            outline=partial(open_hollow, self),
+        )
+        what = ", ".join(map(str, [*self.buckets, *self.dense, *self.sparse]))
+        return Apply(f"zero {what}", partial(open_slots, self), load)
+
+    def names(self) -> list[str]:
+        """Of what the task puts into the main scope."""
+        slots = [name for b in self.buckets for name in (*b.specs, *b.parts(self.replica))]
+        return [*map(gradient_name, [*slots, *self.dense]), *map(rows_name, self.sparse)]
 
 
 def open_slots(slots: Slots, main: Variables) -> None:

@@ -29,7 +29,7 @@ from oarlock.handles.offsets import (
     same_offsets,
 )
 from oarlock.handles.sizes import as_dim, hint
-from oarlock.handles.spec import StandIn
+from oarlock.handles.spec import Spec, StandIn
 
 
 def _method(function: Any) -> Any:
@@ -182,7 +182,7 @@ def joined_rows(arrays: list[Array]) -> Array:
 
 def _as_array(value: Any) -> Array:
     try:
-        return value if isinstance(value, StandIn) or is_array(value) else np.asarray(value)
+        return value if isinstance(value, StandIn | Spec) or is_array(value) else np.asarray(value)
     except ValueError:
         raise BadValueError(
             f"{reprlib.repr(value)} has rows of different lengths. For sequences within sequences, "

@@ -11,6 +11,7 @@ from oarlock.devices.errors import BadValueError
 from oarlock.devices.offsets import Offsets, Ranking
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, concatenate, take_rows
+from oarlock.handles.op_handle import one_or_all
 
 # What the backward loop needs of a forward step: the saved values, and the rows of each y.
 Step = tuple[list[Any], list[int]]
@@ -111,13 +112,13 @@ def loop_grad(
     g_ys: list[Array],
     shared: list[Any],
     ys: Sequence[int],
-    xs: int,
-) -> list[Array]:
-    """The gradients of the inits, `xs` values joined over the steps, and sums over them.
+    joined: int,
+) -> Any:
+    """The gradients of the inits, that many values `joined` over the steps, and sums over them.
 
     The body gives one step's, in that order. `ys` says which ys `g_ys` are the gradients of.
     """
-    ranking, first, last = table.ranking, len(g_finals), len(g_finals) + xs
+    ranking, first, last = table.ranking, len(g_finals), len(g_finals) + joined
     g_finals = [take_rows(g, ranking.order) for g in g_finals]
     g_states, ends = [g[:0] for g in g_finals], [len(g) for g in g_ys]
     g_steps: list[list[Array]] = []
@@ -130,7 +131,7 @@ def loop_grad(
         g_steps.append(results[first:last])
         sums = list(map(operator.add, sums, results[last:])) if sums else results[last:]
     g_inits = [take_rows(g, ranking.places) for g in _grown(g_states, g_finals, table.shape[0])]
-    return [*g_inits, *map(concatenate, zip(*g_steps[::-1], strict=True)), *sums]
+    return one_or_all([*g_inits, *map(concatenate, zip(*g_steps[::-1], strict=True)), *sums])
 
 
 def _grown(g_states: Sequence[Array], g_finals: Sequence[Array], rows: int) -> list[Array]:

@@ -55,6 +55,15 @@ class Emitter(Protocol):
         """The name of a function `(micro, main, *arguments)` that returns the body's results."""
 
 
+def listed(sources: Sequence[str]) -> str:
+    return f"[{', '.join(sources)}]"
+
+
+def one_or_all(results: Sequence[Any]) -> Any:
+    """As an op gives its results: a lone one by itself."""
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 class Crossing(Enum):
     """What an op does along the batch axis, if it does not treat each row by itself."""
 
@@ -166,7 +175,7 @@ class OpHandle:
         for op in self.sub_graph.ops if self.sub_graph else ():
             yield from op.with_sub_graphs()
 
-    def symbols(self) -> Iterator[Symbol]:
+    def symbols(self) -> Sequence[Symbol]:
         """The symbolic sizes that its code mentions."""
         return symbols((*vars(self).values(), self.branch_rows))
 

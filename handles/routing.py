@@ -9,14 +9,10 @@ import numpy as np
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import Array, array_module, on_host, put_rows, take_rows
-from oarlock.handles.bind import bind
-from oarlock.handles.op_handle import Emitter, Primitive
+from oarlock.handles.bind import bind, bind_all
+from oarlock.handles.op_handle import Emitter, Primitive, one_or_all
 from oarlock.handles.sizes import Dim, batch_symbol, in_runs
 from oarlock.handles.spec import Spec, StandIn, ragged_size
-
-
-def _one_or_all(results: list[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
 
 
 def route(index: Array, count: int) -> Any:
@@ -25,7 +21,7 @@ def route(index: Array, count: int) -> Any:
     if sum(map(len, routes)) != len(index):
         stray = index[(index < 0) | (index >= count)]
         raise BadValueError(f"the index {int(stray[0])} names none of the {count} branches")
-    return _one_or_all(routes)
+    return one_or_all(routes)
 
 
 @dataclass(eq=False, repr=False)
@@ -53,8 +49,8 @@ def split_rows(x: Any, *routes: Array) -> Any:
             f"the mask or index has length {flags}, but there are {x.shape[0]} {unit}"
         )
     if isinstance(x, Offsets):
-        return _one_or_all([x.take(on_host(rows))[0] for rows in routes])
-    return _one_or_all([take_rows(x, rows) for rows in routes])
+        return one_or_all([x.take(on_host(rows))[0] for rows in routes])
+    return one_or_all([take_rows(x, rows) for rows in routes])
 
 
 class SplitRows(Primitive):
@@ -123,8 +119,7 @@ class MergeRows(Primitive):
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
     ) -> list[Array | None]:
-        parts = bind(SplitRows(), gs[0], *args[self.count :])
-        parts = parts if self.count > 1 else [parts]
+        parts = bind_all(SplitRows(), gs[0], *args[self.count :])
         return [parts[i] if is_wanted else None for i, is_wanted in enumerate(wanted)]
 
 

@@ -64,7 +64,8 @@ def _is_reshape_of_rows(a: Ragged, shape: Any = None, *_: Any, **options: Any) -
     shape = options.get("newshape", shape)
     first, *rest = [*map(as_dim, shape if isinstance(shape, tuple | list) else [shape])] or [1]
     rows, *row = map(as_dim, a.data.shape)
-    return bool(first == rows or (first == -1 and hint(math.prod(rest) - math.prod(row)) == 0))
+    may_be_rows = first == -1 or hint(first) is None  # the second, of another LoDTensor
+    return bool(first == rows or (may_be_rows and hint(math.prod(rest) - math.prod(row)) == 0))
 
 
 def _is_tile_of_rows(a: Ragged, reps: Any) -> bool:

@@ -270,3 +270,28 @@ class Split(Primitive):
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
     ) -> list[Array | None]:
         return [np.concatenate(gs, self.axis)]
+
+
+def sized(x: Array, axis: int, size: int, what: str) -> Array:
+    if x.shape[axis] != size:
+        raise BadValueError(f"{what}: {x.shape[axis]} is not {size}")
+    return x
+
+
+@dataclass(eq=False, repr=False)
+class Sized(_Rearrangement):
+    """Its input, once an axis that only the data can tell is known to have `size`."""
+
+    axis: int
+    size: Dim
+    what: str  # is wrong otherwise
+
+    def infer(self, *specs: Spec) -> Spec:
+        shape = specs[0].shape
+        return specs[0].with_shape((*shape[: self.axis], self.size, *shape[self.axis + 1 :]))
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(sized, *args, axis=self.axis, size=self.size, what=self.what)
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return bind(Sized(self.axis, args[0].spec.shape[self.axis], self.what), g)

@@ -6,9 +6,10 @@ and noted as a guard, and a trace serves all calls that would get the same answe
 
 import itertools
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from oarlock.devices.errors import TraceError
@@ -70,9 +71,11 @@ class Size:
     terms: _Terms
 
     def __add__(self, other: "Dim") -> "Dim":
-        return _collect([*self.terms, *_terms(other)])
+        return self if other == 0 else _collect([*self.terms, *_terms(other)])
 
     def __mul__(self, other: "Dim") -> "Dim":
+        if type(other) is int and other:
+            return self if other == 1 else Size(tuple([(a, m * other) for a, m in self.terms]))
         return _collect((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
 
     __radd__ = __add__
@@ -128,6 +131,17 @@ class Size:
         assert isinstance(result, int)
         return result
 
+    @cached_property
+    def _symbols(self) -> tuple[Symbol, ...]:
+        atoms = (atom for atoms, _ in self.terms for atom in atoms)
+        nests = ((a,) if isinstance(a, Symbol) else symbols((a.dividend, a.divisor)) for a in atoms)
+        return tuple(itertools.chain(*nests))
+
+    @cached_property
+    def _hint(self) -> int | None:
+        known = {symbol.name: symbol.hint for symbol in self._symbols if symbol.hint is not None}
+        return self.at(known) if all(s.hint is not None for s in self._symbols) else None
+
     @property
     def symbol(self) -> Symbol | None:
         """The symbol, if this is just one."""
@@ -171,9 +185,9 @@ def _terms(dim: Dim) -> _Terms:
 
 
 def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
-    totals: Counter[_Monomial] = Counter()
+    totals: defaultdict[_Monomial, int] = defaultdict(int)
     for atoms, factor in terms:
-        totals[tuple(sorted(atoms, key=str))] += factor
+        totals[tuple(sorted(atoms, key=str)) if atoms[1:] else atoms] += factor
     # Highest degree first, which is the order that `exact_quotient` divides in.
     kept = sorted(
         (t for t in totals.items() if t[1]), key=lambda t: (-len(t[0]), [*map(str, t[0])])
@@ -183,6 +197,10 @@ def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if the division leaves nothing whatever the symbols are."""
+    if type(dividend) is int and type(divisor) is int and divisor:
+        return None if dividend % divisor else dividend // divisor
+    if divisor == 1 or dividend == divisor != 0:
+        return dividend if divisor == 1 else 1
     lead_atoms, lead_factor = _terms(divisor)[0]
     quotient: Dim = 0
     while dividend != 0:
@@ -218,21 +236,16 @@ def substitute(dim: Dim, replacement: Callable[[Symbol], Dim]) -> Dim:
     return total
 
 
-def symbols(value: object) -> Iterator[Symbol]:
+def symbols(value: object) -> Sequence[Symbol]:
     """The symbols in a size, or in any nest of tuples and slices."""
-    if isinstance(value, Size):
-        for atoms, _ in value.terms:
-            for atom in atoms:
-                if isinstance(atom, Symbol):
-                    yield atom
-                else:
-                    yield from symbols((atom.dividend, atom.divisor))
-    elif isinstance(value, tuple):
-        for item in value:
-            if type(item) is not int:
-                yield from symbols(item)
-    elif isinstance(value, slice):
-        yield from symbols((value.start, value.stop))
+    if type(value) is Size:
+        return value._symbols
+    if isinstance(value, tuple):
+        return [symbol for item in value if type(item) in _NESTS for symbol in symbols(item)]
+    return symbols((value.start, value.stop)) if type(value) is slice else ()
+
+
+_NESTS = (Size, tuple, slice)
 
 
 def batch_symbol(value: object) -> Symbol | None:
@@ -256,11 +269,7 @@ def batch_degree(size: Size) -> int | None:
 
 def hint(dim: Dim) -> int | None:
     """The value while tracing, or None if it depends on the data."""
-    if not isinstance(dim, Size):
-        return dim
-    hints = {symbol.name: symbol.hint for symbol in symbols(dim)}
-    known = {name: value for name, value in hints.items() if value is not None}
-    return dim.at(known) if len(known) == len(hints) else None
+    return dim._hint if isinstance(dim, Size) else dim
 
 
 def _known_hint(dim: Dim) -> int:
@@ -276,7 +285,7 @@ def _known_hint(dim: Dim) -> int:
 
 def _ask(difference: Dim, relation: _Relation) -> bool:
     answer = relation(_known_hint(difference), 0)
-    if isinstance(difference, Size) and (guards := next(symbols(difference)).guards):
+    if isinstance(difference, Size) and (guards := symbols(difference)[0].guards):
         guards.note(difference, relation, answer)
     return answer
 

@@ -1,6 +1,6 @@
 """Ragged sequences step by step: the rank table, and the two operators that undo each other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -27,7 +27,7 @@ def _known(offsets: Any, what: str) -> Offsets:
     if isinstance(offsets, StandIn):
         raise TraceError(
             f"Python asks for {what}, which only the data can tell. Loop with ol.dynamic_rnn, or "
-            "move this code into an @ol.op"
+            "work on the whole LoDTensor"
         )
     known: Offsets = offsets
     return known
@@ -80,6 +80,18 @@ class LoDTensorArray(Sequence[LoDTensor]):
         inner = self.packed.offsets
         rows = slice(inner.first_rows(start), inner.first_rows(stop))
         return LoDTensor.of(self.packed.data[rows], inner[start:stop])
+
+    def __iter__(self) -> Iterator[LoDTensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __add__(self, more: Sequence[Any]) -> list[Any]:
+        return [*self, *more]
+
+    def __radd__(self, more: Sequence[Any]) -> list[Any]:
+        return [*more, *self]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (other == [] and not len(self))
 
     def __repr__(self) -> str:
         return f"LoDTensorArray({self.packed!r}, {self.table!r})"

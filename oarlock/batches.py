@@ -3,7 +3,6 @@
 import io
 import itertools
 import pickle
-import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -276,10 +275,14 @@ def _even_sizes(total: int, count: int) -> list[int]:
     return [total // count + (i < total % count) for i in range(count)]
 
 
+def _counted(name: str, count: int, unit: str) -> str:
+    owner = name.removesuffix(".offsets")
+    return f"{owner} has {count} {'sequences' if owner != name and unit == 'rows' else unit}"
+
+
 def _agreed(counts: dict[str, int], unit: str) -> int:
     if len(set(counts.values())) > 1:
-        found = ", ".join(f"{name} has {count} {unit}" for name, count in counts.items())
-        found = re.sub(r"\.offsets has (\d+) rows", r" has \1 sequences", found)
+        found = ", ".join(_counted(name, count, unit) for name, count in counts.items())
         raise TraceValueError(
             f"the batch cannot be cut into micro-batches: {found}. Pass what is no batch as "
             "ol.whole(x)",

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from oarlock.batches import Microbatches, as_value
+from oarlock.batches import Microbatches, as_value, map_values, without_numbers
 from oarlock.caches import Recent
 from oarlock.devices.dispatcher import Dispatcher, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError
@@ -34,8 +34,10 @@ class GraphRunner:
         for var in outputs:
             if var.producer is None:
                 raise BadValueError(f"{var!r} cannot be fetched, since no op produces it")
-        feeds, is_cut = _microbatch_feeds(graph, feed)
         program = self._program
+        if program.dispatcher.simulation and program.dispatcher.simulation.shapes_only:
+            feed = map_values(without_numbers, feed)
+        feeds, is_cut = _microbatch_feeds(graph, feed)
 
         def make() -> tuple[Launch, list[list[Ticket]]]:
             stages = 1 + max((op.stage or 0 for op in graph.ops), default=0)

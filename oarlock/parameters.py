@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.batches import as_value, without_numbers
 from oarlock.devices import tree
-from oarlock.devices.values import Hollow, SelectedRows, copied
+from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
 from oarlock.graph.names import Namer
 from oarlock.handles.spec import spec_of
 
@@ -58,7 +58,10 @@ class Parameters:
             for name, spec in self.specs.items()
             if spec is not None and name not in gradients
         }
-        others = [type(leaf)(0) if spec_of(leaf) else leaf for leaf in self._leaves]
+        others = [
+            type(leaf)(0) if isinstance(leaf, (*NUMBERS, np.generic)) else leaf
+            for leaf in self._leaves
+        ]
         return self.tree_of({**zeros, **gradients}, others)
 
 

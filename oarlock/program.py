@@ -14,6 +14,7 @@ from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
 from oarlock.devices.errors import OarlockError, TraceError, TraceValueError
 from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import Place
+from oarlock.devices.plan import Code
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import Lowered
 from oarlock.graph.plans import Homes, Plans, Ticket
@@ -91,11 +92,11 @@ class Program:
         self._state_homes: dict[Hashable, Place] = {}
         self._carried: Carried = {}
         self._retyping: Call | None = None  # a call in flight that would change `_carried`
-        self._closed = False
+        self.closed = False
         self._forget = _forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
 
     def check(self) -> None:
-        if self._closed:
+        if self.closed:
             raise OarlockError("this program is closed")
         self.dispatcher.check()
 
@@ -112,8 +113,8 @@ class Program:
         codes = lowered.code
         if (simulation := self.dispatcher.simulation) is not None:
             simulation.show_code(number, profiled(lowered))
-            if simulation.shapes_only:
-                codes = {place: code.hollow() for place, code in codes.items()}
+            adapted = Code.hollow if simulation.shapes_only else Code.telling
+            codes = {place: adapted(code) for place, code in codes.items()}
         for mirror in replicas:
             moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
             for place, code in codes.items():
@@ -153,7 +154,7 @@ class Program:
 
     def settled_carried(self) -> Carried:
         """What the next call will find in the main scope."""
-        if self._closed:
+        if self.closed:
             self.check()
         if self._retyping is not None:
             self.dispatcher.wait(self._retyping)
@@ -212,7 +213,7 @@ class Program:
         return values
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._unplaced.clear()
         self.dispatcher.cancel_program(self.number)
         self._forget()

@@ -51,6 +51,9 @@ def pytest_configure(config: pytest.Config) -> None:
         if (value := config.getoption(name)) is not None and value < least:
             raise pytest.UsageError(f"{name} must be at least {least}, not {value}")
 
+    if not 0 < (share := config.getoption("--oarlock-gpu-share")) <= 1:
+        raise pytest.UsageError(f"--oarlock-gpu-share must be above 0 and at most 1, not {share}")
+
 
 def _kinds(config: pytest.Config) -> list[str]:
     given = config.getoption("--oarlock") or config.getini("oarlock")
@@ -130,17 +133,20 @@ def oarlock_clusters(pytestconfig: pytest.Config) -> Iterator[RealClusters]:
     clusters.close()
 
 
-def _simulator(node: pytest.Item, seed: int) -> Simulator:
-    settings = _settings(node)
+@pytest.fixture
+def _oarlock_simulator(
+    request: pytest.FixtureRequest, _oarlock_world: _World
+) -> Iterator[Simulator]:
+    settings = _settings(request.node)
     del settings["seeds"]
-    return Simulator(seed=seed, **settings)
+    with Simulator(seed=_oarlock_world.seed, **settings) as simulator:
+        yield simulator
 
 
 @pytest.fixture
 def _oarlock_cluster(request: pytest.FixtureRequest, _oarlock_world: _World) -> Iterator[Cluster]:
     if _oarlock_world.kind == "sim":
-        with _simulator(request.node, _oarlock_world.seed) as simulator:
-            yield simulator
+        yield request.getfixturevalue("_oarlock_simulator")
         return
     settings = _settings(request.node)
     if settings.get("shapes_only"):
@@ -160,10 +166,9 @@ def cluster(_oarlock_cluster: Cluster) -> Cluster:
 
 
 @pytest.fixture
-def simulator(request: pytest.FixtureRequest, _oarlock_world: _World) -> Iterator[Simulator]:
+def simulator(_oarlock_simulator: Simulator) -> Simulator:
     """A Simulator for each seed whatever --oarlock says, for faults and virtual time."""
-    with _simulator(request.node, _oarlock_world.seed) as simulated:
-        yield simulated
+    return _oarlock_simulator
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,7 @@
 """Simulator: a cluster in this process, on virtual time, with faults on demand."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from oarlock.cluster import Cluster
@@ -56,7 +57,7 @@ class Simulator(Cluster):
     def now(self) -> float:
         """Virtual seconds since the start, once the devices have done all that they were told."""
         self._world.settle()
-        return self._world.now
+        return self._world.latest
 
     @property
     def trace(self) -> list[Event]:
@@ -82,7 +83,7 @@ class Simulator(Cluster):
         place, when = find_place(self._dispatcher.places, device), When(step, at, microbatch, after)
         if when != When():  # killing the dead again at once has always done nothing
             self._living(device)
-        self._world.inject(
+        self._inject(
             place, when, "killed", lambda: self._world.kill(place.rank, "the simulator killed it")
         )
 
@@ -96,7 +97,7 @@ class Simulator(Cluster):
         def strike() -> None:
             self._world.devices[place.rank].slowdown = factor
 
-        self._world.inject(place, _when(when), f"slowed {factor:g} times", strike)
+        self._inject(place, _when(when), f"slowed {factor:g} times", strike)
 
     def cut(self, a: int | str, b: int | str, **when: object) -> None:
         """Cut the link between two devices, or between a device and "driver".
@@ -109,7 +110,7 @@ class Simulator(Cluster):
         first, second = (second, first) if first == DRIVER else (first, second)
         ends = frozenset((first.rank, second.rank))
         cut = self._world.network.cut
-        self._world.inject(first, _when(when), f"cut from {second}", lambda: cut.add(ends))
+        self._inject(first, _when(when), f"cut from {second}", lambda: cut.add(ends))
 
     def limit_memory(self, device: int | str, nbytes: float, **when: object) -> None:
         """From then on, an op or task that would take the device past `nbytes` raises."""
@@ -120,7 +121,13 @@ class Simulator(Cluster):
             limited = self._world.devices[place.rank]
             limited.ledger.capacity, limited.refuses_excess = nbytes, True
 
-        self._world.inject(place, _when(when), f"limited to {nbytes:.0f} bytes", strike)
+        self._inject(place, _when(when), f"limited to {nbytes:.0f} bytes", strike)
+
+    def _inject(self, place: Place, when: When, what: str, strike: Callable[[], None]) -> None:
+        counts = [self._world.faults.steps[p.number] for p in self._programs if not p.closed]
+        if when.step is not None and when.step < min(counts, default=0):
+            raise BadValueError(f"step {when.step} is over: the next one is step {min(counts)}")
+        self._world.inject(place, when, what, strike)
 
     def _living(self, device: int | str) -> Place:
         self._dispatcher.check()

@@ -21,7 +21,7 @@ from oarlock.devices.errors import (
 )
 from oarlock.devices.interrupts import Held
 from oarlock.devices.plan import MAIN, Purpose
-from oarlock.devices.values import Hollow, SelectedRows
+from oarlock.devices.values import SelectedRows
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.buckets import Buckets
 from oarlock.graph.grad import depends_on_parameters, differentiate
@@ -38,7 +38,7 @@ from oarlock.handles.spec import spec_of
 from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import Optimizer
 from oarlock.program import Launch
-from oarlock.results import fetched, owned
+from oarlock.results import fetched
 from oarlock.runner import Prepared, Runner
 from oarlock.traces import Choice
 from oarlock.update import commit_updates, fetch_squared_norms, share_parameters
@@ -118,8 +118,8 @@ class Trainer(Runner[_Tickets]):
             )
             for name, path, leaf in self._parameters.named_leaves(params)
         }
-        specs = self._parameters.specs
-        self._buckets = Buckets(specs, decays, replicas, bool(shard_optimizer), bucket_bytes)
+        specs, shards = self._parameters.specs, bool(shard_optimizer and optimizer.state_names)
+        self._buckets = Buckets(specs, decays, replicas, shards, bucket_bytes)
         self._unshared: Launch | None = None
 
     @property
@@ -152,7 +152,7 @@ class Trainer(Runner[_Tickets]):
 
         def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
             loss, scale = self._loss(prepared, replies)
-            tickets = prepared.tickets.gradients
+            tickets = {} if self._shapes_only else prepared.tickets.gradients
             grads = {name: _scaled(fetched(replies, t), scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
@@ -228,7 +228,7 @@ class Trainer(Runner[_Tickets]):
 def _scaled(gradient: Any, scale: float) -> Any:
     if isinstance(gradient, SelectedRows):
         return SelectedRows(gradient.rows.copy(), gradient.value * scale, gradient.height)
-    return owned(gradient) if type(gradient) is Hollow else np.asarray(gradient * scale)
+    return np.asarray(gradient * scale)
 
 
 def _fitted(

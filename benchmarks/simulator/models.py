@@ -26,7 +26,7 @@ def network(stages: int) -> Callable[..., Any]:
 
 
 def transformer_params(make: Make, layers: int, width: int, words: int) -> dict[str, Any]:
-    square = {name: (width, width) for name in ("query", "key", "value", "merge")}
+    square = dict.fromkeys(("query", "key", "value", "merge"), (width, width))
     shapes = square | {"up": (width, 4 * width), "down": (4 * width, width)}
     return {
         "embedding": make(words, width),

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from oarlock.devices.simulator.streams import (
+    Device,
     Event,
     Memory,
     Stream,
@@ -19,7 +20,13 @@ from oarlock.devices.simulator.streams import (
     get_current_stream,
 )
 
-cuda = types.SimpleNamespace(Stream=Stream, Event=Event, get_current_stream=get_current_stream)
+cuda = types.SimpleNamespace(
+    Device=Device,
+    Event=Event,
+    Stream=Stream,
+    get_current_stream=get_current_stream,
+    runtime=types.SimpleNamespace(deviceSynchronize=Device().synchronize),
+)
 
 _WRITE_THEIR_FIRST = {"__setitem__", "at", "fill", "copyto", "put"}
 _TAKE_HOST_ARRAYS = {"__getitem__", "__setitem__", "array", "asarray"}
@@ -53,24 +60,24 @@ def _launch(name: str, function: Callable[..., Any], args: Any, options: dict[st
     settings = {k: _unwrapped(v, written if k == "out" else read, name) for k, v in options.items()}
     written += read[:1] if name in _WRITE_THEIR_FIRST else []
     known = {id(_root(x._values)): x._memory for x in (*read, *written)}
-    gpu, fresh = current_gpu(), []
-
-    def wrapped(result: Any) -> Any:
-        if type(result) in (tuple, list):
-            return type(result)(map(wrapped, result))
-        if not isinstance(result, np.ndarray | np.generic):
-            return result
-        result = np.asarray(result)
-        memory = known.get(id(_root(result)))
-        if memory is None:
-            memory = Memory(gpu.current, result.nbytes)
-            fresh.append(memory)
-        return ndarray(result, memory)
-
-    result = wrapped(function(*values, **settings))
+    fresh: list[ndarray] = []
+    result = _wrapped(function(*values, **settings), known, fresh)
     if fresh or written:  # else it has only made a view
-        gpu.launch(name, [x._memory for x in read], [*(x._memory for x in written), *fresh])
+        reads, writes = ([(x._memory, x._values) for x in side] for side in (read, written + fresh))
+        current_gpu().launch(name, reads, writes)
     return result
+
+
+def _wrapped(result: Any, known: dict[int, Memory], fresh: list["ndarray"]) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)([_wrapped(item, known, fresh) for item in result])
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    values = np.asarray(result)
+    if id(_root(values)) in known:
+        return ndarray(values, known[id(_root(values))])
+    fresh.append(ndarray(values, Memory(current_gpu().current, values.nbytes)))
+    return fresh[-1]
 
 
 class _Kernel:
@@ -123,7 +130,10 @@ class ndarray(NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         _unwrapped(value, [], "an assignment")
-        _launch("__setitem__", np.ndarray.__setitem__, (self, index, value), {})
+        target = self
+        if all(type(item) is slice for item in (index if type(index) is tuple else [index])):
+            target, index = self[index], ...  # so that only this part counts as written
+        _launch("__setitem__", np.ndarray.__setitem__, (target, index, value), {})
 
     def __len__(self) -> int:
         return len(self._values)

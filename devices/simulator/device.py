@@ -11,13 +11,13 @@ from oarlock.devices.backend import Backend
 from oarlock.devices.cuda import CudaBackend
 from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Instruction, Run, Send, Variables, Wait
+from oarlock.devices.plan import MAIN, Apply, Instruction, Origin, Run, Send, Variables, Wait
 from oarlock.devices.simulator import cupy, streams
 from oarlock.devices.simulator.clocks import Thread
 from oarlock.devices.simulator.memory import Ledger, nbytes_of
-from oarlock.devices.simulator.network import Letter, SimulatedChannel
+from oarlock.devices.simulator.network import Host, Letter, SimulatedChannel
 from oarlock.devices.simulator.profile import Sizes, Work
-from oarlock.devices.simulator.races import Origin, Watch
+from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
 from oarlock.devices.simulator.topology import Chip
 from oarlock.devices.values import map_arrays
@@ -46,7 +46,7 @@ class _MeteredBackend(Backend):
         return self._real.to_host(values)
 
     def segment(self, function: Callable[..., None]) -> Callable[..., None]:
-        return partial(self._device.run, function)
+        return partial(self._device.run, self._real.segment(function))
 
     def apply(self, step: Apply, main: Variables, *numbers: Any) -> None:
         self._device.apply(step, main, numbers)
@@ -62,12 +62,11 @@ class _Call:
         self.arrivals: dict[str, int] = {}  # in the main scope, and their bytes
 
 
-class SimulatedDevice:
+class SimulatedDevice(Host):
     def __init__(self, place: Place, chip: Chip, world: "Simulation") -> None:
-        self.place, self.chip, self._world = place, chip, world
-        self.time = 0.0  # when its host is free
+        super().__init__(place.rank, world)
+        self.place, self.chip = place, chip
         self._stream_time = 0.0  # when a GPU's kernels will have run
-        self.slowdown = 1.0
         self.died: float | None = None
         self.is_scheduled = False
         self.calls: deque[int] = deque()  # that it has been sent, and has not finished
@@ -77,7 +76,7 @@ class SimulatedDevice:
         self._is_new_step = self._has_worked = False
         self._call: _Call | None = None
         self._mail: list[wire.Message] = []
-        self._letters: dict[tuple[int, Any], tuple[int, Origin | None]] = {}  # by call and event
+        self._letters: dict[tuple[int, Any], tuple[int, Stamp | None]] = {}  # by call and event
         self._host = Thread(place.name)
         self._gpu: streams.Gpu | None = None
         self._context = contextvars.Context()
@@ -105,7 +104,7 @@ class SimulatedDevice:
         elif kind == wire.FORGET:
             self.ledger.forget(tag)
         elif kind in (wire.CALL, wire.EVENT) and call > self._worker.finished:
-            self._letters[call, tag if kind == wire.EVENT else None] = letter.nbytes, letter.origin
+            self._letters[call, tag if kind == wire.EVENT else None] = letter.nbytes, letter.stamp
             self.ledger.mail += letter.nbytes
             if self._call is not None:
                 self._note_peak(0)
@@ -115,7 +114,7 @@ class SimulatedDevice:
         return self._context.run(self._resume)
 
     def _resume(self) -> bool:
-        worker, world = self._worker, self._world
+        worker = self._worker
         self._has_worked = False
         mail, self._mail = self._mail, []
         while self.died is None:
@@ -135,8 +134,7 @@ class SimulatedDevice:
                 self.step = self.step if type(self.step) is Wait else None
                 return False
             self.step = step
-            # With no numbers to get wrong, others need not catch up between two segments.
-            if self._has_worked and (type(step) is not Run or not world.shapes_only):
+            if self._has_worked:
                 return True
         return False
 
@@ -152,6 +150,8 @@ class SimulatedDevice:
                 self._found(race)
 
     def _found(self, race: str) -> None:
+        if self._gpu is not None:
+            self._gpu.synchronize()  # so that the next call is not blamed for it too
         self._world.found_race(race, None if self._has_voted else self.call_number)
 
     @property
@@ -167,13 +167,13 @@ class SimulatedDevice:
         self._note_peak(0)
         return self._call
 
-    def _take(self, call: int, event: str | None) -> tuple[int, Origin | None]:
-        """The bytes and the origin of a message. An event for the device itself has none."""
+    def _take(self, call: int, event: str | None) -> tuple[int, Stamp | None]:
+        """The bytes and the stamp of a message. An event for the device itself has none."""
         letter = self._letters.pop((call, event), None)
         if letter is None:
             return 0, None
         self.ledger.mail -= letter[0]
-        self.time += self._world.varied(self._world.topology.message_time * self.slowdown)
+        self.time += self.varied(self._world.topology.message_time)
         return letter
 
     def _end_wait(self) -> None:
@@ -182,9 +182,9 @@ class SimulatedDevice:
         if type(wait) is not Wait or call is None:
             return
         self.step = None
-        _, origin = self._take(call.number, wait.event)
-        if call.watch and origin:
-            call.watch.waited(wait, origin)
+        _, stamp = self._take(call.number, wait.event)
+        if call.watch and stamp:
+            call.watch.waited(wait, stamp)
         if wait.microbatch == MAIN:  # a micro-batch's values count from the segment that reads them
             self._count_arrivals(call, wait.names)
 
@@ -193,7 +193,8 @@ class SimulatedDevice:
         for name in names:
             count = nbytes_of(main.get(name))
             self.ledger.passing += count - call.arrivals.pop(name, 0)
-            call.arrivals |= {name: count} if count else {}
+            if count:
+                call.arrivals[name] = count
 
     def _end_calls(self) -> None:
         while self.calls and self.calls[0] <= self._worker.finished:
@@ -201,12 +202,13 @@ class SimulatedDevice:
         if (call := self._call) is None:
             return
         call.record.end = max(call.record.end, self.time, self._stream_time)
+        self._world.latest = max(self._world.latest, call.record.end)
         self._call = self.step = None
         self.ledger.passing = 0
         for key in [key for key in self._letters if key[0] <= call.number]:
             self.ledger.mail -= self._letters.pop(key)[0]
 
-    def sending(self, kind: int, _call: int, _tag: Any, values: Any) -> Origin | None:
+    def sending(self, kind: int, _call: int, _tag: Any, values: Any) -> Stamp | None:
         """The worker sends these values, which are on the host."""
         self._end_wait()
         self.time = max(self.time, self._stream_time)
@@ -216,10 +218,10 @@ class SimulatedDevice:
             self._gpu.check_landed(arrays, f"the send from {self.place}")
         call, step = self._call, self.step
         if kind == wire.EVENT and type(step) is Send and call and call.watch:
-            return call.watch.origin(step)
+            return call.watch.stamp(step)
         return None
 
-    def run(self, function: Callable[..., None], micro: Variables, main: Variables) -> None:
+    def run(self, function: Callable[..., Any], micro: Variables, main: Variables) -> None:
         step, call = self.step, self._call
         assert type(step) is Run and call is not None
         profile = self._world.profiles[step.code][step.segment]
@@ -227,8 +229,7 @@ class SimulatedDevice:
         profile.observe(micro, sizes)
         if not self._world.shapes_only:
             # Ops run on the caller's thread here, where Ctrl-C must be able to end a long one.
-            interruptible(function, micro, main)
-            profile.observe(micro, sizes)
+            profile.observe(micro | interruptible(function, micro, main), sizes)
         work, sent, rows = profile.cost(sizes)
         if self._world.shapes_only:
             micro.update(sent)
@@ -236,6 +237,8 @@ class SimulatedDevice:
                 main[name].append(part)
         if call.watch:
             call.watch.ran(step, profile)
+        if not self.ledger.has(step.code, step.segment):
+            self.ledger.hold(step.code, step.segment, profile.constant_bytes)
         self._claim(work.peak, work.peak_op)
         self.ledger.passing += work.kept
         self._spend(work, "run", step.segment, step.microbatch)
@@ -250,17 +253,17 @@ class SimulatedDevice:
         if self._has_voted:  # a failure now would tear the update
             self._note_peak(more)
         else:
-            self._claim(more, step.what)
+            self._claim(more, Origin(f"the task `{step.what}`", ""))
         if not self._world.shapes_only:
             step.task(main, *numbers)
         elif load.outline is not None:
             load.outline(main)
         for name, count in (new | {name: nbytes_of(main.get(name)) for name in load.keeps}).items():
             self.ledger.hold(plan.program, name, count)
-        self._count_arrivals(call, [name for name in load.over if name in call.arrivals])
+        self._count_arrivals(call, [*load.makes, *(n for n in load.over if n in call.arrivals)])
         self._spend(Work(load.kernels, nbytes=_TRAFFIC * load.kernels * size), "apply", step.what)
 
-    def _claim(self, more: int, what: str) -> None:
+    def _claim(self, more: int, what: Origin) -> None:
         if self._note_peak(more) > self.ledger.capacity and self.refuses_excess:
             self.ledger.check(more, what)
 
@@ -273,7 +276,7 @@ class SimulatedDevice:
 
     def _spend(self, work: Work, kind: str, what: str, microbatch: int | None = None) -> None:
         world, start = self._world, self.time
-        factor = world.varied(self.slowdown)
+        factor = self.varied(1)
         launching = factor * (world.topology.segment_time + work.ops * self.chip.op_time)
         computing = factor * self.chip.seconds(work)
         if self.chip.gpu:

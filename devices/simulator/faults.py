@@ -11,7 +11,7 @@ from oarlock.devices.simulator.profile import Profile
 from oarlock.devices.simulator.topology import checked_number
 
 _POINTS = {"F": "a forward pass", "B": "a backward pass", "W": "a weight's gradient"}
-_POINTS |= {"update": "an update", "save": "a checkpoint to save"}
+_POINTS |= {"update": "an update", "save": "a save"}
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,15 @@ class Faults:
         self._profiles = profiles
         self.waiting: list[Fault] = []
         self._armed: defaultdict[tuple[int, Place, int], list[Fault]] = defaultdict(list)
-        self._steps: Counter[int] = Counter()  # by program
+        self.steps: Counter[int] = Counter()  # by program
         self._undecided: tuple[int, int] | None = None  # the latest training step, and its program
 
     def begin(self, call: int, plans: Mapping[Place, Plan]) -> None:
         first = next(iter(plans.values()))
         if first.purpose not in (Purpose.CALL, Purpose.STEP):
             return
-        for fault in [f for f in self.waiting if (f.when.step or 0) <= self._steps[first.program]]:
+        due = (f for f in self.waiting if (f.when.step or 0) <= self.steps[first.program])
+        for fault in [fault for fault in due if fault.when.at != "save"]:
             try:
                 point = fault.point(plans.get(fault.place), self._profiles)
             except BadValueError:
@@ -94,13 +95,13 @@ class Faults:
                 raise
             self._armed[call, fault.place, point].append(fault)
         if first.purpose is Purpose.CALL:
-            self._steps[first.program] += 1
+            self.steps[first.program] += 1
         else:
             self._undecided = call, first.program
 
     def committed(self, call: int) -> None:
         if self._undecided is not None and self._undecided[0] == call:
-            self._steps[self._undecided[1]] += 1
+            self.steps[self._undecided[1]] += 1
             self._undecided = None
 
     def strike(self, call: int, place: Place, point: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.offsets import Offsets
+from oarlock.devices.plan import ORIGIN, Origin
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.values import Hollow, SelectedRows
 from oarlock.devices.wire import Pickled
@@ -30,7 +31,7 @@ class Ledger:
         self.capacity = capacity
         self.mail = 0  # in messages that the worker has not taken yet
         self.passing = 0  # for the call that is running
-        self._lasting: defaultdict[int, dict[str, int]] = defaultdict(dict)  # by program
+        self._lasting: defaultdict[int, dict[str, int]] = defaultdict(dict)  # by program or code
         self._lasting_total = 0
 
     @property
@@ -48,9 +49,11 @@ class Ledger:
     def forget(self, program: int) -> None:
         self._lasting_total -= sum(self._lasting.pop(program, {}).values())
 
-    def check(self, more: int, what: str) -> None:
+    def check(self, more: int, origin: Origin) -> None:
         if self.total + more > self.capacity:
-            raise MemoryError(
-                f"{self._device} is out of memory at {what}: it holds {in_units(self.total)}, "
+            error = MemoryError(
+                f"{self._device} is out of memory: it holds {in_units(self.total)}, "
                 f"needs {in_units(more)} more, and has {in_units(self.capacity)}"
             )
+            setattr(error, ORIGIN, origin)
+            raise error

@@ -1,5 +1,7 @@
 """The links between simulated devices, and each one's channel."""
 
+import math
+import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -7,7 +9,7 @@ from oarlock.devices import wire
 from oarlock.devices.channel import Channel
 from oarlock.devices.place import DRIVER
 from oarlock.devices.simulator.memory import nbytes_of
-from oarlock.devices.simulator.races import Origin
+from oarlock.devices.simulator.races import Stamp
 from oarlock.devices.wire import Message, decode, encode
 
 if TYPE_CHECKING:
@@ -23,7 +25,29 @@ class Letter(NamedTuple):
     message: Any  # a Message
     nbytes: int
     sent: float
-    origin: Origin | None = None
+    stamp: Stamp | None = None
+
+
+class Host:
+    """A process's clock. Its random numbers are its own, so that no other's draws shift them."""
+
+    def __init__(self, rank: int, world: "Simulation") -> None:
+        self._world = world
+        self.time = 0.0  # when it is free
+        self.slowdown = 1.0
+        self._gauss = random.Random(f"{world.seed} {rank}").gauss
+
+    def varied(self, seconds: float) -> float:
+        spread = self._world.topology.jitter
+        return (
+            seconds
+            * self.slowdown
+            * (math.exp(self._gauss(-spread * spread / 2, spread)) if spread else 1)
+        )
+
+    def sending(self, kind: int, call: int, tag: Any, values: Any) -> Stamp | None:
+        """It is about to send this."""
+        raise NotImplementedError
 
 
 class Network:
@@ -33,11 +57,10 @@ class Network:
         self._last_arrival: dict[
             tuple[int, int], float
         ] = {}  # messages on one edge keep their order
-        self._port_free: dict[
-            tuple[int, bool], float
-        ] = {}  # by sender, and whether it is the network's
+        # By rank, whether it is the outgoing one, and whether it is the network's.
+        self._port_free: dict[tuple[int, bool, bool], float] = {}
 
-    def send(self, to: int, message: Message, origin: Origin | None) -> None:
+    def send(self, to: int, message: Message, stamp: Stamp | None) -> None:
         world, sender = self.world, message.sender
         host, nbytes = world.hosts[sender], nbytes_of(message.values)
         arrival = start = host.time
@@ -55,21 +78,23 @@ class Network:
             return
         arrival = max(arrival, self._last_arrival.get((sender, to), 0))
         self._last_arrival[sender, to] = arrival
-        world.at(arrival, world.deliver, to, Letter(message, nbytes, start, origin))
+        world.at(arrival, world.deliver, to, Letter(message, nbytes, start, stamp))
 
     def _transfer(self, sender: int, to: int, nbytes: int) -> float:
         """Moves the sender's clock on, and gives the time of arrival."""
         world, topology = self.world, self.world.topology
         host, link = world.hosts[sender], topology.between(sender, to)
-        host.time += world.varied(topology.message_time * host.slowdown)
+        host.time += host.varied(topology.message_time)
         is_remote = topology.node_of(sender) != topology.node_of(to)
         if is_remote or world.is_gpu(sender) or world.is_gpu(to):
-            port = sender, is_remote
-            done = max(host.time, self._port_free.get(port, 0)) + nbytes / link.bandwidth
-            self._port_free[port] = done
+            done = host.time
+            for port in ((sender, True, is_remote), (to, False, is_remote)):
+                # Both ends carry it at once, each as soon as it is free.
+                free = max(host.time, self._port_free.get(port, 0)) + nbytes / link.bandwidth
+                self._port_free[port], done = free, max(done, free)
         else:  # through shared memory, into which the sender itself copies
             done = host.time = host.time + nbytes / link.bandwidth
-        return done + world.varied(link.latency)
+        return done + host.varied(link.latency) / host.slowdown
 
 
 class SimulatedChannel(Channel):
@@ -82,9 +107,9 @@ class SimulatedChannel(Channel):
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
         world = self._world
         with world.lock:
-            origin = world.hosts[self._rank].sending(kind, call, tag, values)
+            stamp = world.hosts[self._rank].sending(kind, call, tag, values)
             copies = [*values] if world.shapes_only else decode(encode(values))
-            self._network.send(to, Message(self._rank, kind, call, tag, copies), origin)
+            self._network.send(to, Message(self._rank, kind, call, tag, copies), stamp)
 
     def wait(self, timeout: float | None, eagerly: bool = False) -> None:
         self._world.run_until_mail()

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from oarlock.devices.plan import Variables
+from oarlock.devices.plan import Origin, Variables
 
 Sizes = dict[str, int]  # the symbols' values in one micro-batch
 
@@ -18,7 +18,7 @@ class Work(NamedTuple):
     functions: float = 0
     seconds: float = 0  # that ops have declared
     peak: int = 0  # the most bytes that it holds at once, above those at its start
-    peak_op: str = ""
+    peak_op: Origin = Origin("a task", "")
     kept: int = 0  # how many more bytes are held after it than before
 
 
@@ -51,7 +51,15 @@ class Profile(Protocol):
     def adds_gradients(self) -> bool: ...
 
     @property
+    def constant_bytes(self) -> int:
+        """Of the arrays in the device's code that it is the first to read."""
+
+    @property
     def needs(self) -> Mapping[str, Need]: ...
+
+    @property
+    def slots(self) -> Mapping[str, str]:
+        """An op for each other name that it uses: a parameter's, or a carried value's."""
 
     @property
     def follows(self) -> Sequence[Order]: ...
@@ -65,7 +73,7 @@ class Profile(Protocol):
         """Races within its own code, which no timing can avoid."""
 
     def observe(self, micro: Variables, sizes: Sizes) -> None:
-        """Add to `sizes` what the scope's values show, before the segment runs and after."""
+        """Add to `sizes` what these values show: its scope's, or its own local variables."""
 
     def cost(self, sizes: Sizes) -> Cost:
         """Adds to `sizes` an estimate of each that is still missing."""

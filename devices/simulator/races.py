@@ -7,14 +7,15 @@ way the timing happened to go.
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from oarlock.devices.plan import MAIN, Run, Send, Variables, Wait
+from oarlock.devices.place import Place
+from oarlock.devices.plan import MAIN, Apply, Plan, Run, Send, Variables, Wait
 from oarlock.devices.simulator.clocks import Moment, Thread
 from oarlock.devices.simulator.profile import Profile
 
 Finishes = dict[tuple[int, str], Moment]  # of one call's segments, by micro-batch and name
 
 
-class Origin(NamedTuple):
+class Stamp(NamedTuple):
     """What travels beside a message."""
 
     moment: Moment  # the sender's; every conflict has a wait of its own, so no other matters
@@ -36,14 +37,14 @@ class Watch:
         self._last_readers: dict[tuple[int, str], str] = {}
         self._instances: dict[Hashable, tuple[int, str]] = {}
 
-    def origin(self, send: Send) -> Origin:
-        return Origin(self._host.tick(), send, self._code)
+    def stamp(self, send: Send) -> Stamp:
+        return Stamp(self._host.tick(), send, self._code)
 
-    def waited(self, wait: Wait, origin: Origin) -> None:
-        self._host.learn(dict([origin.moment]))
+    def waited(self, wait: Wait, stamp: Stamp) -> None:
+        self._host.learn(dict([stamp.moment]))
         if wait.microbatch != MAIN:
-            for name, sent in zip(wait.names, origin.send.names, strict=False):
-                source = origin.send.microbatch, sent.rpartition("@")[0], origin.code
+            for name, sent in zip(wait.names, stamp.send.names, strict=False):
+                source = stamp.send.microbatch, sent.rpartition("@")[0], stamp.code
                 self._arrived[wait.microbatch, name] = source
 
     def races(self, run: Run, profile: Profile, micro: Variables) -> Iterator[str]:
@@ -82,3 +83,35 @@ class Watch:
             self._last_readers[m, name] = need.reader
         for instance, op in profile.instances:
             self._instances[instance] = m, op
+
+
+def unawaited(
+    plans: Mapping[Place, Plan], profiles: Mapping[int, Mapping[str, Profile]]
+) -> Iterator[str]:
+    """Sends with no wait, of what is no edge of the graph: a carried value, or a gradient."""
+
+    def user(place: Place, name: str, default: str) -> str:
+        for step in plans[place].steps if place in plans else ():
+            if type(step) is Run and (op := profiles[step.code][step.segment].slots.get(name)):
+                return op
+            if type(step) is Apply and any(x.startswith(f"{name}@") for x in step.load.over):
+                return f"the task `{step.what}`"
+        return default
+
+    waits = {
+        (place, step.event)
+        for place, plan in plans.items()
+        for step in plan.steps
+        if type(step) is Wait
+    }
+    for place, plan in plans.items():
+        for send in (step for step in plan.steps if type(step) is Send):
+            name = send.names[0]
+            is_carried = name.endswith("@next")
+            if (send.to, send.event) not in waits and (send.microbatch == MAIN or is_carried):
+                writer = user(place, name, "the send") if is_carried else "the send"
+                read = send.event.rpartition("[")[0] or name
+                yield (
+                    f"{user(send.to, read, 'what reads it')} on {send.to} must follow {writer} of "
+                    f"{name} on {place}, but does not wait for it"
+                )

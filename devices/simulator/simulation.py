@@ -2,8 +2,6 @@
 
 import heapq
 import itertools
-import math
-import random
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -20,8 +18,9 @@ from oarlock.devices.plan import Plan, Purpose, Wait
 from oarlock.devices.simulator import deadlock
 from oarlock.devices.simulator.device import SimulatedDevice
 from oarlock.devices.simulator.faults import Fault, Faults, When
-from oarlock.devices.simulator.network import Letter, Network, SimulatedChannel
+from oarlock.devices.simulator.network import Host, Letter, Network, SimulatedChannel
 from oarlock.devices.simulator.profile import Profile
+from oarlock.devices.simulator.races import unawaited
 from oarlock.devices.simulator.report import Records, Report
 from oarlock.devices.simulator.topology import Topology
 from oarlock.devices.wire import Message
@@ -30,23 +29,17 @@ _TRACE_LENGTH = 100_000
 _Entry = tuple[float, int, Callable[..., None], tuple[Any, ...]]
 
 
-class _Driver:
-    """The driver's clock, and what the simulator learns from its messages."""
+class _Driver(Host):
+    """The simulator learns from its messages when a call begins, and whether it commits."""
 
-    slowdown = 1.0
-
-    def __init__(self, world: "Simulation") -> None:
-        self._world = world
-        self.time = 0.0
-        self._latest = 0  # call
+    _latest = 0  # call
 
     def sending(self, kind: int, call: int, tag: Any, values: Any) -> None:
         world = self._world
-        self.time = max(self.time, world.now)
         if kind == wire.CALL and call > self._latest:
             self._latest = call
             world.begin_call(call, tag)
-            self.time += world.varied(world.topology.call_time)
+            self.time += self.varied(world.topology.call_time)
         elif kind == wire.FORGET:
             world.forget(tag)
         elif kind == wire.COMMIT:
@@ -60,11 +53,11 @@ class Simulation:
         self.places, self.seed = places, seed
         self.topology, self.shapes_only = topology, shapes_only
         self.lock = threading.RLock()
-        self.now = 0.0
+        self.now = self.latest = 0.0  # the time of what is happening, and of all that has
         self.trace: deque[tuple[Any, ...]] = deque(maxlen=_TRACE_LENGTH)  # the fields of Events
         self.profiles: dict[int, Mapping[str, Profile]] = {}  # by the number of their code
         self._plans: dict[int, Mapping[Place, Plan]] = {}
-        self._random = random.Random(seed)
+        self._checked: set[int] = set()  # plans
         self._agenda: list[_Entry] = []
         self._alarms: list[_Entry] = []  # faults, which time passes to only while someone waits
         self._order = itertools.count()
@@ -79,7 +72,8 @@ class Simulation:
         self.devices = [
             SimulatedDevice(p, chip, self) for p, chip in zip(places, chips, strict=True)
         ]
-        self.hosts: list[Any] = [*self.devices, _Driver(self)]  # by rank
+        self.driver = _Driver(DRIVER.rank, self)
+        self.hosts: list[Host] = [*self.devices, self.driver]  # by rank
         self.dispatcher = Dispatcher(places, SimulatedChannel(DRIVER.rank, self.network), self)
         self.attendant = Attendant(self.dispatcher, threaded=False)
 
@@ -95,12 +89,6 @@ class Simulation:
     def is_gpu(self, rank: int) -> bool:
         return rank != DRIVER.rank and self.devices[rank].chip.gpu
 
-    def varied(self, seconds: float) -> float:
-        spread = self.topology.jitter
-        return (
-            seconds * math.exp(self._random.gauss(-(spread**2) / 2, spread)) if spread else seconds
-        )
-
     def show_code(self, number: int, profiles: Mapping[str, Profile]) -> None:
         self.profiles[number] = profiles
 
@@ -110,14 +98,19 @@ class Simulation:
     def forget(self, number: int) -> None:
         """Calls that have begun may still need the code's profiles."""
         self._plans.pop(number, None)
+        self._checked.discard(number)
         if number in self.profiles:
             self._forgotten[number] = max(self._running, default=0)
 
     def begin_call(self, call: int, number: int) -> None:
         plans = self._plans[number]
+        if not self.shapes_only and number not in self._checked:
+            if race := next(unawaited(plans, self.profiles), None):
+                raise RaceError(f"with seed {self.seed}: {race}")
+            self._checked.add(number)
         self.faults.begin(call, plans)
         is_sequel = next(iter(plans.values())).purpose is Purpose.SEQUEL
-        self.records.begin(call, self.hosts[DRIVER.rank].time, is_sequel)
+        self.records.begin(call, self.driver.time, is_sequel)
         self._running[call] = plans
         for place in plans:
             self.devices[place.rank].calls.append(call)
@@ -141,7 +134,7 @@ class Simulation:
         agenda, alarms = self._agenda, self._alarms
         is_alarm = alarms and (not agenda or alarms[0] < agenda[0])
         time, _, action, args = heapq.heappop(alarms if is_alarm else agenda)
-        self.now = max(self.now, time)
+        self.now, self.latest = time, max(self.latest, time)
         action(*args)
 
     def _running_freely(self) -> AbstractContextManager[None]:
@@ -161,12 +154,17 @@ class Simulation:
                     self._fail(
                         call, DeadlockError(f"with seed {self.seed}:\n  {self._who_waits(call)}")
                     )
+            self.driver.time = max(self.driver.time, self.now)
 
     def settle(self) -> None:
-        """Let the devices finish what they have been told, such as the last update."""
+        """Let the devices finish what they have been told, such as the last update.
+
+        The driver's clock stays, so that looking does not change what a seed replays.
+        """
         with self.lock, self._running_freely():
             while self._agenda:
                 self._advance()
+            self.now = self.driver.time
 
     def _fail(self, call: int | None, error: OarlockError) -> None:
         if call is None:
@@ -198,7 +196,7 @@ class Simulation:
             if when.is_in_a_step:
                 self.faults.waiting.append(Fault(place, when, strike))
             elif when.after is not None:
-                self.alarm(max(self.now, self.hosts[DRIVER.rank].time) + when.after, strike)
+                self.alarm(self.driver.time + when.after, strike)
         if not when.is_in_a_step and when.after is None:
             strike()
 
@@ -247,7 +245,7 @@ class Simulation:
     def _wake(self, device: SimulatedDevice) -> None:
         if not device.is_scheduled:
             device.is_scheduled = True
-            self.at(device.time, self._resume, device)
+            self.at(max(device.time, self.now), self._resume, device)
 
     def _resume(self, device: SimulatedDevice) -> None:
         device.is_scheduled = False

@@ -4,6 +4,7 @@ A kernel computes at once, since later code needs its result's shape. But it cou
 its stream, any time after its launch, and the host sees a download only once it has waited for it.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -47,9 +48,15 @@ def _origin() -> Origin | str:
         if module == "oarlock.devices.worker":
             break
         if not module.startswith(("oarlock.", "numpy")):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            return f"{names.get('__file__', frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return "the runtime"
+
+
+class _Use(NamedTuple):
+    access: Access
+    view: Any  # the NumPy array that it goes over
+    writes: bool
 
 
 class Memory:
@@ -57,52 +64,68 @@ class Memory:
 
     def __init__(self, stream: "Stream", nbytes: int) -> None:
         self._home, self._nbytes = stream, nbytes
-        self.write: Access | None = None
-        self.reads: dict[Thread, Access] = {}
+        self.uses: list[_Use] = []  # that may not be over
         self.last_life = stream.freed.pop(nbytes, [])  # other streams' use of the same bytes
 
     def __del__(self) -> None:
-        uses = (use for use in (self.write, *self.reads.values()) if use is not None)
-        if foreign := [use for use in uses if use.moment.thread is not self._home]:
+        if foreign := [
+            use.access for use in self.uses if use.access.moment.thread is not self._home
+        ]:
             self._home.freed.setdefault(self._nbytes, []).extend(foreign)
+
+
+Touch = tuple[Memory, Any]  # and the view of it
 
 
 class Gpu:
     def __init__(self, host: Thread, found: Callable[[str], None]) -> None:
         self.host = host
         self._found = found  # takes a race
-        self.streams = 0
+        self.numbers = itertools.count()
+        self.launched: Knowledge = {}  # on all streams, since the host last waited for them all
         self.current = Stream(gpu=self)
         self._downloads: list[tuple[Access, Any, Any]] = []  # with the host's array, and its values
 
-    def launch(self, kernel: str, reads: Iterable[Memory], writes: Iterable[Memory]) -> Access:
+    def launch(self, kernel: str, reads: Iterable[Touch], writes: Iterable[Touch]) -> Access:
         stream = self.current
         stream.learn(self.host.knows)
         access = Access(stream.tick(), kernel, _origin())
-        for memory in reads:
-            self._check(memory.write, "writes", access, "reads")
-            memory.reads[stream] = access
-        for memory in writes:
-            while memory.last_life:
-                self._check(
-                    memory.last_life.pop(), "may still use", access, "is given, once freed,"
-                )
-            self._check(memory.write, "writes", access, "writes")
-            for read in memory.reads.values():
-                self._check(read, "reads", access, "overwrites")
-            memory.write, memory.reads = access, {}
+        self.launched[stream] = access.moment.tick
+        for is_write, touches in ((False, reads), (True, writes)):
+            for memory, view in touches:
+                self._use(memory, _Use(access, view, is_write))
         return access
 
-    def _check(self, earlier: Access | None, did: str, later: Access, does: str) -> None:
-        if earlier is not None and not later.moment.thread.is_after(earlier.moment):
-            self._found(
-                f"{later} {does} a buffer that {earlier} {did}, and waits for no event of it"
-            )
+    def _use(self, memory: Memory, new: _Use) -> None:
+        stream, races = self.current, []
+        while memory.last_life:
+            if not stream.is_after((old := memory.last_life.pop()).moment):
+                races.append(f"is given, once freed, a buffer that {old} may still use")
+        for old, view, writes in memory.uses:
+            is_open = (writes or new.writes) and not stream.is_after(old.moment)
+            if is_open and np.shares_memory(view, new.view):
+                does, did = "overwrites" if new.writes else "reads", "writes" if writes else "reads"
+                races.append(f"{does} a buffer that {old} {did}")
+        memory.uses = [*(use for use in memory.uses if not self._is_over(use, new)), new]
+        if races:
+            self._found(f"{new.access} {races[0]}, and waits for no event of it")
+
+    def _is_over(self, old: _Use, new: _Use) -> bool:
+        """Whether nothing could race with it that would not also race with the new use."""
+        is_covered = old.view is new.view and old.writes <= new.writes
+        moment = old.access.moment
+        return self.host.is_after(moment) or (is_covered and self.current.is_after(moment))
+
+    def synchronize(self) -> None:
+        launched, self.launched = self.launched, {}
+        self.wait(launched)
 
     def download(self, memory: Memory, values: Any) -> Any:
         """An array that holds nonsense until the host has waited for the current stream."""
         host = np.full(values.shape, np.nan if values.dtype.kind in "fc" else 1, values.dtype)
-        self._downloads.append((self.launch("a download", [memory], []), host, values.copy()))
+        self._downloads.append(
+            (self.launch("a download", [(memory, values)], []), host, values.copy())
+        )
         return host
 
     def wait(self, knowledge: Knowledge) -> None:
@@ -127,8 +150,7 @@ class Stream(Thread):
         self, null: bool = False, non_blocking: bool = False, *, gpu: Gpu | None = None
     ) -> None:
         self.gpu = gpu or current_gpu()
-        super().__init__(f"stream {self.gpu.streams} of {self.gpu.host.name}")
-        self.gpu.streams += 1
+        super().__init__(f"stream {next(self.gpu.numbers)} of {self.gpu.host.name}")
         self.freed: dict[int, list[Access]] = {}  # by size
         self._outer: list[Stream] = []
 
@@ -164,6 +186,11 @@ class Event:
 
     def synchronize(self) -> None:
         current_gpu().wait(self.knows)
+
+
+class Device:
+    def synchronize(self) -> None:
+        current_gpu().synchronize()
 
 
 def get_current_stream() -> Stream:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.errors import TraceError
-from oarlock.graph.numpy_api.common import array, cast, operand, traces
+from oarlock.graph.numpy_api.common import array, cast, operand, paired, traces
 from oarlock.graph.numpy_api.indexing import write
 from oarlock.graph.traced import FUNCTIONS, Traced
 from oarlock.handles.bind import bind
@@ -63,7 +63,7 @@ def _target(out: Any) -> Traced:
 
 
 def _elementwise(ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Any:
-    operands = [operand(arg) for arg in args]
+    operands = paired([operand(arg) for arg in args])
     if dtype is not None:
         wanted = (*[None] * ufunc.nin, np.dtype(dtype))
         loop = ufunc.resolve_dtypes(
@@ -93,7 +93,7 @@ def _where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return np.nonzero(condition)
     x, y = map(operand, choices)
-    return bind(Where(), cast(condition, bool), x, y)
+    return bind(Where(), *paired([cast(condition, bool), x, y]))
 
 
 @traces(np.clip)

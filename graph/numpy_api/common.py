@@ -9,9 +9,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from oarlock.devices import tree
 from oarlock.devices.errors import TraceError
 from oarlock.devices.values import NUMBERS, is_array
+from oarlock.graph.recorder import current_recorder
 from oarlock.graph.traced import FUNCTIONS, Traced
 from oarlock.handles.bind import bind, tracer
 from oarlock.handles.elementwise import Cast, Identity
+from oarlock.handles.shapes import Sized
+from oarlock.handles.sizes import Dim, hint
+from oarlock.handles.spec import Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +41,8 @@ def operand(x: Any) -> Any:
         return FUNCTIONS[np.stack](x)
     value = np.asarray(x)
     if value.dtype == object:
-        raise TypeError(f"expected an array or a number, not {x!r}")
+        advice = ", which needs a Simulator with shapes_only=True" * isinstance(x, Spec)
+        raise TypeError(f"expected an array or a number, not {x!r}{advice}")
     return value[()] if value.ndim == 0 else value
 
 
@@ -53,6 +58,21 @@ def cast(x: Any, dtype: Any) -> Any:
     """`x` itself if it has that dtype, or if none is asked for."""
     x = array(x)
     return x if dtype is None or x.dtype == dtype else bind(Cast(np.dtype(dtype)), x)
+
+
+def paired(operands: list[Any]) -> list[Any]:
+    """To be broadcast. A micro-batch's ragged rows may happen to be one, but must not stretch."""
+    recorder = current_recorder()
+    if recorder is None or recorder.signature.guards.per_microbatch or recorder.differentiating:
+        return operands
+    sizes: dict[int, Dim] = {}  # by axis, from the right
+    for number, x in enumerate(operands):
+        for axis in x.spec.batch_axes if isinstance(x, Traced) else ():
+            size = x.spec.shape[axis]
+            if hint(size) is None and sizes.setdefault(x.ndim - axis, size) != size:
+                what = "ragged or selected rows that are paired differ in number in a micro-batch"
+                operands[number] = bind(Sized(axis, sizes[x.ndim - axis], what), operands[number])
+    return operands
 
 
 def one_axis(axis: Any, ndim: int) -> int:

@@ -13,6 +13,7 @@ from oarlock.graph.numpy_api.common import (
     flat_unless,
     one_axis,
     operand,
+    paired,
     traces,
 )
 from oarlock.graph.traced import Traced, is_size
@@ -39,7 +40,8 @@ def _parse(key: Any) -> tuple[Index, list[Any]]:
             is_empty_list = isinstance(item, list) and not item
             index.append(OPERAND)
             operands.append(operand(np.zeros(0, np.intp) if is_empty_list else item))
-    return tuple(index), operands
+    are_integers = all(getattr(x, "dtype", None) != np.dtype(bool) for x in operands)
+    return tuple(index), paired(operands) if are_integers else operands
 
 
 @traces(operator.getitem)

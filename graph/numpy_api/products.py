@@ -11,7 +11,8 @@ from oarlock.devices.errors import TraceError
 from oarlock.graph.numpy_api.common import array, cast, many_axes, traces
 from oarlock.handles.bind import bind
 from oarlock.handles.products import MatMul, check_inner_sizes
-from oarlock.handles.sizes import describe, may_equal
+from oarlock.handles.shapes import Sized
+from oarlock.handles.sizes import describe, hint, may_equal
 from oarlock.handles.spec import broadcast_shapes
 
 Labels = list[Hashable]  # one for each axis
@@ -87,6 +88,10 @@ def _contract(
         return a[(..., *[None] * len(right))] * b[
             (*[slice(None)] * s, *[None] * len(left), ...)
         ], stack + left + right
+    for axis, (ours, theirs) in enumerate(zip(shape_b[s:k], shape_a[m:], strict=True), s):
+        if ours != theirs and hint(ours) is None and hint(theirs) is None:
+            b = bind(Sized(axis, theirs, "the axes that are summed over differ in size"), b)
+    shape_b = b.spec.shape
     sizes = broadcast_shapes(shape_a[m:], shape_b[s:k])
     a = np.broadcast_to(a, shape_a[:m] + sizes)
     b = np.broadcast_to(b, shape_b[:s] + sizes + shape_b[k:])

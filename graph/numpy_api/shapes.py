@@ -1,5 +1,6 @@
 """Reshaping, joining, splitting, and arrays made in another's likeness."""
 
+import functools
 import itertools
 import math
 import operator
@@ -26,7 +27,7 @@ from oarlock.handles.creation import Full, arange, as_shape
 from oarlock.handles.offsets import coarse_offsets, level_of
 from oarlock.handles.sequence_pool import Unpool
 from oarlock.handles.shapes import Broadcast, Concatenate, Reshape, Transpose
-from oarlock.handles.sizes import Dim, as_dim, batch_symbol, describe, may_equal, same
+from oarlock.handles.sizes import Dim, as_dim, batch_symbol, describe, hint, may_equal, same
 from oarlock.handles.spec import broadcast_shapes, ragged_size
 
 traces(np.shape)(lambda a: a.shape)
@@ -115,6 +116,10 @@ def _broadcast_to(a: Any, shape: Any) -> Any:
 def _broadcast_arrays(*args: Any) -> Any:
     arrays = [array(a) for a in args]
     shape = broadcast_shapes(*(a.spec.shape for a in arrays))
+    if hint(math.prod(shape)) is None:  # only an op's result can show which size the data gives
+        shape = functools.reduce(
+            np.logical_or, (_filled_like(0, a, bool) for a in arrays)
+        ).spec.shape
     return tuple(_broadcast_to(a, shape) for a in arrays)
 
 

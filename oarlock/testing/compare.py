@@ -6,30 +6,42 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import SelectedRows
+from oarlock.devices.values import SelectedRows, numbers_of
 from oarlock.handles.spec import spec_of
 
 _TOLERANCES = {2: 1e-2, 4: 1e-4}  # by the bytes of a float
 
 
-def difference(actual: Any, expected: Any, rtol: float | None, root: str = "result") -> str | None:
-    """None if the two trees agree in structure, shapes and dtypes, and in values up to rounding."""
+def difference(
+    actual: Any, expected: Any, rtol: float | None, root: str = "result", floor: float = 0
+) -> str | None:
+    """None if the two trees agree in structure, shapes and dtypes, and in values up to rounding.
+
+    That is relative to each array's largest value, or to `floor` if that is more.
+    """
     (ours, structure), (theirs, wanted) = tree.flatten(actual), tree.flatten(expected)
     if structure != wanted:
         return f"{root} has the parts {tree.paths(structure)}, not {tree.paths(wanted)}"
     for path, a, b in zip(tree.paths(structure, root), ours, theirs, strict=True):
-        if problem := _leaf_difference(a, b, rtol):
+        if problem := _leaf_difference(a, b, rtol, floor):
             return f"{path} {problem}"
     return None
 
 
-def _leaf_difference(actual: Any, expected: Any, rtol: float | None) -> str | None:
+def largest(value: Any) -> float:
+    """The greatest finite magnitude in a tree."""
+    leaves = (numbers_of(leaf) for leaf in tree.flatten(value)[0])
+    arrays = (x for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind in "fc")
+    return max((float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in arrays), default=0)
+
+
+def _leaf_difference(actual: Any, expected: Any, rtol: float | None, floor: float) -> str | None:
     if isinstance(actual, SelectedRows) and isinstance(expected, SelectedRows):
         ours, theirs = (
             {"height": x.height, "rows": x.rows, "value": x.value}
             for x in (actual.merged(), expected.merged())
         )
-        return difference(ours, theirs, rtol, "")
+        return difference(ours, theirs, rtol, "", floor)
     if isinstance(expected, Offsets) or spec_of(expected) is None or spec_of(actual) is None:
         if isinstance(actual, Offsets) and isinstance(expected, Offsets):
             actual, expected = ([level.tolist() for level in x.levels] for x in (actual, expected))
@@ -41,7 +53,7 @@ def _leaf_difference(actual: Any, expected: Any, rtol: float | None) -> str | No
     if b.dtype.kind in "fc":
         rtol = _TOLERANCES.get(b.real.itemsize, 1e-9) if rtol is None else rtol
         # Rounding grows with the terms of a sum, which may be far larger than one that cancels.
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        scale = max(largest(b), floor)
         wrong = ~np.isclose(a, b, rtol, rtol * scale, equal_nan=True)
     else:
         wrong = a != b

@@ -1,7 +1,7 @@
 """Checking a function against its plain call, however it is cut, placed and scheduled."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,7 +9,13 @@ import numpy as np
 
 from oarlock.batches import Microbatches, as_plain
 from oarlock.devices import tree
-from oarlock.devices.errors import BadValueError, OarlockError, TraceError, whole_number
+from oarlock.devices.errors import (
+    BadValueError,
+    OarlockError,
+    TraceError,
+    real_number,
+    whole_number,
+)
 from oarlock.devices.values import copied
 from oarlock.graph.mean import Mean
 from oarlock.graph.schedule import SCHEDULE_NAMES, timetable
@@ -18,7 +24,7 @@ from oarlock.handles.spec import spec_of
 from oarlock.optim import SGD
 from oarlock.pipeline import Pipeline
 from oarlock.simulator import Simulator
-from oarlock.testing.compare import difference
+from oarlock.testing.compare import difference, largest
 from oarlock.trainer import Trainer
 
 
@@ -46,25 +52,33 @@ def check(
     fn: Callable[..., Any],
     *batch: Any,
     params: Any = None,
-    microbatches: Sequence[int] = (1, 2, 5),
-    replicas: Sequence[int] = (1, 2),
+    microbatches: int | Sequence[int] = (1, 2, 5),
+    replicas: int | Sequence[int] = (1, 2),
     placements: Sequence[Sequence[int]] | None = None,
-    schedules: Sequence[str] = SCHEDULE_NAMES,
+    schedules: str | Sequence[str] = SCHEDULE_NAMES,
     seeds: int = 2,
     gpu: bool = False,
     rtol: float | None = None,
 ) -> int:
     """Raise AssertionError unless a Pipeline of `fn` gives the plain call's result in all settings.
 
-    If `fn` is a loss, a Trainer must also give that loss, and one device's gradients, under each
-    schedule. By default the stages are placed in order, in reverse, and all on one device. Where
+    If a Trainer takes `fn` for a loss, it must also give that, and one device's gradients, under
+    each schedule. By default the stages are placed in order, in reverse, and on one device. Where
     the plain call has no say, as with `carry`, one device stands for it. Returns how many runs it
     compared.
     """
+    microbatches, replicas = _counts("microbatches", microbatches), _counts("replicas", replicas)
+    schedules = [schedules] if isinstance(schedules, str) else schedules
     for name in schedules:
         timetable(name)
-    if not (microbatches and replicas and whole_number("seeds", seeds, 1)) or placements == []:
-        raise BadValueError("microbatches, replicas and placements each need at least one value")
+    whole_number("seeds", seeds, 1)
+    rtol = None if rtol is None else real_number("rtol", rtol)
+    if placements is not None and not (
+        placements and all(isinstance(p, Sized) and len(p) for p in placements)
+    ):
+        raise BadValueError(
+            f"placements must be lists with a device for each stage, not {placements}"
+        )
     subject = _Subject(fn, params, batch)
     stages = range(subject.stages)
     chosen = placements or dict.fromkeys([(*stages,), (*stages[::-1],), (0,) * len(stages)])
@@ -92,11 +106,19 @@ def check(
                 _require(
                     difference(subject.as_loss(ours[0]), subject.as_loss(loss), rtol, "the loss")
                 )
-                _require(difference(ours[1], gradients, rtol, "gradient"))
+                # A gradient that should be zero is all rounding, from terms as large as the others.
+                _require(difference(ours[1], gradients, rtol, "gradient", largest(gradients) / 100))
             runs += 1
     if not runs:
         raise BadValueError("a function that carries or keeps state needs replicas=1")
     return runs
+
+
+def _counts(name: str, given: int | Sequence[int]) -> list[int]:
+    counts = [whole_number(name, n, 1) for n in (given if isinstance(given, Iterable) else [given])]
+    if not counts:
+        raise BadValueError(f"{name} needs at least one value")
+    return counts
 
 
 def _require(problem: str | None) -> None:

@@ -118,10 +118,6 @@ class TestOneDevice:
     def test_an_undeclared_result_takes_room(self, sim):
         assert self.copies(sim, ol.op(lambda x: np.tile(x, 10)))[0] >= 11
 
-    def test_a_result_of_a_size_that_the_data_decides_counts_as_it_is(self, sim):
-        tiled = ol.op(lambda x: np.tile(x, (10, 1)), out=ol.Spec((None, 128), float))
-        assert self.copies(sim, lambda x: np.sum(tiled(x)))[0] >= 11
-
 
 def attention_loss(weights, x):
     q, k, v = (x @ w for w in weights)

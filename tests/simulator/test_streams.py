@@ -199,13 +199,15 @@ def download_read_too_soon(xp, x):
     return xp.asarray(x.get(blocking=False))
 
 
-@pytest.mark.parametrize(
-    "body", [event_recorded_too_soon, input_not_awaited, two_writers, stream_left_in_use]
-)
+@pytest.mark.parametrize("body", [event_recorded_too_soon, input_not_awaited, two_writers])
 def test_a_wrong_use_of_streams_is_a_race_that_leaves_the_device_usable(sim, body):
     with pytest.raises(ol.RaceError, match=r"test_streams\.py:\d+"):
         running(sim, body)
     assert running(sim, by_stream_synchronize) == [0, 2, 4, 6]
+
+
+def test_a_stream_that_an_op_leaves_in_use_is_waited_for_and_put_away(sim):
+    assert running(sim, stream_left_in_use) == running(sim, by_stream_synchronize) == [0, 2, 4, 6]
 
 
 def test_a_download_holds_nonsense_until_it_is_waited_for(sim):
