@@ -136,6 +136,7 @@ class Apply(NamedTuple):
 
 
 Instruction = Wait | Run | Send | Apply
+_KINDS: list[Any] = [Run, Wait, Send, Apply]
 
 
 class Purpose(Enum):
@@ -161,6 +162,14 @@ class Plan:
     fetches: list[Slot] = field(default_factory=list)
     commit: list[Apply] = field(default_factory=list)
     temporaries: list[str] = field(default_factory=list)  # in the main scope, for this call only
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain tuples pickle several times as fast, and a plan may have thousands of steps."""
+        return vars(self) | {"steps": [(_KINDS.index(type(s)), (*s,)) for s in self.steps]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        steps = [tuple.__new__(_KINDS[kind], fields) for kind, fields in state["steps"]]
+        vars(self).update(state, steps=steps)
 
     @cached_property
     def replies(self) -> bool:

@@ -17,7 +17,7 @@ class Buckets:
         decays: Mapping[str, bool],
         replicas: int,
         shards: bool,
-        bucket_bytes: int,
+        bucket_bytes: float,
     ) -> None:
         self._specs = {name: spec for name, spec in specs.items() if spec is not None}
         self._decays = decays

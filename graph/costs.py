@@ -59,10 +59,9 @@ class Buffers:
                 self.freed.setdefault(id(user), []).append(var)
 
     def _arrive(self, var: VarHandle, first: OpHandle) -> None:
-        """A feed is counted from the call's start, so only its end is noted."""
-        if var not in self.of and (
-            var.source is Source.FEED or isinstance(var.producer, TransferOpHandle)
-        ):
+        """A feed is counted from the call's start. In shared memory nothing else can reuse it."""
+        is_freed = var.source is Source.FEED and var.place is not None and var.place.is_gpu
+        if var not in self.of and (is_freed or isinstance(var.producer, TransferOpHandle)):
             self.of[var] = var
             if var.source is None:
                 self.born.setdefault(id(first), []).append(var)

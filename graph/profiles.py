@@ -26,7 +26,7 @@ from oarlock.graph.segments import Segment
 from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.creation import Measure
 from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.sizes import Size, symbols
+from oarlock.handles.sizes import Size, hint, symbols
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle, rows_name
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
 
@@ -75,7 +75,12 @@ class SegmentProfile:
             isinstance(op, AccumulateOpHandle) for o in self._ops for op in o.with_sub_graphs()
         )
 
-    @property
+    @cached_property
+    def depends_on_data(self) -> bool:
+        specs = (var.spec for var in values_of(self._ops))
+        return any(spec is None or None in map(hint, spec.shape) for spec in specs)
+
+    @cached_property
     def constant_bytes(self) -> int:
         def is_first_read_here(var: VarHandle) -> bool:
             return self._graph.home.get(id(var.readers[0]), self._segment) is self._segment

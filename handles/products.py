@@ -8,8 +8,10 @@ import numpy as np
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
-from oarlock.handles.sizes import describe, may_equal
+from oarlock.handles.sizes import describe, hint, may_equal
 from oarlock.handles.spec import Spec, broadcast_shapes, cut_advice
+
+_SMALL = 1 << 18  # multiplications that take about as long as one more segment does
 
 
 def _as_matrix(stack: Array) -> Array:
@@ -27,7 +29,7 @@ def stack_times_matrix(stack: Array, matrix: Array, out: Array | None = None) ->
 class MatMul(Primitive):
     """Both operands have two axes or more."""
 
-    fresh = writes_anywhere = costly = True
+    fresh = writes_anywhere = True
     scales = (1, 1)
 
     def infer(self, *specs: Spec) -> Spec:
@@ -35,7 +37,10 @@ class MatMul(Primitive):
         check_inner_sizes(a.shape, b.shape)
         stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[-1]
-        return Spec((*stack, a.shape[-2], b.shape[-1]), dtype)
+        shape = (*stack, a.shape[-2], b.shape[-1])
+        sizes = [hint(size) for size in (*shape, a.shape[-1])]
+        self.costly = None in sizes or math.prod(size or 0 for size in sizes) > _SMALL
+        return Spec(shape, dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
         a, b = (var.spec for var in self.inputs)

@@ -44,6 +44,7 @@ from oarlock.traces import Choice
 from oarlock.update import commit_updates, fetch_squared_norms, share_parameters
 
 _STEP, _GRADIENTS = "step", "gradients"
+_BUCKET_BYTES = 1 << 22
 
 
 class _Tickets(NamedTuple):
@@ -60,7 +61,7 @@ class Trainer(Runner[_Tickets]):
     `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
     gradients are scaled down to that global norm.
 
-    Parameters, gradients and optimizer state lie in fused buckets of about `bucket_bytes`. With
+    Parameters, gradients and optimizer state lie in fused buckets, cut at `bucket_bytes`. With
     `shard_optimizer`, each replica keeps the state of its own part of a bucket, and updates that.
     """
 
@@ -80,7 +81,7 @@ class Trainer(Runner[_Tickets]):
         recompute: bool = False,
         seed: int = 0,
         shard_optimizer: bool = False,
-        bucket_bytes: int = 1 << 22,
+        bucket_bytes: int | None = None,
     ) -> None:
         if recompute:
             raise BadValueError("recompute is not supported: activations are kept until used")
@@ -90,7 +91,9 @@ class Trainer(Runner[_Tickets]):
         if reduction not in ("mean", "sum"):
             raise BadValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
         replicas = whole_number("replicas", replicas, 1)
-        bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 0)
+        size = (
+            _BUCKET_BYTES if bucket_bytes is None else whole_number("bucket_bytes", bucket_bytes, 0)
+        )
         if isinstance(schedule, Schedule):
             microbatches, placement = _fitted(schedule, cluster, microbatches, replicas, placement)
             schedule = schedule.name or schedule
@@ -106,7 +109,7 @@ class Trainer(Runner[_Tickets]):
             finish=partial(_differentiated, reduction),
             schedule=schedule,
             loss_of=_checked_loss,
-            burst=bucket_bytes if replicas > 1 else math.inf,
+            burst=size if replicas > 1 else math.inf,
         )
         self._optimizer = optimizer
         self._reduction = reduction
@@ -118,8 +121,10 @@ class Trainer(Runner[_Tickets]):
             )
             for name, path, leaf in self._parameters.named_leaves(params)
         }
+        # What is sent at one moment may as well be one bucket: each costs a message to each peer.
+        limit = math.inf if bucket_bytes is None and replicas > 1 else size
         specs, shards = self._parameters.specs, bool(shard_optimizer and optimizer.state_names)
-        self._buckets = Buckets(specs, decays, replicas, shards, bucket_bytes)
+        self._buckets = Buckets(specs, decays, replicas, shards, limit)
         self._unshared: Launch | None = None
 
     @property

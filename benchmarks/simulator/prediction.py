@@ -1,12 +1,15 @@
 """The simulator's predictions for three runs on two actors, none of which it is calibrated on.
 
 This machine's speed drifts, so each round calibrates and then measures. The real peak is the
-kernel's: how far a run raises the resident memory of a fresh actor, shared memory included.
+kernel's: how far a warm step takes an actor's resident memory, shared memory included, above what
+it was before the program was built.
 """
 
 import statistics
+import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from benchmarks.memory import resident_mib
 from benchmarks.race import in_blocks
 from benchmarks.report import table, verdict
 from benchmarks.simulator import models
+from oarlock.devices.shared_channel import TRIM_SECONDS
 
 Step = Callable[[], float]
 
@@ -79,6 +83,10 @@ def _real_peaks(run: Callable[[ol.Cluster], Step]) -> list[float]:
         network(8, 8, "1f1b", True, cluster)()  # loads the runtime's own modules
         before = [resident_mib(device.pid, "VmRSS") for device in cluster.devices]
         step = run(cluster)
+        step()
+        time.sleep(3 * TRIM_SECONDS)  # until the memory that brought the parameters is given back
+        for device in cluster.devices:
+            Path(f"/proc/{device.pid}/clear_refs").write_text("5")  # forgets the peak so far
         for _ in range(3):
             step()
         finish()

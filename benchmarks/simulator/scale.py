@@ -14,7 +14,7 @@ from benchmarks.simulator import models
 
 STAGES, MICROBATCHES = 64, 128
 # Stages, replicas, micro-batches of each replica, layers.
-LAYOUTS = [(64, 16, 128, 128), (8, 128, 16, 32), (1024, 1, 64, 1024)]
+LAYOUTS = [(8, 128, 16, 32), (16, 64, 32, 64), (64, 16, 64, 128)]
 WIDTH, HEADS, LENGTH, WORDS = 8192, 64, 2048, 50_000
 
 

@@ -146,7 +146,7 @@ class SimulatedDevice(Host):
         call.followed += 1
         if call.watch and type(step) is Run and not self._worker.is_aborted(number):
             profile = self._world.profiles[step.code][step.segment]
-            if race := next(call.watch.races(step, profile, scopes[step.microbatch]), None):
+            if race := call.watch.race(step, profile, scopes[step.microbatch]):
                 self._found(race)
 
     def _found(self, race: str) -> None:
@@ -229,7 +229,9 @@ class SimulatedDevice(Host):
         profile.observe(micro, sizes)
         if not self._world.shapes_only:
             # Ops run on the caller's thread here, where Ctrl-C must be able to end a long one.
-            profile.observe(micro | interruptible(function, micro, main), sizes)
+            variables = interruptible(function, micro, main)
+            if profile.depends_on_data:
+                profile.observe(micro | variables, sizes)
         work, sent, rows = profile.cost(sizes)
         if self._world.shapes_only:
             micro.update(sent)

@@ -51,6 +51,10 @@ class Profile(Protocol):
     def adds_gradients(self) -> bool: ...
 
     @property
+    def depends_on_data(self) -> bool:
+        """Whether some of its sizes show only once it has run."""
+
+    @property
     def constant_bytes(self) -> int:
         """Of the arrays in the device's code that it is the first to read."""
 

@@ -4,6 +4,7 @@ It compares what the graph demands with what the plans' waits ensure. So it find
 way the timing happened to go.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Watch:
         self._profiles = profiles
         self._code: int | None = None
         self._arrived: dict[tuple[int, str], tuple[int, str, int | None]] = {}
-        self._last_readers: dict[tuple[int, str], str] = {}
+        self._ran: defaultdict[int, list[Profile]] = defaultdict(list)  # by micro-batch
         self._instances: dict[Hashable, tuple[int, str]] = {}
 
     def stamp(self, send: Send) -> Stamp:
@@ -47,30 +48,39 @@ class Watch:
                 source = stamp.send.microbatch, sent.rpartition("@")[0], stamp.code
                 self._arrived[wait.microbatch, name] = source
 
-    def races(self, run: Run, profile: Profile, micro: Variables) -> Iterator[str]:
+    def race(self, run: Run, profile: Profile, micro: Variables) -> str | None:
+        """What is wrong with running this now, if anything."""
         m = run.microbatch
-        here = f"on {self._host.name}, micro-batch {m}"
         for name, need in profile.needs.items():
             source = self._arrived.get((m, name))
             if source is not None and source[:2] != (m, name):
-                yield (
-                    f"{need.reader} {here}, must read the result of {need.writer}, but is given "
-                    f"that of {self._writer(*source[1:])} in micro-batch {source[0]}"
+                return (
+                    f"{need.reader} {self._here(m)}, must read the result of {need.writer}, but is "
+                    f"given that of {self._writer(*source[1:])} in micro-batch {source[0]}"
                 )
-        for order in profile.follows:
-            finish = self._finishes.get((m, order.segment))
+        for segment, first, second in profile.follows:
+            finish = self._finishes.get((m, segment))
             if finish is None or not self._host.is_after(finish):
-                yield f"{order.second} {here}, must follow {order.first}, but does not wait for it"
-        for name, need in profile.needs.items():
-            if name not in micro:
-                freer = self._last_readers.get((m, name))
-                fate = f"it was freed after {freer}" if freer else "no wait brings it"
-                yield f"{need.reader} {here}, reads the result of {need.writer}, but {fate}"
+                return f"{second} {self._here(m)}, must follow {first}, but does not wait for it"
+        if not micro.keys() >= profile.needs.keys():
+            return self._missing(m, profile, micro)
         for instance, op in profile.instances:
             last, other = self._instances.get(instance, (m, op))
             if last > m:
-                yield f"{op} {here}, must come before {other} of micro-batch {last}, but follows it"
-        yield from (f"{flaw}, {here}" for flaw in profile.flaws)
+                return (
+                    f"{op} {self._here(m)}, must come before {other} of micro-batch {last}, "
+                    "but follows it"
+                )
+        return f"{profile.flaws[0]}, {self._here(m)}" if profile.flaws else None
+
+    def _here(self, microbatch: int) -> str:
+        return f"on {self._host.name}, micro-batch {microbatch}"
+
+    def _missing(self, m: int, profile: Profile, micro: Variables) -> str:
+        name, need = next(item for item in profile.needs.items() if item[0] not in micro)
+        readers = [earlier.needs[name].reader for earlier in self._ran[m] if name in earlier.needs]
+        fate = f"it was freed after {readers[-1]}" if readers else "no wait brings it"
+        return f"{need.reader} {self._here(m)}, reads the result of {need.writer}, but {fate}"
 
     def _writer(self, name: str, code: int | None) -> str:
         profiles = () if code is None else self._profiles[code].values()
@@ -79,8 +89,7 @@ class Watch:
     def ran(self, run: Run, profile: Profile) -> None:
         m, self._code = run.microbatch, run.code
         self._finishes[m, run.segment] = self._host.tick()
-        for name, need in profile.needs.items():
-            self._last_readers[m, name] = need.reader
+        self._ran[m].append(profile)
         for instance, op in profile.instances:
             self._instances[instance] = m, op
 

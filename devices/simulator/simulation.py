@@ -102,6 +102,7 @@ class Simulation:
         if number in self.profiles:
             self._forgotten[number] = max(self._running, default=0)
 
+    @collector_paused()
     def begin_call(self, call: int, number: int) -> None:
         plans = self._plans[number]
         if not self.shapes_only and number not in self._checked:

@@ -249,7 +249,7 @@ def test_parts_whose_sizes_turn_out_to_differ_are_not_broadcast(sim, collective)
         return collective([x[x > 2], x[x > 1]])
 
     for call in (fn, ol.Pipeline(sim, fn)):
-        with pytest.raises(ol.OarlockError, match="part 1 (has|differs in) shape"):
+        with pytest.raises(ol.OarlockError, match=r"part 1 (has|differs in) shape"):
             call(np.array([2, 2, 3]))
 
 
