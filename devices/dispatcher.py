@@ -72,8 +72,8 @@ class Dispatcher:
         self._calls: dict[int, Call] = {}
         self._lost: dict[int, str] = {}
         self._dropped: deque[tuple[int, Iterable[int]]] = deque()
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self.lock = threading.RLock()
+        self._changed = threading.Condition(self.lock)
         self._reading = False
         self._followers = 0
 
@@ -96,7 +96,7 @@ class Dispatcher:
 
     def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
         """Send a command that has no reply."""
-        with Held(), self._lock:
+        with Held(), self.lock:
             self.check([rank])
             self._channel.send(rank, kind, 0, tag, values)
 
@@ -110,7 +110,7 @@ class Dispatcher:
 
     def tidy(self) -> bool:
         """Housekeeping, which also moves on calls that nobody waits for. Says if none is left."""
-        with self._lock:
+        with self.lock:
             if not self.closed:
                 self._send_forgets()
                 self._channel.trim()
@@ -127,11 +127,11 @@ class Dispatcher:
     def start(self, job: Job, values: Mapping[int, Sequence[Any]], conclude: Conclude) -> Call:
         """Send each device its values, as one call."""
         while len(self._calls) >= MAX_IN_FLIGHT:
-            with self._lock:
+            with self.lock:
                 oldest = next(iter(self._calls.values()), None)
             if oldest is not None:
                 self.wait(oldest)
-        with self._lock:
+        with self.lock:
             if self.closed or self._lost or self._dropped:
                 self.check(job.tags)
                 self._send_forgets()
@@ -172,18 +172,18 @@ class Dispatcher:
             return self.result(self.start(job, values, lambda replies: (read(replies), None)))
 
     def cancel(self, calls: Iterable[Call]) -> None:
-        with Held(), self._lock:
+        with Held(), self.lock:
             for call in calls:
                 self._end(call, CancelledError())
 
     def cancel_program(self, program: int) -> None:
-        with self._lock:
+        with self.lock:
             calls = [call for call in self._calls.values() if call.job.program == program]
         self.cancel(calls)
 
     def lose(self, rank: int, reason: str) -> None:
         """Note, from any thread, that a device is gone."""
-        with self._lock:
+        with self.lock:
             if not self.closed:
                 self._lost.setdefault(rank, reason)
                 # Behind the device's last words, which may name the real cause.
@@ -199,7 +199,7 @@ class Dispatcher:
         self, awaited: Awaited, eagerly: bool = True, longest: float = _INTERRUPT_SECONDS
     ) -> None:
         """Read the channel once, or wait while another thread does."""
-        with self._lock:
+        with self.lock:
             if awaited.done:
                 return
             if self._reading:
@@ -211,7 +211,7 @@ class Dispatcher:
         try:
             self._channel.wait(min(longest, _INTERRUPT_SECONDS), eagerly)
         finally:
-            with self._lock:
+            with self.lock:
                 self._reading = False
                 if self._followers:
                     self._changed.notify_all()
@@ -271,7 +271,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Cancel what is pending, and tell the devices to stop."""
-        with Held(), self._lock:
+        with Held(), self.lock:
             if self.closed:
                 return
             for call in list(self._calls.values()):
@@ -284,5 +284,5 @@ class Dispatcher:
     def disown(self) -> None:
         """For a forked child, which shares the pipes and the memory but must touch neither."""
         self.closed = "the cluster belongs to the process that made it, and not to a fork of that"
-        self._lock = threading.RLock()  # another thread may have held it
+        self.lock = threading.RLock()  # another thread may have held it
         self._calls = {}

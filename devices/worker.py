@@ -112,6 +112,10 @@ class Worker:
             else:
                 self._events[call, tag] = values
 
+    def clear(self) -> None:
+        for program in self._programs.values():
+            program.clear()
+
     def is_aborted(self, call: int) -> bool:
         return call in self._aborted
 
@@ -125,8 +129,7 @@ class Worker:
             if kind == wire.CALL:
                 yield from self._call(commands.popleft())
             elif kind == wire.STOP:
-                for program in self._programs.values():
-                    program.clear()
+                self.clear()
                 return
             else:
                 self._manage(commands.popleft())

@@ -119,7 +119,7 @@ class DeviceWriter:
             ]
             if dead and op is not segment.ops[-1]:
                 self._write(f"del {', '.join(dead)}")
-        self._lines.append("")
+        self._lines.append("")  # where a simulator has it return its variables
 
     def _outlives(self, var: VarHandle, segment: Segment) -> bool:
         reader = self._last_reader.get(var)

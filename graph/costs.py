@@ -123,12 +123,12 @@ class Evaluator:
         return dict(zip(self._vars, shapes, strict=True))
 
 
-def bytes_of(var: VarHandle) -> str:
+def bytes_symbol(var: VarHandle) -> str:
     """The size that counts the bytes of a value with no type. Unless it is seen, it has none."""
     return f"bytes of {var.name}.{var.version}"
 
 
-def steps_of(loop: OpHandle) -> str:
+def steps_symbol(loop: OpHandle) -> str:
     """The size that counts its steps. Unless its table is seen, the mean length stands for it."""
     return f"steps of {loop.inputs[0].name}"
 
@@ -155,7 +155,7 @@ def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Si
     def size(var: VarHandle) -> int:
         if var.producer and is_skipped(var.producer, sizes):
             return 0
-        return nbytes(var, shapes) or (0 if var.spec else sizes.get(bytes_of(var), 0))
+        return nbytes(var, shapes) or (0 if var.spec else sizes.get(bytes_symbol(var), 0))
 
     for op in ops:
         held += sum(map(size, buffers.born.get(id(op), ())))
@@ -183,7 +183,7 @@ def _count(
                 totals,
                 shapes,
                 sizes,
-                times * sizes.get(steps_of(op), max(rows / sequences, 1)),
+                times * sizes.get(steps_symbol(op), max(rows / sequences, 1)),
             )
         return
     if not op.pure and not isinstance(op, AccumulateOpHandle):

@@ -15,6 +15,7 @@ _BUILT_IN = (
     "abs",
     "bool",
     "buffer",
+    "locals",
     "main",
     "micro",
     "to_device",

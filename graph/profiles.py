@@ -14,9 +14,9 @@ from oarlock.devices.values import Hollow, numbers_of
 from oarlock.graph.costs import (
     Buffers,
     Evaluator,
-    bytes_of,
+    bytes_symbol,
     estimate_sizes,
-    steps_of,
+    steps_symbol,
     values_of,
     viewed,
     work_of,
@@ -96,7 +96,9 @@ class SegmentProfile:
         names, found = self._graph.names, []
         for var in self._evaluator.undeclared:
             sent = (r.outputs[0] for r in var.readers if isinstance(r, TransferOpHandle))
-            found += [(bytes_of(var), name) for name in (names[var], *map(names.outgoing, sent))]
+            found += [
+                (bytes_symbol(var), name) for name in (names[var], *map(names.outgoing, sent))
+            ]
         return found
 
     def _edges(self) -> list[tuple[VarHandle, OpHandle, OpHandle]]:
@@ -180,7 +182,9 @@ class SegmentProfile:
     @cached_property
     def _tables(self) -> list[tuple[str, str]]:
         """For each loop, the size that counts its steps and its rank table's name."""
-        return [(steps_of(op), self._graph.names[op.inputs[0]]) for op in self._ops if op.sub_graph]
+        return [
+            (steps_symbol(op), self._graph.names[op.inputs[0]]) for op in self._ops if op.sub_graph
+        ]
 
     def observe(self, micro: Variables, sizes: Sizes) -> None:
         for symbol, name, axis in self._showing:

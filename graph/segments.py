@@ -114,8 +114,9 @@ class _Draft:
             return True  # they may be waiting for us
         if self._has_worked and any(other.place != here for other in awaited):
             return True
-        is_sending = self._room < 0 or any(place != here for place in self._readers.values())
-        return is_sending and _is_costly(op)
+        if self._room < 0 and not isinstance(op, AccumulateOpHandle):
+            return True
+        return _is_costly(op) and any(place != here for place in self._readers.values())
 
     def add(self, op: OpHandle, readers: dict[int, Place]) -> None:
         self.segment.ops.append(op)

@@ -84,7 +84,7 @@ class Program:
         self.placement = placement
         self.number = dispatcher.new_number()
         self.lock = threading.RLock()
-        self._trains = trains
+        self.trains = trains
         self._burst = burst
         self._unplaced = dict(parameters or {})  # on the driver, until a trace reads them
         self.parameter_homes: dict[str, list[Place]] = {}
@@ -122,7 +122,7 @@ class Program:
         for name, readers in lowered.parameters.items():
             if name in self._unplaced:
                 # What is never updated can stay on every device that reads it.
-                holders = readers[:1] if self._trains else readers
+                holders = readers[:1] if self.trains else readers
                 for place in (mirror[holder] for mirror in replicas for holder in holders):
                     value = [self._unplaced[name]]
                     self.dispatcher.tell(place.rank, wire.WRITE, (self.number, name), value)

@@ -79,7 +79,8 @@ def _settings(node: pytest.Item) -> dict[str, Any]:
     try:
         return settings | {name: whole_number(name, settings[name], 1) for name in _SETTINGS[:2]}
     except OarlockError as error:
-        pytest.fail(f"in {node.name}'s oarlock marker, {error}", pytrace=False)
+        problem = f"in {node.name}'s oarlock marker, {error}"
+    pytest.fail(problem, pytrace=False)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -61,9 +61,9 @@ class Simulator(Cluster):
 
     @property
     def trace(self) -> list[Event]:
-        """The latest 100,000 runs, tasks, sends and faults. One seed always gives the same."""
+        """The latest 100,000 runs, tasks, sends and faults, by time. A seed repeats them."""
         self._world.settle()
-        return [Event(*fields) for fields in self._world.trace]
+        return sorted((Event(*e) for e in self._world.trace), key=lambda e: (e.start, e.device))
 
     def report(self) -> Report:
         """The last step or call: its time, and each device's idle share, memory and traffic."""
@@ -81,7 +81,7 @@ class Simulator(Cluster):
     ) -> None:
         """Lose a device, as if its process had died."""
         place, when = find_place(self._dispatcher.places, device), When(step, at, microbatch, after)
-        if when != When():  # killing the dead again at once has always done nothing
+        if when != When():  # at once, it may be said twice
             self._living(device)
         self._inject(
             place, when, "killed", lambda: self._world.kill(place.rank, "the simulator killed it")
@@ -124,10 +124,14 @@ class Simulator(Cluster):
         self._inject(place, _when(when), f"limited to {nbytes:.0f} bytes", strike)
 
     def _inject(self, place: Place, when: When, what: str, strike: Callable[[], None]) -> None:
-        counts = [self._world.faults.steps[p.number] for p in self._programs if not p.closed]
+        programs = [program for program in self._programs if not program.closed]
+        trainers = [program for program in programs if program.trains]
+        if when.at != "F" and programs and not trainers:
+            raise BadValueError(f"a fault at {when.at!r} cannot happen: there is no Trainer")
+        counts = [self._world.faults.steps[program.number] for program in trainers or programs]
         if when.step is not None and when.step < min(counts, default=0):
             raise BadValueError(f"step {when.step} is over: the next one is step {min(counts)}")
-        self._world.inject(place, when, what, strike)
+        self._world.inject(place, when, what, strike, bool(trainers) or when.at != "F")
 
     def _living(self, device: int | str) -> Place:
         self._dispatcher.check()

@@ -19,8 +19,8 @@ def describe(waits: Mapping[Place, Wait], plans: Mapping[Place, Plan]) -> str:
     while place is not None and place in waits and place not in lines:
         event = waits[place].event
         sender = senders.get((place, event))
-        source = f"from {sender}" if sender in waits else "which no device is going to send"
-        lines[place] = f"{place} waits for {event}{' ' if sender in waits else ', '}{source}"
+        source = f" from {sender}" if sender in waits else ", which no device is going to send"
+        lines[place] = f"{place} waits for {event}{source}"
         place = sender
     cycle = list(lines)[list(lines).index(place) :] if place in lines else list(lines)
     return "\n  ".join(lines[member] for member in cycle) or "no device owes the driver a reply"

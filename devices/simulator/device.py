@@ -67,7 +67,6 @@ class SimulatedDevice(Host):
         super().__init__(place.rank, world)
         self.place, self.chip = place, chip
         self._stream_time = 0.0  # when a GPU's kernels will have run
-        self.died: float | None = None
         self.is_scheduled = False
         self.calls: deque[int] = deque()  # that it has been sent, and has not finished
         self.ledger = Ledger(place.name, chip.memory)
@@ -217,6 +216,8 @@ class SimulatedDevice(Host):
             map_arrays(arrays.append, [*values])
             self._gpu.check_landed(arrays, f"the send from {self.place}")
         call, step = self._call, self.step
+        if kind == wire.REPLY and call and self._world.faults.waiting:
+            self._world.faults.strike(call.number, self.place, call.followed)
         if kind == wire.EVENT and type(step) is Send and call and call.watch:
             return call.watch.stamp(step)
         return None
@@ -267,7 +268,7 @@ class SimulatedDevice(Host):
 
     def _claim(self, more: int, what: Origin) -> None:
         if self._note_peak(more) > self.ledger.capacity and self.refuses_excess:
-            self.ledger.check(more, what)
+            raise self.ledger.exhausted(more, what)
 
     def _note_peak(self, more: int) -> int:
         assert self._call is not None
@@ -297,4 +298,5 @@ class SimulatedDevice(Host):
         self.died = time
         self._mail.clear()
         self._letters.clear()
+        self._worker.clear()
         self.step = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oarlock.devices.errors import BadValueError, whole_number
 from oarlock.devices.place import Place
-from oarlock.devices.plan import Apply, Instruction, Plan, Purpose, Run
+from oarlock.devices.plan import Plan, Purpose, Run
 from oarlock.devices.simulator.profile import Profile
 from oarlock.devices.simulator.topology import checked_number
 
@@ -48,23 +48,25 @@ class Fault:
     place: Place
     when: When
     strike: Callable[[], None]
+    in_training: bool  # so that a Pipeline's calls are no steps to it
 
-    def point(self, plan: Plan | None, profiles: Mapping[int, Mapping[str, Profile]]) -> int:
-        """How many instructions of the step's plan the device follows before it."""
+    def point(self, plan: Plan | None, profiles: Mapping[int, Mapping[str, Profile]]) -> int | None:
+        """How many instructions the device follows before it; None if it runs nothing."""
         when = self.when
-        steps: list[Instruction] = [*plan.steps, *plan.commit] if plan else []
-        for number, step in enumerate(steps):
+        for number, step in enumerate(plan.steps if plan else ()):
             if type(step) is Run and when.microbatch in (None, step.microbatch):
                 profile = profiles[step.code][step.segment]
-                kinds = {
+                has = {
                     "F": not profile.backward,
                     "B": profile.backward,
                     "W": profile.adds_gradients,
                 }
-                if kinds.get(when.at):
+                if has.get(when.at):
                     return number
-            elif type(step) is Apply and when.at == "update" and plan and number >= len(plan.steps):
-                return number
+        if when.at == "update" and plan and plan.commit:
+            return len(plan.steps)
+        if (when.at, when.microbatch) == ("F", None):
+            return None
         which = "" if when.microbatch is None else f" in micro-batch {when.microbatch}"
         raise BadValueError(
             f"the fault at {when.at!r} cannot happen: in this step {self.place} does not have "
@@ -86,18 +88,28 @@ class Faults:
         first = next(iter(plans.values()))
         if first.purpose not in (Purpose.CALL, Purpose.STEP):
             return
-        due = (f for f in self.waiting if (f.when.step or 0) <= self.steps[first.program])
-        for fault in [fault for fault in due if fault.when.at != "save"]:
+        for fault in [fault for fault in self.waiting if self._is_due(fault, first)]:
             try:
                 point = fault.point(plans.get(fault.place), self._profiles)
             except BadValueError:
                 self.waiting.remove(fault)
                 raise
-            self._armed[call, fault.place, point].append(fault)
+            self._armed[call, fault.place, point or 0].append(fault)
+            if point is None:
+                self.strike(call, fault.place, 0)
         if first.purpose is Purpose.CALL:
             self.steps[first.program] += 1
         else:
             self._undecided = call, first.program
+
+    def _is_due(self, fault: Fault, plan: Plan) -> bool:
+        if fault.when.at == "save" or (fault.in_training and plan.purpose is not Purpose.STEP):
+            return False
+        return fault.when.step in (None, self.steps[plan.program])
+
+    def forget_before(self, call: int) -> None:
+        for key in [key for key in self._armed if key[0] < call]:
+            del self._armed[key]
 
     def committed(self, call: int) -> None:
         if self._undecided is not None and self._undecided[0] == call:
@@ -105,7 +117,7 @@ class Faults:
             self._undecided = None
 
     def strike(self, call: int, place: Place, point: int) -> None:
-        """One that a failed step never came to waits for the next."""
+        """One that a failed step never came to waits for the step to be tried again."""
         for fault in self._armed.pop((call, place, point), ()) if self._armed else ():
             if fault in self.waiting:
                 self.waiting.remove(fault)

@@ -7,6 +7,7 @@ import numpy as np
 
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.plan import ORIGIN, Origin
+from oarlock.devices.simulator import cupy
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.values import Hollow, SelectedRows
 from oarlock.devices.wire import Pickled
@@ -22,7 +23,9 @@ def nbytes_of(value: Any) -> int:
         return nbytes_of([value.rows, value.value])
     if kind is Offsets:
         return nbytes_of([*value.levels])
-    return len(value.data) if kind is Pickled else getattr(value, "nbytes", 0)
+    if issubclass(kind, np.ndarray | np.generic | cupy.ndarray):
+        return int(value.nbytes)
+    return len(value.data) if kind is Pickled else 0  # a user's object may answer in any way
 
 
 class Ledger:
@@ -49,11 +52,10 @@ class Ledger:
     def forget(self, program: int) -> None:
         self._lasting_total -= sum(self._lasting.pop(program, {}).values())
 
-    def check(self, more: int, origin: Origin) -> None:
-        if self.total + more > self.capacity:
-            error = MemoryError(
-                f"{self._device} is out of memory: it holds {in_units(self.total)}, "
-                f"needs {in_units(more)} more, and has {in_units(self.capacity)}"
-            )
-            setattr(error, ORIGIN, origin)
-            raise error
+    def exhausted(self, more: int, origin: Origin) -> MemoryError:
+        error = MemoryError(
+            f"{self._device} is out of memory: it holds {in_units(self.total)}, "
+            f"needs {in_units(more)} more, and has {in_units(self.capacity)}"
+        )
+        setattr(error, ORIGIN, origin)
+        return error

@@ -35,6 +35,7 @@ class Host:
         self._world = world
         self.time = 0.0  # when it is free
         self.slowdown = 1.0
+        self.died: float | None = None
         self._gauss = random.Random(f"{world.seed} {rank}").gauss
 
     def varied(self, seconds: float) -> float:
@@ -54,15 +55,15 @@ class Network:
     def __init__(self, world: "Simulation") -> None:
         self.world = world
         self.cut: set[frozenset[int]] = set()
-        self._last_arrival: dict[
-            tuple[int, int], float
-        ] = {}  # messages on one edge keep their order
+        self._last_arrival: dict[tuple[int, int], float] = {}  # an edge's messages keep their order
         # By rank, whether it is the outgoing one, and whether it is the network's.
         self._port_free: dict[tuple[int, bool, bool], float] = {}
 
     def send(self, to: int, message: Message, stamp: Stamp | None) -> None:
         world, sender = self.world, message.sender
         host, nbytes = world.hosts[sender], nbytes_of(message.values)
+        if host.died is not None:
+            return
         arrival = start = host.time
         if message.kind in _TIMED:
             arrival = self._transfer(sender, to, nbytes)

@@ -2,17 +2,17 @@
 
 import heapq
 import itertools
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from oarlock.devices import wire
+from oarlock.devices import interrupts, wire
 from oarlock.devices.attendant import Attendant
 from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import DeadlockError, OarlockError, RaceError
+from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import Plan, Purpose, Wait
 from oarlock.devices.simulator import deadlock
@@ -52,7 +52,6 @@ class Simulation:
     ) -> None:
         self.places, self.seed = places, seed
         self.topology, self.shapes_only = topology, shapes_only
-        self.lock = threading.RLock()
         self.now = self.latest = 0.0  # the time of what is happening, and of all that has
         self.trace: deque[tuple[Any, ...]] = deque(maxlen=_TRACE_LENGTH)  # the fields of Events
         self.profiles: dict[int, Mapping[str, Profile]] = {}  # by the number of their code
@@ -75,6 +74,7 @@ class Simulation:
         self.driver = _Driver(DRIVER.rank, self)
         self.hosts: list[Host] = [*self.devices, self.driver]  # by rank
         self.dispatcher = Dispatcher(places, SimulatedChannel(DRIVER.rank, self.network), self)
+        self.lock = self.dispatcher.lock  # with two, a fault would take them in the other order
         self.attendant = Attendant(self.dispatcher, threaded=False)
 
     def retune(self, topology: Topology) -> None:
@@ -99,6 +99,7 @@ class Simulation:
         """Calls that have begun may still need the code's profiles."""
         self._plans.pop(number, None)
         self._checked.discard(number)
+        self.faults.steps.pop(number, None)
         if number in self.profiles:
             self._forgotten[number] = max(self._running, default=0)
 
@@ -115,13 +116,17 @@ class Simulation:
         self._running[call] = plans
         for place in plans:
             self.devices[place.rank].calls.append(call)
+        self._forget_ended_calls()
+
+    def _forget_ended_calls(self) -> None:
         # A device may lag behind with calls that have ended.
         lagging = (
             device.calls[0] for device in self.devices if device.calls and device.died is None
         )
-        oldest = min([*self.dispatcher.pending, *lagging], default=call)
+        oldest = min([*self.dispatcher.pending, *lagging], default=0)
         self._running = {number: p for number, p in self._running.items() if number >= oldest}
         self.records.forget_before(oldest)
+        self.faults.forget_before(oldest)
         for number in [number for number, last in self._forgotten.items() if last < oldest]:
             del self._forgotten[number], self.profiles[number]
 
@@ -132,6 +137,7 @@ class Simulation:
         heapq.heappush(self._alarms, (time, next(self._order), action, args))
 
     def _advance(self) -> None:
+        interrupts.check()
         agenda, alarms = self._agenda, self._alarms
         is_alarm = alarms and (not agenda or alarms[0] < agenda[0])
         time, _, action, args = heapq.heappop(alarms if is_alarm else agenda)
@@ -162,7 +168,7 @@ class Simulation:
 
         The driver's clock stays, so that looking does not change what a seed replays.
         """
-        with self.lock, self._running_freely():
+        with Held(), self.lock, self._running_freely():
             while self._agenda:
                 self._advance()
             self.now = self.driver.time
@@ -188,14 +194,16 @@ class Simulation:
         else:
             self._fail(call, error)
 
-    def inject(self, place: Place, when: When, what: str, action: Callable[[], None]) -> None:
+    def inject(
+        self, place: Place, when: When, what: str, action: Callable[[], None], in_training: bool
+    ) -> None:
         def strike() -> None:
             self.trace.append((self.now, self.now, place.name, "fault", what))
             action()
 
         with self.lock:
             if when.is_in_a_step:
-                self.faults.waiting.append(Fault(place, when, strike))
+                self.faults.waiting.append(Fault(place, when, strike, in_training))
             elif when.after is not None:
                 self.alarm(self.driver.time + when.after, strike)
         if not when.is_in_a_step and when.after is None:
@@ -232,7 +240,7 @@ class Simulation:
 
     def deliver(self, to: int, letter: Letter) -> None:
         sender, _, call, _, _ = letter.message
-        died = None if sender == DRIVER.rank else self.devices[sender].died
+        died = self.hosts[sender].died
         if died is not None and died < letter.sent:
             return
         if to == DRIVER.rank:
@@ -259,5 +267,6 @@ class Simulation:
         self.attendant.finish()
         with self.lock:
             self._agenda.clear()
+            self._alarms.clear()
             for device in self.devices:
                 device.end(self.now)

@@ -1,7 +1,7 @@
 """Checking a function against its plain call, however it is cut, placed and scheduled."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -73,16 +73,15 @@ def check(
         timetable(name)
     whole_number("seeds", seeds, 1)
     rtol = None if rtol is None else real_number("rtol", rtol)
-    if placements is not None and not (
-        placements and all(isinstance(p, Sized) and len(p) for p in placements)
-    ):
+    if placements is not None and not (placements and all(map(_is_placement, placements))):
         raise BadValueError(
-            f"placements must be lists with a device for each stage, not {placements}"
+            f"placements must be lists with a device's number for each stage, not {placements}"
         )
     subject = _Subject(fn, params, batch)
     stages = range(subject.stages)
     chosen = placements or dict.fromkeys([(*stages,), (*stages[::-1],), (0,) * len(stages)])
-    runs = 0
+    # A result that should be zero is all rounding, from terms about as large as the inputs.
+    runs, floor = 0, largest(batch) / 100
     for placement, count, copies, seed in itertools.product(
         chosen, microbatches, replicas, range(seeds)
     ):
@@ -97,14 +96,18 @@ def check(
         setting = _Setting(devices, devices if gpu else 0, seed, options)
         with setting.simulator("Pipeline") as simulator:
             result = Pipeline(simulator, fn, params, **options)(*batch)
-            _require(difference(result, subject.result(count * copies), rtol))
+            _require(difference(result, subject.result(count * copies), rtol, floor=floor))
         runs += 1
         for schedule in schedules if subject.reduction else ():
             with setting.simulator("Trainer", schedule=schedule) as simulator:
-                ours = subject.trained(simulator, schedule=schedule, **options)
+                ours = subject.trained(
+                    simulator, reduction=subject.reduction, schedule=schedule, **options
+                )
                 loss, gradients = subject.gradients(count * copies)
                 _require(
-                    difference(subject.as_loss(ours[0]), subject.as_loss(loss), rtol, "the loss")
+                    difference(
+                        subject.as_loss(ours[0]), subject.as_loss(loss), rtol, "the loss", floor
+                    )
                 )
                 # A gradient that should be zero is all rounding, from terms as large as the others.
                 _require(difference(ours[1], gradients, rtol, "gradient", largest(gradients) / 100))
@@ -119,6 +122,10 @@ def _counts(name: str, given: int | Sequence[int]) -> list[int]:
     if not counts:
         raise BadValueError(f"{name} needs at least one value")
     return counts
+
+
+def _is_placement(given: Any) -> bool:
+    return isinstance(given, list | tuple | range) and {*map(type, given)} == {int}
 
 
 def _require(problem: str | None) -> None:
@@ -144,7 +151,6 @@ class _Subject:
         )
         spec = spec_of(result.total if isinstance(result, Mean) else result)
         self._loss_dtype = spec.dtype if spec and not spec.ndim and spec.dtype.kind == "f" else None
-        self.reduction: str | None = None
         self.reduction = self._reduction()
 
     def _reduction(self) -> str | None:
@@ -172,12 +178,11 @@ class _Subject:
             return Pipeline(simulator, self._fn, self._params, microbatches=pieces)(*self._batch)
 
     def trained(self, simulator: Simulator, **options: Any) -> tuple[float, Any]:
-        options = {"reduction": self.reduction} | options
         return Trainer(simulator, self._fn, self._params, SGD(0), **options).gradients(*self._batch)
 
     def gradients(self, pieces: int) -> tuple[float, Any]:
         with Simulator(1) as simulator:
             loss, gradients = self.trained(
-                simulator, microbatches=pieces if self._follows_cut else 1
+                simulator, reduction=self.reduction, microbatches=pieces if self._follows_cut else 1
             )
         return loss if self._follows_cut else float(self._plain()), gradients

@@ -278,7 +278,7 @@ def test_a_sharded_optimizer_holds_its_share_of_the_state_and_gives_the_same_bit
     assert max(shares) <= 405 / replicas + 16
 
 
-@pytest.mark.parametrize(("size", "error"), [(-1, ValueError), (1.5, TypeError), (None, TypeError)])
+@pytest.mark.parametrize(("size", "error"), [(-1, ValueError), (1.5, TypeError), ("1", TypeError)])
 def test_bad_bucket_sizes(sim, size, error):
     with pytest.raises(error, match="bucket_bytes"):
         ol.Trainer(sim, loss, parameters(), OPTIMIZERS[0], bucket_bytes=size)

@@ -63,7 +63,7 @@ def test_a_kill_in_a_step_leaves_the_survivors_in_step(sim, history, at, device)
     with pytest.raises(ol.DeviceLostError, match=f"cpu:{device}"):
         for _ in range(3):
             trainer.step(x)
-    assert trainer.steps == (2 if at == "update" else 1)
+    assert trainer.steps == 1
     assert updates(sim, history, {0, 1, 2} - {device}) == {trainer.steps}
 
 
