@@ -1,7 +1,7 @@
 """Steps: `ol.array_to_lod_tensor` on a million rows, against one `np.take` that gives the same.
 
 The steps that `ol.lod_tensor_to_array` gave lie end to end, and their table knows the permutation.
-A plain list of steps must first be joined, and a fresh table must first be ranked.
+A plain list of steps is scattered step by step, and a fresh table must first be ranked.
 """
 
 import statistics

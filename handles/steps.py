@@ -14,8 +14,8 @@ from oarlock.devices.errors import (
     whole_number,
 )
 from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import Array, take_rows
-from oarlock.handles.bind import bind
+from oarlock.devices.values import Array, put_rows, take_rows
+from oarlock.handles.bind import bind, is_tracing
 from oarlock.handles.lod_tensor import LoDTensor, checked_lod, joined_rows
 from oarlock.handles.offsets import coarse_offsets, depth_of
 from oarlock.handles.op_handle import Emitter, Primitive
@@ -236,16 +236,29 @@ def lod_tensor_to_array(x: LoDTensor, table: LoDRankTable) -> LoDTensorArray:
 def array_to_lod_tensor(steps: Sequence[Any], table: LoDRankTable) -> LoDTensor:
     """The sequences of `steps`, in their first order. A step is a LoDTensor or an array."""
     ranked = _checked_table(table)
-    if not isinstance(steps, LoDTensorArray):
-        data, inner = _packed(steps, ranked)
-    else:
+    if isinstance(steps, LoDTensorArray):
         data, inner = steps.packed.data, steps.packed.offsets
         if steps.table.offsets is not ranked:
             inner = bind(RefitSteps(), inner, steps.table.offsets, ranked)
-    return LoDTensor.of(*bind(FromSteps(), data, inner, ranked))
+        return LoDTensor.of(*bind(FromSteps(), data, inner, ranked))
+    listed = _checked_steps(steps, ranked)
+    inner = bind(JoinSteps(), ranked, *(step.offsets for step in listed))
+    arrays = [step.data for step in listed]
+    if not is_tracing() and not inner.depth and all(type(x) is np.ndarray for x in arrays):
+        return LoDTensor.of(_scattered(arrays, ranked), ranked)
+    return LoDTensor.of(*bind(FromSteps(), joined_rows(arrays), inner, ranked))
 
 
-def _packed(given: Any, table: Any) -> tuple[Array, Any]:
+def _scattered(steps: Sequence[Array], table: Offsets) -> Array:
+    """Each step straight to its rows, which saves joining them first."""
+    data = np.empty((table.rows, *steps[0].shape[1:]), steps[0].dtype)
+    firsts = table.levels[-1][table.ranking.order]
+    for t, step in enumerate(steps):
+        put_rows(data, firsts[: len(step)] + t, step)
+    return data
+
+
+def _checked_steps(given: Any, table: Any) -> list[LoDTensor]:
     if not isinstance(given, list | tuple):
         raise BadTypeError(f"steps must be a list of LoDTensors or arrays, not {given!r}")
     if not given:
@@ -268,5 +281,4 @@ def _packed(given: Any, table: Any) -> tuple[Array, Any]:
                 f"step {t} has rows of shape {describe(ours.shape[1:])}, "
                 f"not {describe(theirs.shape[1:])}"
             )
-    inner = bind(JoinSteps(), table, *(step.offsets for step in steps))
-    return joined_rows([step.data for step in steps]), inner
+    return steps

@@ -4,8 +4,6 @@ import gc
 
 import pytest
 
-pytest_plugins = ["pytester"]
-
 
 def uses_actors(item):
     params = item.callspec.params.values() if hasattr(item, "callspec") else ()

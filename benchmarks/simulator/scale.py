@@ -1,7 +1,7 @@
 """How long the simulator takes on many devices, from its start to the end of the first step."""
 
 import multiprocessing
-import resource
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import oarlock as ol
+from benchmarks.memory import resident_mib
 from benchmarks.report import table, verdict
 from benchmarks.simulator import models
 
@@ -39,7 +40,8 @@ def _measured(run: Callable[..., str], *args: int) -> tuple[float, float, str]:
     start = time.perf_counter()
     answer = run(*args)
     seconds = time.perf_counter() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, answer
+    # getrusage would give the parent's peak, which a new process inherits.
+    return seconds, resident_mib(os.getpid(), "VmHWM") / 1024, answer
 
 
 def with_numbers() -> str:
