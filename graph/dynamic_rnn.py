@@ -1,6 +1,6 @@
 """`dynamic_rnn`: a cell over ragged sequences, on a batch that shrinks as they end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from oarlock.graph.bodies import Cell, Recording
 from oarlock.graph.loop import LoopOpHandle
 from oarlock.graph.numpy_api.common import cast
 from oarlock.graph.recorder import Recorder, current_recorder
-from oarlock.handles.bind import bind
+from oarlock.handles.bind import bind_all
 from oarlock.handles.creation import Measure
 from oarlock.handles.lod_tensor import LoDTensor, checked_lod, flatten_ragged
 from oarlock.handles.loop import run_loop
 from oarlock.handles.offsets import coarse_offsets, depth_of, entries_of
+from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Dim, describe, hint, may_equal
 from oarlock.handles.spec import (
     Spec,
@@ -56,14 +57,13 @@ def dynamic_rnn(cell: Callable[[Any, Any], tuple[Any, Any]], x: Any, init: Any) 
     else:
         finals, ys = _traced(recorder, flat, table.offsets, inits, packed)
 
-    elements, remaining, leaves = coarse_offsets(packed[0].offsets, 0), iter(ys), []
-    for depth in flat.y_depths:
-        y = (
-            None
-            if depth is None
-            else LoDTensor.of(next(remaining), next(remaining) if depth else elements)
-        )
-        leaves.append(None if y is None else array_to_lod_tensor(LoDTensorArray(y, table), table))
+    elements, remaining = coarse_offsets(packed[0].offsets, 0), iter(ys)
+
+    def in_sequences(depth: int) -> LoDTensor:
+        steps = LoDTensor.of(next(remaining), next(remaining) if depth else elements)
+        return array_to_lod_tensor(LoDTensorArray(steps, table), table)
+
+    leaves = [None if depth is None else in_sequences(depth) for depth in flat.y_depths]
     return tree.unflatten(state_structure, finals), tree.unflatten(flat.y_structure, leaves)
 
 
@@ -169,33 +169,30 @@ def _traced(
             break
         inits = list(map(cast, inits, dtypes))
     count = entries_of(table)
-    specs = [
-        _spec(x).with_shape((preferred(count, _spec(x).shape[0]), *_spec(x).shape[1:]))
-        for x in inits
-    ]
-    for y in (var.spec for var in cell.ys if var.spec):
-        # A size that was measured in the cell means nothing outside it.
-        specs.append(
-            y.with_shape(
-                [
-                    ragged_size(_spec(table)),
-                    *(d if hint(d) is not None else None for d in y.shape[1:]),
-                ]
-            )
-        )
-    op = LoopOpHandle(cell, specs)
-    stages = {op.stage for op in op.sub_graph.ops if not isinstance(op, Measure)} - {None}
+    finals = [s.with_shape((preferred(count, s.shape[0]), *s.shape[1:])) for s in map(_spec, inits)]
+    ys = [_of_all_steps(var.spec, table) for var in cell.ys if var.spec]
+    loop = LoopOpHandle(cell, [*finals, *ys])
+    with recorder.on_stage(_stage_of(loop.sub_graph.ops, recorder.stage)):
+        shared = map(recorder.stand_in, loop.shared)
+        *results, _tape = bind_all(loop, table, *inits, *tree.flatten(packed)[0], *shared)
+    return results[: len(inits)], results[len(inits) :]
+
+
+def _of_all_steps(y: Spec, table: Any) -> Spec:
+    """A size that was measured in the cell means nothing outside it."""
+    row = (None if hint(size) is None else size for size in y.shape[1:])
+    return y.with_shape([ragged_size(_spec(table)), *row])
+
+
+def _stage_of(ops: Sequence[OpHandle], default: int | None) -> int | None:
+    for op in ops:
+        if op.state is not None:
+            problem = f"{op.label} keeps state, so it cannot run in a cell; use the cell's state"
+            raise TraceError(problem, str(op.line))
+    stages = {op.stage for op in ops if not isinstance(op, Measure)} - {None}
     if len(stages) > 1:
         raise TraceError(f"a cell runs on one stage, but this one has ops on the stages {stages}")
-    if stateful := next((op for op in op.sub_graph.ops if op.state is not None), None):
-        raise TraceError(
-            f"{stateful.label} keeps state, so it cannot run in a cell; use the cell's state",
-            str(stateful.line),
-        )
-    with recorder.on_stage(stages.pop() if stages else recorder.stage):
-        bind(op, table, *inits, *tree.flatten(packed)[0], *map(recorder.stand_in, op.shared))
-    results = [recorder.stand_in(var) for var in op.outputs[:-1]]
-    return results[: len(inits)], results[len(inits) :]
+    return stages.pop() if stages else default
 
 
 def _traced_cell(

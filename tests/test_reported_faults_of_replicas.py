@@ -1,5 +1,7 @@
 """Kinds of fault in replicas, sparse rows and fused buffers that users have met elsewhere."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -135,3 +137,22 @@ def test_a_slot_that_this_step_does_not_write_adds_nothing_to_the_norm(cluster):
         trainer.gradients(np.full(2, 1e9), "b")
         trainer.step(np.full(2, 0.25), "a")
         assert trainer.params() == {"a": -0.5, "b": 0}
+
+
+def test_an_actor_that_dies_in_one_replica_updates_nothing_in_the_other(actors):
+    @ol.op(out=lambda x: x)
+    def fragile(x):
+        return os._exit(1) if np.isnan(x).any() else x
+
+    def loss(w, x):
+        return np.mean(fragile(x) * w)
+
+    with ol.Cluster(cpu=2) as doomed:
+        optimizer = ol.optim.Adam(0.1)
+        trainer = ol.Trainer(doomed, loss, np.ones(4), optimizer, replicas=2, shard_optimizer=True)
+        trainer.step(np.ones((2, 1)))
+        saved = trainer.params()
+        with pytest.raises(ol.DeviceLostError, match="cpu:1"):
+            trainer.step(np.array([[1.0], [np.nan]]))
+        np.testing.assert_array_equal(doomed.devices[0].scope["params"], saved)
+        assert trainer.steps == 1 and saved[0] < 1
