@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,11 @@ def array_module(array: Array) -> Any:
     if cupy and isinstance(array, cupy.ndarray):
         return cupy
     return getattr(type(array), "array_module", np)  # a simulated GPU's arrays name their own
+
+
+def common_module(arrays: Iterable[Array]) -> Any:
+    """The GPU's, if any of them is there."""
+    return next((xp for xp in map(array_module, arrays) if xp is not np), np)
 
 
 def is_array(value: object) -> bool:
@@ -49,7 +54,7 @@ def put_rows(array: Array, index: Array, rows: Array) -> None:
 
 def concatenate(arrays: Sequence[Array]) -> Array:
     """On the GPU if any of them is."""
-    xp = next((xp for xp in map(array_module, arrays) if xp is not np), np)
+    xp = common_module(arrays)
     return xp.concatenate([xp.asarray(array) for array in arrays])
 
 

@@ -12,7 +12,7 @@ from oarlock.devices.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.names import Identifiers
 from oarlock.graph.segments import Segment
 from oarlock.handles.elementwise import Ufunc
-from oarlock.handles.op_handle import Body, Emitter, OpHandle
+from oarlock.handles.op_handle import Body, Emitter, OpHandle, listed
 from oarlock.handles.sizes import Size, symbols
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
@@ -225,7 +225,7 @@ class _Return(OpHandle):
         self.inputs = results
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return f"return [{', '.join(args)}]"
+        return f"return {listed(args)}"
 
 
 def _reads(op: OpHandle) -> list[VarHandle]:

@@ -7,7 +7,7 @@ from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.graph.ordering import in_order
 from oarlock.handles.creation import Measure
 from oarlock.handles.line import user_line
-from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.op_handle import OpHandle, one_or_all
 from oarlock.handles.sizes import Size, data_size
 from oarlock.handles.spec import Spec, spec_of
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
@@ -72,7 +72,7 @@ class Graph:
         for user in earlier:
             if not _feeds(user, op):
                 self.order(user, op)
-        return results[0] if len(results) == 1 else tuple(results)
+        return one_or_all(results)
 
     def resolve(self, var: VarHandle | str) -> VarHandle:
         if isinstance(var, str):

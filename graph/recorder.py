@@ -18,7 +18,7 @@ from oarlock.graph.traced_rows import TracedRows
 from oarlock.handles.bind import tracer
 from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.line import user_line
-from oarlock.handles.op_handle import OpHandle, SubScope
+from oarlock.handles.op_handle import OpHandle, SubScope, one_or_all
 from oarlock.handles.routing import LeaveBranch
 from oarlock.handles.sizes import Dim, Size, hint
 from oarlock.handles.var_handle import VarHandle
@@ -73,8 +73,7 @@ class Recorder:
         outputs = self.graph.append(op, inputs)
         if isinstance(op, CarryOpHandle):
             self._carried[op.name] = outputs[0]
-        results = tuple(map(self.stand_in, outputs))
-        return results[0] if len(results) == 1 else results
+        return one_or_all([self.stand_in(var) for var in outputs])
 
     def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[None]:
         return self.within(SubScope(what, self.scope, rows))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError, whole_number
-from oarlock.devices.values import Array, array_module
-from oarlock.handles.bind import bind, tracer
+from oarlock.devices.values import Array, common_module
+from oarlock.handles.bind import bind, is_tracing
 from oarlock.handles.creation import Full
 from oarlock.handles.sizes import Dim, describe, may_equal
 from oarlock.handles.spec import Spec, StandIn, spec_of
@@ -45,7 +45,7 @@ def coalesce_tensor(
     """
     specs = _checked_inputs(inputs, copy_data)
     dtype, earlier = specs[0].dtype, _checked_outputs(outputs, specs)
-    xp = next((xp for xp in map(array_module, [*inputs, *earlier]) if xp is not np), np)
+    xp = common_module([*inputs, *earlier])
     itemsize = _setting("user_defined_size_of_dtype", user_defined_size_of_dtype)
     if itemsize == 0 or itemsize < -1:
         raise BadValueError(f"user_defined_size_of_dtype must be positive or -1, not {itemsize}")
@@ -60,7 +60,7 @@ def coalesce_tensor(
         fill = _checked_constant(constant, dtype)
     elif persist_output:
         contents = earlier
-    if tracer.get() is not None:
+    if is_tracing():
         return _traced(specs, starts, contents, fill)
     fused = xp.zeros(starts[-1], dtype)  # whose pages take no memory until they are written
     if set_constant and not copy_data:

@@ -58,6 +58,11 @@ class CopyCrossScopeOpHandle(OpHandle):
         return f"micro[{emit.literal(self.slot)}] = {args[0]}"
 
 
+def passes_state(op: OpHandle) -> bool:
+    """Whether it links each micro-batch to the next, by a carried value or an instance."""
+    return op.state is not None or isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle)
+
+
 def _named_leaves(name: str, value: Any) -> tuple[list[tuple[str, Any]], tree.Structure]:
     if not isinstance(name, str):
         raise BadTypeError(f"a carried value's name must be a string, not {name!r}")

@@ -10,7 +10,7 @@ from oarlock.devices.errors import BadValueError
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import Array
 from oarlock.handles.bind import bind, tracer
-from oarlock.handles.op_handle import Emitter, Primitive
+from oarlock.handles.op_handle import Emitter, Primitive, listed
 from oarlock.handles.sizes import Dim, describe, may_equal
 from oarlock.handles.spec import Spec, StandIn, offsets_spec, preferred, ragged_size, spec_of
 
@@ -41,7 +41,7 @@ class MakeOffsets(Primitive):
         return offsets_spec(specs[0].shape[0] - 1 if specs else self.rows, len(specs))
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(Offsets.checked, f"[{', '.join(args)}]", rows=self.rows)
+        return emit.call(Offsets.checked, listed(args), rows=self.rows)
 
 
 @dataclass(eq=False, repr=False)

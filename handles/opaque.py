@@ -16,7 +16,7 @@ from oarlock.devices.offsets import Offsets
 from oarlock.devices.plan import Variables
 from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
 from oarlock.devices.wire import pickled
-from oarlock.handles.bind import bind, is_tracing, tracer
+from oarlock.handles.bind import bind_all, is_tracing, tracer
 from oarlock.handles.op_handle import Emitter, OpHandle
 from oarlock.handles.spec import Spec, StandIn
 
@@ -238,8 +238,8 @@ def _apply(
 ) -> Any:
     arguments, values = _Arguments.split(args, kwargs)
     handle = OpaqueOpHandle(name, target, arguments, out, grad, cost)
-    results = bind(handle, *values)
-    return tree.unflatten(handle.structure, results if isinstance(results, tuple) else [results])
+    results = bind_all(handle, *values)
+    return tree.unflatten(handle.structure, results)
 
 
 _instance_numbers = itertools.count()
@@ -273,7 +273,7 @@ class StatefulOp:
         return self._recipe.build()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if tracer.get() is None:
+        if not is_tracing():
             return self._local(*args, **kwargs)
         return _apply(self._name, self._recipe, self._out, self._grad, self._cost, args, kwargs)
 

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array
 from oarlock.handles.bind import bind
-from oarlock.handles.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.op_handle import Crossing, Emitter, Primitive, listed
 from oarlock.handles.sizes import (
     Dim,
     Shape,
@@ -196,7 +196,7 @@ class Concatenate(Primitive):
         return Spec(joined_shape([spec.shape for spec in specs], self.axis), result_type(*specs))
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call("xp.concatenate", f"[{', '.join(args)}]", axis=self.axis)
+        return emit.call("xp.concatenate", listed(args), axis=self.axis)
 
     def crossing(self, *specs: Spec) -> Crossing | None:
         along = {self.axis in spec.batch_axes for spec in specs}

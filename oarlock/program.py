@@ -21,7 +21,7 @@ from oarlock.graph.plans import Homes, Plans, Ticket
 from oarlock.graph.profiles import profiled
 from oarlock.graph.schedule import Schedule
 from oarlock.graph.stages import Placement
-from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.copy_cross_scope import passes_state
 from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import VarHandle
 from oarlock.results import fetched, owned
@@ -62,7 +62,7 @@ def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) ->
 
 def _refuse_state(lowered: Lowered) -> None:
     for op in lowered.graph.ops:
-        if op.state is not None or isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+        if passes_state(op):
             raise TraceValueError(
                 "this passes state from each micro-batch to the next, and so needs replicas=1",
                 str(op.line),

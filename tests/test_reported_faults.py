@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
 from tests.processes import DEADLINE, Gate, Script, memfds, processes_of, running
+from tests.simulator.models import mlp as chain
+from tests.simulator.models import mlp_loss as chain_loss
 
 every_schedule = pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 SGD = ol.optim.SGD(0.1)
@@ -23,17 +25,6 @@ def normal(*shape, seed=0):
 
 def layers(count):
     return [normal(3, 3, seed=i) for i in range(count)]
-
-
-def chain(weights, x):
-    for i, w in enumerate(weights):
-        with ol.stage(i):
-            x = np.tanh(x @ w)
-    return x
-
-
-def chain_loss(weights, x):
-    return np.mean(chain(weights, x) ** 2)
 
 
 def numerical_gradients(loss, weights, *batch):

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from oarlock.devices.errors import (
 from oarlock.devices.values import copied
 from oarlock.graph.mean import Mean
 from oarlock.graph.schedule import SCHEDULE_NAMES, timetable
-from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.copy_cross_scope import passes_state
 from oarlock.handles.spec import spec_of
 from oarlock.optim import SGD
 from oarlock.pipeline import Pipeline
@@ -82,6 +83,7 @@ def check(
     chosen = placements or dict.fromkeys([(*stages,), (*stages[::-1],), (0,) * len(stages)])
     # A result that should be zero is all rounding, from terms about as large as the inputs.
     runs, floor = 0, largest(batch) / 100
+    result_of, gradients_of = cache(subject.result), cache(subject.gradients)
     for placement, count, copies, seed in itertools.product(
         chosen, microbatches, replicas, range(seeds)
     ):
@@ -96,14 +98,14 @@ def check(
         setting = _Setting(devices, devices if gpu else 0, seed, options)
         with setting.simulator("Pipeline") as simulator:
             result = Pipeline(simulator, fn, params, **options)(*batch)
-            _require(difference(result, subject.result(count * copies), rtol, floor=floor))
+            _require(difference(result, result_of(count * copies), rtol, floor=floor))
         runs += 1
         for schedule in schedules if subject.reduction else ():
             with setting.simulator("Trainer", schedule=schedule) as simulator:
                 ours = subject.trained(
                     simulator, reduction=subject.reduction, schedule=schedule, **options
                 )
-                loss, gradients = subject.gradients(count * copies)
+                loss, gradients = gradients_of(count * copies)
                 _require(
                     difference(
                         subject.as_loss(ours[0]), subject.as_loss(loss), rtol, "the loss", floor
@@ -142,8 +144,7 @@ class _Subject:
             pipe = Pipeline(simulator, fn, params)
             result, ops = pipe(*batch), pipe.graph.ops
             self.stages = 1 + max(pipe._program.placement.chosen, default=0)
-        carries = (CarryOpHandle, CopyCrossScopeOpHandle)
-        self.has_state = any(op.state is not None or isinstance(op, carries) for op in ops)
+        self.has_state = any(map(passes_state, ops))
         self._follows_cut = (
             self.has_state
             or any(inner.per_microbatch for op in ops for inner in op.with_sub_graphs())
