@@ -15,13 +15,14 @@ from oarlock.devices.worker import Worker
 class DeviceActor:
     """Ray calls `open`, `connect` and `serve` once each; all else comes through the channel."""
 
-    def open(self, place: Place, threads: int, spins: bool) -> Address:
+    def open(self, place: Place, threads: int, spins: bool) -> tuple[Address, int]:
+        """Gives where it can be reached, and the memory of its machine or card."""
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
         backend = CudaBackend() if place.is_gpu else ProcessBackend()
         self._channel = SharedChannel(place, spins)
         self._worker = Worker(place, self._channel, backend)
-        return self._channel.address
+        return self._channel.address, backend.capacity()
 
     def connect(self, addresses: Mapping[int, Address]) -> None:
         self._channel.connect(addresses)

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import BadValueError, OarlockError
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.shared_channel import SharedChannel
+from oarlock.devices.simulator.topology import Chip, Topology
 
 _A_TRACE = 0.001  # of a resource: Ray refuses a request for none
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
@@ -112,7 +114,14 @@ class ActorGroup:
             actor.open.remote(place, 1 if place.is_gpu else threads or max(1, share), spins)
             for actor, place in zip(self._actors, places, strict=True)
         ]
-        addresses = {DRIVER.rank: self._channel.address, **dict(enumerate(_get(opening)))}
+        opened, capacities = zip(*_get(opening), strict=True)
+        addresses = {DRIVER.rank: self._channel.address, **dict(enumerate(opened))}
+        cpus, card = sum(not place.is_gpu for place in places), Topology.preset("8xA100").chip_of(0)
+        chips = [
+            replace(card, memory=size * bundle["GPU"]) if place.is_gpu else Chip(memory=size / cpus)
+            for place, size, bundle in zip(places, capacities, self._bundles, strict=True)
+        ]
+        self.dispatcher.topology = Topology(chips)
         self.pids = [addresses[place.rank].pid for place in places]
         try:
             self._channel.connect(addresses)

@@ -1,7 +1,12 @@
 """The array back end of a CPU device, and the interface that `cuda` gives a GPU."""
 
 import ctypes
+import os
+import re
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +24,7 @@ class Backend:
 
     xp: Any = np
     on_host = True
+    clock: Callable[[], float] = time.monotonic  # when all that it was given has been done
 
     def arrived(self, value: Any) -> Any:
         """A value from a message, as kernels take it."""
@@ -40,6 +46,21 @@ class Backend:
 
     def release_memory(self) -> None:
         """Give the system what a closed program has freed."""
+
+    def capacity(self) -> int:
+        """The bytes of the machine or the card, which other devices may share."""
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def peak_memory(self) -> int:
+        """The most that the process has had resident. It is 0 where the system does not tell."""
+        with suppress(OSError):
+            if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+                return 1024 * int(found[1])
+        return 0
+
+    def reset_peak_memory(self) -> None:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 class ProcessBackend(Backend):

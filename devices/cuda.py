@@ -1,5 +1,6 @@
 """The CuPy back end: one stream a device, and events to learn when its work is done."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,21 @@ class CudaBackend(Backend):
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         self._downloaded = cupy.cuda.Event(block=True, disable_timing=True)
+        self.clock = self._time_when_done
+
+    def _time_when_done(self) -> float:
+        self._stream.synchronize()
+        return time.monotonic()
+
+    def capacity(self) -> int:
+        return int(self.xp.cuda.Device().mem_info[1])
+
+    def peak_memory(self) -> int:
+        """The pool keeps what it has once needed."""
+        return int(self.xp.get_default_memory_pool().total_bytes())
+
+    def reset_peak_memory(self) -> None:
+        self.xp.get_default_memory_pool().free_all_blocks()
 
     def arrived(self, value: Any) -> Any:
         return self.to_device(super().arrived(value))

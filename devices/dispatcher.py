@@ -15,6 +15,7 @@ from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.simulator.topology import Topology
 from oarlock.devices.wire import Message
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Dispatcher:
         self, places: Sequence[Place], channel: Channel, simulation: "Simulation | None" = None
     ) -> None:
         self.places = places
+        self.topology = simulation.topology if simulation else Topology()  # for estimates
         self.simulation = simulation  # which must be shown more than the devices are sent
         self.closed: str | None = None  # why
         self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
@@ -80,6 +82,10 @@ class Dispatcher:
     @property
     def pending(self) -> list[int]:
         return list(self._calls)
+
+    @property
+    def living(self) -> list[int]:
+        return [place.rank for place in self.places if place.rank not in self._lost]
 
     @property
     def is_whole(self) -> bool:

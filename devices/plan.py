@@ -31,7 +31,7 @@ class Code:
     """One device's segments of one graph: Python source, and the table of names that it uses."""
 
     source: str
-    segments: list[str]  # the functions that it defines
+    segments: dict[str, tuple[str, int]]  # its functions, with the kind and stage of their actions
     table: dict[str, Any]
     lines: dict[int, Origin]  # by line of the source
     ranks: dict[int, int] | None = None  # in a replica, which device stands for each in the source
@@ -50,7 +50,7 @@ class Module:
     """Code, compiled on its device."""
 
     def __init__(self, code: Code, backend: Backend, buffer: Callable[..., Any]) -> None:
-        self._lines = code.lines
+        self._lines, self.passes = code.lines, code.segments
         self._filename = name = f"<oarlock segments {id(self):x}>"
         # So that tracebacks show the text that runs.
         linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)

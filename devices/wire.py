@@ -15,21 +15,23 @@ from oarlock.devices.values import NUMBERS, SelectedRows
 # What a message is. Plain integers, since an enum takes microseconds to pickle.
 # From the driver, done in order:
 INSTALL = 0  # keep a Code or a Plan under the number in `tag`
-FORGET = 1  # drop the Code, Plan or program of that number
+FORGET = 1  # drop the Code, Plan, program or profile of that number
 WRITE = 2  # put a value into a program's main scope
 READ = 3  # reply with values from a program's main scope
 SHOW = 4  # reply with all that the scopes hold
-CALL = 5  # follow a plan
-STOP = LAST_COMMAND = 6
+PROFILE = 5  # time each instruction, for the profile of the number in `tag`
+LAPS = 6  # reply with those times, and stop taking them
+CALL = 7  # follow a plan
+STOP = LAST_COMMAND = 8
 # From the driver, heeded at once:
-COMMIT = 7
-ABORT = 8
+COMMIT = 9
+ABORT = 10
 # Between devices:
-EVENT = 9
+EVENT = 11
 # To the driver:
-REPLY = 10
-FAILED = 11
-LOST = 12
+REPLY = 12
+FAILED = 13
+LOST = 14
 
 VERDICT = "verdict"  # a COMMIT's tag: the event that it records
 

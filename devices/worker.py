@@ -30,6 +30,7 @@ from oarlock.devices.plan import (
     Wait,
 )
 from oarlock.devices.scope import Scope
+from oarlock.devices.stopwatch import Stopwatch
 from oarlock.devices.values import copied
 from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 
@@ -88,6 +89,7 @@ class Worker:
         self._rank = place.rank
         self._channel = channel
         self._backend = backend
+        self._stopwatch = Stopwatch(backend)
         # All by the driver's numbers.
         self._programs: defaultdict[int, _Program] = defaultdict(_Program)
         self._installed: dict[int, Pickled] = {}
@@ -138,7 +140,7 @@ class Worker:
         _, _, call, number, feeds = command
         events, aborted, arrived = self._events, self._aborted, self._backend.arrived
         plan = step = None
-        stepwise = self._stepwise
+        stepwise, watch = self._stepwise, self._stopwatch
         voted = False
         try:
             plan = self._plans.get(number) or self._load(number)
@@ -146,7 +148,7 @@ class Worker:
             feeds.clear()  # the scopes free each feed after its last reader
             main = scopes[MAIN]
             self.current = call, plan, scopes
-            for step in plan.steps:
+            for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
                 if stepwise:
                     yield step
                 if type(step) is Run:
@@ -176,7 +178,7 @@ class Worker:
                     return
                 yield None
             voted = True
-            for step in plan.commit:
+            for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
                 yield step
                 self._backend.apply(step, main, *events[call, VERDICT])
         except GeneratorExit:
@@ -235,13 +237,16 @@ class Worker:
             sys.path.extend(folder for folder in search_path if folder not in sys.path)
             self._installed[number] = command.values[0]
         elif command.kind == wire.FORGET:
-            for table in (self._installed, self._plans, self._modules):
+            self._stopwatch.remember(self._modules)
+            for table in (self._installed, self._plans, self._modules, self._stopwatch.logs):
                 table.pop(command.tag, None)
             if command.tag in self._programs:
                 self._programs.pop(command.tag).clear()
                 self._backend.release_memory()
         elif command.kind == wire.WRITE:
             self._write(command)
+        elif command.kind == wire.PROFILE:
+            self._stopwatch.start(command.tag)
         else:
             try:
                 self._answer(command)
@@ -262,6 +267,9 @@ class Worker:
             program, names = command.tag
             self._programs[program].check()
             self._reply(command.call, None, [self._programs[program].scope[n] for n in names])
+            return
+        if command.kind == wire.LAPS:
+            self._reply(command.call, None, [self._stopwatch.stop(command.tag, self._modules)])
             return
         layout, values = [], []
         for main in (self._programs[number].scope for number in sorted(self._programs)):

@@ -16,6 +16,7 @@ from oarlock.graph.tags import INDEPENDENT, REDUCED, Kind, Tag, combine
 from oarlock.graph.twin import Twin
 from oarlock.handles.copy_cross_scope import CarryOpHandle
 from oarlock.handles.creation import Full, SizeValue
+from oarlock.handles.draw import Draw
 from oarlock.handles.elementwise import Cast, Ufunc, Where
 from oarlock.handles.indexing import Indexing, SetItem
 from oarlock.handles.offsets import MakeOffsets
@@ -27,6 +28,9 @@ from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import Source, VarHandle
 
 _MIXES_STATISTIC = Tag(Kind.MIXED, why="mixes a statistic of the batch into its rows")
+_DRAWS_BY_COUNT = Tag(
+    Kind.MIXED, why="draws after len(x) has hidden the batch axis (x.shape[0] keeps it in view)"
+)
 
 
 class BatchAnalysis:
@@ -74,6 +78,11 @@ class BatchAnalysis:
             for tag in tags:
                 if tag.kind is kind:
                     return tag
+        if isinstance(op, Draw):
+            is_placed = self.twin.growing_axes(var) == list(op.axes)
+            if is_placed or self.may_mix:
+                return Tag(Kind.ROWS if op.axes else Kind.FIXED)
+            return replace(_DRAWS_BY_COUNT, line=op.line)
         knows_place = any(symbol.name == ROW_OFFSET for symbol in op.symbols())
         if isinstance(op, CarryOpHandle) or op.state is not None or knows_place:
             return _own(var)

@@ -11,6 +11,7 @@ from oarlock.devices.plan import Code, Origin
 from oarlock.devices.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.names import Identifiers
 from oarlock.graph.segments import Segment
+from oarlock.graph.weight_pass import is_freed
 from oarlock.handles.elementwise import Ufunc
 from oarlock.handles.op_handle import Body, Emitter, OpHandle, listed
 from oarlock.handles.sizes import Size, symbols
@@ -27,7 +28,7 @@ class DeviceWriter:
         self.in_place: dict[int, VarHandle] = {}  # by an op's id, the input that it writes into
         self._names = names
         self._table: dict[str, Any] = {}
-        self._functions = [segment.name for segment in segments]
+        self._functions = {segment.name: (segment.kind, segment.stage) for segment in segments}
         self._numbers: dict[str, Any] = {}
         self._lines: list[str] = []
         self._blame: dict[int, Origin] = {}
@@ -115,7 +116,7 @@ class DeviceWriter:
             dead = [
                 self._names[var]
                 for var in dict.fromkeys([*_reads(op), *results])
-                if last_here.get(var, op) is op and _is_worth_freeing(var)
+                if last_here.get(var, op) is op and is_freed(var)
             ]
             if dead and op is not segment.ops[-1]:
                 self._write(f"del {', '.join(dead)}")
@@ -132,7 +133,7 @@ class DeviceWriter:
         name = self._names[var]
         if var.source is Source.PARAMETER:
             self._write(f"{name} = main[{var.name!a}]")
-        elif self._outlives(var, segment):
+        elif self._outlives(var, segment) or not is_freed(var):
             self._write(f"{name} = micro[{name!r}]")
         else:
             self._write(f"{name} = micro.pop({name!r})")
@@ -230,8 +231,3 @@ class _Return(OpHandle):
 
 def _reads(op: OpHandle) -> list[VarHandle]:
     return [var for var in (*op.inputs, *op.waits) if not isinstance(var, DummyVarHandle)]
-
-
-def _is_worth_freeing(var: VarHandle) -> bool:
-    is_kept_anyway = var.source in (Source.CONSTANT, Source.PARAMETER)
-    return not is_kept_anyway and (var.spec is None or var.spec.ndim > 0)

@@ -1,12 +1,13 @@
 """What a segment does and holds, from the shapes in its ops."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oarlock.devices.place import DRIVER
 from oarlock.devices.plan import Origin
-from oarlock.devices.simulator.profile import Sizes, Work
+from oarlock.devices.simulator.sketch import Sizes, Work
 from oarlock.graph.segments import Segment
 from oarlock.handles.copy_cross_scope import CopyCrossScopeOpHandle
 from oarlock.handles.gather import MakeSelectedRows
@@ -147,8 +148,15 @@ def nbytes(var: VarHandle, shapes: Shapes) -> int:
     return 0 if spec.weak else math.prod(shapes[var]) * spec.dtype.itemsize
 
 
+def effort_of(ops: Sequence[OpHandle], shapes: Shapes, sizes: Sizes) -> Work:
+    """What the ops do, without what they hold."""
+    totals: dict[str, Any] = defaultdict(float)
+    for op in ops:
+        _count(op, totals, shapes, sizes, 1)
+    return Work(**totals)
+
+
 def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Sizes) -> Work:
-    totals = dict.fromkeys(("ops", "flops", "half_flops", "nbytes", "functions", "seconds"), 0.0)
     held = peak = 0
     peak_op = ops[0]
 
@@ -162,11 +170,8 @@ def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Si
         if held > peak:
             peak, peak_op = held, op
         held -= sum(map(size, buffers.freed.get(id(op), ())))
-        _count(op, totals, shapes, sizes, 1)
-    rest: dict[str, Any] = totals
-    return Work(
-        **rest, peak=peak, peak_op=Origin(peak_op.label, str(peak_op.line or "")), kept=held
-    )
+    origin = Origin(peak_op.label, str(peak_op.line or ""))
+    return effort_of(ops, shapes, sizes)._replace(peak=peak, peak_op=origin, kept=held)
 
 
 def _count(

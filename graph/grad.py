@@ -44,6 +44,14 @@ def _is_inexact(var: VarHandle) -> bool:
     return var.spec is None or var.spec.dtype.kind in "fc"
 
 
+def _depends_on_feeds(ops: Sequence[OpHandle]) -> set[VarHandle]:
+    fed: set[VarHandle] = set()
+    for op in ops:
+        if any(var.source is Source.FEED or var in fed for var in op.inputs):
+            fed.update(op.outputs)
+    return fed
+
+
 def differentiate(recorder: Recorder, loss: VarHandle) -> None:
     """Append the ops that add WEIGHT times the loss's gradient to each parameter's."""
     graph = recorder.graph
@@ -55,14 +63,16 @@ def differentiate(recorder: Recorder, loss: VarHandle) -> None:
     if loss not in active:
         return
     weight = recorder.stand_in(graph.input(WEIGHT, Spec((), float, weak=True)))
-    backward = Backward(recorder, active)
+    backward, fed = Backward(recorder, active), _depends_on_feeds(ops)
     recorder.pin_sizes = False
     with recorder.installed():
         for op in reversed(ops):
             with backward.at(op):
                 if op is loss.producer:
                     backward.contribute(loss, weight)
-                backward.through(op)
+                gs = backward.through(op)
+            if not fed.isdisjoint(op.outputs):
+                graph.activation_gradients.update(g.handle for g in gs if isinstance(g, Traced))
 
 
 def _look_up_at_home(ops: Sequence[OpHandle]) -> None:
@@ -102,9 +112,10 @@ class Backward:
     def has_gradient(self, var: VarHandle) -> bool:
         return var in self._parts
 
-    def through(self, op: OpHandle) -> None:
+    def through(self, op: OpHandle) -> list[Any]:
+        """Pass the gradients of its results, which it returns, on to its inputs."""
         if not any(map(self.has_gradient, op.outputs)):
-            return
+            return []
         gs = [self.total(var) for var in op.outputs]
         outs = [self._recorder.stand_in(var) for var in op.outputs]
         args = [
@@ -115,6 +126,7 @@ class Backward:
         for var, g in zip(op.inputs, op.grads(wanted, gs, outs, *args), strict=True):
             if g is not None:
                 self.contribute(var, g)
+        return gs
 
     def contribute(self, var: VarHandle, g: Any) -> None:
         assert var.spec is not None
@@ -132,7 +144,9 @@ class Backward:
         with recorder.within(home if leaves else here):
             g = leave_branch(g) if leaves else g
             parts = self._parts[var]
-            parts[recorder.stage] = parts[recorder.stage] + g if recorder.stage in parts else g
+            # Blocks that may yet become one stage keep a single sum, which passes through them.
+            stage = None if recorder.is_cut_automatically else recorder.stage
+            parts[stage] = parts[stage] + g if stage in parts else g
 
     def total(self, var: VarHandle) -> Any:
         if var not in self._parts:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
+from oarlock.graph.dot import dot
 from oarlock.graph.ordering import in_order
 from oarlock.handles.creation import Measure
 from oarlock.handles.line import user_line
@@ -20,6 +21,7 @@ class Graph:
         self.ops: list[OpHandle] = []
         self.vars: list[VarHandle] = []
         self.outputs: list[VarHandle] = []
+        self.activation_gradients: set[VarHandle] = set()  # of values that depend on the batch
         self._latest: dict[str, VarHandle] = {}
         self._sizes: dict[str, VarHandle] = {}  # of symbols that depend on the data
 
@@ -125,6 +127,27 @@ class Graph:
             var.producer = op
         self.ops.append(op)
 
+    def link_beside(
+        self, op: OpHandle, inputs: Sequence[VarHandle], originals: Sequence[VarHandle]
+    ) -> list[VarHandle]:
+        """Take in an op whose results have the values of `originals`, and so their very types."""
+        op.inputs = inputs
+        op.outputs = outputs = [self._new_var(None, var.spec) for var in originals]
+        self.link(op)
+        return outputs
+
+    def rewire(self, op: OpHandle, inputs: Sequence[VarHandle]) -> None:
+        for old, new in zip(op.inputs, inputs, strict=True):
+            if old is not new:
+                old.readers.pop([*map(id, old.readers)].index(id(op)))
+                new.readers.append(op)
+        op.inputs = inputs
+
+    def measured(self, symbol: str) -> VarHandle | None:
+        """The value whose shape first showed this size, if the data decides it."""
+        op = self._sizes[symbol].producer if symbol in self._sizes else None
+        return op.inputs[0] if op else None
+
     def _new_var(self, name: str | None, spec: Spec | None) -> VarHandle:
         if spec is not None and None in spec.shape:
             spec = spec.with_shape([data_size() if dim is None else dim for dim in spec.shape])
@@ -172,6 +195,10 @@ class Graph:
         if all(earlier < number for number in after for earlier in after[number]):
             return [self.ops[number] for number in sorted(after)]
         return [self.ops[n] for n in in_order(after, int, lambda n: repr(self.ops[n]))]
+
+    def dot(self) -> str:
+        """As text for Graphviz, with a colour for each device, or before placing for each stage."""
+        return dot(self.ops, self.outputs)
 
     def __str__(self) -> str:
         lines = [f"{var!r}: {var.source.value}" for var in self.vars if var.source and var.readers]

@@ -10,8 +10,7 @@ from oarlock.devices.plan import Code
 from oarlock.graph.codegen import DeviceWriter
 from oarlock.graph.graph import Graph
 from oarlock.graph.names import Identifiers
-from oarlock.graph.segments import Segment, place_graph
-from oarlock.graph.stages import Placement
+from oarlock.graph.segments import Lowering, Segment, place_graph
 from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
@@ -43,17 +42,13 @@ class Lowered:
         number: int,
         graph: Graph,
         outputs: Sequence[VarHandle],
-        placement: Placement,
         stages: int,
-        burst: float,
+        lowering: Lowering,
     ) -> None:
         self.number = number  # by which the devices know its code
-        placed = place_graph(graph, outputs, placement, stages, burst)
-        self.graph, self.segments, self.parameters = (
-            placed.graph,
-            placed.segments,
-            placed.parameters,
-        )
+        placed = place_graph(graph, outputs, stages, lowering)
+        self.graph, self.stages = placed.graph, placed.stages
+        self.segments, self.parameters = placed.segments, placed.parameters
         self.numbers = {segment: number for number, segment in enumerate(self.segments)}
         self.dependencies = [sorted(map(self.numbers.__getitem__, s.after)) for s in self.segments]
         self.home = {id(op): segment for segment in self.segments for op in segment.ops}

@@ -10,6 +10,12 @@ from oarlock.devices.errors import ScheduleError
 T = TypeVar("T", bound=Hashable)
 
 
+class CircularError(ScheduleError):
+    """`cycle` has the nodes, each of which waits for the next."""
+
+    cycle: list[Any]
+
+
 def in_order(
     after: Mapping[T, Collection[T]], priority: Callable[[T], Any], describe: Callable[[T], str]
 ) -> list[T]:
@@ -33,5 +39,7 @@ def in_order(
             TopologicalSorter(after).prepare()
         except CycleError as error:
             cycle = "\n  waits for ".join(map(describe, reversed(error.args[1])))
-            raise ScheduleError(f"this order is a cycle, and would hang:\n  {cycle}") from None
+            circular = CircularError(f"this order is a cycle, and would hang:\n  {cycle}")
+            circular.cycle = error.args[1][::-1]
+            raise circular from None
     return order

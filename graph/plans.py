@@ -5,7 +5,7 @@ block, so once that order exists the plans cannot deadlock.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -25,9 +25,8 @@ from oarlock.devices.plan import (
 )
 from oarlock.devices.values import copied
 from oarlock.graph.lower import Lowered
-from oarlock.graph.schedule import Schedule
 from oarlock.graph.segments import Segment
-from oarlock.graph.units import Unit, ordered_units
+from oarlock.graph.units import Unit
 from oarlock.handles.fused import rounds
 from oarlock.handles.opaque import SCRATCH
 
@@ -60,7 +59,7 @@ class Plans:
         program: int,
         pieces: Mapping[int, Lowered],  # by micro-batch; an empty one has none
         microbatches: int,
-        schedule: str | Schedule,
+        order: Callable[[Mapping[int, Lowered], int], list[Unit]],  # of one replica's
         homes: Homes,
     ) -> None:
         self.purpose = Purpose.CALL
@@ -85,7 +84,7 @@ class Plans:
         for replica in range(count):
             own = {m // count: pieces[m] for m in self._turns(replica) if m in pieces}
             if (key := (*own.items(),)) not in orders:
-                orders[key] = ordered_units(own, -(-microbatches // count), schedule)
+                orders[key] = order(own, -(-microbatches // count))
             self._run(replica, orders[key])
         self._keep_carried()
 

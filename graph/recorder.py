@@ -1,5 +1,6 @@
 """The tracer that `bind` finds installed: it appends ops to a graph, with the user's marks."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +22,10 @@ from oarlock.handles.line import user_line
 from oarlock.handles.op_handle import OpHandle, SubScope, one_or_all
 from oarlock.handles.routing import LeaveBranch
 from oarlock.handles.sizes import Dim, Size, hint
-from oarlock.handles.var_handle import VarHandle
+from oarlock.handles.spec import Spec
+from oarlock.handles.var_handle import Source, VarHandle
+
+DRAW_KEY = "@draw"  # the feed from which a call's random numbers follow
 
 
 class Recorder:
@@ -34,6 +38,9 @@ class Recorder:
         self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
         self.scope: SubScope | None = None
         self.stages = 1
+        self.is_cut_automatically = False
+        self._key: Traced | None = None
+        self._draws = itertools.count()
         self._followed: dict[int, tuple[int, int]] = {}  # for `stage_of`
         self._looked_at = 0
         self._arrays: dict[int, VarHandle] = {}  # constants, by the id of the user's array
@@ -134,6 +141,20 @@ class Recorder:
         if self.differentiating is None:
             self.signature.note_branch(question, a, b)
         return question(a, b)
+
+    @property
+    def is_in_a_loop(self) -> bool:
+        scope = self.scope
+        while scope is not None and scope.rows is not None:
+            scope = scope.parent
+        return scope is not None
+
+    def next_draw(self) -> tuple[Traced, int]:
+        """The call's key, and a number of the draw's own."""
+        if self._key is None:
+            key = self.graph.input(DRAW_KEY, Spec((), int, weak=True), Source.WHOLE)
+            self._key = self.stand_in(key)
+        return self._key, next(self._draws)
 
     def instance_key(self, name: str) -> str:
         line = user_line()

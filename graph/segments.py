@@ -1,26 +1,30 @@
 """Cutting a graph into segments, and putting a transfer on every edge between two devices."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from oarlock.devices.place import DRIVER, Place
 from oarlock.graph.graph import Graph
 from oarlock.graph.ordering import in_order
 from oarlock.graph.stages import Placement, assign_stages
+from oarlock.graph.weight_pass import weight_ops, with_own_names
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.var_handle import Source, VarHandle
 
+_NAMES = {"F": "forward", "B": "backward", "BW": "backward", "W": "weight_gradient"}
 _MOST_BURSTS = 4  # of a stage: each cut costs every micro-batch, and only the last gains
 
 
 @dataclass(eq=False)
 class Segment:
-    """The ops of one stage between two waits: one visit of the forward or the backward pass."""
+    """The ops of one stage between two waits: one visit of one of its passes."""
 
-    backward: bool
+    kind: str  # of its action
     stage: int
     visit: int
     place: Place
@@ -28,30 +32,45 @@ class Segment:
     after: set["Segment"] = field(default_factory=set)
     depth: int = 0  # how many times its pass changes device on the way here
 
+    @property
+    def backward(self) -> bool:
+        return self.kind != "F"
+
     @cached_property
     def name(self) -> str:
         visit = f"_visit{self.visit}" if self.visit else ""
-        return f"{'backward' if self.backward else 'forward'}{self.stage}{visit}"
+        return f"{_NAMES[self.kind]}{self.stage}{visit}"
+
+
+class Lowering(NamedTuple):
+    """How a program's graphs are cut into segments."""
+
+    placement: Placement
+    splits: bool = False  # the backward pass into B and W
+    # A segment ends once it has given more bytes of gradients than this, so that they can be sent.
+    burst: float = math.inf
 
 
 @dataclass
 class Placed:
     graph: Graph
+    stages: int
     segments: list[Segment]  # each after those it waits for
     parameters: dict[str, list[Place]]  # the devices that read each; the first to read it leads
 
 
 def place_graph(
-    graph: Graph, outputs: Sequence[VarHandle], placement: Placement, stages: int, burst: float
+    graph: Graph, outputs: Sequence[VarHandle], stages: int, lowering: Lowering
 ) -> Placed:
-    """A copy of what `outputs` and the effects need, with a device for every op and value.
-
-    A segment ends once it has given more than `burst` bytes of gradients, so that they can be sent.
-    """
+    """A copy of what `outputs` and the effects need, with a device for every op and value."""
     ops = graph.live_ops(outputs)
     assigned = assign_stages(ops)
     stages = max([stages, *(stage + 1 for stage in assigned)])
-    places = {stage: placement.of(stage, stages) for stage in assigned}
+    places = {stage: lowering.placement.of(stage, stages) for stage in assigned}
+    weights = weight_ops(ops, graph.activation_gradients) if lowering.splits else set()
+    if weights:
+        ops = with_own_names(graph, ops, weights, places)
+        assigned = assign_stages(ops)
     if any(op.branch_rows is not None for op in ops):
         ops, assigned = _branches_side_by_side(ops, assigned, places)
     readers: defaultdict[VarHandle, dict[Place, None]] = defaultdict(dict)
@@ -60,13 +79,15 @@ def place_graph(
             readers[var][places[stage]] = None
     for var in outputs:
         readers[var][DRIVER] = None
-    segments = _segments(ops, assigned, places, burst)
+    backward = "B" if lowering.splits else "BW"
+    kinds = ["W" if id(op) in weights else backward if op.backward else "F" for op in ops]
+    segments = _segments(ops, kinds, assigned, places, lowering.burst)
     copier = _Copier(readers)
     for segment in segments:
         segment.ops = [new for op in segment.ops for new in copier.copy(op, segment)]
     copier.graph.outputs = [copier.on(var, DRIVER) for var in outputs]
     parameters = {v.name: list(on) for v, on in readers.items() if v.source is Source.PARAMETER}
-    return Placed(copier.graph, segments, parameters)
+    return Placed(copier.graph, stages, segments, parameters)
 
 
 def _branches_side_by_side(
@@ -134,25 +155,25 @@ def _gradient_bytes(op: OpHandle) -> int:
 
 
 def _segments(
-    ops: list[OpHandle], stages: list[int], places: dict[int, Place], burst: float
+    ops: list[OpHandle], kinds: list[str], stages: list[int], places: dict[int, Place], burst: float
 ) -> list[Segment]:
     """An op joins its stage's latest segment, unless that must end."""
     passes = {id(op): (op.backward, stage) for op, stage in zip(ops, stages, strict=True)}
     gradients: defaultdict[int, int] = defaultdict(int)
     for op, stage in zip(ops, stages, strict=True):
         gradients[stage] += _gradient_bytes(op)
-    latest: dict[tuple[bool, int], _Draft] = {}
+    latest: dict[tuple[str, int], _Draft] = {}
     drafts, home = [], dict[int, Segment]()
-    for number, op in enumerate(ops):
+    for number, (op, kind) in enumerate(zip(ops, kinds, strict=True)):
         key = backward, stage = passes[id(op)]
         sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
         awaited = {s for s in sources if s.backward == backward and s.stage != stage}
-        draft = latest.get(key)
+        draft = latest.get((kind, stage))
         if draft is None or draft.must_end_before(op, awaited):
-            segment = Segment(
-                backward, stage, draft.segment.visit + 1 if draft else 0, places[stage]
+            segment = Segment(kind, stage, draft.segment.visit + 1 if draft else 0, places[stage])
+            draft = latest[kind, stage] = _Draft(
+                segment, max(burst, gradients[stage] // _MOST_BURSTS)
             )
-            draft = latest[key] = _Draft(segment, max(burst, gradients[stage] // _MOST_BURSTS))
             drafts.append(draft)
         segment = home[id(op)] = draft.segment
         if not segment.ops or not awaited <= segment.after:
@@ -162,16 +183,45 @@ def _segments(
         draft.add(
             op, {s: places[s] for is_backward, s in readers - {key} if is_backward == backward}
         )
-    segments = [d.segment for d in sorted(drafts, key=lambda d: (d.segment.backward, d.settled))]
-    previous: dict[Place, Segment] = {}
+    drafts.sort(key=lambda d: (d.segment.backward, d.segment.kind == "W", d.settled))
+    segments = [draft.segment for draft in drafts]
+    _chain(segments)
+    _measure_depths(segments)
+    return segments
+
+
+def _chain(segments: list[Segment]) -> None:
+    """A fixed order on each device lets the code know which reader of a value is the last.
+
+    A W only follows its own stage, so that the schedule is free to put it off.
+    """
+    on_device: dict[Place, Segment] = {}
+    last_forward: dict[Place, Segment] = {}
+    of_stage: dict[int, Segment] = {}  # in the backward pass
     for segment in segments:
-        # A fixed order on each device lets the code know which reader of a value is the last.
-        if segment.place in previous:
-            segment.after.add(previous[segment.place])
-        previous[segment.place] = segment
+        if segment.kind == "W":
+            previous = of_stage.get(segment.stage) or last_forward.get(segment.place)
+        else:
+            previous, on_device[segment.place] = on_device.get(segment.place), segment
+        if previous is not None:
+            segment.after.add(previous)
+        if segment.backward:
+            of_stage[segment.stage] = segment
+        else:
+            last_forward[segment.place] = segment
+
+
+def _measure_depths(segments: list[Segment]) -> None:
+    for segment in segments:
         same_pass = (s for s in segment.after if s.backward == segment.backward)
         segment.depth = max((s.depth + (s.place != segment.place) for s in same_pass), default=0)
-    return segments
+    # What only prepares for a gradient, as recomputing does, must not run long before that comes.
+    awaited = {s for segment in segments for s in segment.after if s.place != segment.place}
+    following: dict[Place, Segment] = {}
+    for segment in reversed([s for s in segments if s.kind in ("B", "BW")]):
+        if segment not in awaited and not segment.depth and segment.place in following:
+            segment.depth = following[segment.place].depth
+        following[segment.place] = segment
 
 
 class _Copier:

@@ -1,9 +1,11 @@
 """Which stage each op belongs to, and which device each stage runs on."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.devices.place import Place, find_place
+from oarlock.graph.schedules.policy import spread
 from oarlock.handles.op_handle import OpHandle
 
 
@@ -40,6 +42,9 @@ class Placement:
         places: Sequence[Place],
         given: Sequence[int | str] | Mapping[int, int | str] | None = None,
         replicas: int = 1,
+        device_of: Callable[
+            [int, int, int], int
+        ] = spread,  # from the numbers of stages and devices
     ) -> None:
         if given is not None and (isinstance(given, str) or not hasattr(given, "__getitem__")):
             raise BadTypeError(f"placement must list a device for each stage, not be {given!r}")
@@ -48,26 +53,48 @@ class Placement:
                 f"replicas={replicas} needs as many devices, but there are {len(places)}"
             )
         self._places = places[: len(places) // replicas]
-        self._is_given = given is not None
+        self._device_of = device_of
         pairs = (
             given.items()
             if isinstance(given, Mapping)
             else enumerate(() if given is None else given)
         )
         self.chosen = {stage: find_place(places, device) for stage, device in pairs}
+        self.given = None if given is None else {s: p.rank for s, p in self.chosen.items()}
         # For each replica, the device that stands for each of the first replica's.
         self.replicas = _mirrored(places, sorted({*self.chosen.values()} or self._places), replicas)
 
+    @property
+    def given_stages(self) -> int:
+        """How many the user has placed, counting from stage 0."""
+        return next(n for n in itertools.count() if n not in (self.given or ()))
+
+    @property
+    def alike(self) -> list[Place]:
+        """The first replica's devices of its first one's kind."""
+        places = [*self.chosen.values()] if self.given else self._places
+        return [place for place in places if place.is_gpu == places[0].is_gpu]
+
+    def keep_to_one_kind(self) -> None:
+        """Code that names no stage may not be written for both CPUs and GPUs."""
+        self._places = self.alike
+
+    def forget_choices(self) -> None:
+        if self.given is None:
+            self.chosen.clear()
+
+    def divide(self, origins: Sequence[int]) -> None:
+        """From now on stage `i` is a part of what was stage `origins[i]`, on that one's device."""
+        self.chosen = {part: self.chosen[origin] for part, origin in enumerate(origins)}
+
     def of(self, stage: int, stages: int) -> Place:
-        """By default neighbouring stages are spread evenly over the devices, in order."""
         if stage not in self.chosen:
-            if self._is_given:
+            if self.given is not None:
                 raise BadValueError(
                     f"stage {stage} has no device: the placement, or the schedule, covers only "
                     f"stages {sorted(self.chosen)}"
                 )
-            count = len(self._places)
-            self.chosen[stage] = self._places[stage * count // max(stages, count)]
+            self.chosen[stage] = self._places[self._device_of(stage, stages, len(self._places))]
         return self.chosen[stage]
 
 

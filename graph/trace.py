@@ -13,7 +13,7 @@ import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices import tree
 from oarlock.devices.errors import MixedDtypesError, TraceError, TraceTypeError, TraceValueError
 from oarlock.devices.values import SelectedRows
-from oarlock.graph.draws import progress
+from oarlock.graph.generators import progress
 from oarlock.graph.graph import Graph
 from oarlock.graph.recorder import Recorder, identical
 from oarlock.graph.signature import Piece, Signature, SizeHistory

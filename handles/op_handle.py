@@ -96,6 +96,7 @@ class OpHandle:
     costly = True  # it may take long, so a value bound for another device should not wait for it
     when_skipped = "None"  # source for each result in a branch with no rows
     pure = False  # it may be dropped if nothing reads its results
+    repeatable = False  # though not pure, it may be run again for the same results
     differentiable = True  # if not, no gradient flows through it
     state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
     fresh = False  # its result is new memory, and it keeps no view of its inputs

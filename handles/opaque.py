@@ -27,6 +27,16 @@ Cost = float | Callable[..., float | None] | None
 
 
 @dataclass(frozen=True)
+class _Declared:
+    """What `op` was told."""
+
+    out: Any
+    grad: Callable[..., Any] | None
+    cost: Cost
+    pure: bool = False
+
+
+@dataclass(frozen=True)
 class _Arguments:
     """A call's arguments, with a hole for each one that is a value in the graph."""
 
@@ -128,16 +138,13 @@ class OpaqueOpHandle(OpHandle):
         name: str,
         target: Callable[..., Any] | _Recipe,
         arguments: _Arguments,
-        out: Any,
-        grad: Callable[..., Any] | None,
-        cost: Cost,
+        declared: _Declared,
     ) -> None:
-        self._cost = cost
+        self._out, self._grad, self._cost = declared.out, declared.grad, declared.cost
+        self.repeatable = declared.pure
         self._name = name
         self._target = target
         self._arguments = arguments
-        self._out = out
-        self._grad = grad
         self.state = target.name if isinstance(target, _Recipe) else None
         self.structure: tree.Structure = None  # of the results; `infer` finds these three
         self._shapes: tuple[tuple[Any, ...], ...] = ()
@@ -185,7 +192,7 @@ class OpaqueOpHandle(OpHandle):
         pairs = zip(gs, outs, strict=True)  # the gradient of a LoDTensor has the same offsets
         g = tree.unflatten(self.structure, [g if y.spec.depth is None else y for g, y in pairs])
         cost = None if self._cost is None else lambda _g, *specs: self.simulated_seconds(*specs)
-        results = _apply(f"{self._name}_grad", gradient, out, None, cost, (g, *args), {})
+        results = _apply(f"{self._name}_grad", gradient, _Declared(out, None, cost), (g, *args), {})
         by_input = dict(zip(chosen, results, strict=True))
         return [by_input.get(i) for i in range(len(wanted))]
 
@@ -230,14 +237,12 @@ def _like(value: Array, grad: Array | None) -> Array:
 def _apply(
     name: str,
     target: Callable[..., Any] | _Recipe,
-    out: Any,
-    grad: Callable[..., Any] | None,
-    cost: Cost,
+    declared: _Declared,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     arguments, values = _Arguments.split(args, kwargs)
-    handle = OpaqueOpHandle(name, target, arguments, out, grad, cost)
+    handle = OpaqueOpHandle(name, target, arguments, declared)
     results = bind_all(handle, *values)
     return tree.unflatten(handle.structure, results)
 
@@ -248,9 +253,7 @@ _instance_numbers = itertools.count()
 class StatefulOp:
     """What calling an `@ol.op` class gives. Each program builds the instance on its device."""
 
-    def __init__(
-        self, build: functools.partial[Any], out: Any, grad: Callable[..., Any] | None, cost: Cost
-    ) -> None:
+    def __init__(self, build: functools.partial[Any], declared: _Declared) -> None:
         self._name = build.func.__name__
         if any(isinstance(leaf, StandIn) for leaf in tree.flatten((build.args, build.keywords))[0]):
             raise TraceError(
@@ -264,9 +267,7 @@ class StatefulOp:
             arguments = zlib.crc32(pickled((build.args, build.keywords)).data)
             number = f"{recorder.instance_key(self._name)}.{arguments:08x}"
         self._recipe = _Recipe(f"{self._name}@{number}", build)
-        self._out = out
-        self._grad = grad
-        self._cost = cost
+        self._declared = declared
 
     @functools.cached_property
     def _local(self) -> Any:
@@ -275,7 +276,7 @@ class StatefulOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
             return self._local(*args, **kwargs)
-        return _apply(self._name, self._recipe, self._out, self._grad, self._cost, args, kwargs)
+        return _apply(self._name, self._recipe, self._declared, args, kwargs)
 
 
 def op(
@@ -285,29 +286,34 @@ def op(
     out: Any = None,
     grad: Callable[..., Any] | None = None,
     cost: Cost = None,
+    pure: bool = False,
 ) -> Any:
     """Make a function, or a class with `__call__`, one node that runs on real, read-only values.
 
     `out` is a Spec, a tree of them, or a function from the arguments, with Specs for arrays, to
     that. `grad(g, *args)` returns the gradient of each positional argument, or None.
     `cost` is its seconds on a simulator, and its gradient's: a number, or a function like `out`.
+    `pure` says that it draws nothing and has no effects, so that `recompute` may run it again.
     """
     if function is None:
-        return functools.partial(op, out=out, grad=grad, cost=cost)
+        return functools.partial(op, out=out, grad=grad, cost=cost, pure=pure)
     if not callable(function):
         raise BadTypeError(f"ol.op takes a function or a class, not {function!r}")
     if grad is not None and out is None:
         raise BadValueError("an op with `grad` must declare `out` too")
     if cost is not None and not callable(cost):
         real_number("cost", cost)
+    if pure and isinstance(function, type):
+        raise BadValueError("a class keeps state, and so cannot be a pure op")
+    declared = _Declared(out, grad, cost, bool(pure))
     name = getattr(function, "__name__", type(function).__name__)
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if isinstance(function, type):
-            return StatefulOp(functools.partial(function, *args, **kwargs), out, grad, cost)
+            return StatefulOp(functools.partial(function, *args, **kwargs), declared)
         if not is_tracing():
             return function(*args, **kwargs)
-        return _apply(name, function, out, grad, cost, args, kwargs)
+        return _apply(name, function, declared, args, kwargs)
 
     return call

@@ -1,6 +1,6 @@
 """Oarlock runs a NumPy function as a pipeline over devices: Ray actors, or simulated ones."""
 
-from oarlock import optim, testing
+from oarlock import optim, random, testing
 from oarlock.batches import Microbatches, static, whole
 from oarlock.cluster import Cluster
 from oarlock.devices.errors import (
@@ -17,11 +17,14 @@ from oarlock.devices.simulator.report import Report
 from oarlock.devices.simulator.topology import Chip, Link, Topology
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.dynamic_rnn import dynamic_rnn
 from oarlock.graph.graph import Graph
 from oarlock.graph.mean import Mean
 from oarlock.graph.recorder import per_microbatch, row_offset, stage
-from oarlock.graph.schedule import Action, Schedule, schedule
+from oarlock.graph.schedules.actions import Action, Costs
+from oarlock.graph.schedules.schedule import Schedule, schedule
+from oarlock.graph.schedules.timeline import Timeline
 from oarlock.handles.bind import bind
 from oarlock.handles.coalesce import coalesce_tensor
 from oarlock.handles.cond import cond, switch
@@ -44,15 +47,19 @@ from oarlock.handles.steps import array_to_lod_tensor, lod_rank_table, lod_tenso
 from oarlock.handles.var_handle import DummyVarHandle, VarHandle
 from oarlock.launch import connect
 from oarlock.pipeline import Pipeline
+from oarlock.profile import Profile
+from oarlock.random import dropout
 from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer
 
 __all__ = [
     "Action",
+    "AutoCut",
     "CarryOpHandle",
     "Chip",
     "Cluster",
     "CopyCrossScopeOpHandle",
+    "Costs",
     "DeadlockError",
     "DeviceLostError",
     "DummyVarHandle",
@@ -66,6 +73,7 @@ __all__ = [
     "OpError",
     "OpHandle",
     "Pipeline",
+    "Profile",
     "RaceError",
     "Report",
     "Schedule",
@@ -74,6 +82,7 @@ __all__ = [
     "SelectedRows",
     "Simulator",
     "Spec",
+    "Timeline",
     "Topology",
     "TraceError",
     "Trainer",
@@ -89,6 +98,7 @@ __all__ = [
     "cond",
     "connect",
     "copy_cross_scope",
+    "dropout",
     "dynamic_rnn",
     "embedding",
     "gather",
@@ -97,6 +107,7 @@ __all__ = [
     "op",
     "optim",
     "per_microbatch",
+    "random",
     "reduce_scatter",
     "row_offset",
     "schedule",

@@ -16,6 +16,7 @@ from oarlock.graph.names import Namer
 from oarlock.graph.plans import Ticket
 from oarlock.hand_built import GraphRunner
 from oarlock.handles.var_handle import VarHandle
+from oarlock.profile import Profile
 from oarlock.program import Program
 from oarlock.results import fetched, owned
 
@@ -118,6 +119,11 @@ class Cluster:
             if isinstance(fetch, str | VarHandle):
                 return runner.run(graph, feed or {}, [fetch])[0]
             return runner.run(graph, feed or {}, fetch)
+
+    def profile(self) -> Profile:
+        """`with cluster.profile() as profile:` records what the devices do within the block."""
+        self._dispatcher.check()
+        return Profile(self._dispatcher, {rank: d.node for rank, d in enumerate(self.devices)})
 
     def close(self) -> None:
         """Cancel what is pending, and end the devices with all that they hold."""

@@ -10,6 +10,7 @@ from oarlock.devices.dispatcher import Dispatcher, Replies
 from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.graph.graph import Graph
 from oarlock.graph.plans import Ticket
+from oarlock.graph.segments import Lowering
 from oarlock.graph.stages import Placement
 from oarlock.handles.sizes import hint
 from oarlock.handles.spec import spec_of
@@ -24,7 +25,7 @@ class GraphRunner:
     """One graph's program on one cluster. It does not refer to the graph, and ends with it."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self._program = Program(dispatcher, Placement(dispatcher.places))
+        self._program = Program(dispatcher, Lowering(Placement(dispatcher.places)))
         self._launches: Recent[tuple[Launch, list[list[Ticket]]]] = Recent(_MAX_PLANS)
 
     def run(

@@ -1,5 +1,6 @@
 """Pipeline: a function run forward over devices."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import TraceError, whole_number
 from oarlock.devices.interrupts import Held
 from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.joins import Join, join_of
 from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.trace import Trace
@@ -32,7 +34,8 @@ class _Outputs(NamedTuple):
 class Pipeline(Runner[_Outputs]):
     """Runs `fn(params, *batch)`, or `fn(*batch)` without parameters, and gives the plain result.
 
-    The parameters move to their devices once. `placement[i]` is stage `i`'s device.
+    The parameters move to their devices once. `placement[i]` is stage `i`'s device. `cut` is for
+    a function that marks no stages, and `seed` for its random draws.
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class Pipeline(Runner[_Outputs]):
         microbatches: int = 1,
         replicas: int = 1,
         placement: Sequence[int | str] | Mapping[int, int | str] | None = None,
+        cut: AutoCut | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__(
             cluster,
@@ -53,7 +58,17 @@ class Pipeline(Runner[_Outputs]):
             replicas=replicas,
             placement=placement,
             finish=_joins,
+            cut=cut,
+            seed=seed,
         )
+        self._drawing_calls = itertools.count()
+
+    def _step_number(self) -> int:
+        return next(self._drawing_calls)
+
+    def _rehearsal(self, params: Any, **options: Any) -> tuple["Pipeline", "Pipeline"]:
+        pipe = Pipeline(self._cluster, self._function, params, **options)
+        return pipe, pipe
 
     def __call__(self, *batch: Any) -> Any:
         return self._call(batch, None, _result)

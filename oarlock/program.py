@@ -1,6 +1,5 @@
 """A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
 
-import math
 import threading
 import weakref
 from collections import defaultdict
@@ -18,15 +17,17 @@ from oarlock.devices.plan import Code
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import Lowered
 from oarlock.graph.plans import Homes, Plans, Ticket
-from oarlock.graph.profiles import profiled
-from oarlock.graph.schedule import Schedule
-from oarlock.graph.stages import Placement
+from oarlock.graph.schedules.policy import Policy
+from oarlock.graph.segments import Lowering
+from oarlock.graph.sketches import sketched
+from oarlock.graph.units import ordered_units
 from oarlock.handles.copy_cross_scope import passes_state
 from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import VarHandle
 from oarlock.results import fetched, owned
 
 Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
+_IN_ORDER = Policy()
 
 
 class Launch:
@@ -75,17 +76,16 @@ class Program:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        placement: Placement,
+        lowering: Lowering,
         parameters: Mapping[str, Any] | None = None,
         trains: bool = False,
-        burst: float = math.inf,  # for `place_graph`
     ) -> None:
         self.dispatcher = dispatcher
-        self.placement = placement
+        self.placement = lowering.placement
         self.number = dispatcher.new_number()
         self.lock = threading.RLock()
         self.trains = trains
-        self._burst = burst
+        self._lowering = lowering
         self._unplaced = dict(parameters or {})  # on the driver, until a trace reads them
         self.parameter_homes: dict[str, list[Place]] = {}
         self._carried_homes: dict[str, Place] = {}
@@ -103,16 +103,14 @@ class Program:
     def lower(self, graph: Graph, outputs: Sequence[VarHandle], stages: int = 1) -> Lowered:
         """Place a graph, and give the devices its code and the parameters that they lack."""
         number = self.dispatcher.new_number()
-        lowered = interruptible(
-            Lowered, number, graph, outputs, self.placement, stages, self._burst
-        )
+        lowered = interruptible(Lowered, number, graph, outputs, stages, self._lowering)
         self._settle(lowered)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)
         codes = lowered.code
         if (simulation := self.dispatcher.simulation) is not None:
-            simulation.show_code(number, profiled(lowered))
+            simulation.show_code(number, sketched(lowered))
             adapted = Code.hollow if simulation.shapes_only else Code.telling
             codes = {place: adapted(code) for place, code in codes.items()}
         for mirror in replicas:
@@ -162,7 +160,7 @@ class Program:
         return self._carried
 
     def plan(
-        self, pieces: Mapping[int, Lowered], microbatches: int, schedule: str | Schedule = "gpipe"
+        self, pieces: Mapping[int, Lowered], microbatches: int, policy: Policy = _IN_ORDER
     ) -> Plans:
         homes = Homes(
             self.parameter_homes,
@@ -170,7 +168,8 @@ class Program:
             frozenset(self._carried),
             self.placement.replicas,
         )
-        return Plans(self.number, pieces, microbatches, schedule, homes)
+        order = partial(ordered_units, policy=policy, topology=self.dispatcher.topology)
+        return Plans(self.number, pieces, microbatches, order, homes)
 
     def start(
         self,

@@ -13,11 +13,16 @@ from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import BadTypeError, OarlockError, whole_number
 from oarlock.devices.interrupts import Held, interruptible
+from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.grad import WEIGHT
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import size_feed
 from oarlock.graph.plans import Plans
-from oarlock.graph.schedule import Schedule
+from oarlock.graph.recompute import Stages
+from oarlock.graph.recorder import DRAW_KEY
+from oarlock.graph.schedules.policy import Policy
+from oarlock.graph.schedules.schedule import Schedule
+from oarlock.graph.segments import Lowering
 from oarlock.graph.stages import Placement
 from oarlock.parameters import Parameters
 from oarlock.program import Carried, Launch, Program
@@ -26,6 +31,7 @@ from oarlock.traces import Choice, Finish, Traces
 
 MAX_PLANS = 64
 MAX_LAYOUTS = 512
+_SEED_GAP = 0x9E3779B97F4A7C15  # so that no two seeds' steps meet
 
 T = TypeVar("T")  # where a call's results lie in the replies
 
@@ -44,6 +50,7 @@ class Prepared(Generic[T]):
     # Each device's feeds. Some follow from the shapes; a hole takes a part of one of the leaves.
     fixed_feeds: dict[int, list[Any]] = field(default_factory=dict)
     holes: dict[int, list[tuple[int, int, slice | int | None]]] = field(default_factory=dict)
+    keys: list[tuple[int, int]] = field(default_factory=list)  # holes for the key of its draws
 
     def lay_out_feeds(self) -> None:
         arguments = {name: number for number, name in enumerate(self.layout.names)}
@@ -57,6 +64,8 @@ class Prepared(Generic[T]):
                         self.layout.part(arguments[name], m),
                     )
                     self.holes.setdefault(rank, []).append((position, leaf, part))
+                elif name == DRAW_KEY:
+                    self.keys.append((rank, position))
                 else:
                     sizes = {size_feed(symbol): n for symbol, n in self.choices[m].sizes.items()}
                     feeds[position] = self.weights[m] if name == WEIGHT else sizes[name]
@@ -76,38 +85,59 @@ class Runner(Generic[T]):
         replicas: int,
         placement: Sequence[int | str] | Mapping[int, int | str] | None,
         finish: Finish,
+        cut: AutoCut | None,
+        seed: int,
         schedule: str | Schedule = "gpipe",
+        training: Training | None = None,
         loss_of: Callable[[Any], Any] | None = None,
         burst: float = math.inf,
     ) -> None:
         if not isinstance(cluster, Cluster):
             raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
         replicas = whole_number("replicas", replicas, 1)
+        self._function = function
         self._cluster = cluster  # which closes once nothing refers to it
         self._dispatcher = cluster._dispatcher
         self._attendant = cluster._shell.attendant
         self._dispatcher.check()
         self._microbatches = whole_number("microbatches", microbatches, 1) * replicas
-        self._schedule = schedule
+        self._policy = policy = Policy(schedule)
+        self._seed = whole_number("seed", seed, 0)
+        if not isinstance(cut, AutoCut | None):
+            raise BadTypeError(f"cut must be an ol.AutoCut, not {cut!r}")
+        cut = cut or AutoCut()
         self._shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
         trains = loss_of is not None
         self._parameters = Parameters(params, trains, self._shapes_only)
+        places = Placement(self._dispatcher.places, placement, replicas, policy.device_of)
         self._program = Program(
             self._dispatcher,
-            Placement(self._dispatcher.places, placement, replicas),
+            Lowering(places, policy.splits, burst),
             self._parameters.take_arrays(),
             trains,
-            burst,
         )
+        topology = self._dispatcher.topology
+        self._cutter = Cutter(cut, places, policy, topology, int(microbatches), training)
         cluster._programs.add(self._program)
         parameters = self._parameters if trains or params is not None else None
-        self._traces = Traces(function, parameters, self._program, finish, loss_of)
+        recomputed = training.recomputed if training else Stages()
+        self._traces = Traces(
+            function, parameters, self._program, self._cutter, finish, recomputed, loss_of
+        )
         self._launches: Recent[tuple[Launch, T]] = Recent(MAX_PLANS)
         self._prepared: Recent[Prepared[T]] = Recent(MAX_LAYOUTS)
         self._last: Prepared[T] | None = None
 
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> T:
         """Add to the plans what this kind of call fetches and commits."""
+        raise NotImplementedError
+
+    def _step_number(self) -> int:
+        """For the random draws of the call that is starting."""
+        raise NotImplementedError
+
+    def _rehearsal(self, params: Any, **options: Any) -> tuple["Runner[Any]", Callable[..., Any]]:
+        """Another program of this function, and a call of it that does this one's work."""
         raise NotImplementedError
 
     def _weights(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, float]:
@@ -138,6 +168,10 @@ class Runner(Generic[T]):
                 feed = feeds[rank] = feeds[rank].copy()
                 for position, leaf, part in holes:
                     feed[position] = values[leaf] if part is None else values[leaf][part]
+            if prepared.keys:
+                draw_key = (self._seed * _SEED_GAP + self._step_number()) % (1 << 63)
+                for rank, position in prepared.keys:
+                    feeds[rank] = [*feeds[rank][:position], draw_key, *feeds[rank][position + 1 :]]
             conclusion = partial(conclude, prepared)
             return program.start(prepared.launch, feeds, conclusion, prepared.carried)
 
@@ -149,12 +183,14 @@ class Runner(Generic[T]):
         batch = Batch.of(args)
         layout = Layout(batch, self._traces.names(batch.structure), self._microbatches)
         self._check_layout(layout)
+        if self._cutter.wants_times:
+            self._measure_blocks(args)
         choices, after = self._traces.choose(batch, layout, carried)
         self._drop_plans_of_forgotten_traces()
         pieces = {m: choice.compiled.lowered for m, choice in choices.items()}
 
         def launch() -> tuple[Launch, T]:
-            plans = interruptible(self._program.plan, pieces, layout.count, self._schedule)
+            plans = interruptible(self._program.plan, pieces, layout.count, self._policy)
             tickets = self._complete(plans, choices, mode)
             return Launch(self._program, plans, pieces), tickets
 
@@ -165,6 +201,23 @@ class Runner(Generic[T]):
         prepared = Prepared(key, layout, choices, weights, launched, tickets, new_carried)
         prepared.lay_out_feeds()
         return prepared
+
+    def _measure_blocks(self, args: tuple[Any, ...]) -> None:
+        """Time the function in a program of its own, in which each block is a stage."""
+        places, replicas = self._program.placement, len(self._program.placement.replicas)
+        rehearsal, call = self._rehearsal(
+            self._parameters.tree_of(self._program.read_parameters()),
+            microbatches=self._microbatches // replicas,
+            replicas=replicas,
+            placement=places.given,
+            cut=self._cutter.rehearsal_options,
+        )
+        with rehearsal:
+            rehearsal._cutter.keeps_blocks = True
+            call(*args)  # which is slow for being the first
+            with self._cluster.profile() as profile:
+                call(*args)
+        self._cutter.measured = profile.costs
 
     def _drop_plans_of_forgotten_traces(self) -> None:
         """They would keep the traces' code and constants alive, on the devices too."""
@@ -188,14 +241,14 @@ class Runner(Generic[T]):
         stages = sorted(
             {(s.stage, s.place) for p in last.launch.pieces.values() for s in p.segments}
         )
-        schedule = self._schedule if isinstance(self._schedule, str) else "made by hand"
         replicas = self._program.placement.replicas
         parts = [
             "\n".join(
                 f"stage {i} on {', '.join(str(r[at]) for r in replicas)}" for i, at in stages
             ),
-            f"schedule {schedule}; rows by micro-batch {last.layout.rows}",
+            f"schedule {self._policy.name}; rows by micro-batch {last.layout.rows}",
         ]
+        parts += ["\n".join(self._cutter.explanation)] if self._cutter.explanation else []
         traces = list(dict.fromkeys(choice.compiled for choice in last.choices.values()))
         parts += dict.fromkeys(f"unchecked: {gap}" for trace in traces for gap in trace.gaps)
         for place, plan in last.launch.plans.items():

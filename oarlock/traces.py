@@ -11,10 +11,12 @@ from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
 from oarlock.devices.interrupts import interruptible
 from oarlock.graph.batch_axis import BatchAnalysis
-from oarlock.graph.draws import generators_of
+from oarlock.graph.cutting.cutter import Cutter
+from oarlock.graph.generators import generators_of
 from oarlock.graph.joins import Join, gaps
 from oarlock.graph.lower import Lowered
 from oarlock.graph.names import Namer
+from oarlock.graph.recompute import Stages, recompute
 from oarlock.graph.signature import Piece, Signature, SizeHistory
 from oarlock.graph.trace import Argument, Subject, Trace, trace
 from oarlock.graph.twin import Twin
@@ -64,7 +66,9 @@ class Traces:
         function: Callable[..., Any],
         parameters: Parameters | None,
         program: Program,
+        cutter: Cutter,
         finish: Finish,
+        recomputed: Stages,
         convert: Callable[[Any], Any] | None,
     ) -> None:
         if not callable(function):
@@ -72,7 +76,7 @@ class Traces:
         self._function = function
         self._parameters = parameters
         self._program = program
-        self._finish = finish
+        self._cutter, self._finish, self._recomputed = cutter, finish, recomputed
         self._convert = convert
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
@@ -183,4 +187,11 @@ class Traces:
         analysis = (
             BatchAnalysis(traced.graph, Twin(subject, piece, traced)) if subject.cut else None
         )
-        return traced, analysis, self._finish(traced, analysis)
+        graph, recorder = traced.graph, traced.recorder
+        is_marked = recorder.stages > 1 or any(op.stage is not None for op in graph.ops)
+        with self._cutter.cutting(graph, is_marked) as recorder.is_cut_automatically:
+            joins = self._finish(traced, analysis)
+        if recorder.is_cut_automatically:
+            recorder.stages = self._cutter.stages
+        recompute(graph, self._recomputed, recorder.stages)
+        return traced, analysis, joins

@@ -1,7 +1,7 @@
 """Trainer: a loss differentiated, pipelined and minimised over devices."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,19 +24,21 @@ from oarlock.devices.plan import MAIN, Purpose
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.buckets import Buckets
+from oarlock.graph.cutting.cutter import AutoCut, Training
 from oarlock.graph.grad import depends_on_parameters, differentiate
 from oarlock.graph.joins import Join, check_loss, check_mean
 from oarlock.graph.mean import Mean
 from oarlock.graph.plans import Plans, Ticket
+from oarlock.graph.recompute import Stages
 from oarlock.graph.reduction import Reduction
-from oarlock.graph.schedule import Schedule, timetable
+from oarlock.graph.schedules.schedule import Schedule
 from oarlock.graph.stages import Placement
 from oarlock.graph.trace import Trace
 from oarlock.graph.traced import Traced
 from oarlock.handles.sizes import describe
 from oarlock.handles.spec import spec_of
 from oarlock.handles.transfer import gradient_name, rows_name
-from oarlock.optim import Optimizer
+from oarlock.optim import SGD, Optimizer
 from oarlock.program import Launch
 from oarlock.results import fetched
 from oarlock.runner import Prepared, Runner
@@ -59,7 +61,8 @@ class Trainer(Runner[_Tickets]):
     """Minimises `loss(params, *batch)`, a scalar or a `Mean`, as the plain call on the whole batch.
 
     `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
-    gradients are scaled down to that global norm.
+    gradients are scaled down to that global norm. `recompute` is True, or the stages that keep only
+    their inputs for the backward pass. `cut` is for a loss that marks no stages.
 
     Parameters, gradients and optimizer state lie in fused buckets, cut at `bucket_bytes`. With
     `shard_optimizer`, each replica keeps the state of its own part of a bucket, and updates that.
@@ -78,14 +81,12 @@ class Trainer(Runner[_Tickets]):
         reduction: str = "mean",
         placement: Sequence[int | str] | Mapping[int, int | str] | None = None,
         clip_norm: float | None = None,
-        recompute: bool = False,
+        recompute: bool | Iterable[int] = False,
         seed: int = 0,
         shard_optimizer: bool = False,
         bucket_bytes: int | None = None,
+        cut: AutoCut | None = None,
     ) -> None:
-        if recompute:
-            raise BadValueError("recompute is not supported: activations are kept until used")
-        whole_number("seed", seed, 0)  # no op draws random numbers, so all seeds train alike
         if not isinstance(optimizer, Optimizer):
             raise BadTypeError(f"expected one of ol.optim's optimizers, not {optimizer!r}")
         if reduction not in ("mean", "sum"):
@@ -96,9 +97,7 @@ class Trainer(Runner[_Tickets]):
         )
         if isinstance(schedule, Schedule):
             microbatches, placement = _fitted(schedule, cluster, microbatches, replicas, placement)
-            schedule = schedule.name or schedule
-        else:
-            timetable(schedule)
+        state = len(optimizer.state_names) / (replicas if shard_optimizer else 1)
         super().__init__(
             cluster,
             loss,
@@ -107,7 +106,10 @@ class Trainer(Runner[_Tickets]):
             replicas=replicas,
             placement=placement,
             finish=partial(_differentiated, reduction),
+            cut=cut,
+            seed=seed,
             schedule=schedule,
+            training=Training(2 + state, Stages(recompute)),
             loss_of=_checked_loss,
             burst=size if replicas > 1 else math.inf,
         )
@@ -195,6 +197,14 @@ class Trainer(Runner[_Tickets]):
         if count == 0:
             raise BadValueError("the loss is an ol.Mean of nothing: its count is 0 for this batch")
         return total / count, 1 / count
+
+    def _step_number(self) -> int:
+        return self._steps
+
+    def _rehearsal(self, params: Any, **options: Any) -> tuple["Trainer", Callable[..., Any]]:
+        options |= {"schedule": "zb-h1", "reduction": self._reduction}  # which times B and W apart
+        trainer = Trainer(self._cluster, self._function, params, SGD(0), **options)
+        return trainer, trainer.step
 
     def _check_layout(self, layout: Layout) -> None:
         if layout.total == 0:

@@ -16,9 +16,9 @@ from oarlock.devices.simulator import cupy, streams
 from oarlock.devices.simulator.clocks import Thread
 from oarlock.devices.simulator.memory import Ledger, nbytes_of
 from oarlock.devices.simulator.network import Host, Letter, SimulatedChannel
-from oarlock.devices.simulator.profile import Sizes, Work
 from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
+from oarlock.devices.simulator.sketch import Sizes, Work
 from oarlock.devices.simulator.topology import Chip
 from oarlock.devices.values import map_arrays
 from oarlock.devices.worker import Worker
@@ -34,7 +34,13 @@ class _MeteredBackend(Backend):
 
     def __init__(self, device: "SimulatedDevice", real: Backend) -> None:
         self._device, self._real = device, real
-        self.xp, self.on_host = real.xp, real.on_host
+        self.xp, self.on_host, self.clock = real.xp, real.on_host, device.clock
+
+    def peak_memory(self) -> int:
+        return self._device.peak
+
+    def reset_peak_memory(self) -> None:
+        self._device.peak = self._device.ledger.total
 
     def arrived(self, value: Any) -> Any:
         return self._real.arrived(value)
@@ -70,6 +76,7 @@ class SimulatedDevice(Host):
         self.is_scheduled = False
         self.calls: deque[int] = deque()  # that it has been sent, and has not finished
         self.ledger = Ledger(place.name, chip.memory)
+        self.peak = 0  # of its memory, for a profile
         self.refuses_excess = not world.shapes_only  # where the report tells whether it fits
         self.step: Instruction | None = None  # the one that the worker is at
         self._is_new_step = self._has_worked = False
@@ -90,6 +97,9 @@ class SimulatedDevice(Host):
         self._gpu = streams.Gpu(self._host, self._found)
         streams.running.set(self._gpu)
         return CudaBackend(cupy)
+
+    def clock(self) -> float:
+        return max(self.time, self._stream_time)
 
     @property
     def call_number(self) -> int | None:
@@ -144,8 +154,8 @@ class SimulatedDevice(Host):
             self._world.faults.strike(number, self.place, call.followed)
         call.followed += 1
         if call.watch and type(step) is Run and not self._worker.is_aborted(number):
-            profile = self._world.profiles[step.code][step.segment]
-            if race := call.watch.race(step, profile, scopes[step.microbatch]):
+            sketch = self._world.sketches[step.code][step.segment]
+            if race := call.watch.race(step, sketch, scopes[step.microbatch]):
                 self._found(race)
 
     def _found(self, race: str) -> None:
@@ -160,7 +170,7 @@ class SimulatedDevice(Host):
     def _begin_call(self, number: int) -> _Call:
         world = self._world
         record = world.records.of(number)
-        watch = None if world.shapes_only else Watch(self._host, record.finishes, world.profiles)
+        watch = None if world.shapes_only else Watch(self._host, record.finishes, world.sketches)
         self._call = _Call(number, record, watch)
         self.ledger.passing = self._take(number, None)[0]
         self._note_peak(0)
@@ -225,23 +235,23 @@ class SimulatedDevice(Host):
     def run(self, function: Callable[..., Any], micro: Variables, main: Variables) -> None:
         step, call = self.step, self._call
         assert type(step) is Run and call is not None
-        profile = self._world.profiles[step.code][step.segment]
+        sketch = self._world.sketches[step.code][step.segment]
         sizes = call.sizes.setdefault(step.microbatch, {})
-        profile.observe(micro, sizes)
+        sketch.observe(micro, sizes)
         if not self._world.shapes_only:
             # Ops run on the caller's thread here, where Ctrl-C must be able to end a long one.
             variables = interruptible(function, micro, main)
-            if profile.depends_on_data:
-                profile.observe(micro | variables, sizes)
-        work, sent, rows = profile.cost(sizes)
+            if sketch.depends_on_data:
+                sketch.observe(micro | variables, sizes)
+        work, sent, rows = sketch.cost(sizes)
         if self._world.shapes_only:
             micro.update(sent)
             for name, part in rows:
                 main[name].append(part)
         if call.watch:
-            call.watch.ran(step, profile)
+            call.watch.ran(step, sketch)
         if not self.ledger.has(step.code, step.segment):
-            self.ledger.hold(step.code, step.segment, profile.constant_bytes)
+            self.ledger.hold(step.code, step.segment, sketch.constant_bytes)
         self._claim(work.peak, work.peak_op)
         self.ledger.passing += work.kept
         self._spend(work, "run", step.segment, step.microbatch)
@@ -275,6 +285,7 @@ class SimulatedDevice(Host):
         peaks, rank, total = self._call.record.peaks, self.place.rank, self.ledger.total + more
         if total > peaks.get(rank, -1):
             peaks[rank] = total
+        self.peak = max(self.peak, total)
         return total
 
     def _spend(self, work: Work, kind: str, what: str, microbatch: int | None = None) -> None:

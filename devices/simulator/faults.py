@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from oarlock.devices.errors import BadValueError, whole_number
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Plan, Purpose, Run
-from oarlock.devices.simulator.profile import Profile
+from oarlock.devices.simulator.sketch import Sketch
 from oarlock.devices.simulator.topology import checked_number
 
 _POINTS = {"F": "a forward pass", "B": "a backward pass", "W": "a weight's gradient"}
@@ -50,16 +50,16 @@ class Fault:
     strike: Callable[[], None]
     in_training: bool  # so that a Pipeline's calls are no steps to it
 
-    def point(self, plan: Plan | None, profiles: Mapping[int, Mapping[str, Profile]]) -> int | None:
+    def point(self, plan: Plan | None, sketches: Mapping[int, Mapping[str, Sketch]]) -> int | None:
         """How many instructions the device follows before it; None if it runs nothing."""
         when = self.when
         for number, step in enumerate(plan.steps if plan else ()):
             if type(step) is Run and when.microbatch in (None, step.microbatch):
-                profile = profiles[step.code][step.segment]
+                sketch = sketches[step.code][step.segment]
                 has = {
-                    "F": not profile.backward,
-                    "B": profile.backward,
-                    "W": profile.adds_gradients,
+                    "F": not sketch.backward,
+                    "B": sketch.backward,
+                    "W": sketch.adds_gradients,
                 }
                 if has.get(when.at):
                     return number
@@ -77,8 +77,8 @@ class Fault:
 class Faults:
     """Those that wait for a step. A Trainer counts its updates, and a Pipeline its calls."""
 
-    def __init__(self, profiles: Mapping[int, Mapping[str, Profile]]) -> None:
-        self._profiles = profiles
+    def __init__(self, sketches: Mapping[int, Mapping[str, Sketch]]) -> None:
+        self._sketches = sketches
         self.waiting: list[Fault] = []
         self._armed: defaultdict[tuple[int, Place, int], list[Fault]] = defaultdict(list)
         self.steps: Counter[int] = Counter()  # by program
@@ -90,7 +90,7 @@ class Faults:
             return
         for fault in [fault for fault in self.waiting if self._is_due(fault, first)]:
             try:
-                point = fault.point(plans.get(fault.place), self._profiles)
+                point = fault.point(plans.get(fault.place), self._sketches)
             except BadValueError:
                 self.waiting.remove(fault)
                 raise

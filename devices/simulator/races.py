@@ -11,7 +11,7 @@ from typing import NamedTuple
 from oarlock.devices.place import Place
 from oarlock.devices.plan import MAIN, Apply, Plan, Run, Send, Variables, Wait
 from oarlock.devices.simulator.clocks import Moment, Thread
-from oarlock.devices.simulator.profile import Profile
+from oarlock.devices.simulator.sketch import Sketch
 
 Finishes = dict[tuple[int, str], Moment]  # of one call's segments, by micro-batch and name
 
@@ -28,14 +28,14 @@ class Watch:
     """One device's, for one call."""
 
     def __init__(
-        self, host: Thread, finishes: Finishes, profiles: Mapping[int, Mapping[str, Profile]]
+        self, host: Thread, finishes: Finishes, sketches: Mapping[int, Mapping[str, Sketch]]
     ) -> None:
         self._host = host
         self._finishes = finishes
-        self._profiles = profiles
+        self._sketches = sketches
         self._code: int | None = None
         self._arrived: dict[tuple[int, str], tuple[int, str, int | None]] = {}
-        self._ran: defaultdict[int, list[Profile]] = defaultdict(list)  # by micro-batch
+        self._ran: defaultdict[int, list[Sketch]] = defaultdict(list)  # by micro-batch
         self._instances: dict[Hashable, tuple[int, str]] = {}
 
     def stamp(self, send: Send) -> Stamp:
@@ -48,60 +48,60 @@ class Watch:
                 source = stamp.send.microbatch, sent.rpartition("@")[0], stamp.code
                 self._arrived[wait.microbatch, name] = source
 
-    def race(self, run: Run, profile: Profile, micro: Variables) -> str | None:
+    def race(self, run: Run, sketch: Sketch, micro: Variables) -> str | None:
         """What is wrong with running this now, if anything."""
         m = run.microbatch
-        for name, need in profile.needs.items():
+        for name, need in sketch.needs.items():
             source = self._arrived.get((m, name))
             if source is not None and source[:2] != (m, name):
                 return (
                     f"{need.reader} {self._here(m)}, must read the result of {need.writer}, but is "
                     f"given that of {self._writer(*source[1:])} in micro-batch {source[0]}"
                 )
-        for segment, first, second in profile.follows:
+        for segment, first, second in sketch.follows:
             finish = self._finishes.get((m, segment))
             if finish is None or not self._host.is_after(finish):
                 return f"{second} {self._here(m)}, must follow {first}, but does not wait for it"
-        if not micro.keys() >= profile.needs.keys():
-            return self._missing(m, profile, micro)
-        for instance, op in profile.instances:
+        if not micro.keys() >= sketch.needs.keys():
+            return self._missing(m, sketch, micro)
+        for instance, op in sketch.instances:
             last, other = self._instances.get(instance, (m, op))
             if last > m:
                 return (
                     f"{op} {self._here(m)}, must come before {other} of micro-batch {last}, "
                     "but follows it"
                 )
-        return f"{profile.flaws[0]}, {self._here(m)}" if profile.flaws else None
+        return f"{sketch.flaws[0]}, {self._here(m)}" if sketch.flaws else None
 
     def _here(self, microbatch: int) -> str:
         return f"on {self._host.name}, micro-batch {microbatch}"
 
-    def _missing(self, m: int, profile: Profile, micro: Variables) -> str:
-        name, need = next(item for item in profile.needs.items() if item[0] not in micro)
+    def _missing(self, m: int, sketch: Sketch, micro: Variables) -> str:
+        name, need = next(item for item in sketch.needs.items() if item[0] not in micro)
         readers = [earlier.needs[name].reader for earlier in self._ran[m] if name in earlier.needs]
         fate = f"it was freed after {readers[-1]}" if readers else "no wait brings it"
         return f"{need.reader} {self._here(m)}, reads the result of {need.writer}, but {fate}"
 
     def _writer(self, name: str, code: int | None) -> str:
-        profiles = () if code is None else self._profiles[code].values()
-        return next((p.needs[name].writer for p in profiles if name in p.needs), name)
+        sketches = () if code is None else self._sketches[code].values()
+        return next((p.needs[name].writer for p in sketches if name in p.needs), name)
 
-    def ran(self, run: Run, profile: Profile) -> None:
+    def ran(self, run: Run, sketch: Sketch) -> None:
         m, self._code = run.microbatch, run.code
         self._finishes[m, run.segment] = self._host.tick()
-        self._ran[m].append(profile)
-        for instance, op in profile.instances:
+        self._ran[m].append(sketch)
+        for instance, op in sketch.instances:
             self._instances[instance] = m, op
 
 
 def unawaited(
-    plans: Mapping[Place, Plan], profiles: Mapping[int, Mapping[str, Profile]]
+    plans: Mapping[Place, Plan], sketches: Mapping[int, Mapping[str, Sketch]]
 ) -> Iterator[str]:
     """Sends with no wait, of what is no edge of the graph: a carried value, or a gradient."""
 
     def user(place: Place, name: str, default: str) -> str:
         for step in plans[place].steps if place in plans else ():
-            if type(step) is Run and (op := profiles[step.code][step.segment].slots.get(name)):
+            if type(step) is Run and (op := sketches[step.code][step.segment].slots.get(name)):
                 return op
             if type(step) is Apply and any(x.startswith(f"{name}@") for x in step.load.over):
                 return f"the task `{step.what}`"

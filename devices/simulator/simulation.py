@@ -19,9 +19,9 @@ from oarlock.devices.simulator import deadlock
 from oarlock.devices.simulator.device import SimulatedDevice
 from oarlock.devices.simulator.faults import Fault, Faults, When
 from oarlock.devices.simulator.network import Host, Letter, Network, SimulatedChannel
-from oarlock.devices.simulator.profile import Profile
 from oarlock.devices.simulator.races import unawaited
 from oarlock.devices.simulator.report import Records, Report
+from oarlock.devices.simulator.sketch import Sketch
 from oarlock.devices.simulator.topology import Topology
 from oarlock.devices.wire import Message
 
@@ -54,7 +54,7 @@ class Simulation:
         self.topology, self.shapes_only = topology, shapes_only
         self.now = self.latest = 0.0  # the time of what is happening, and of all that has
         self.trace: deque[tuple[Any, ...]] = deque(maxlen=_TRACE_LENGTH)  # the fields of Events
-        self.profiles: dict[int, Mapping[str, Profile]] = {}  # by the number of their code
+        self.sketches: dict[int, Mapping[str, Sketch]] = {}  # by the number of their code
         self._plans: dict[int, Mapping[Place, Plan]] = {}
         self._checked: set[int] = set()  # plans
         self._agenda: list[_Entry] = []
@@ -64,7 +64,7 @@ class Simulation:
         self._race: RaceError | None = None  # found when no call was there to fail
         self._running: dict[int, Mapping[Place, Plan]] = {}  # by call
         self._forgotten: dict[int, int] = {}  # code, and the last call that may use it
-        self.faults = Faults(self.profiles)
+        self.faults = Faults(self.sketches)
         self.records = Records()
         self.network = Network(self)
         chips = topology.chips(len(places))
@@ -89,25 +89,25 @@ class Simulation:
     def is_gpu(self, rank: int) -> bool:
         return rank != DRIVER.rank and self.devices[rank].chip.gpu
 
-    def show_code(self, number: int, profiles: Mapping[str, Profile]) -> None:
-        self.profiles[number] = profiles
+    def show_code(self, number: int, sketches: Mapping[str, Sketch]) -> None:
+        self.sketches[number] = sketches
 
     def show_plans(self, number: int, plans: Mapping[Place, Plan]) -> None:
         self._plans[number] = plans
 
     def forget(self, number: int) -> None:
-        """Calls that have begun may still need the code's profiles."""
+        """Calls that have begun may still need the code's sketches."""
         self._plans.pop(number, None)
         self._checked.discard(number)
         self.faults.steps.pop(number, None)
-        if number in self.profiles:
+        if number in self.sketches:
             self._forgotten[number] = max(self._running, default=0)
 
     @collector_paused()
     def begin_call(self, call: int, number: int) -> None:
         plans = self._plans[number]
         if not self.shapes_only and number not in self._checked:
-            if race := next(unawaited(plans, self.profiles), None):
+            if race := next(unawaited(plans, self.sketches), None):
                 raise RaceError(f"with seed {self.seed}: {race}")
             self._checked.add(number)
         self.faults.begin(call, plans)
@@ -128,7 +128,7 @@ class Simulation:
         self.records.forget_before(oldest)
         self.faults.forget_before(oldest)
         for number in [number for number, last in self._forgotten.items() if last < oldest]:
-            del self._forgotten[number], self.profiles[number]
+            del self._forgotten[number], self.sketches[number]
 
     def at(self, time: float, action: Callable[..., None], *args: Any) -> None:
         heapq.heappush(self._agenda, (time, next(self._order), action, args))

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
-from oarlock.devices.simulator.profile import Work
+from oarlock.devices.simulator.sketch import Work
 
 
 def checked_number(name: str, value: Any, *, may_be_zero: bool) -> float:
@@ -117,6 +117,9 @@ class Topology:
         if len(self.chip) != count:
             raise BadValueError(f"the topology has {len(self.chip)} chips for {count} devices")
         return self.chip
+
+    def chip_of(self, rank: int) -> Chip:
+        return self.chip if isinstance(self.chip, Chip) else self.chip[rank % len(self.chip)]
 
     def node_of(self, rank: int) -> int:
         return max(rank, 0) // self.per_node if self.per_node else 0

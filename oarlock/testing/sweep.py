@@ -19,8 +19,9 @@ from oarlock.devices.errors import (
 )
 from oarlock.devices.values import copied
 from oarlock.graph.mean import Mean
-from oarlock.graph.schedule import SCHEDULE_NAMES, timetable
+from oarlock.graph.schedules.schedule import checked_name
 from oarlock.handles.copy_cross_scope import passes_state
+from oarlock.handles.draw import Draw
 from oarlock.handles.spec import spec_of
 from oarlock.optim import SGD
 from oarlock.pipeline import Pipeline
@@ -56,7 +57,7 @@ def check(
     microbatches: int | Sequence[int] = (1, 2, 5),
     replicas: int | Sequence[int] = (1, 2),
     placements: Sequence[Sequence[int]] | None = None,
-    schedules: str | Sequence[str] = SCHEDULE_NAMES,
+    schedules: str | Sequence[str] = ("gpipe", "1f1b"),
     seeds: int = 2,
     gpu: bool = False,
     rtol: float | None = None,
@@ -71,7 +72,7 @@ def check(
     microbatches, replicas = _counts("microbatches", microbatches), _counts("replicas", replicas)
     schedules = [schedules] if isinstance(schedules, str) else schedules
     for name in schedules:
-        timetable(name)
+        checked_name(name)
     whole_number("seeds", seeds, 1)
     rtol = None if rtol is None else real_number("rtol", rtol)
     if placements is not None and not (placements and all(map(_is_placement, placements))):
@@ -147,6 +148,7 @@ class _Subject:
         self.has_state = any(map(passes_state, ops))
         self._follows_cut = (
             self.has_state
+            or any(isinstance(op, Draw) for op in ops)
             or any(inner.per_microbatch for op in ops for inner in op.with_sub_graphs())
             or Microbatches in map(type, tree.flatten(batch)[0])
         )

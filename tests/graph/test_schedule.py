@@ -48,7 +48,7 @@ X = np.linspace(-1, 1, 24).reshape(8, 3)
 )
 def test_a_chain_runs_the_named_schedule_exactly(sim, name, expected):
     schedule = ol.schedule(name, 3, 4)
-    assert [line.partition(": ")[2] for line in str(schedule).splitlines()] == expected
+    assert [" ".join(line.split()[2:]) for line in str(schedule).splitlines()] == expected
     for given in (name, schedule, ol.Schedule(schedule.actions)):
         trainer = trainer_of(sim, 3, schedule=given, microbatches=4)
         trainer.step(X)

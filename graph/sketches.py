@@ -9,7 +9,7 @@ from oarlock.devices.offsets import Offsets
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Variables
 from oarlock.devices.simulator.memory import nbytes_of
-from oarlock.devices.simulator.profile import Cost, Need, Order, Sizes
+from oarlock.devices.simulator.sketch import Cost, Need, Order, Sizes
 from oarlock.devices.values import Hollow, numbers_of
 from oarlock.graph.costs import (
     Buffers,
@@ -33,18 +33,18 @@ from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
 _MOST_SIZES = 64  # for which a segment's work is remembered
 
 
-def profiled(lowered: Lowered) -> dict[str, "SegmentProfile"]:
+def sketched(lowered: Lowered) -> dict[str, "SegmentSketch"]:
     """By segment. Each device is now also fed its symbols, under names that no code reads."""
     graph = _Graph(lowered)
     for place, segments in lowered.on.items():
         shapes = tuple(v.spec.shape for s in segments for v in values_of(s.ops) if v.spec)
         known = dict.fromkeys(size_feed(s.name) for s in symbols(shapes) if s.hint is not None)
         lowered.feeds[place] += [Feed(name, name, False) for name in known]
-    return {segment.name: SegmentProfile(segment, graph) for segment in lowered.segments}
+    return {segment.name: SegmentSketch(segment, graph) for segment in lowered.segments}
 
 
 class _Graph:
-    """What the profiles need of a Lowered. They must not hold it, or its code is never dropped."""
+    """What the sketches need of a Lowered. They must not hold it, or its code is never dropped."""
 
     def __init__(self, lowered: Lowered) -> None:
         self.names, self.home, self.on = lowered.names, lowered.home, lowered.on
@@ -63,7 +63,7 @@ def _writer(var: VarHandle) -> OpHandle | None:
     return op.inputs[0].producer if isinstance(op, TransferOpHandle) else op
 
 
-class SegmentProfile:
+class SegmentSketch:
     def __init__(self, segment: Segment, graph: _Graph) -> None:
         self._segment, self._graph, self._ops = segment, graph, segment.ops
         self.backward = segment.backward

@@ -44,7 +44,7 @@ class Order(NamedTuple):
     second: str
 
 
-class Profile(Protocol):
+class Sketch(Protocol):
     backward: bool
 
     @property

@@ -1,0 +1,74 @@
+"""A device's part in a profile: the time after each instruction, and nothing more until the end."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from oarlock.devices.backend import Backend
+from oarlock.devices.plan import MAIN, Apply, Instruction, Module, Run, Send
+
+
+class Lap(NamedTuple):
+    """One instruction that a device followed. Times are seconds."""
+
+    call: int
+    kind: str  # "F", "B", "W" or "BW" for a segment; else "apply", "send" or "wait"
+    what: str  # a segment, a task or an event
+    microbatch: int | None
+    start: float
+    end: float
+    stage: int | None = None  # of a segment
+    to: str | None = None  # of a send
+
+
+T = TypeVar("T", bound=Instruction)
+_Timed = tuple[int, Sequence[Instruction], list[float]]
+
+
+class Stopwatch:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.logs: dict[int, list[_Timed]] = {}  # by profile
+        self._passes: dict[int, Mapping[str, tuple[str, int]]] = {}  # of code that has been dropped
+
+    def start(self, profile: int) -> None:
+        if not self.logs:
+            self._backend.reset_peak_memory()
+        self.logs[profile] = []
+
+    def timed(self, call: int, steps: Sequence[T]) -> Iterator[T]:
+        clock = self._backend.clock
+        times = [clock()]
+        for log in self.logs.values():
+            log.append((call, steps, times))
+        for step in steps:
+            yield step
+            times.append(clock())
+
+    def remember(self, modules: Mapping[int, Module]) -> None:
+        """Before any of them is dropped."""
+        if self.logs:
+            self._passes |= {number: module.passes for number, module in modules.items()}
+
+    def stop(self, profile: int, modules: Mapping[int, Module]) -> tuple[list[Lap], float, int]:
+        """The laps, how far the calendar's clock is ahead of theirs, and the peak of memory."""
+        self.remember(modules)
+        laps = [
+            self._lap(call, step, start, end)
+            for call, steps, times in self.logs.pop(profile, ())
+            for step, start, end in zip(steps, times, times[1:], strict=False)
+        ]
+        if not self.logs:
+            self._passes.clear()
+        return laps, time.time() - self._backend.clock(), self._backend.peak_memory()
+
+    def _lap(self, call: int, step: Instruction, start: float, end: float) -> Lap:
+        if isinstance(step, Apply):
+            return Lap(call, "apply", step.what, None, start, end)
+        m = None if step.microbatch == MAIN else step.microbatch
+        if isinstance(step, Run):
+            kind, stage = self._passes[step.code][step.segment]
+            return Lap(call, kind, step.segment, m, start, end, stage)
+        if isinstance(step, Send):
+            return Lap(call, "send", step.event, m, start, end, to=step.to.name)
+        return Lap(call, "wait", step.event, m, start, end)

@@ -1,0 +1,1 @@
+"""Finding the stages of a function that marks none."""

@@ -1,0 +1,64 @@
+"""What a program makes of its schedule, which was written for a chain and not for its graph."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from oarlock.graph.schedules.actions import Costs
+from oarlock.graph.schedules.families import FAMILIES
+from oarlock.graph.schedules.schedule import AUTO, Recipe, Schedule, checked_name, usual_chunks
+
+_made = lru_cache(8)(Recipe.made)
+
+
+class Policy:
+    def __init__(self, schedule: str | Schedule = "gpipe") -> None:
+        self._given = given = schedule if isinstance(schedule, Schedule) else None
+        self.by_hand = given if given is not None and given.name is None else None
+        if given is None:
+            self.name = checked_name(schedule)
+            self.splits = self.name == AUTO or FAMILIES[self.name].splits
+            self.lays_out = usual_chunks(self.name) > 1
+        else:
+            self.name = given.name or "made by hand"
+            self.splits = any(action.kind == "W" for row in given.actions for action in row)
+            self.lays_out = len(given.placement) > len(given.actions)
+
+    def usual_stages(self, devices: int) -> int:
+        """For a function that is cut automatically."""
+        if self._given is not None:
+            return len(self._given.placement)
+        return devices * usual_chunks(self.name) if devices > 1 else 1
+
+    def device_of(self, stage: int, stages: int, devices: int) -> int:
+        """Unless it lays the stages out, neighbours are spread evenly over the devices."""
+        if not self.lays_out:
+            return spread(stage, stages, devices)
+        placement = (self._given or self.chain(stages, devices, 1)).placement
+        return placement[spread(stage, stages, len(placement))]
+
+    def chain(
+        self, stages: int, devices: int, microbatches: int, estimates: Sequence[Costs] = ()
+    ) -> Schedule:
+        """The schedule for so many stages and devices, or the nearest to that."""
+        given, devices = self._given, min(stages, devices)
+        if given is not None:
+            if given._recipe is None:
+                return given
+            recipe = given._recipe
+            if not self.lays_out and recipe.devices != devices:
+                alike = {*(recipe.costs or ())}
+                costs = (*alike,) * devices if len(alike) == 1 else None
+                recipe = recipe._replace(devices=devices, costs=costs)
+            recipe = recipe._replace(microbatches=microbatches)
+            return given if recipe == given._recipe else _made(recipe)
+        chunks = (FAMILIES[self.name].chunks or -(-stages // devices)) if self.lays_out else 1
+        return _made(Recipe(self.name, devices, microbatches, chunks, tuple(estimates) or None))
+
+    @property
+    def wants_estimates(self) -> bool:
+        return self._given is None and self.name == AUTO
+
+
+def spread(number: int, count: int, places: int) -> int:
+    """Which of the places one of `count` things gets, if neighbours share and none is skipped."""
+    return min(number * places // max(count, places), places - 1)

@@ -1,0 +1,175 @@
+"""Profile: what the devices did for a while, as a table, a trace for Perfetto, and costs."""
+
+import json
+import os
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from oarlock.devices import wire
+from oarlock.devices.dispatcher import Dispatcher, Replies
+from oarlock.devices.errors import DeviceLostError, OarlockError
+from oarlock.devices.simulator.report import in_units
+from oarlock.devices.stopwatch import Lap
+from oarlock.graph.plans import Ticket
+from oarlock.graph.schedules.actions import Costs
+from oarlock.results import fetched
+
+
+class _Transfer(NamedTuple):
+    sender: str
+    send: Lap
+    wait: Lap
+
+
+class Profile:
+    """Records the calls within its `with` block. Figures are by device, in seconds and bytes."""
+
+    def __init__(self, dispatcher: Dispatcher, nodes: Mapping[int, str]) -> None:
+        self._dispatcher, self._nodes = dispatcher, nodes
+        self._laps: dict[str, list[Lap]] | None = None
+        self.peak_memory: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        self._number = self._dispatcher.new_number()
+        for rank in self._dispatcher.living:
+            self._dispatcher.tell(rank, wire.PROFILE, self._number)
+        return self
+
+    def __exit__(self, kind: object, error: object, _traceback: object) -> None:
+        dispatcher, self._laps = self._dispatcher, {}
+        if dispatcher.closed:
+            return
+        if not isinstance(error, Exception | None):  # Ctrl-C must not wait for a long op
+            dispatcher.forget(self._number, dispatcher.living)
+            return
+        found: dict[int, tuple[list[Lap], float, int]] = {}
+
+        def read(replies: Replies) -> None:
+            found.update({rank: fetched(replies, Ticket(rank, 0)) for rank in replies})
+
+        for rank in dispatcher.living:
+            with suppress(DeviceLostError):
+                dispatcher.ask(wire.LAPS, {rank: self._number}, read)
+        # The devices of one node share a clock. Between nodes there is only the calendar's.
+        leads = {self._nodes[rank]: lead for rank, (_, lead, _) in found.items()}
+        shifts = {r: 0 if dispatcher.simulation else leads[self._nodes[r]] for r in found}
+        shifts = {rank: shift - min(shifts.values()) for rank, shift in shifts.items()}
+        first = min((v[0][0].start + shifts[r] for r, v in found.items() if v[0]), default=0)
+        for rank, (laps, _, peak) in found.items():
+            name, shift = dispatcher.places[rank].name, shifts[rank] - first
+            self._laps[name] = [x._replace(start=x.start + shift, end=x.end + shift) for x in laps]
+            self.peak_memory[name] = peak
+
+    @property
+    def laps(self) -> dict[str, list[Lap]]:
+        """Each instruction that each device followed, timed from the first of all."""
+        if self._laps is None:
+            raise OarlockError("a profile has its figures once its `with` block has ended")
+        return self._laps
+
+    @property
+    def duration(self) -> float:
+        return max((laps[-1].end for laps in self.laps.values() if laps), default=0)
+
+    def _seconds(self, *kinds: str) -> dict[str, float]:
+        return {
+            name: sum(lap.end - lap.start for lap in laps if lap.kind in kinds)
+            for name, laps in self.laps.items()
+        }
+
+    @property
+    def busy(self) -> dict[str, float]:
+        return self._seconds("F", "B", "W", "BW", "apply")
+
+    @property
+    def transfer(self) -> dict[str, float]:
+        """Spent on sending to other devices."""
+        return self._seconds("send")
+
+    @property
+    def waiting(self) -> dict[str, float]:
+        """All the rest of the duration: for other devices, and for the driver."""
+        duration, transfer = self.duration, self.transfer
+        return {name: max(duration - busy - transfer[name], 0) for name, busy in self.busy.items()}
+
+    def __str__(self) -> str:
+        calls = len({lap.call for laps in self.laps.values() for lap in laps})
+        duration, columns = self.duration, (self.busy, self.waiting, self.transfer)
+        lines = [
+            f"{calls} call{'s' * (calls != 1)} in {duration * 1e3:,.3f} ms",
+            f"{'device':<10}{'busy':>20}{'waiting':>20}{'transfer':>20}{'peak memory':>14}",
+        ]
+        for name, peak in self.peak_memory.items():
+            cells = (f"{c[name] * 1e3:,.3f} ms {c[name] / (duration or 1):4.0%}" for c in columns)
+            lines.append(f"{name:<10}{''.join(c.rjust(20) for c in cells)}{in_units(peak):>14}")
+        return "\n".join(lines)
+
+    def _transfers(self) -> Iterator[_Transfer]:
+        waits = {
+            (name, lap.call, lap.what): lap
+            for name, laps in self.laps.items()
+            for lap in laps
+            if lap.kind == "wait"
+        }
+        for name, laps in self.laps.items():
+            for lap in laps:
+                if lap.to and lap.to != name and (wait := waits.get((lap.to, lap.call, lap.what))):
+                    yield _Transfer(name, lap, wait)
+
+    @property
+    def costs(self) -> list[Costs]:
+        """Each stage's median times, for `ol.schedule`. A BW counts half as B and half as W."""
+        totals: defaultdict[tuple[int, str], Counter[Any]] = defaultdict(Counter)
+        for lap in (lap for laps in self.laps.values() for lap in laps):
+            for kind in lap.kind if lap.stage is not None else ():
+                seconds: Any = (lap.end - lap.start) / len(lap.kind)
+                totals[lap.stage or 0, kind][lap.call, lap.microbatch] += seconds
+        # Only a receiver that was already waiting shows how long the way takes.
+        delays = [w.end - s.start for _, s, w in self._transfers() if w.start < s.start < w.end]
+        comm = statistics.median(delays or [0])
+        stages = range(1 + max((stage for stage, _ in totals), default=-1))
+        times = [[statistics.median(totals[s, k].values() or [0]) for k in "FBW"] for s in stages]
+        return [Costs(forward, backward, weight, comm) for forward, backward, weight in times]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace in Chrome's JSON format, which Perfetto opens."""
+        tracks = {name: {"pid": 1, "tid": number} for number, name in enumerate(self.laps, 1)}
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "oarlock"}}
+        ]
+        for name, laps in self.laps.items():
+            events.append({"ph": "M", "name": "thread_name", "args": {"name": name}} | tracks[name])
+            events += [_slice(lap) | tracks[name] for lap in laps]
+        for number, (sender, send, wait) in enumerate(self._transfers()):
+            arrow = {"name": "transfer", "cat": "transfer", "id": number}
+            # Each end lies within its slice, and so binds to it.
+            leaves = _nanoseconds(send.start)
+            arrives = max(_nanoseconds(wait.start), _nanoseconds(wait.end) - 1)
+            events.append(arrow | {"ph": "s", "ts": leaves / 1e3} | tracks[sender])
+            events.append(
+                arrow | {"ph": "f", "bp": "e", "ts": arrives / 1e3} | tracks[send.to or ""]
+            )
+        Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
+
+
+def _nanoseconds(seconds: float) -> int:
+    """Perfetto's own unit. Slices that were rounded otherwise would overlap."""
+    return round(seconds * 1e9)
+
+
+def _slice(lap: Lap) -> dict[str, Any]:
+    start, end = _nanoseconds(lap.start), _nanoseconds(lap.end)
+    details = {"call": lap.call, "micro-batch": lap.microbatch, "stage": lap.stage, "to": lap.to}
+    name = f"{lap.what}[{lap.microbatch}]" if lap.stage is not None else f"{lap.kind} {lap.what}"
+    return {
+        "ph": "X",
+        "name": name,
+        "cat": lap.kind,
+        "ts": start / 1e3,
+        "dur": (end - start) / 1e3,
+        "args": {key: value for key, value in details.items() if value is not None},
+    }
