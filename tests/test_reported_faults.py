@@ -11,11 +11,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
+from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
 from tests.processes import DEADLINE, Gate, Script, memfds, processes_of, running
 from tests.simulator.models import mlp as chain
 from tests.simulator.models import mlp_loss as chain_loss
 
-every_schedule = pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+gpipe_and_1f1b = pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+every_schedule = pytest.mark.parametrize("schedule", SCHEDULE_NAMES)
 SGD = ol.optim.SGD(0.1)
 
 
@@ -289,7 +291,7 @@ def test_a_device_that_dies_mid_step_updates_nothing(kind, request):
     assert_array_equal(restored.params(), undisturbed.params())
 
 
-@every_schedule
+@gpipe_and_1f1b
 def test_the_first_error_is_the_one_reported(cluster, schedule):
     @ol.op(out=lambda h, bad: h, grad=lambda g, h, bad: (g, None))
     def picky(h, bad):
@@ -317,7 +319,7 @@ def test_the_first_error_is_the_one_reported(cluster, schedule):
         assert_plain_gradients(trainer, loss, weights, x, np.zeros(6, bool))
 
 
-@every_schedule
+@gpipe_and_1f1b
 def test_a_batch_need_not_divide_evenly(cluster, schedule):
     weights, x = layers(3), normal(10, 3)
     assert_allclose(ol.Pipeline(cluster, chain, weights, microbatches=4)(x), chain(weights, x))
@@ -325,7 +327,7 @@ def test_a_batch_need_not_divide_evenly(cluster, schedule):
     assert_plain_gradients(trainer, chain_loss, weights, x)
 
 
-@every_schedule
+@gpipe_and_1f1b
 def test_lengths_may_change_within_a_step_and_between_steps(cluster, schedule):
     def loss(weights, x):
         return np.mean(np.sum(chain(weights, x) ** 2, axis=(1, 2)))
@@ -349,13 +351,13 @@ def scaled(w, x):
         return np.mean(h)
 
 
-@every_schedule
+@gpipe_and_1f1b
 def test_an_empty_microbatch_weighs_nothing(cluster, schedule):
     trainer = ol.Trainer(cluster, scaled, np.array(1.0), SGD, microbatches=4, schedule=schedule)
     assert trainer.gradients(np.array([1.0, 2.0, 6.0])) == pytest.approx((3, 3))
 
 
-@every_schedule
+@gpipe_and_1f1b
 def test_loss_and_gradient_are_divided_by_the_same_count(cluster, schedule):
     def loss(w, x, counted):
         with ol.stage(0):
@@ -378,7 +380,7 @@ def test_a_second_call_does_not_rescale_the_first_one(cluster):
     assert first + second == pytest.approx(2)
 
 
-@every_schedule
+@gpipe_and_1f1b
 @pytest.mark.parametrize(("clip_norm", "after"), [(None, 1.8), (12.1, 1.8), (6, 2.4)])
 def test_a_tied_weight_stays_one_weight(cluster, schedule, clip_norm, after):
     def loss(w, x):
@@ -409,9 +411,9 @@ def test_a_skip_connection_goes_straight_to_its_reader(cluster, schedule):
         with ol.stage(2):
             return np.mean(g + h)
 
-    trainer = ol.Trainer(
-        cluster, loss, np.array(2.0), SGD, microbatches=2, schedule=schedule, placement=[0, 1, 2]
-    )
-    assert trainer.gradients(np.ones(2)) == pytest.approx((8, 4))
+    for placement in (None, [0, 1, 2]):
+        options = {"microbatches": 2, "schedule": schedule, "placement": placement}
+        trainer = ol.Trainer(cluster, loss, np.array(2.0), SGD, **options)
+        assert trainer.gradients(np.ones(2)) == pytest.approx((8, 4))
     first_plan = re.search(r"(?s)# plan of cpu:0(.*?)\n\n", trainer.explain())[1]
     assert "to cpu:2" in first_plan

@@ -119,9 +119,7 @@ class Recipe(NamedTuple):
     def made(self) -> Schedule:
         name, devices, microbatches, chunks, costs, memory = self
         if name == AUTO:
-            stages = devices * chunks
-            limit = stages if memory is None else memory
-            rows = searched(devices, microbatches, costs or [EVEN] * stages, limit)
+            rows = searched(devices, microbatches, costs or [EVEN] * (devices * chunks), memory)
         else:
             rows = [FAMILIES[name].row(d, devices, microbatches, chunks) for d in range(devices)]
         made = Schedule.__new__(Schedule)

@@ -61,7 +61,8 @@ class _Search:
 
     def _orders(self) -> Iterator[_Order]:
         devices, chunks = self._devices, self._chunks
-        most = int(min(self._memory / chunks + 1e-9, self._microbatches))
+        room = self._memory - _most_growth_in_b(self._costs)
+        most = int(min(room / chunks + 1e-9, self._microbatches))
         if chunks % 2 == 0:
             yield from (_Order(name, (0,) * devices) for name in ("zb-v", "dualpipe-v"))
         for slope in (2, 1, 3) if chunks > 1 else ():
@@ -143,6 +144,10 @@ class _Search:
                 self._best = _Best(*found, order, skeleton, habits)
 
 
+def _most_growth_in_b(costs: Sequence[Costs]) -> float:
+    return max(0, *(cost.growth["B"] for cost in costs))
+
+
 def _fitted(wanted: Sequence[int], most: int, lead: int) -> tuple[int, ...]:
     """Warm-ups of at most `most`. A device with a lead on the next can make up for delays."""
     counts = [min(wanted[0], most)]
@@ -153,12 +158,12 @@ def _fitted(wanted: Sequence[int], most: int, lead: int) -> tuple[int, ...]:
 
 @collector_paused()
 def searched(
-    devices: int, microbatches: int, costs: Sequence[Costs], memory: float
+    devices: int, microbatches: int, costs: Sequence[Costs], memory: float | None
 ) -> list[list[Action]]:
-    """`costs` are each stage's, and every device gets as many stages."""
-    chunks = len(costs) // devices
-    needed = chunks * max(1, *(cost.weight_memory for cost in costs))
-    if memory < needed:
+    """`costs` are each stage's, and every device gets as many. By default `memory` is 1F1B's."""
+    needed = len(costs) // devices + _most_growth_in_b(costs)
+    memory = max(len(costs), needed) if memory is None else memory
+    if memory < needed - 1e-10:
         raise ScheduleError(
             f"no schedule fits into memory={memory:g}: one micro-batch alone takes {needed:g}"
         )

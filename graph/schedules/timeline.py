@@ -33,7 +33,8 @@ class Chain:
         steps, after = [], {}
         for number, (kind, position, m) in enumerate(keys):
             neighbour = position - 1 if kind == "F" else position + 1
-            source = -1 if kind == "W" else numbers.get((kind, neighbour, m), -1)
+            at_an_end = numbers["F", position, m] if kind == "B" else -1  # where the passes turn
+            source = -1 if kind == "W" else numbers.get((kind, neighbour, m), at_an_end)
             follows = number > 0 and devices[number - 1] == devices[number]
             after[number] = [number - 1] * follows + [source] * (source >= 0)
             source = -1 if devices[source] == devices[number] else source
