@@ -31,7 +31,8 @@ class Parcel(NamedTuple):
     """All values that one segment sends to one device, as one message."""
 
     sender: Segment
-    receiver: Segment  # the first on that device to need any of them
+    place: Place
+    readers: frozenset[Segment]  # of any of them; with Ws, only the schedule says which is first
     outgoing: tuple[str, ...]
     incoming: tuple[str, ...]
 
@@ -77,7 +78,8 @@ class Lowered:
         self.waits: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
         for parcel in self._parcels():
             self.sends[parcel.sender].append(parcel)
-            self.waits[parcel.receiver].append(parcel)
+            for reader in parcel.readers:
+                self.waits[reader].append(parcel)
 
         self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
         self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
@@ -102,13 +104,13 @@ class Lowered:
         return [
             Parcel(
                 sender,
-                min(
-                    (self.home[id(var.readers[0])] for var in values), key=self.numbers.__getitem__
-                ),
+                place,
+                frozenset(self.home[id(reader)] for var in values for reader in var.readers),
                 tuple(map(self.names.outgoing, values)),
                 tuple(self.names[var] for var in values),
             )
-            for (sender, _), values in contents.items()
+            for (sender, place), values in contents.items()
+            if place is not None
         ]
 
     def _note(self, op: OpHandle, segment: Segment) -> None:

@@ -90,16 +90,19 @@ class Plans:
 
     def _run(self, replica: int, units: Sequence[Unit]) -> None:
         mirror, count = self.replicas[replica], len(self.replicas)
+        arrived: set[tuple[int, Segment, Place]] = set()
         for unit in units:
             m, segment = unit.microbatch * count + replica, unit.segment
             lowered, place = self.pieces[m], mirror[segment.place]
             steps = self.by_place[place].steps
-            for sender, _, _, incoming in lowered.waits[segment]:
-                steps.append(Wait(f"{sender.name}[{m}]", m, incoming))
+            for sender, _, _, _, incoming in lowered.waits[segment]:
+                if (m, sender, place) not in arrived:
+                    arrived.add((m, sender, place))
+                    steps.append(Wait(f"{sender.name}[{m}]", m, incoming))
             steps += self._waits.get(unit, ())
             steps.append(Run(lowered.number, segment.name, m))
-            for _, receiver, outgoing, _ in lowered.sends[segment]:
-                steps.append(Send(f"{segment.name}[{m}]", mirror[receiver.place], m, outgoing))
+            for _, there, _, outgoing, _ in lowered.sends[segment]:
+                steps.append(Send(f"{segment.name}[{m}]", mirror[there], m, outgoing))
             steps += self._sends.get(unit, ())
             self._ends[place, segment] = len(steps)
 
