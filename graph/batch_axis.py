@@ -79,10 +79,7 @@ class BatchAnalysis:
                 if tag.kind is kind:
                     return tag
         if isinstance(op, Draw):
-            is_placed = self.twin.growing_axes(var) == list(op.axes)
-            if is_placed or self.may_mix:
-                return Tag(Kind.ROWS if op.axes else Kind.FIXED)
-            return replace(_DRAWS_BY_COUNT, line=op.line)
+            return self._of_draw(op, var)
         knows_place = any(symbol.name == ROW_OFFSET for symbol in op.symbols())
         if isinstance(op, CarryOpHandle) or op.state is not None or knows_place:
             return _own(var)
@@ -92,6 +89,13 @@ class BatchAnalysis:
         if tag.why and tag.line is None:
             tag = replace(tag, line=op.line)
         return self._unless_carrying(var, tag)
+
+    def _of_draw(self, op: Draw, var: VarHandle) -> Tag:
+        axes = var.spec.batch_axes if var.spec else []
+        is_placed = self.twin.growing_axes(var) == axes
+        if self.may_mix or (is_placed and len(axes) < 2):
+            return Tag(Kind.ROWS if axes else Kind.FIXED)
+        return replace(known.MIXES_ROWS if is_placed else _DRAWS_BY_COUNT, line=op.line)
 
     def _follow(self, op: OpHandle, tags: list[Tag], var: VarHandle) -> Tag:
         specs: list[Any] = [v.spec for v in op.inputs]

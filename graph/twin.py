@@ -54,7 +54,9 @@ class Twin:
             self._vars.update(zip(graph.vars, whole.vars, strict=False))
             self._ops.update(zip(map(id, _all_ops(graph)), _all_ops(whole), strict=True))
         elif _labels(whole, _OPTIONAL) != _labels(graph, _OPTIONAL):
-            self.loops = _picks_rows(whole)
+            # A draw for each row would be the same in every micro-batch.
+            draws_alike = _labels(whole).count("Draw") == _labels(graph).count("Draw")
+            self.loops = draws_alike and _picks_rows(whole)
             if not (self.loops or piece.total == rows or self._knows_offset):
                 self.verdict = replace(tags.USES_ROW_COUNT, line=line)
         self._vars.update(zip(graph.outputs, whole.outputs, strict=False))

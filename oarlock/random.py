@@ -16,7 +16,17 @@ from oarlock.handles.creation import SizeValue, arange, as_shape, from_list
 from oarlock.handles.draw import Draw, RowPlaces, draw
 from oarlock.handles.lod_tensor import LoDTensor
 from oarlock.handles.routing import Route, SplitRows
-from oarlock.handles.sizes import Dim, Size, batch_symbol, describe, exact_quotient, hint, size_of
+from oarlock.handles.sizes import (
+    Dim,
+    Shape,
+    Size,
+    batch_symbol,
+    describe,
+    exact_quotient,
+    hint,
+    size_of,
+    symbols,
+)
 from oarlock.handles.spec import StandIn
 
 __all__ = ["normal", "uniform"]
@@ -24,13 +34,13 @@ __all__ = ["normal", "uniform"]
 
 def uniform(shape: Any = (), dtype: Any = float) -> Array:
     """Numbers in [0, 1). The shape may have sizes that are not yet known, such as `x.shape`."""
-    return _uniform(shape, dtype)
+    return _uniform(_with_rows(as_shape(shape)), dtype)
 
 
 def normal(shape: Any = (), dtype: Any = float) -> Array:
     """Standard normal numbers."""
-    radius = np.sqrt(-2 * np.log1p(-_uniform(shape, dtype)))
-    return radius * np.cos(2 * np.pi * _uniform(shape, dtype))
+    radius = np.sqrt(-2 * np.log1p(-uniform(shape, dtype)))
+    return radius * np.cos(2 * np.pi * uniform(shape, dtype))
 
 
 def dropout(x: Any, rate: Any) -> Any:
@@ -46,19 +56,36 @@ def dropout(x: Any, rate: Any) -> Any:
     if not hasattr(data, "shape"):
         raise BadTypeError(f"dropout takes an array or a LoDTensor, not {x!r}")
     xp = np if current_recorder() else array_module(data)
-    is_kept = _uniform(data.shape, np.float32, ragged, xp) >= rate
+    shape = data.spec.shape if isinstance(data, StandIn) else data.shape  # which len() cannot pin
+    is_kept = _uniform(shape, np.float32, ragged, xp) >= rate
     dropped = data * is_kept * (1 / (1 - rate + (rate == 1)))
     return dropped if ragged is None else LoDTensor.of(dropped, ragged.offsets)
 
 
-def _uniform(shape: Any, dtype: Any, ragged: LoDTensor | None = None, xp: Any = np) -> Array:
-    shape, dtype, recorder = as_shape(shape), np.dtype(dtype), current_recorder()
+def _with_rows(shape: Shape) -> Shape:
+    """With the rows' symbol for a first size that seems to come from `len(x)`.
+
+    The batch analysis then follows those rows, and refuses the draw if the guess is wrong.
+    """
+    recorder = current_recorder()
+    pin = recorder and recorder.signature.pin_of_rows
+    if not (recorder and pin and shape) or batch_symbol(shape) or type(shape[0]) is not int:
+        return shape
+    known = symbols(tuple(spec.shape for spec in recorder.signature.specs if spec))
+    rows = next(symbol for symbol in known if symbol.batch and symbol.hint == pin[0])
+    each = exact_quotient(shape[0], pin[0])
+    return (size_of(rows) * each, *shape[1:]) if each else shape
+
+
+def _uniform(shape: Shape, dtype: Any, ragged: LoDTensor | None = None, xp: Any = np) -> Array:
+    dtype, recorder = np.dtype(dtype), current_recorder()
     if dtype.kind != "f":
         raise BadTypeError(f"random numbers need a floating dtype, not {dtype}")
     if any((hint(size) or 0) < 0 for size in shape):
         raise BadValueError(f"the shape {describe(shape)} has a negative size")
     if recorder is None:
-        return draw(xp, secrets.randbits(63), [], number=0, shape=shape, axes=(), dtype=dtype)
+        sizes = tuple(map(int, shape))
+        return draw(xp, secrets.randbits(63), [], number=0, shape=sizes, axes=(), dtype=dtype)
     if recorder.is_in_a_loop:
         raise TraceError(
             "a draw in a cell would be the same in every step. Draw outside ol.dynamic_rnn, as "
@@ -73,17 +100,8 @@ def _uniform(shape: Any, dtype: Any, ragged: LoDTensor | None = None, xp: Any = 
             places[axis] = bind(RowPlaces(size), ragged.offsets, sequences)
         elif (found := _places(recorder, size)) is not None:
             places[axis] = found
-    pin = recorder.signature.pin_of_rows
-    if not places and pin and shape and type(shape[0]) is int and shape[0] % pin[0] == 0:
-        # It seems to come from len(x). The batch analysis refuses the draw if that is wrong.
-        places[0] = _counted(recorder, shape[0], shape[0] // pin[0])
     key, number = recorder.next_draw()
     return bind(Draw(number, shape, tuple(places), dtype), key, *places.values())
-
-
-def _counted(recorder: Recorder, size: Dim, each: Dim) -> Array:
-    """The places along an axis that has `each` of them for every row of the batch."""
-    return arange(size) + bind(SizeValue(recorder.signature.row_offset() * each))
 
 
 def _places(recorder: Recorder, size: Dim) -> Array | None:
@@ -94,7 +112,7 @@ def _places(recorder: Recorder, size: Dim) -> Array | None:
     if route and isinstance(route.producer, Route):
         spec = route.producer.inputs[0].spec
         assert spec is not None
-        outer = _places(recorder, spec.shape[0])
+        outer = _places(recorder, _with_rows(spec.shape)[0])
         routes = [*map(recorder.stand_in, route.producer.outputs)]
         places = routes if outer is None else bind_all(SplitRows(), outer, *routes)
         return places[route.producer.outputs.index(route)]
@@ -103,7 +121,7 @@ def _places(recorder: Recorder, size: Dim) -> Array | None:
         return None
     each = exact_quotient(size, size_of(rows))
     if rows.hint is not None and rows.runs == 1 and each is not None and not batch_symbol(each):
-        return _counted(recorder, size, each)
+        return arange(size) + bind(SizeValue(recorder.signature.row_offset() * each))
     if recorder.signature.guards.per_microbatch:
         return arange(size) + bind(SizeValue(recorder.signature.row_offset() * (1 << 32)))
     raise TraceError(
