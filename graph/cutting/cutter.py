@@ -15,8 +15,8 @@ import numpy as np
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.simulator.topology import Chip, Topology, checked_number
-from oarlock.graph.costs import viewed
 from oarlock.graph.cutting.blocks import Blocks, Spine, bond_of, parameters_of
+from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights
 from oarlock.graph.estimates import Estimator
 from oarlock.graph.graph import Graph
@@ -26,7 +26,6 @@ from oarlock.graph.schedules.policy import Policy, spread
 from oarlock.graph.stages import Placement
 from oarlock.graph.weight_pass import weight_ops
 from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.var_handle import Source, VarHandle
 
 _MOST_ACTIONS = 1_000_000  # that are played to compare cuts
 
@@ -50,6 +49,8 @@ class AutoCut:
             whole_number("AutoCut's stages", self.stages, 1)
         if self.memory is not None:
             checked_number("AutoCut's memory", self.memory, may_be_zero=False)
+        if not isinstance(self.measure, bool):
+            raise BadTypeError(f"AutoCut's measure must be True or False, not {self.measure!r}")
         if not isinstance(self.topology, Topology | None):
             raise BadTypeError(f"topology must be an ol.Topology, not {self.topology!r}")
 
@@ -94,7 +95,8 @@ class Cutter:
     @contextmanager
     def cutting(self, graph: Graph, is_marked: bool) -> Iterator[bool]:
         """Gives each op a stage, also those that the block adds. Yields whether ops have blocks."""
-        if is_marked or self.stages == 1 or (wanted := self._wanted()) == 1:
+        wanted = self._wanted()
+        if is_marked or self.stages == 1 or (wanted == 1 and self._options.memory is None):
             self.stages = self.stages or 1
             yield False
             return
@@ -148,9 +150,9 @@ class Cutter:
             explanation = self._explained(blocks, partition, cut, seats)
             if self._options.memory is not None and partition.excess(cut):
                 raise BadValueError(
-                    f"no cut into {stages} stages fits into {in_units(self._options.memory)} a "
-                    "device. Use more devices, more micro-batches or recompute=True. The nearest:\n"
-                    + "\n".join(explanation[1:])
+                    f"no cut into {stages} stage{'s' * (stages > 1)} fits into "
+                    f"{in_units(self._options.memory)} a device. Use more devices, more "
+                    "micro-batches or recompute=True. The nearest:\n" + "\n".join(explanation[1:])
                 )
         except BaseException:
             self._placement.forget_choices()  # the next batch may be cut otherwise
@@ -198,24 +200,16 @@ class Cutter:
     ) -> Weights:
         estimator, deferred = Estimator(ops), weight_ops(ops, graph.activation_gradients)
         seconds: dict[Chip, np.ndarray] = {s.chip: np.zeros((len(blocks), 3)) for s in seats}
-        lasting, saved = np.zeros(len(blocks)), np.zeros(len(blocks))
-        counted: set[VarHandle] = set()
         for op in ops:
             block = op.stage or 0
             for chip, times in seconds.items():
                 times[block, op.backward + (id(op) in deferred)] += estimator.seconds(op, chip)
-            for var in map(_buffer_of, op.inputs):
-                if var.source is Source.PARAMETER and var not in counted:
-                    copies = self._training.copies if self._training else 1
-                    lasting[block] += copies * estimator.nbytes(var)
-                    counted.add(var)
-                elif op.backward and var.producer and not var.producer.backward:
-                    saved[block] += 0 if var in counted else estimator.nbytes(var)
-                    counted.add(var)
         if len(self.measured) == len(blocks):
             times = np.array([(c.forward, c.backward, c.weight) for c in self.measured])
             seconds = dict.fromkeys(seconds, times)
-        return Weights(seconds, lasting, saved, np.array(blocks.sent))
+        copies = self._training.copies if self._training else 1
+        held = Footprint(ops, graph.outputs, len(blocks), self._microbatches, copies, estimator)
+        return Weights(seconds, held, np.array(blocks.sent))
 
     def _explained(
         self, blocks: Blocks, partition: Partition, cut: list[int], seats: Sequence[Seat]
@@ -238,12 +232,6 @@ class Cutter:
 def _keys(op: OpHandle) -> list[Hashable]:
     keys = [bond_of(op), *(var.name for var in parameters_of(op))]
     return [key for key in keys if key is not None]
-
-
-def _buffer_of(var: VarHandle) -> VarHandle:
-    while var.producer is not None and (base := viewed(var.producer)) is not None:
-        var = base
-    return var
 
 
 def _slowest_device(ranks: Sequence[int]) -> Callable[[list[Costs]], float]:

@@ -10,9 +10,11 @@ import numpy as np
 
 from oarlock.devices.simulator.topology import Chip, Link
 from oarlock.devices.values import Array
+from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.schedules.actions import Costs
 
 _POWER = 8  # a sum of such powers is nearly a maximum, and still balances all the others
+_TINY = 1e-300
 _REACH = 3  # blocks by which one change may move a cut
 
 
@@ -21,8 +23,7 @@ class Weights:
     """Of each block, for one micro-batch."""
 
     seconds: Mapping[Chip, Array]  # with a column each for F, B and W
-    lasting: Array  # bytes of parameters, with their gradients and state
-    saved: Array  # bytes that the backward pass reads
+    held: Footprint
     sent: Array  # by a cut before it
 
 
@@ -43,19 +44,17 @@ class Partition:
     def __init__(self, weights: Weights, seats: Sequence[Seat], trains: bool) -> None:
         self._seats, self._trains = seats, trains
         self._seconds = {chip: _running(times) for chip, times in weights.seconds.items()}
-        self._lasting, self._saved = _running(weights.lasting), _running(weights.saved)
-        self._sent = np.append(weights.sent, 0)
+        self._held, self._sent = weights.held, np.append(weights.sent, 0)
 
-    def _bytes(self, seat: Seat, first: Array, end: Array) -> Array:
-        saved = self._saved[end] - self._saved[first]
+    def _bytes(self, seat: Seat, first: Array, end: Array) -> tuple[Array, Array]:
+        """What a stage keeps, and what more it needs while it is its turn on the device."""
+        held, received = self._held, self._sent[first]
+        lasting, saved = held.lasting[first, end], held.saved[first, end]
+        mail = received + self._sent[end] * self._trains  # a message from each side may be waiting
+        passing = held.passing[first, end] + mail
         if seat.recomputes:
-            return (
-                self._lasting[end]
-                - self._lasting[first]
-                + saved
-                + seat.in_flight * self._sent[first]
-            )
-        return self._lasting[end] - self._lasting[first] + seat.in_flight * saved
+            return lasting + seat.in_flight * received, saved + passing
+        return lasting + seat.in_flight * saved, passing
 
     def _times(self, stage: int, first: Array, end: Array) -> tuple[Array, Array, Array]:
         """Of F, B and W. A stage also pays for what it sends."""
@@ -72,9 +71,12 @@ class Partition:
     def memory(self, cut: Sequence[int]) -> dict[int, float]:
         """By device."""
         held = dict.fromkeys((seat.device for seat in self._seats), 0.0)
+        most = held.copy()
         for seat, (first, end) in zip(self._seats, itertools.pairwise(cut), strict=True):
-            held[seat.device] += float(self._bytes(seat, first, end))
-        return held
+            kept, passing = map(float, self._bytes(seat, first, end))
+            held[seat.device] += kept
+            most[seat.device] = max(most[seat.device], passing)
+        return {device: kept + most[device] for device, kept in held.items()}
 
     def excess(self, cut: Sequence[int]) -> float:
         """The largest share by which a device's memory is too small."""
@@ -113,7 +115,8 @@ class Partition:
     def _share_of_memory(self, stage: int, first: Array, end: Array) -> Array:
         seat = self._seats[stage]
         sharers = sum(other.device == seat.device for other in self._seats)
-        return self._bytes(seat, first, end) * sharers / seat.memory
+        kept, passing = self._bytes(seat, first, end)
+        return (kept * sharers + passing) / seat.memory
 
     def _fitting_time(self, stage: int, first: Array, end: Array) -> Array:
         fits = self._share_of_memory(stage, first, end) <= 1
@@ -122,10 +125,11 @@ class Partition:
     def _balanced(self, load: Callable[[int, Array, Array], Array]) -> list[int] | None:
         """The cut with the least sum of powers of the stages' loads, if any sum is finite."""
         first, end = np.ogrid[: len(self._sent), : len(self._sent)]
-        least, choices = np.where(first[:, 0] == 0, 0, math.inf), []
+        # Sums of powers are kept as their logarithms, which cannot overflow.
+        least, choices = np.where(first[:, 0] == 0, -math.inf, math.inf), []
         for stage in range(len(self._seats)):
             loads = np.where(first < end, load(stage, first, end), math.inf)
-            sums = least[:, None] + loads**_POWER
+            sums = np.logaddexp(least[:, None], _POWER * np.log(np.maximum(loads, _TINY)))
             least = sums.min(0)
             choices.append(sums.argmin(0))
         if least[-1] == math.inf:
