@@ -1,12 +1,15 @@
 """A graph in Graphviz's DOT language, with a colour for each device."""
 
+import colorsys
+from collections import defaultdict
 from collections.abc import Sequence
 
+from oarlock.graph.stages import assign_stages
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
 
-_FILLS = ("#a9c9ee", "#f5c39b", "#abdcb9", "#d9b8e4", "#f2e394", "#a5dfe0", "#f3b5bd", "#cfcfcf")
+_FIRST_HUE, _HUE_STEP = 0.59, 0.382  # the golden angle, so that neighbours differ the most
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"})
 
 
@@ -20,23 +23,33 @@ def _attributes(**values: object) -> str:
     return "[" + ", ".join(f"{key}={_quoted(value)}" for key, value in values.items()) + "]"
 
 
-def _home(op: OpHandle) -> str:
-    return str(op.place) if op.place else f"stage {op.stage or 0}"
+def _fill(number: int) -> str:
+    shares = colorsys.hsv_to_rgb((_FIRST_HUE + number * _HUE_STEP) % 1, 0.3, 0.95)
+    return "#" + "".join(f"{round(share * 255):02x}" for share in shares)
+
+
+def _by_home(ops: Sequence[OpHandle]) -> dict[tuple[int, str], list[OpHandle]]:
+    """By the number and the name of their device, or of their stage if they have none yet."""
+    homes = defaultdict(list)
+    for op, stage in zip(ops, assign_stages(ops), strict=True):
+        homes[(op.place.rank, op.place.name) if op.place else (stage, f"stage {stage}")].append(op)
+    return dict(sorted(homes.items()))
 
 
 def dot(ops: Sequence[OpHandle], outputs: Sequence[VarHandle]) -> str:
     """A transfer is a bold edge, an ordering a dashed one, and a backward op has round corners."""
     shown = [op for op in ops if not isinstance(op, TransferOpHandle)]
     nodes = {id(op): f"op{number}" for number, op in enumerate(shown)}
-    lines = ['node [shape=box, fontname="sans-serif"]', 'edge [fontname="sans-serif", fontsize=9]']
-    for number, home in enumerate(dict.fromkeys(map(_home, shown))):
+    lines = [f'{kind} [fontname="sans-serif"]' for kind in ("graph", "node", "edge")]
+    lines += ["node [shape=box]", "edge [fontsize=9]"]
+    for (number, home), members in _by_home(shown).items():
         lines.append(f"subgraph cluster{number} {{ label={_quoted(home)}")
-        for op in (op for op in shown if _home(op) == home):
+        for op in members:
             look = _attributes(
                 label=op.label,
                 tooltip=op.label_and_line,
                 style="filled,rounded" if op.backward else "filled",
-                fillcolor=_FILLS[number % len(_FILLS)],
+                fillcolor=_fill(number),
             )
             lines.append(f"  {nodes[id(op)]} {look}")
         lines.append("}")
