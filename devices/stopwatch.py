@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 from oarlock.devices.backend import Backend
 from oarlock.devices.plan import MAIN, Apply, Instruction, Module, Run, Send
@@ -22,28 +24,29 @@ class Lap(NamedTuple):
 
 
 T = TypeVar("T", bound=Instruction)
-_Timed = tuple[int, Sequence[Instruction], list[float]]
+_second = itemgetter(1)
 
 
 class Stopwatch:
+    """Timing runs no Python between instructions, and makes nothing for the collector to visit."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.logs: dict[int, list[_Timed]] = {}  # by profile
+        self.logs: dict[int, int] = {}  # where each open profile's part of the log starts
+        self._log: list[Any] = []  # for each call its number and its steps, and then the times
+        self._ticks = map(self._log.append, iter(backend.clock, None))
         self._passes: dict[int, Mapping[str, tuple[str, int]]] = {}  # of code that has been dropped
 
     def start(self, profile: int) -> None:
         if not self.logs:
             self._backend.reset_peak_memory()
-        self.logs[profile] = []
+            self._log.clear()
+        self.logs[profile] = len(self._log)
 
     def timed(self, call: int, steps: Sequence[T]) -> Iterator[T]:
-        clock = self._backend.clock
-        times = [clock()]
-        for log in self.logs.values():
-            log.append((call, steps, times))
-        for step in steps:
-            yield step
-            times.append(clock())
+        """The steps. Asking for one, or for one more after the last, notes the time."""
+        self._log += call, steps
+        return map(_second, zip(self._ticks, steps))  # noqa: B905  # a keyword would slow it
 
     def remember(self, modules: Mapping[int, Module]) -> None:
         """Before any of them is dropped."""
@@ -53,12 +56,17 @@ class Stopwatch:
     def stop(self, profile: int, modules: Mapping[int, Module]) -> tuple[list[Lap], float, int]:
         """The laps, how far the calendar's clock is ahead of theirs, and the peak of memory."""
         self.remember(modules)
+        log = self._log[self.logs.pop(profile, len(self._log)) :]
+        heads = [at - 1 for at, entry in enumerate(log) if not isinstance(entry, float | int)]
         laps = [
-            self._lap(call, step, start, end)
-            for call, steps, times in self.logs.pop(profile, ())
-            for step, start, end in zip(steps, times, times[1:], strict=False)
+            self._lap(log[head], step, start, end)
+            for head, following in pairwise([*heads, len(log)])
+            for step, (start, end) in zip(
+                log[head + 1], pairwise(log[head + 2 : following]), strict=False
+            )
         ]
         if not self.logs:
+            self._log.clear()
             self._passes.clear()
         return laps, time.time() - self._backend.clock(), self._backend.peak_memory()
 

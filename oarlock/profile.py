@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ class _Transfer(NamedTuple):
     sender: str
     send: Lap
     wait: Lap
+    reader: Lap  # what the receiver does once it waits for nothing more
 
 
 class Profile:
@@ -35,6 +36,7 @@ class Profile:
 
     def __enter__(self) -> Self:
         self._number = self._dispatcher.new_number()
+        self._laps, self.peak_memory = None, {}
         for rank in self._dispatcher.living:
             self._dispatcher.tell(rank, wire.PROFILE, self._number)
         return self
@@ -109,16 +111,19 @@ class Profile:
         return "\n".join(lines)
 
     def _transfers(self) -> Iterator[_Transfer]:
-        waits = {
-            (name, lap.call, lap.what): lap
-            for name, laps in self.laps.items()
-            for lap in laps
-            if lap.kind == "wait"
-        }
+        waits: dict[tuple[str | None, int, str], tuple[Lap, Lap]] = {}
+        for name, laps in self.laps.items():
+            reader = None
+            for lap in reversed(laps):
+                if lap.kind != "wait":
+                    reader = lap
+                else:
+                    then = reader if reader and reader.call == lap.call else lap
+                    waits[name, lap.call, lap.what] = lap, then
         for name, laps in self.laps.items():
             for lap in laps:
-                if lap.to and lap.to != name and (wait := waits.get((lap.to, lap.call, lap.what))):
-                    yield _Transfer(name, lap, wait)
+                if lap.to != name and (ends := waits.get((lap.to, lap.call, lap.what))):
+                    yield _Transfer(name, lap, *ends)
 
     @property
     def costs(self) -> list[Costs]:
@@ -129,7 +134,7 @@ class Profile:
                 seconds: Any = (lap.end - lap.start) / len(lap.kind)
                 totals[lap.stage or 0, kind][lap.call, lap.microbatch] += seconds
         # Only a receiver that was already waiting shows how long the way takes.
-        delays = [w.end - s.start for _, s, w in self._transfers() if w.start < s.start < w.end]
+        delays = [w.end - s.start for _, s, w, _ in self._transfers() if w.start < s.start < w.end]
         comm = statistics.median(delays or [0])
         stages = range(1 + max((stage for stage, _ in totals), default=-1))
         times = [[statistics.median(totals[s, k].values() or [0]) for k in "FBW"] for s in stages]
@@ -141,14 +146,15 @@ class Profile:
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "oarlock"}}
         ]
+        spans = {name: _spans(laps) for name, laps in self.laps.items()}
         for name, laps in self.laps.items():
             events.append({"ph": "M", "name": "thread_name", "args": {"name": name}} | tracks[name])
-            events += [_slice(lap) | tracks[name] for lap in laps]
-        for number, (sender, send, wait) in enumerate(self._transfers()):
+            events += [_slice(lap, *spans[name][id(lap)]) | tracks[name] for lap in laps]
+        for number, (sender, send, _, reader) in enumerate(self._transfers()):
             arrow = {"name": "transfer", "cat": "transfer", "id": number}
-            # Each end lies within its slice, and so binds to it.
-            leaves = _nanoseconds(send.start)
-            arrives = max(_nanoseconds(wait.start), _nanoseconds(wait.end) - 1)
+            # Perfetto turns an arrow round if it ends in a slice that began earlier, as a wait may.
+            leaves = spans[sender][id(send)][0]
+            arrives = max(leaves, spans[send.to or ""][id(reader)][0])
             events.append(arrow | {"ph": "s", "ts": leaves / 1e3} | tracks[sender])
             events.append(
                 arrow | {"ph": "f", "bp": "e", "ts": arrives / 1e3} | tracks[send.to or ""]
@@ -156,13 +162,17 @@ class Profile:
         Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
 
 
-def _nanoseconds(seconds: float) -> int:
-    """Perfetto's own unit. Slices that were rounded otherwise would overlap."""
-    return round(seconds * 1e9)
+def _spans(laps: Sequence[Lap]) -> dict[int, tuple[int, int]]:
+    """By id, in Perfetto's nanoseconds. Each takes at least one, or it would nest in the next."""
+    spans, end = {}, 0
+    for lap in laps:
+        start = max(round(lap.start * 1e9), end)
+        end = max(round(lap.end * 1e9), start + 1)
+        spans[id(lap)] = start, end
+    return spans
 
 
-def _slice(lap: Lap) -> dict[str, Any]:
-    start, end = _nanoseconds(lap.start), _nanoseconds(lap.end)
+def _slice(lap: Lap, start: int, end: int) -> dict[str, Any]:
     details = {"call": lap.call, "micro-batch": lap.microbatch, "stage": lap.stage, "to": lap.to}
     name = f"{lap.what}[{lap.microbatch}]" if lap.stage is not None else f"{lap.kind} {lap.what}"
     return {

@@ -40,7 +40,8 @@ class _MeteredBackend(Backend):
         return self._device.peak
 
     def reset_peak_memory(self) -> None:
-        self._device.peak = self._device.ledger.total
+        ledger = self._device.ledger  # which may not have been told yet that the last call is over
+        self._device.peak = ledger.total - ledger.passing
 
     def arrived(self, value: Any) -> Any:
         return self._real.arrived(value)
@@ -99,6 +100,7 @@ class SimulatedDevice(Host):
         return CudaBackend(cupy)
 
     def clock(self) -> float:
+        self._end_wait()  # taking the message is a part of the wait, and not of what follows
         return max(self.time, self._stream_time)
 
     @property
