@@ -2,7 +2,21 @@
 
 import argparse
 
-from benchmarks import all_reduce, fused, hop, memory, rnn, simulator, sparse, steps, train
+from benchmarks import (
+    all_reduce,
+    bubbles,
+    cuts,
+    fused,
+    hop,
+    memory,
+    profiling,
+    rnn,
+    schedules,
+    simulator,
+    sparse,
+    steps,
+    train,
+)
 from benchmarks.report import setting
 from oarlock.devices.ray_start import start_private
 
@@ -12,6 +26,10 @@ _WITHOUT_PEERS = {
     "rnn": rnn,
     "steps": steps,
     "simulator": simulator,
+    "bubbles": bubbles,
+    "schedules": schedules,
+    "cuts": cuts,
+    "profiling": profiling,
 }
 WORKLOADS = ["hop", "train", "memory", "all-reduce", *_WITHOUT_PEERS]
 CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
