@@ -1,40 +1,78 @@
 """The worker's first shell: the process of one Ray actor."""
 
 import os
-from collections.abc import Mapping
+from time import monotonic
+from typing import Any, NamedTuple
 
+import ray
 from threadpoolctl import threadpool_limits
 
 from oarlock.devices.backend import ProcessBackend
 from oarlock.devices.cuda import CudaBackend
+from oarlock.devices.metrics import Total
 from oarlock.devices.place import Place
-from oarlock.devices.shared_channel import TRIM_SECONDS, Address, SharedChannel
+from oarlock.devices.process_channel import TRIM_SECONDS, ProcessChannel
+from oarlock.devices.sentry import Sentry
 from oarlock.devices.worker import Worker
 
 
-class DeviceActor:
-    """Ray calls `open`, `connect` and `serve` once each; all else comes through the channel."""
+class Neighbourhood(NamedTuple):
+    """What a device shares its node with."""
 
-    def open(self, place: Place, threads: int, spins: bool) -> tuple[Address, int]:
-        """Gives where it can be reached, and the memory of its machine or card."""
+    cpus: float  # that Ray counts there, which heeds a container's limit
+    cpu_devices: int
+    devices: int
+
+    @property
+    def cores(self) -> int:
+        """For the process that asks."""
+        own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(own or 1, int(self.cpus) or own or 1)
+
+
+class DeviceActor:
+    """Ray calls `open`, the steps of `link`, and `serve`; all else comes through the channel."""
+
+    _place: Place | None = None
+
+    def open(self, place: Place, threads: int | None, around: Neighbourhood) -> tuple[int, int]:
+        """Gives its count of BLAS threads, and the memory of its machine or card."""
+        threads = 1 if place.is_gpu else threads or max(1, around.cores // around.cpu_devices)
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
         backend = CudaBackend() if place.is_gpu else ProcessBackend()
-        self._channel = SharedChannel(place, spins)
-        self._worker = Worker(place, self._channel, backend)
-        return self._channel.address, backend.capacity()
+        node, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        self._place, self._waited = place, 0.0
+        self._channel = channel = ProcessChannel(place, node, host, around.cores >= around.devices)
+        self._worker = Worker(place, channel, backend)
+        self._totals = [
+            Total("waiting_seconds", "Time spent waiting in calls.", place, lambda: self._waited),
+            Total("sent_bytes", "Bytes sent by a device.", place, lambda: channel.bytes_sent),
+        ]
+        return threads, backend.capacity()
 
-    def connect(self, addresses: Mapping[int, Address]) -> None:
-        self._channel.connect(addresses)
+    def link(self, step: str, *args: Any) -> Any:
+        return getattr(self._channel, step)(*args)
 
     def serve(self) -> None:
+        """Until the driver says stop, or pause."""
         channel, worker = self._channel, self._worker
-        for pause in worker.serve():
-            if pause is None:
-                channel.trim()
-                channel.wait(TRIM_SECONDS, eagerly=True)
-            worker.accept(channel.receive())
+        with Sentry(channel, worker, self._report):
+            for pause in worker.serve():
+                if pause is None:
+                    channel.trim()
+                    if worker.step is None:
+                        channel.wait(TRIM_SECONDS, eagerly=True)
+                    else:
+                        start = monotonic()
+                        channel.wait(TRIM_SECONDS, eagerly=True)
+                        self._waited += monotonic() - start
+                worker.accept(channel.receive())
+
+    def _report(self) -> None:
+        for total in self._totals:
+            total.report()
 
     def __repr__(self) -> str:
         """Ray puts this before each line that an op prints."""
-        return self._channel.address.place.name if hasattr(self, "_channel") else "device"
+        return str(self._place or "device")

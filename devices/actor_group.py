@@ -1,33 +1,42 @@
-"""Ray as the control plane: it places the actors, tells of their death, and ends them."""
+"""Ray as the control plane: it starts the actors, tells of their death, replaces and ends them."""
 
 import atexit
+import logging
 import os
-import sys
+import signal
+import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from oarlock.devices import ray_start
-from oarlock.devices.actor import DeviceActor
+from oarlock.devices import interrupts, ray_start
+from oarlock.devices.actor import DeviceActor, Neighbourhood
 from oarlock.devices.attendant import Attendant
-from oarlock.devices.dispatcher import Dispatcher
-from oarlock.devices.errors import BadValueError, OarlockError
-from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.shared_channel import SharedChannel
+from oarlock.devices.dispatcher import STUCK, Dispatcher
+from oarlock.devices.edges.handshake import Ports
+from oarlock.devices.errors import DeviceLostError, OarlockError
+from oarlock.devices.metrics import StepMetrics
+from oarlock.devices.needs import Need
+from oarlock.devices.place import DRIVER, Place, find_place
+from oarlock.devices.process_channel import Address, ProcessChannel, link
+from oarlock.devices.reservation import A_TRACE, Reservation, living_nodes
 from oarlock.devices.simulator.topology import Chip, Topology
+from oarlock.devices.spin import Spinner
 
-_A_TRACE = 0.001  # of a resource: Ray refuses a request for none
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
 _EXIT_SECONDS = 10.0
+_START_SECONDS = 120.0  # the least that an actor gets, once it has its resources
+_POLL_SECONDS = 0.02
+_QUIET_SECONDS = 10.0  # of waiting, before it says so
+_ATTEMPTS = 5  # at a revival, during which more devices may die
 
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
@@ -40,103 +49,235 @@ def _disown_all() -> None:
 os.register_at_fork(after_in_child=_disown_all)
 
 
-class ActorGroup:
-    """One actor a device, on the driver's node, each in its loop until `close`."""
+class Options(NamedTuple):
+    """A Cluster's, checked."""
 
-    def __init__(
-        self,
-        places: Sequence[Place],
-        address: str | None,
-        gpu_share: float,
-        threads: int | None,
-        timeout: float,
-    ) -> None:
-        if sys.platform != "linux":
-            raise OarlockError("a Cluster needs Linux's shared memory; Simulator runs anywhere")
-        ray_start.ensure_ray(address)
-        self.node: str = ray.get_runtime_context().get_node_id()
-        self.pids: list[int] = []
+    address: str | None
+    gpu_share: float
+    threads: int | None
+    timeout: float
+    pins: Sequence[Need]
+    share_memory: bool
+    ports: Ports | None
+
+
+class ActorGroup:
+    """One actor a device, each in its loop until `close`."""
+
+    def __init__(self, places: Sequence[Place], options: Options) -> None:
+        ray_start.ensure_ray(options.address)
+        self._places, self._options = places, options
+        self._node = ray.get_runtime_context().get_node_id()
         self._owner = os.getpid()
-        self._session = self._current_session()
-        self._actors: list[Any] = []
-        self._loops: list[Future[Any]] = []
-        self._group: Any = None
-        self._cores = len(os.sched_getaffinity(0))
-        self._channel = SharedChannel(DRIVER, spins=self._cores > len(places))
+        self._session = _current_session()
+        self._lock = threading.RLock()  # for replacing and ending actors
+        self._actors: dict[int, Any] = {}
+        self._loops: dict[int, Future[Any]] = {}
+        self._addresses: dict[int, Address] = {}
+        self._threads: dict[int, int] = {}  # a successor gets as many, and so the same bits
+        self._fresh: set[int] = set()  # started for lost devices, but not linked yet
+        self._channel = ProcessChannel(DRIVER, self._node)
+        self._reservation = Reservation([_need(p, options) for p in places])
+        self.note_step = StepMetrics().note
         self.dispatcher = Dispatcher(places, self._channel)
         self.attendant = Attendant(self.dispatcher, threaded=True)
         _dispatchers.add(self.dispatcher)
         atexit.register(self.close)  # after Ray's own, and so run before it
         try:
-            self._reserve([_resources(place, gpu_share) for place in places], timeout)
-            self._start(places, threads)
+            self._start()
+        except DeviceLostError as error:
+            self.close()
+            hint = ". Install it on each node, or use `oarlock submit`, which sends it along"
+            is_missing = "No module named 'oarlock'" in str(error)
+            raise OarlockError(f"a device did not start: {error}{hint * is_missing}") from error
         except BaseException:
             self.close()
             raise
 
-    @staticmethod
-    def _current_session() -> tuple[str, str] | None:
-        if not ray.is_initialized():
-            return None
-        context = ray.get_runtime_context()
-        return context.get_node_id(), context.get_job_id()
+    def whereabouts(self, rank: int) -> tuple[str, int]:
+        """A device's node, and its process there."""
+        return self._addresses[rank].node, self._addresses[rank].inbox.pid
 
-    def _reserve(self, bundles: list[dict[str, float]], timeout: float) -> None:
-        node = next(node for node in ray.nodes() if node["NodeID"] == self.node)
-        asked = {name: sum(bundle[name] for bundle in bundles) for name in ("CPU", "GPU")}
-        # Ray would leave a request that can never fit pending for ever.
-        for name, amount in asked.items():
-            if amount > (has := node["Resources"].get(name, 0)) + 1e-9:
-                raise BadValueError(
-                    f"these devices need {amount:g} {name}s on the driver's node, which has {has:g}"
-                )
-        here = {f"node:{node['NodeManagerAddress']}": _A_TRACE}
-        self._bundles = bundles
-        self._group = placement_group([bundle | here for bundle in bundles], strategy="PACK")
-        deadline = time.monotonic() + timeout
-        while not self._group.wait(min(0.5, timeout)):  # in slices, since Ctrl-C cannot end one
-            if time.monotonic() >= deadline:
-                free = {name: ray.available_resources().get(name, 0) for name in asked}
-                raise OarlockError(f"waited {timeout:g} s for {asked}; Ray has {free} free")
-
-    def _start(self, places: Sequence[Place], threads: int | None) -> None:
-        remote: Any = ray.remote(DeviceActor)
-        for rank, bundle in enumerate(self._bundles):
-            options = remote.options(
-                num_cpus=bundle["CPU"],
-                num_gpus=bundle["GPU"],
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank),
-            )
-            self._actors.append(options.remote())
-        share = self._cores // max(1, sum(not p.is_gpu for p in places))
-        spins = self._cores >= len(places)
-        opening = [
-            actor.open.remote(place, 1 if place.is_gpu else threads or max(1, share), spins)
-            for actor, place in zip(self._actors, places, strict=True)
-        ]
-        opened, capacities = zip(*_get(opening), strict=True)
-        addresses = {DRIVER.rank: self._channel.address, **dict(enumerate(opened))}
-        cpus, card = sum(not place.is_gpu for place in places), Topology.preset("8xA100").chip_of(0)
+    def _start(self) -> None:
+        self._reservation.make(self._options.timeout)
+        capacities = self._spawn(range(len(self._places)))
+        card, around = Topology.preset("8xA100").chip_of(0), self._neighbourhoods()
         chips = [
-            replace(card, memory=size * bundle["GPU"]) if place.is_gpu else Chip(memory=size / cpus)
-            for place, size, bundle in zip(places, capacities, self._bundles, strict=True)
+            replace(card, memory=capacities[rank] * self._options.gpu_share)
+            if place.is_gpu
+            else Chip(memory=capacities[rank] / around[rank].cpu_devices)
+            for rank, place in enumerate(self._places)
         ]
         self.dispatcher.topology = Topology(chips)
-        self.pids = [addresses[place.rank].pid for place in places]
+        if around[DRIVER.rank].cores > around[DRIVER.rank].devices:
+            self._channel.spinner = Spinner()
+        self._link()
+        self._serve()
+
+    def _neighbourhoods(self) -> dict[int, Neighbourhood]:
+        homes, nodes = self._reservation.nodes(), living_nodes()
+        found = {}
+        for home in {*homes, self._node}:
+            there = [place for place in self._places if homes[place.rank] == home]
+            cpus = nodes[home].resources.get("CPU", 0) if home in nodes else 0
+            found[home] = Neighbourhood(cpus, sum(not p.is_gpu for p in there), len(there))
+        return {rank: found[home] for rank, home in [*enumerate(homes), (DRIVER.rank, self._node)]}
+
+    def _spawn(self, ranks: Collection[int]) -> dict[int, int]:
+        """Start these devices' actors, and give the bytes of their machines or cards."""
+        remote: Any = ray.remote(DeviceActor)
+        around, opening = self._neighbourhoods(), {}
+        for rank in ranks:
+            actor = self._actors[rank] = remote.options(**self._reservation.options(rank)).remote()
+            threads = self._threads.get(rank, self._options.threads)
+            opening[rank] = actor.open.remote(self._places[rank], threads, around[rank])
+        opened = self._results(opening, "a place and a process")
+        self._threads |= {rank: threads for rank, (threads, _) in opened.items()}
+        return {rank: capacity for rank, (_, capacity) in opened.items()}
+
+    def _link(self) -> None:
+        ranks, options = [DRIVER.rank, *self._actors], self._options
+        self._addresses = link(ranks, self._everyone, options.share_memory, options.ports)
+
+    def _everyone(self, step: str, args: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        own = {}
+        if DRIVER.rank in args:  # first, or it would take a device's reset for its death
+            with self.dispatcher.lock:
+                self.dispatcher.check()
+                own[DRIVER.rank] = getattr(self._channel, step)(*args[DRIVER.rank])
+        calls = {r: self._actors[r].link.remote(step, *args[r]) for r in args if r not in own}
+        return own | self._results(calls, "an answer")
+
+    def _serve(self) -> None:
+        for rank, actor in self._actors.items():
+            # A loop fails only if its actor dies, so Ray's answer is the death notice.
+            loop = self._loops[rank] = actor.serve.remote().future()
+            loop.add_done_callback(partial(self._report_end, rank))
+
+    def _report_end(self, rank: int, loop: Future[Any]) -> None:
+        with self.dispatcher.lock:
+            if self._loops.get(rank) is loop and (error := loop.exception()):
+                self.dispatcher.lose(rank, str(error).strip())
+
+    def _results(self, references: Mapping[int, Any], what: str) -> dict[int, Any]:
+        """Of Ray calls, by rank. The first failure ends the wait."""
+        results, waiting = {}, {reference: rank for rank, reference in references.items()}
+
+        def missing() -> list[int]:
+            ready, _ = ray.wait([*waiting], num_returns=len(waiting), timeout=_POLL_SECONDS)
+            for reference in ready:
+                rank = waiting.pop(reference)
+                try:
+                    results[rank] = ray.get(reference)
+                except RayTaskError as error:
+                    raise error.cause from None
+                except RayError as error:
+                    raise DeviceLostError(self._places[rank].name, str(error).strip()) from error
+            return sorted(waiting.values())
+
+        seconds = max(self._options.timeout, _START_SECONDS)
+        if waiting and (late := self._await(missing, what, seconds)):
+            raise OarlockError(f"waited {seconds:g} s for {what} of {self._names(late)}")
+        return results
+
+    def _await(self, missing: Callable[[], list[int]], what: str, seconds: float) -> list[int]:
+        """Until no rank is missing, or time is up. Raises if one more device is lost meanwhile."""
+        start, has_told = time.monotonic(), False
+        while (ranks := missing()) and (waited := time.monotonic() - start) < seconds:
+            interrupts.check()
+            self.dispatcher.tidy()
+            self.dispatcher.check()
+            for rank, reason in self.dispatcher.lost.items():
+                if rank not in self._fresh:
+                    raise DeviceLostError(self._places[rank].name, reason)
+            if waited > _QUIET_SECONDS and not has_told:
+                has_told = True
+                logging.getLogger("oarlock").warning(
+                    "waiting up to %g s for %s of %s", seconds, what, self._names(ranks)
+                )
+        return ranks
+
+    def _names(self, ranks: Sequence[int]) -> str:
+        return ", ".join(self._places[rank].name for rank in ranks)
+
+    def revive(self) -> None:
+        """Replace the devices that are lost, or still stuck. The others keep what they hold."""
+        with self._lock:
+            self.dispatcher.lose_the_stuck()
+            attempts = 0
+            while self.dispatcher.lost:
+                attempts += 1
+                try:
+                    self._mend()
+                except DeviceLostError as error:
+                    rank = find_place(self._places, error.device).rank
+                    self._fresh.discard(rank)
+                    self.dispatcher.lose(rank, error.args[1])
+                    if attempts >= _ATTEMPTS:
+                        raise
+
+    def _mend(self) -> None:
+        self._replace(self.dispatcher.lost.keys() - self._fresh)
+        with self.dispatcher.mending():
+            self._pause()
+            try:
+                self._link()
+            except DeviceLostError:
+                raise
+            except OarlockError:  # perhaps of a death, which the next try will name
+                time.sleep(_STOP_SECONDS)
+                self._link()
+            self.dispatcher.mended(self._fresh)
+            self._fresh = set()
+            self._serve()
+
+    def _replace(self, ranks: set[int]) -> None:
+        self._kill(ranks)
+        self._fresh |= ranks
         try:
-            self._channel.connect(addresses)
-            _get([actor.connect.remote(addresses) for actor in self._actors])
-        except OSError as error:
-            self.pids = []  # they are another namespace's
-            raise OarlockError(
-                "the driver cannot share memory with its devices. It must run as Ray's user and "
-                f"in Ray's container: {error}"
-            ) from error
-        for rank, actor in enumerate(self._actors):
-            # A loop ends only if its actor dies, so Ray's answer is the death notice.
-            loop = actor.serve.remote().future()
-            loop.add_done_callback(partial(_report_end, self.dispatcher, rank))
-            self._loops.append(loop)
+            if len(ranks) == len(self._places):  # so the group need not stay on one node
+                self._reservation.make(self._options.timeout, expects_nodes=True)
+            self._spawn(ranks)
+        except BaseException:
+            self._fresh -= ranks
+            raise
+
+    def _pause(self) -> None:
+        """Let the calls of other programs end, and then take the devices out of their loops."""
+
+        def calling() -> list[int]:
+            return _after_a_nap(self.dispatcher.engaged)
+
+        def looping() -> list[int]:
+            return _after_a_nap([rank for rank, loop in self._loops.items() if not loop.done()])
+
+        patience = self._options.timeout
+        if self._await(calling, "the end of the calls", patience):
+            patience = 0
+        self.dispatcher.pause()
+        if late := self._await(looping, "the end of an op", max(patience, _EXIT_SECONDS)):
+            raise DeviceLostError(self._places[late[0]].name, STUCK)
+
+    def _kill(self, ranks: Collection[int]) -> None:
+        """Returns once those of them that are on this machine have ended."""
+        with self.dispatcher.lock:
+            for rank in ranks:
+                self._loops.pop(rank, None)
+        near = [
+            address.inbox
+            for rank, address in self._addresses.items()
+            if rank in ranks and address.node == self._node and address.inbox.is_within_reach()
+        ]
+        for rank in ranks:
+            if (actor := self._actors.pop(rank, None)) is not None:
+                ray.kill(actor)
+        start = time.monotonic()
+        for pipe in near:
+            while os.path.exists(f"/proc/{pipe.pid}") and time.monotonic() < start + _EXIT_SECONDS:
+                time.sleep(0.005)
+                if time.monotonic() > start + _STOP_SECONDS and pipe.is_within_reach():
+                    with suppress(ProcessLookupError):  # a stopped process does not hear Ray
+                        os.kill(pipe.pid, signal.SIGKILL)
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked child
@@ -144,38 +285,31 @@ class ActorGroup:
         atexit.unregister(self.close)
         self.dispatcher.close()
         self.attendant.finish()
-        if self._current_session() != self._session:  # the actors ended with their Ray
+        if _current_session() != self._session:  # the actors ended with their Ray
             return
-        try:
-            wait(self._loops, _STOP_SECONDS)
-        finally:
-            for actor in self._actors:
-                ray.kill(actor)
-            if self._group is not None:
-                remove_placement_group(self._group)
-            self._actors, self._loops, self._group = [], [], None
-        deadline = time.monotonic() + _EXIT_SECONDS
-        pids, self.pids = self.pids, []
-        for pid in pids:
-            while os.path.exists(f"/proc/{pid}") and time.monotonic() < deadline:
-                time.sleep(0.005)
+        with self._lock:
+            try:
+                wait(self._loops.values(), _STOP_SECONDS)
+            finally:
+                self._kill([*self._actors])
+                self._reservation.release()
 
 
-def _resources(place: Place, gpu_share: float) -> dict[str, float]:
-    if place.is_gpu:
-        return {"CPU": _A_TRACE, "GPU": gpu_share}
+def _current_session() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _need(place: Place, options: Options) -> Need:
     # Nobody else uses a private Ray, so there devices may outnumber cores.
-    return {"CPU": _A_TRACE if ray_start.is_private() else 1, "GPU": 0}
+    cpu = {"CPU": A_TRACE if place.is_gpu or ray_start.is_private() else 1}
+    pin = options.pins[place.rank]
+    gpu = {"GPU": options.gpu_share} if place.is_gpu else {}
+    return pin._replace(resources={**cpu, **gpu, **pin.resources})
 
 
-def _get(references: list[Any]) -> Any:
-    try:
-        return ray.get(references)
-    except RayTaskError as error:
-        raise error.cause from None
-    except RayError as error:
-        raise OarlockError(f"a device did not start: {error}") from error
-
-
-def _report_end(dispatcher: Dispatcher, rank: int, loop: Future[Any]) -> None:
-    dispatcher.lose(rank, str(loop.exception() or "its loop ended").strip())
+def _after_a_nap(ranks: list[int]) -> list[int]:
+    time.sleep(_POLL_SECONDS if ranks else 0)
+    return ranks

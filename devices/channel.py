@@ -29,6 +29,9 @@ class Channel(ABC):
         """An array to compute into, which `send` may then deliver without a copy."""
         return np.empty(shape, dtype)
 
+    def ring(self, rank: int) -> None:  # noqa: B027
+        """Have a device send its STATUS, even from the middle of an op."""
+
     def trim(self) -> None:  # noqa: B027
         """Give back memory that has lain idle."""
 

@@ -4,9 +4,11 @@ import itertools
 import os
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from oarlock.devices import interrupts, wire
@@ -16,6 +18,7 @@ from oarlock.devices.failure import Failure
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.simulator.topology import Topology
+from oarlock.devices.watchdog import Watchdog
 from oarlock.devices.wire import Message
 
 if TYPE_CHECKING:
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
 
 MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
 _INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
+STUCK = "it was stuck, and so was given up"
+STUCK_SECONDS = 1.0  # the last chance of a device that was busy when a deadline passed
 
 Replies = dict[int, Message]  # by rank
 # Turns the replies into the result, and into the numbers to commit with or None to commit nothing.
@@ -70,7 +75,11 @@ class Dispatcher:
         self.simulation = simulation  # which must be shown more than the devices are sent
         self.closed: str | None = None  # why
         self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
+        self.watchdog = Watchdog(places, channel.ring)
+        self.replaced: list[tuple[int, str]] = []  # each rank that has a new device, and why
         self._channel = channel
+        self._is_mending = False
+        self._is_paused = False  # the devices, until they have new edges
         self._calls: dict[int, Call] = {}
         self._lost: dict[int, str] = {}
         self._dropped: deque[tuple[int, Iterable[int]]] = deque()
@@ -78,10 +87,22 @@ class Dispatcher:
         self._changed = threading.Condition(self.lock)
         self._reading = False
         self._followers = 0
+        self._next_look = 0.0  # of the watchdog
 
     @property
     def pending(self) -> list[int]:
         return list(self._calls)
+
+    @property
+    def engaged(self) -> list[int]:
+        """The ranks that owe a call something."""
+        with self.lock:
+            calls = self._calls.values()
+            return sorted({r for call in calls for r in call.job.tags if r not in call.replies})
+
+    @property
+    def lost(self) -> dict[int, str]:
+        return self._lost.copy()
 
     @property
     def living(self) -> list[int]:
@@ -100,10 +121,18 @@ class Dispatcher:
                 if rank in self._lost:
                     raise DeviceLostError(self.places[rank].name, self._lost[rank])
 
+    def _admit(self, ranks: Collection[int]) -> None:
+        """Like `check`, but it also waits while lost devices are being replaced."""
+        self.check(ranks)
+        while self._is_mending:
+            self._changed.wait(_INTERRUPT_SECONDS)
+            interrupts.check()
+        self.check(self._lost if self._is_paused else ranks)
+
     def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
         """Send a command that has no reply."""
         with Held(), self.lock:
-            self.check([rank])
+            self._admit([rank])
             self._channel.send(rank, kind, 0, tag, values)
 
     def install(self, rank: int, number: int, item: Any) -> None:
@@ -122,11 +151,13 @@ class Dispatcher:
                 self._channel.trim()
                 if not self._reading:
                     self._receive()
+                self._watch()
             return not self._calls
 
     def _send_forgets(self) -> None:
-        while self._dropped:
+        while self._dropped and not self._is_paused:
             number, ranks = self._dropped.popleft()
+            self.watchdog.forget(number)
             for rank in ranks:
                 self._channel.send(rank, wire.FORGET, 0, number)
 
@@ -139,7 +170,7 @@ class Dispatcher:
                 self.wait(oldest)
         with self.lock:
             if self.closed or self._lost or self._dropped:
-                self.check(job.tags)
+                self._admit(job.tags)
                 self._send_forgets()
             number = self.new_number()
             call = self._calls[number] = Call(number, job, conclude)
@@ -193,7 +224,46 @@ class Dispatcher:
             if not self.closed:
                 self._lost.setdefault(rank, reason)
                 # Behind the device's last words, which may name the real cause.
-                self._channel.send(DRIVER.rank, wire.LOST, 0, rank)
+                self._channel.send(DRIVER.rank, wire.LOST, 0, (rank, reason))
+
+    def lose_the_stuck(self) -> None:
+        """Give up the devices that held up a call past its deadline, unless they are free again."""
+        suspects, self.watchdog.suspects = self.watchdog.suspects - self._lost.keys(), set()
+        end = time.monotonic() + STUCK_SECONDS
+        with Held():
+            for rank in suspects:
+                ping = self.start(Job(wire.PING, {rank: None}, 1), {rank: ()}, lambda _: (0, None))
+                self.take_turn(ping)
+                while not ping.done and time.monotonic() < end:
+                    self.take_turn(ping)
+                if not ping.done:
+                    self.lose(rank, STUCK)
+
+    @contextmanager
+    def mending(self) -> Iterator[None]:
+        """Holds new calls back."""
+        with Held():
+            with self.lock:
+                self._is_mending = True
+            try:
+                yield
+            finally:
+                self._is_mending = False
+
+    def pause(self) -> None:
+        """From here until `mended`, no device takes work."""
+        with self.lock:
+            for call in list(self._calls.values()):
+                self._end(call, OarlockError("the call held up the replacement of a lost device"))
+            for rank in () if self._is_paused else self.living:
+                self._channel.send(rank, wire.PAUSE, 0, None)
+            self._is_paused = True
+
+    def mended(self, ranks: Iterable[int]) -> None:
+        """These ranks have new devices, which hold nothing, and all have new edges."""
+        with self.lock:
+            self.replaced += [(rank, self._lost.pop(rank)) for rank in ranks]
+            self._is_paused = False
 
     def wait(self, call: Call) -> None:
         while not call.done:
@@ -223,6 +293,16 @@ class Dispatcher:
                     self._changed.notify_all()
                 if not self.closed:
                     self._receive()
+                    if time.monotonic() >= self._next_look:
+                        self._watch()
+
+    def _watch(self) -> None:
+        self._next_look = time.monotonic() + _INTERRUPT_SECONDS / 2
+        if self.simulation is None:  # which has a clock of its own
+            calls = reversed(self._calls.values())
+            oldest = {call.job.program: (call.number, call.job.tags) for call in calls}
+            for number, error in self.watchdog.overdue(oldest).items():
+                self._end(self._calls[number], error)
 
     def _receive(self) -> None:
         try:
@@ -234,7 +314,10 @@ class Dispatcher:
         for message in messages:
             sender, kind, number, tag, values = message
             if kind == wire.LOST:
-                self._end_those_of(tag)
+                self._lost.setdefault(*tag)
+                self._end_those_of(tag[0])
+            elif kind == wire.STATUS:
+                self.watchdog.answers[sender] = tag
             elif number not in self._calls:
                 continue  # it has ended early
             elif kind == wire.FAILED:

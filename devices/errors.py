@@ -71,6 +71,32 @@ class DeviceLostError(OarlockError):
         return f"device {self.device} is lost: {self.args[1]}"
 
 
+class StuckError(OarlockError, TimeoutError):
+    """A call has passed its deadline. `devices` says what each was doing or waiting for."""
+
+    def __init__(self, problem: str, devices: dict[str, str]) -> None:
+        super().__init__(problem)
+        self.devices = devices
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.args[0], self.devices)
+
+    def __str__(self) -> str:
+        lines = (f"\n  {device} {doing}" for device, doing in self.devices.items())
+        return f"{self.args[0]}:{''.join(lines)}"
+
+
+class CheckpointError(OarlockError):
+    """A checkpoint cannot be saved or loaded. `path` is the file or folder at fault."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.args[1]}"
+
+
 class RaceError(OarlockError):
     """The simulator has found two ops that conflict, and that nothing keeps in order."""
 

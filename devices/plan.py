@@ -1,12 +1,12 @@
 """What a device is told to do: generated code, and a list of instructions for each call."""
 
 import linecache
-import traceback
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
+from types import FrameType
 from typing import Any, NamedTuple
 
 from oarlock.devices.backend import Backend
@@ -63,9 +63,9 @@ class Module:
         exec(compile(code.source, name, "exec"), names)
         self.segments = {name: backend.segment(names[name]) for name in code.segments}
 
-    def blame(self, error: BaseException) -> Origin | None:
-        """The op that raised `error`: the innermost, if it is in the body of another."""
-        for frame, number in reversed([*traceback.walk_tb(error.__traceback__)]):
+    def blame(self, stack: Iterable[tuple[FrameType, int]]) -> Origin | None:
+        """The op that a stack, outermost first, is in: the innermost, if one is within another."""
+        for frame, number in reversed([*stack]):
             if frame.f_code.co_filename == self._filename:
                 return self._lines.get(number)
         return None
@@ -139,10 +139,20 @@ Instruction = Wait | Run | Send | Apply
 _KINDS: list[Any] = [Run, Wait, Send, Apply]
 
 
+def doing(step: Instruction) -> str:
+    """Completes a sentence about a device."""
+    if isinstance(step, Run):
+        return f"runs {step.segment} for micro-batch {step.microbatch}"
+    if isinstance(step, Wait):
+        return f"waits for {step.event}"
+    return f"sends {step.event} to {step.to}" if isinstance(step, Send) else f"is at `{step}`"
+
+
 class Purpose(Enum):
     CALL = auto()  # a Pipeline's, or a graph's
     STEP = auto()
     SEQUEL = auto()  # completes the step before it
+    SAVE = auto()
     OTHER = auto()
 
 

@@ -25,6 +25,10 @@ from oarlock.devices import reaper
 from oarlock.devices.errors import BadValueError, OarlockError
 
 _OBJECT_STORE_BYTES = 100 << 20  # values travel through channels instead
+_NO_CLIENT = (
+    "but the driver must be on a node, where its devices can reach it. Send the script with "
+    "`oarlock submit`, or run it on the cluster with address='auto'"
+)
 _lock = threading.RLock()
 _private_address: str | None = None
 _reapers: list[object] = []  # kept, since Python warns of a running child that is dropped
@@ -36,6 +40,15 @@ def is_private() -> bool:
     return bool(ray.is_initialized()) and _address_in_use() == _private_address
 
 
+def has_autoscaler() -> bool:
+    """Whether nodes may be added on demand. Only such a cluster names the types of its nodes."""
+    try:
+        nodes = _hook("ray._private.worker", "global_worker").gcs_client.get_all_node_info()
+        return any(node.node_type_name for node in nodes.values())
+    except AttributeError:
+        return not is_private()
+
+
 def _address_in_use() -> str:
     return str(ray.get_runtime_context().gcs_address)
 
@@ -43,6 +56,8 @@ def _address_in_use() -> str:
 def ensure_ray(address: str | None) -> None:
     """Use the Ray that is initialised, else `address` or RAY_ADDRESS, else a private one."""
     with _lock:
+        if ray.util.client.ray.is_connected():
+            raise BadValueError(f"this process uses Ray Client, {_NO_CLIENT}")
         if ray.is_initialized():
             if address is not None and not _names_ray_in_use(address):
                 raise BadValueError(
@@ -54,10 +69,7 @@ def ensure_ray(address: str | None) -> None:
         if address == "local":
             start_private()
         elif address.startswith("ray://"):
-            raise BadValueError(
-                f"{address} is a Ray Client address, but the driver must share a node with its "
-                "devices: run it on the cluster, with address='auto'"
-            )
+            raise BadValueError(f"{address} is a Ray Client address, {_NO_CLIENT}")
         else:
             _loopback.close()
             try:
@@ -94,6 +106,10 @@ def start_private(**options: Any) -> None:
             _warn("will ask cloud metadata addresses which cloud it runs on")
         if hasattr(node, "start_monitor"):  # the autoscaler, which only slows start and exit
             starting.enter_context(mock.patch.object(node, "start_monitor"))
+        utils = _hook("ray._private", "utils")
+        if hasattr(utils, "get_dashboard_dependency_error"):  # as if ray[default] were absent
+            absent = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
+            starting.enter_context(absent)
         _provide_token()
         defaults: dict[str, Any] = {
             "include_dashboard": False,

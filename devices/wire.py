@@ -2,15 +2,14 @@
 
 import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
 from numpy import ndarray
 
 from oarlock.devices.errors import BadTypeError
-from oarlock.devices.pool import Pool, PoolReader
-from oarlock.devices.values import NUMBERS, SelectedRows
+from oarlock.devices.values import NUMBERS, Array, SelectedRows
 
 # What a message is. Plain integers, since an enum takes microseconds to pickle.
 # From the driver, done in order:
@@ -21,17 +20,20 @@ READ = 3  # reply with values from a program's main scope
 SHOW = 4  # reply with all that the scopes hold
 PROFILE = 5  # time each instruction, for the profile of the number in `tag`
 LAPS = 6  # reply with those times, and stop taking them
-CALL = 7  # follow a plan
-STOP = LAST_COMMAND = 8
+PING = 7  # reply, and so show that all before has been done
+CALL = 8  # follow a plan
+PAUSE = 9  # leave the loop but keep everything, while the edges are made anew
+STOP = LAST_COMMAND = 10
 # From the driver, heeded at once:
-COMMIT = 9
-ABORT = 10
+COMMIT = 11
+ABORT = 12
 # Between devices:
-EVENT = 11
+EVENT = 13
 # To the driver:
-REPLY = 12
-FAILED = 13
-LOST = 14
+REPLY = 14
+FAILED = 15
+LOST = 16  # `tag` is a rank, and the reason
+STATUS = 17  # what the sender is doing, since the driver rang
 
 VERDICT = "verdict"  # a COMMIT's tag: the event that it records
 
@@ -70,6 +72,21 @@ DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 SMALL_BYTES = 1024  # an array of up to this size is copied rather than shared
 
 
+class Pool(Protocol):
+    """Carries the arrays that are larger than `small_bytes` beside their message."""
+
+    small_bytes: int
+
+    def publish(self, array: Array) -> Any:
+        """Gives where its reader will find the array."""
+
+    def withdraw(self, where: Any) -> None: ...
+
+
+class PoolReader(Protocol):
+    def array(self, where: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+
+
 def encode(values: Sequence[Any], pool: Pool | None = None) -> list[Any]:
     """Values as built-in types, which serialise several times faster than an array pickles."""
     items: list[Any] = []
@@ -77,7 +94,7 @@ def encode(values: Sequence[Any], pool: Pool | None = None) -> list[Any]:
         for value in values:
             kind = type(value)
             if kind is ndarray and (dtype := DTYPE_NUMBERS.get(value.dtype)) is not None:
-                if pool and value.nbytes > SMALL_BYTES:
+                if pool and value.nbytes > pool.small_bytes:
                     items.append((SHARED, dtype, value.shape, pool.publish(value)))
                 else:
                     items.append((ARRAY, dtype, value.shape, value.tobytes()))
@@ -111,7 +128,7 @@ def decode(items: list[Any], reader: PoolReader | None = None) -> list[Any]:
             form, dtype, shape, data = item
             if form == ARRAY:
                 item = ndarray(shape, DTYPES[dtype], data)
-            elif form == SHARED and reader:
+            elif form == SHARED and reader is not None:
                 item = reader.array(data, shape, DTYPES[dtype])
             elif form == SPARSE:
                 rows, value = decode(data, reader)

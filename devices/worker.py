@@ -5,8 +5,10 @@ arrives to `accept`.
 """
 
 import sys
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -28,14 +30,17 @@ from oarlock.devices.plan import (
     Send,
     Variables,
     Wait,
+    doing,
 )
 from oarlock.devices.scope import Scope
 from oarlock.devices.stopwatch import Stopwatch
 from oarlock.devices.values import copied
+from oarlock.devices.watchdog import Activity
 from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
 Pause = Instruction | None
+_VERDICT = Wait("the driver's verdict", MAIN, ())
 
 
 class _Program:
@@ -50,8 +55,8 @@ class _Program:
     def check(self) -> None:
         if self.damage is not None:
             raise OarlockError(
-                "this program's state is incomplete, so build it anew. An earlier upload or update "
-                f"failed:\n{self.damage.trace}"
+                "this program's state is incomplete, so load it or build it anew. An earlier "
+                f"upload or update failed:\n{self.damage.trace}"
             )
 
     def open(self, plan: Plan, feeds: list[Any]) -> dict[int, Variables]:
@@ -86,6 +91,7 @@ class Worker:
         """If `stepwise`, it yields before every instruction, and not only to look for messages."""
         self._stepwise = stepwise
         self.current: tuple[int, Plan, dict[int, Variables]]  # the call, once one has begun
+        self.step: Instruction | None = None  # the one that it is at, within a call
         self._rank = place.rank
         self._channel = channel
         self._backend = backend
@@ -121,8 +127,22 @@ class Worker:
     def is_aborted(self, call: int) -> bool:
         return call in self._aborted
 
+    def activity(self, frame: FrameType) -> Activity:
+        """What it is doing, for any thread to ask. `frame` is where the worker's own thread is."""
+        step = self.step
+        if step is None:
+            return (True, "is taking in its work") if self._commands else (False, "is idle")
+        if type(step) is not Run:
+            return type(step) is not Wait, doing(step)
+        stack, module = [*traceback.walk_stack(frame)][::-1], self._modules.get(step.code)
+        if module is None or (origin := module.blame(stack)) is None:
+            return True, doing(step)
+        code = frame.f_code
+        now = f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
+        return True, f"{doing(step)}, in {origin.op} at {origin.line}, and there in {now}"
+
     def serve(self) -> Iterator[Pause]:
-        """Carry out the driver's commands in order, until it says stop."""
+        """Carry out the driver's commands in order, until it says stop or pause."""
         commands = self._commands
         while True:
             while not commands:
@@ -132,6 +152,9 @@ class Worker:
                 yield from self._call(commands.popleft())
             elif kind == wire.STOP:
                 self.clear()
+                return
+            elif kind == wire.PAUSE:
+                commands.popleft()
                 return
             else:
                 self._manage(commands.popleft())
@@ -149,6 +172,7 @@ class Worker:
             main = scopes[MAIN]
             self.current = call, plan, scopes
             for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
+                self.step = step
                 if stepwise:
                     yield step
                 if type(step) is Run:
@@ -176,9 +200,11 @@ class Worker:
             while plan.commit and (call, VERDICT) not in events:
                 if call in aborted:
                     return
+                self.step = _VERDICT
                 yield None
             voted = True
             for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
+                self.step = step
                 yield step
                 self._backend.apply(step, main, *events[call, VERDICT])
         except GeneratorExit:
@@ -189,6 +215,7 @@ class Worker:
             else:
                 self._fail(call, error, step)
         finally:
+            self.step = None
             if plan is not None and plan.program in self._programs:
                 self._programs[plan.program].sweep(plan)
             self._finish(call)
@@ -216,7 +243,8 @@ class Worker:
 
     def _fail(self, call: int, error: BaseException, step: object = None) -> None:
         microbatch = getattr(step, "microbatch", MAIN)
-        origin = self._modules[step.code].blame(error) if isinstance(step, Run) else None
+        stack = traceback.walk_tb(error.__traceback__)
+        origin = self._modules[step.code].blame(stack) if isinstance(step, Run) else None
         origin = origin or getattr(error, ORIGIN, None)
         failure = Failure.of(error, None if microbatch == MAIN else microbatch, origin)
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
@@ -267,6 +295,9 @@ class Worker:
             program, names = command.tag
             self._programs[program].check()
             self._reply(command.call, None, [self._programs[program].scope[n] for n in names])
+            return
+        if command.kind == wire.PING:
+            self._reply(command.call, None, [])
             return
         if command.kind == wire.LAPS:
             self._reply(command.call, None, [self._stopwatch.stop(command.tag, self._modules)])

@@ -17,6 +17,7 @@ from oarlock.handles.spec import Spec
 from oarlock.handles.transfer import gradient_name
 
 _MOST_PEERS = 8  # in one round; more replicas than that take several
+UPDATES = "step"  # among a parameter's state: how many it has had
 
 
 @cache
@@ -73,6 +74,17 @@ class Bucket:
             range(replica, replica + 1) if self.is_sharded else range(self.replicas)
         )
 
+    def stretch(self, parameter: str, replica: int) -> slice:
+        """The part of a flat parameter that lies in a replica's shard."""
+        number, shard = self._numbers[parameter], self.shard(replica)
+        first, last = self.starts[number : number + 2]
+        start, stop = (min(max(edge, first), last) - first for edge in (shard.start, shard.stop))
+        return slice(start, stop)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.specs)}
+
     def name_of(self, chunks: range) -> str:
         """Of some chunks of the parameters. That of their gradient follows from it."""
         return f"{self.name}[{chunks.start}:{chunks.stop}]"
@@ -94,7 +106,7 @@ class Fused:
     """A bucket's buffers on one device. Its parameters in the main scope become views."""
 
     def __init__(self, main: Variables, bucket: Bucket, replica: int) -> None:
-        self._bucket, self._main = bucket, main
+        self._bucket, self._main, self._replica = bucket, main, replica
         arrays = [numbers_of(main[name]) for name in bucket.specs]
         if len(arrays) == 1:  # perhaps a table, with no room for a copy
             self.values = arrays[0].reshape(-1)
@@ -148,13 +160,22 @@ class Fused:
         self._main.update(self._gradients[1])
 
     def open_state(self, names: Sequence[str]) -> None:
-        """A buffer for each of an optimizer's `names`, shown by parameter as `name@state`."""
+        """A buffer for each of an optimizer's `names`, shown by parameter as `name@state`.
+
+        It starts as zeros, or as what a checkpoint has put under that name.
+        """
         if self.state is not None:
             return
         buffers = {name: self._state_buffer() for name in names}
         for number, parameter in enumerate(self._bucket.specs):
             own = {name: views[number] for name, (views, _) in buffers.items()}
-            self._main[state_name(parameter)] = own | {"step": self._steps[number, ...]}
+            if loaded := self._main.get(state_name(parameter)):
+                stretch = self._bucket.stretch(parameter, self._replica)
+                self._steps[number] = loaded[UPDATES]
+                for name, view in own.items():
+                    view[...] = loaded[name].reshape(-1)[stretch].reshape(view.shape)
+            self._main[state_name(parameter)] = own | {UPDATES: self._steps[number, ...]}
+        self._is_even = bool((self._steps == self._steps[0]).all())
         self.state = {name: buffer for name, (_, buffer) in buffers.items()}
 
     def count_update(self, members: Array | None) -> None:

@@ -4,12 +4,14 @@ from oarlock import optim, random, testing
 from oarlock.batches import Microbatches, static, whole
 from oarlock.cluster import Cluster
 from oarlock.devices.errors import (
+    CheckpointError,
     DeadlockError,
     DeviceLostError,
     OarlockError,
     OpError,
     RaceError,
     ScheduleError,
+    StuckError,
     TraceError,
 )
 from oarlock.devices.scope import Scope
@@ -56,6 +58,7 @@ __all__ = [
     "Action",
     "AutoCut",
     "CarryOpHandle",
+    "CheckpointError",
     "Chip",
     "Cluster",
     "CopyCrossScopeOpHandle",
@@ -82,6 +85,7 @@ __all__ = [
     "SelectedRows",
     "Simulator",
     "Spec",
+    "StuckError",
     "Timeline",
     "Topology",
     "TraceError",

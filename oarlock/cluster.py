@@ -1,13 +1,15 @@
 """Where programs run: a cluster of Ray actors."""
 
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from oarlock.devices import wire
-from oarlock.devices.dispatcher import Dispatcher, Replies
+from oarlock.devices.dispatcher import Replies
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
 from oarlock.devices.interrupts import Held
+from oarlock.devices.needs import PerDevice, pins
 from oarlock.devices.place import Place, places
 from oarlock.devices.scope import Scope
 from oarlock.devices.simulator.simulation import Simulation
@@ -27,12 +29,19 @@ if TYPE_CHECKING:
 class Device:
     """One of `cluster.devices`."""
 
-    def __init__(self, dispatcher: Dispatcher, place: Place, node: str, pid: int) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, shell: "ActorGroup | Simulation", place: Place) -> None:
+        self._shell, self._dispatcher = shell, shell.dispatcher
         self._rank = place.rank
         self.name = place.name
-        self.node = node
-        self.pid = pid
+
+    @property
+    def node(self) -> str:
+        """Ray's id of the node that it is on."""
+        return self._shell.whereabouts(self._rank)[0]
+
+    @property
+    def pid(self) -> int:
+        return self._shell.whereabouts(self._rank)[1]
 
     @property
     def scope(self) -> Scope:
@@ -65,6 +74,9 @@ class Cluster:
     It uses the Ray that is already initialised, else `address` or RAY_ADDRESS, else starts a
     private one. `gpu_share` is the part of a card that a GPU device takes, `threads` the BLAS
     threads of a CPU device, and `timeout` how many seconds to wait for resources.
+
+    `resources` and `labels` pin devices to the nodes that have them. Devices that cannot share
+    memory, or may not by `share_memory`, talk over TCP and listen on one of `ports`, a range.
     """
 
     def __init__(
@@ -76,6 +88,10 @@ class Cluster:
         gpu_share: float = 1.0,
         threads: int | None = None,
         timeout: float = 300,
+        resources: PerDevice = None,
+        labels: PerDevice = None,
+        ports: tuple[int, int] | None = None,
+        share_memory: bool = True,
     ) -> None:
         devices = places(whole_number("cpu", cpu, 0), whole_number("gpu", gpu, 0))
         if not devices:
@@ -86,19 +102,21 @@ class Cluster:
             raise BadTypeError(f"address must be a string, not {address!r}")
         threads = None if threads is None else whole_number("threads", threads, 1)
         timeout = real_number("timeout", timeout)
+        pinned, ports = pins(devices, resources, labels), _checked_ports(ports)
 
-        from oarlock.devices.actor_group import ActorGroup  # `import oarlock` must not load Ray
+        from oarlock.devices.actor_group import ActorGroup, Options  # Ray takes a while to import
 
-        group = ActorGroup(devices, address, gpu_share, threads, timeout)
-        self._open(group, group.node, group.pids)
+        options = Options(address, gpu_share, threads, timeout, pinned, bool(share_memory), ports)
+        group = ActorGroup(devices, options)
+        self._open(group)
         weakref.finalize(self, group.attendant.close_when_idle, group.close).atexit = False
 
-    def _open(self, shell: "ActorGroup | Simulation", node: str, pids: Sequence[int]) -> None:
+    def _open(self, shell: "ActorGroup | Simulation") -> None:
         self._shell = shell
         self._dispatcher = dispatcher = shell.dispatcher
         self._graphs: weakref.WeakKeyDictionary[Graph, GraphRunner] = weakref.WeakKeyDictionary()
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
-        self.devices = [Device(dispatcher, p, node, pids[p.rank]) for p in dispatcher.places]
+        self.devices = [Device(shell, place) for place in dispatcher.places]
 
     def run(
         self,
@@ -137,3 +155,20 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(device.name for device in self.devices)})"
+
+
+def _checked_ports(ports: Any) -> tuple[int, int] | None:
+    source = "ports"
+    if ports is None and (text := os.environ.get("OARLOCK_PORTS")):
+        source = f"OARLOCK_PORTS={text}, which should look like 20000-20099,"
+        ports = [int(part) if part.strip().isdecimal() else part for part in text.split("-")]
+    if ports is None:
+        return None
+    if isinstance(ports, range) and ports.step == 1:
+        ports = ports.start, ports.stop - 1
+    if not isinstance(ports, tuple | list) or len(ports) != 2:
+        raise BadTypeError(f"{source} must give the lowest port and the highest, not {ports!r}")
+    low, high = (whole_number(f"each of {source}", port, 1) for port in ports)
+    if not low <= high < 1 << 16:
+        raise BadValueError(f"{source} must go upwards and end below 65536, not {low} to {high}")
+    return low, high

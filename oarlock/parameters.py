@@ -9,7 +9,7 @@ from oarlock.batches import as_value, without_numbers
 from oarlock.devices import tree
 from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
 from oarlock.graph.names import Namer
-from oarlock.handles.spec import spec_of
+from oarlock.handles.spec import Spec, spec_of
 
 
 class Parameters:
@@ -63,6 +63,18 @@ class Parameters:
             for leaf in self._leaves
         ]
         return self.tree_of({**zeros, **gradients}, others)
+
+
+def difference(given: Mapping[str, Spec | None], wanted: Mapping[str, Spec | None]) -> str:
+    """How some parameters fail to stand for a program's; empty if they can."""
+    problems = [f"it lacks {name!r}" for name in wanted if name not in given]
+    problems += [f"it has {name!r} too" for name in given if name not in wanted]
+    problems += [
+        f"its {name!r} is {given[name]}, and not {spec}"
+        for name, spec in wanted.items()
+        if given.get(name, spec) != spec
+    ]
+    return "; ".join(problems[:4]) + (f"; and {len(problems) - 4} more" if problems[4:] else "")
 
 
 def _hollow(leaf: Any) -> Any:

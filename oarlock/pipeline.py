@@ -10,7 +10,7 @@ from oarlock.batches import PIECES
 from oarlock.cluster import Cluster
 from oarlock.devices import tree
 from oarlock.devices.dispatcher import Call, Replies
-from oarlock.devices.errors import TraceError, whole_number
+from oarlock.devices.errors import BadValueError, TraceError, whole_number
 from oarlock.devices.interrupts import Held
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.cutting.cutter import AutoCut
@@ -19,6 +19,7 @@ from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.trace import Trace
 from oarlock.handles.line import user_line
 from oarlock.handles.sizes import Size
+from oarlock.parameters import Parameters, difference
 from oarlock.results import fetched, joined, owned
 from oarlock.runner import Prepared, Runner
 from oarlock.traces import OUTPUT, Choice, Compiled
@@ -35,7 +36,8 @@ class Pipeline(Runner[_Outputs]):
     """Runs `fn(params, *batch)`, or `fn(*batch)` without parameters, and gives the plain result.
 
     The parameters move to their devices once. `placement[i]` is stage `i`'s device. `cut` is for
-    a function that marks no stages, and `seed` for its random draws.
+    a function that marks no stages, and `seed` for its random draws. A call that takes more than
+    `deadline` seconds raises StuckError.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Pipeline(Runner[_Outputs]):
         placement: Sequence[int | str] | Mapping[int, int | str] | None = None,
         cut: AutoCut | None = None,
         seed: int = 0,
+        deadline: float | None = None,
     ) -> None:
         super().__init__(
             cluster,
@@ -60,6 +63,7 @@ class Pipeline(Runner[_Outputs]):
             finish=_joins,
             cut=cut,
             seed=seed,
+            deadline=deadline,
         )
         self._drawing_calls = itertools.count()
 
@@ -83,6 +87,22 @@ class Pipeline(Runner[_Outputs]):
         default = 2 * len(self._dispatcher.places)
         window = whole_number("in_flight", default if in_flight is None else in_flight, 1)
         return self._stream(iter(batches), window)
+
+    def restart(self, params: Any = None) -> None:
+        """Replace lost devices and start afresh, with no carried values and new op instances.
+
+        It takes the parameters again, since the driver keeps no copy.
+        """
+        given = Parameters(params, False, self._shapes_only)
+        if problem := difference(given.specs, self._parameters.specs):
+            raise BadValueError(f"restart needs a tree like the pipeline's params, but {problem}")
+        with self._program.lock:
+            self._program.check()
+            self._dispatcher.cancel_program(self._program.number)
+            self._cluster._shell.revive()
+            self._program.reset(given.take_arrays(), {}, {})
+            self._drawing_calls = itertools.count()
+        self._attendant.settle()
 
     def _stream(self, batches: Iterator[Any], window: int) -> Iterator[Any]:
         """If dropped, it lets its calls finish, so that what they carry depends on no race."""

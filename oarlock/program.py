@@ -3,15 +3,15 @@
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from oarlock.devices import wire
 from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
-from oarlock.devices.errors import OarlockError, TraceError, TraceValueError
-from oarlock.devices.interrupts import interruptible
+from oarlock.devices.errors import DeviceLostError, OarlockError, TraceError, TraceValueError
+from oarlock.devices.interrupts import Held, interruptible
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Code
 from oarlock.graph.graph import Graph
@@ -22,7 +22,8 @@ from oarlock.graph.segments import Lowering
 from oarlock.graph.sketches import sketched
 from oarlock.graph.units import ordered_units
 from oarlock.handles.copy_cross_scope import passes_state
-from oarlock.handles.spec import Spec
+from oarlock.handles.fused import state_name
+from oarlock.handles.spec import Spec, spec_of
 from oarlock.handles.var_handle import VarHandle
 from oarlock.results import fetched, owned
 
@@ -51,8 +52,13 @@ class Launch:
         _forget_when_dropped(self, dispatcher, list(self.feeds))
         if dispatcher.simulation is not None:
             dispatcher.simulation.show_plans(self.number, self.plans)
+        self.install(self.feeds)
+        program.launches.add(self)
+
+    def install(self, ranks: Collection[int]) -> None:
         for place, plan in self.plans.items():
-            dispatcher.install(place.rank, self.number, plan)
+            if place.rank in ranks:
+                self.program.dispatcher.install(place.rank, self.number, plan)
 
 
 def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) -> Callable[[], Any]:
@@ -86,12 +92,18 @@ class Program:
         self.lock = threading.RLock()
         self.trains = trains
         self._lowering = lowering
-        self._unplaced = dict(parameters or {})  # on the driver, until a trace reads them
+        self.parameter_names = [*(parameters or ())]
+        # Parameters, their state and carried values, until a trace gives them a device.
+        self.unplaced = dict(parameters or {})
         self.parameter_homes: dict[str, list[Place]] = {}
-        self._carried_homes: dict[str, Place] = {}
-        self._state_homes: dict[Hashable, Place] = {}
+        self.carried_homes: dict[str, Place] = {}
+        self.instance_homes: dict[Hashable, Place] = {}
+        self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
+        self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
         self._carried: Carried = {}
         self._retyping: Call | None = None  # a call in flight that would change `_carried`
+        self._replacements = len(dispatcher.replaced)  # that it has heard of
+        self._refusal: Callable[[], OarlockError] | None = None  # until `reset`
         self.closed = False
         self._forget = _forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
 
@@ -100,40 +112,106 @@ class Program:
             raise OarlockError("this program is closed")
         self.dispatcher.check()
 
+    def check_whole(self) -> None:
+        """Raise if it has lost some of its state."""
+        self.check()
+        self._meet_new_devices()
+        if self._refusal is not None:
+            raise self._refusal()
+
+    def _meet_new_devices(self) -> None:
+        """They get the code and the plans. What their forerunners held is gone."""
+        news = dict(replaced := self.dispatcher.replaced[self._replacements :])
+        if not news:
+            return
+        for place in self._keepers():
+            if place.rank in news:
+                reason = f"{news[place.rank]}. It has been replaced, but without what it held"
+                self._refusal = partial(DeviceLostError, place.name, reason)
+        ranks = news.keys() - self.dispatcher.lost.keys()
+        for lowered in [*self._lowered]:
+            self._install(lowered, ranks)
+        for launch in [*self.launches]:
+            launch.install(ranks)
+        self._replacements += len(replaced)
+
+    def _keepers(self) -> set[Place]:
+        placed = self.parameter_homes.keys() - self.unplaced.keys()
+        holders = {place for name in placed for place in self.parameter_homes[name]}
+        return {
+            *(mirror[place] for mirror in self.placement.replicas for place in holders),
+            *(place for name, place in self.carried_homes.items() if name in self._carried),
+            *self.instance_homes.values(),
+        }
+
     def lower(self, graph: Graph, outputs: Sequence[VarHandle], stages: int = 1) -> Lowered:
-        """Place a graph, and give the devices its code and the parameters that they lack."""
+        """Place a graph, and give the devices its code and the values that they lack."""
         number = self.dispatcher.new_number()
         lowered = interruptible(Lowered, number, graph, outputs, stages, self._lowering)
         self._settle(lowered)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)
-        codes = lowered.code
         if (simulation := self.dispatcher.simulation) is not None:
             simulation.show_code(number, sketched(lowered))
+        self._install(lowered, {*ranks})
+        self._lowered.add(lowered)
+        for name, readers in lowered.parameters.items():
+            if name in self.unplaced:
+                # What is never updated can stay on every device that reads it.
+                self.parameter_homes.setdefault(name, readers[:1] if self.trains else readers)
+        self._upload()
+        return lowered
+
+    def _install(self, lowered: Lowered, ranks: Collection[int]) -> None:
+        codes = lowered.code
+        if (simulation := self.dispatcher.simulation) is not None:
             adapted = Code.hollow if simulation.shapes_only else Code.telling
             codes = {place: adapted(code) for place, code in codes.items()}
-        for mirror in replicas:
+        for mirror in self.placement.replicas:
             moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
             for place, code in codes.items():
-                self.dispatcher.install(mirror[place].rank, number, replace(code, ranks=moved))
-        for name, readers in lowered.parameters.items():
-            if name in self._unplaced:
-                # What is never updated can stay on every device that reads it.
-                holders = readers[:1] if self.trains else readers
-                for place in (mirror[holder] for mirror in replicas for holder in holders):
-                    value = [self._unplaced[name]]
-                    self.dispatcher.tell(place.rank, wire.WRITE, (self.number, name), value)
-                self.parameter_homes[name] = holders
-                del self._unplaced[name]
-        return lowered
+                if (rank := mirror[place].rank) in ranks:
+                    self.dispatcher.install(rank, lowered.number, replace(code, ranks=moved))
+
+    def _upload(self) -> None:
+        """Move each value that has a home by now."""
+        homes = {name: [place] for name, place in self.carried_homes.items()} | self.parameter_homes
+        for name in [name for name in self.unplaced if name in homes]:
+            keys = [key for key in (name, state_name(name)) if key in self.unplaced]
+            for place in (mirror[at] for mirror in self.placement.replicas for at in homes[name]):
+                for key in keys:
+                    value = [self.unplaced[key]]
+                    self.dispatcher.tell(place.rank, wire.WRITE, (self.number, key), value)
+            for key in keys:
+                del self.unplaced[key]
+
+    def reset(
+        self, parameters: Mapping[str, Any], state: Mapping[str, Any], carried: Mapping[str, Any]
+    ) -> None:
+        """Have the devices hold these, and nothing else. `state` is the optimizer's, by name."""
+        with Held():
+            self.dispatcher.cancel_program(self.number)
+            self._meet_new_devices()
+            self._refusal = partial(OarlockError, "this program is half loaded: load it again")
+            self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
+            self.unplaced = {state_name(name): own for name, own in state.items()}
+            self.unplaced |= {**parameters, **carried}
+            try:
+                for rank in self.dispatcher.living:
+                    self.dispatcher.tell(rank, wire.FORGET, self.number)
+                self._upload()
+            except DeviceLostError as error:
+                self._refusal = partial(DeviceLostError, *error.args)
+                raise
+            self._refusal = None
 
     def _settle(self, lowered: Lowered) -> None:
         """Give the graph's instances and carried values their devices, for good."""
         if len(self.placement.replicas) > 1:
             _refuse_state(lowered)
         for state, segments in lowered.states.items():
-            home = self._state_homes.setdefault(state, segments[0].place)
+            home = self.instance_homes.setdefault(state, segments[0].place)
             for segment in segments:
                 if segment.place != home:
                     op = next(op for op in segment.ops if op.state == state)
@@ -143,17 +221,17 @@ class Program:
                         str(op.line),
                     )
         for name, (segment, op) in [*lowered.carries.items(), *lowered.hands_on.items()]:
-            if name in self._unplaced or name in self.parameter_homes or "@" in name:
+            if name in self.parameter_names or "@" in name:
                 raise TraceError(
                     f"{name!r} cannot be carried: it is a parameter's name, or has an @",
                     str(op.line),
                 )
-            self._carried_homes.setdefault(name, segment.place)
+            self.carried_homes.setdefault(name, segment.place)
 
     def settled_carried(self) -> Carried:
         """What the next call will find in the main scope."""
-        if self.closed:
-            self.check()
+        if self.closed or self._refusal or self._replacements != len(self.dispatcher.replaced):
+            self.check_whole()
         if self._retyping is not None:
             self.dispatcher.wait(self._retyping)
             self._retyping = None
@@ -164,7 +242,7 @@ class Program:
     ) -> Plans:
         homes = Homes(
             self.parameter_homes,
-            self._carried_homes,
+            self.carried_homes,
             frozenset(self._carried),
             self.placement.replicas,
         )
@@ -197,10 +275,13 @@ class Program:
         return result, numbers
 
     def read_parameters(self) -> dict[str, Any]:
-        values = {name: owned(value) for name, value in self._unplaced.items()}
-        owners = defaultdict(list)
-        for name, holders in self.parameter_homes.items():
-            owners[holders[0].rank].append(name)
+        self.check_whole()
+        values, owners = {}, defaultdict(list)
+        for name in self.parameter_names:
+            if name in self.unplaced:
+                values[name] = owned(self.unplaced[name])
+            else:
+                owners[self.parameter_homes[name][0].rank].append(name)
 
         def read(replies: Replies) -> None:
             for rank, names in owners.items():
@@ -213,6 +294,6 @@ class Program:
 
     def close(self) -> None:
         self.closed = True
-        self._unplaced.clear()
+        self.unplaced.clear()
         self.dispatcher.cancel_program(self.number)
         self._forget()

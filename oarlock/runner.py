@@ -11,7 +11,13 @@ from oarlock.caches import Recent
 from oarlock.cluster import Cluster
 from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Call, Replies
-from oarlock.devices.errors import BadTypeError, OarlockError, whole_number
+from oarlock.devices.errors import (
+    BadTypeError,
+    BadValueError,
+    OarlockError,
+    real_number,
+    whole_number,
+)
 from oarlock.devices.interrupts import Held, interruptible
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.grad import WEIGHT
@@ -87,6 +93,7 @@ class Runner(Generic[T]):
         finish: Finish,
         cut: AutoCut | None,
         seed: int,
+        deadline: float | None,
         schedule: str | Schedule = "gpipe",
         training: Training | None = None,
         loss_of: Callable[[Any], Any] | None = None,
@@ -116,6 +123,7 @@ class Runner(Generic[T]):
             self._parameters.take_arrays(),
             trains,
         )
+        self.deadline = deadline
         topology = self._dispatcher.topology
         self._cutter = Cutter(cut, places, policy, topology, int(microbatches), training)
         cluster._programs.add(self._program)
@@ -127,6 +135,21 @@ class Runner(Generic[T]):
         self._launches: Recent[tuple[Launch, T]] = Recent(MAX_PLANS)
         self._prepared: Recent[Prepared[T]] = Recent(MAX_LAYOUTS)
         self._last: Prepared[T] | None = None
+
+    @property
+    def deadline(self) -> float | None:
+        """The seconds after which a call is given up with a StuckError, if any."""
+        return self._dispatcher.watchdog.deadlines.get(self._program.number)
+
+    @deadline.setter
+    def deadline(self, seconds: float | None) -> None:
+        deadlines = self._dispatcher.watchdog.deadlines
+        if seconds is None:
+            deadlines.pop(self._program.number, None)
+        elif real_number("deadline", seconds):
+            deadlines[self._program.number] = float(seconds)
+        else:
+            raise BadValueError("deadline must be above 0, or None")
 
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> T:
         """Add to the plans what this kind of call fetches and commits."""

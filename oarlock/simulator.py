@@ -1,6 +1,5 @@
 """Simulator: a cluster in this process, on virtual time, with faults on demand."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -49,9 +48,7 @@ class Simulator(Cluster):
         self._world = Simulation(
             places(count - cards, cards), self.seed, topology, self.shapes_only
         )
-        self._open(self._world, "simulated", [os.getpid()] * count)
-        for rank, device in enumerate(self.devices):
-            device.node += f":{topology.node_of(rank)}" if topology.per_node else ""
+        self._open(self._world)
 
     @property
     def now(self) -> float:

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.batches import Layout
+from oarlock.checkpoints import loading, manifest, saving, series
+from oarlock.checkpoints.folder import Folder, Location
 from oarlock.cluster import Cluster
 from oarlock.devices.dispatcher import Replies
 from oarlock.devices.errors import (
     BadTypeError,
     BadValueError,
+    CheckpointError,
     ScheduleError,
     TraceError,
     real_number,
@@ -22,6 +27,8 @@ from oarlock.devices.errors import (
 from oarlock.devices.interrupts import Held
 from oarlock.devices.plan import MAIN, Purpose
 from oarlock.devices.values import SelectedRows
+from oarlock.feed import Batches, Feed
+from oarlock.fitting import Fit, Progress, printed_progress
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.buckets import Buckets
 from oarlock.graph.cutting.cutter import AutoCut, Training
@@ -62,7 +69,8 @@ class Trainer(Runner[_Tickets]):
 
     `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
     gradients are scaled down to that global norm. `recompute` is True, or the stages that keep only
-    their inputs for the backward pass. `cut` is for a loss that marks no stages.
+    their inputs for the backward pass. `cut` is for a loss that marks no stages. A step or a
+    save that takes more than `deadline` seconds raises StuckError.
 
     Parameters, gradients and optimizer state lie in fused buckets, cut at `bucket_bytes`. With
     `shard_optimizer`, each replica keeps the state of its own part of a bucket, and updates that.
@@ -86,6 +94,7 @@ class Trainer(Runner[_Tickets]):
         shard_optimizer: bool = False,
         bucket_bytes: int | None = None,
         cut: AutoCut | None = None,
+        deadline: float | None = None,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise BadTypeError(f"expected one of ol.optim's optimizers, not {optimizer!r}")
@@ -108,6 +117,7 @@ class Trainer(Runner[_Tickets]):
             finish=partial(_differentiated, reduction),
             cut=cut,
             seed=seed,
+            deadline=deadline,
             schedule=schedule,
             training=Training(2 + state, Stages(recompute)),
             loss_of=_checked_loss,
@@ -137,7 +147,7 @@ class Trainer(Runner[_Tickets]):
     def step(self, *batch: Any) -> float:
         """One update, on every device or on none. Returns the loss from before it."""
         with self._program.lock:
-            lr = self._optimizer.rate(self._steps)
+            lr, start = self._optimizer.rate(self._steps), monotonic()
 
             def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
                 loss, scale = self._loss(prepared, replies)
@@ -152,6 +162,7 @@ class Trainer(Runner[_Tickets]):
             self._share()
             loss: float = self._call(batch, _STEP, conclude)
             self._share()
+            self._cluster._shell.note_step(monotonic() - start)
             return loss
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
@@ -175,11 +186,85 @@ class Trainer(Runner[_Tickets]):
             self._share()
             return self._parameters.tree_of(self._program.read_parameters())
 
+    def save(self, path: Location, *, extra: Any = None) -> None:
+        """Write a checkpoint into a folder or at an fsspec URL. `extra` is any JSON data."""
+        folder, extra = self._folder(path), manifest.json_data(extra)
+        rule = self._optimizer
+        optimizer = {"name": type(rule).__name__, "state": [*rule.state_names]}
+        with self._program.lock:
+            self._program.check_whole()
+            self._share()
+            facts = {"steps": self._steps, "seed": self._seed, "optimizer": optimizer}
+            saving.save(folder, self._program, self._buckets.of, facts | {"extra": extra})
+
+    def load(self, path: Location, *, missing_ok: bool = False) -> Any:
+        """Go back to a checkpoint, or the newest of a `fit`, and return its `extra`.
+
+        It replaces lost devices. With `missing_ok`, it returns None if there is no checkpoint.
+        """
+        folder = self._folder(path)
+        self._program.check()
+        found = [folder] if manifest.exists(folder) else series.newest_first(folder)
+        if not found:
+            if missing_ok:
+                return None
+            raise CheckpointError(folder.url, f"is no checkpoint: it has no {manifest.MANIFEST}")
+        loaded = loading.load(found[0], self._parameters.specs, self._optimizer.state_names)
+        with self._program.lock:
+            self._cluster._shell.revive()
+            with Held():
+                self._program.reset(loaded.parameters, loaded.state, loaded.carried)
+                self._steps, self._seed, self._unshared = loaded.steps, loaded.seed, None
+                if (simulation := self._dispatcher.simulation) is not None:
+                    simulation.faults.steps[self._program.number] = loaded.steps
+        return loaded.extra
+
+    def fit(
+        self,
+        batches: Batches,
+        *,
+        steps: int | None = None,
+        checkpoint: Location | None = None,
+        every: int = 100,
+        keep: int | None = 3,
+        restarts: int = 3,
+        progress: bool | Progress = True,
+    ) -> list[float]:
+        """Take a step on each of `batches`, or on `steps` of them, and return the losses.
+
+        `batches` is iterable, or a function of a batch's number; a tuple is unpacked. In the folder
+        `checkpoint` it saves every `every` steps and on SIGTERM, and keeps the last `keep`. It
+        resumes from there: at the start, and up to `restarts` times after a lost or stuck device.
+        `progress` prints now and then, or is called with `trainer.steps` and the loss.
+        """
+        steps = None if steps is None else whole_number("steps", steps, 0)
+        keep = None if keep is None else whole_number("keep", keep, 1)
+        every, restarts = whole_number("every", every, 1), whole_number("restarts", restarts, 0)
+        if not callable(progress) and not isinstance(progress, bool | None):
+            raise BadTypeError(f"progress must be True, False or a function, not {progress!r}")
+        folder = None if checkpoint is None else self._folder(checkpoint)
+        feed = Feed(batches, steps, may_go_back=bool(folder and restarts))
+        with printed_progress() if progress is True else nullcontext(progress or None) as report:
+            return Fit(self, feed, folder, every, keep, restarts, report).run()
+
+    def _folder(self, path: Location) -> Folder:
+        if self._shapes_only:
+            raise BadValueError("a simulator of shapes has no numbers, and so no checkpoints")
+        return Folder(path)
+
+    def _check_shared(self, folder: Folder) -> None:
+        with self._program.lock:
+            saving.check_shared(folder, self._program, self._buckets.of)
+
+    @property
+    def _has_instances(self) -> bool:
+        return bool(self._program.instance_homes)
+
     def _share(self) -> None:
         """Complete a sharded update. It is a call of its own, and so can be given up and redone."""
         if (launch := self._unshared) is not None:
             with Held():
-                self._program.check()
+                self._program.check_whole()
                 feeds = dict.fromkeys(launch.feeds, ())
                 self._dispatcher.result(
                     self._program.start(launch, feeds, lambda _: (launch, None), None)

@@ -19,7 +19,7 @@ from oarlock.devices.values import (
 )
 from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.reduction import Reduction, share_chunks
-from oarlock.handles.fused import Bucket, Fused, state_name
+from oarlock.handles.fused import UPDATES, Bucket, Fused, state_name
 from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import Optimizer
 
@@ -136,7 +136,7 @@ def _update_rows(
     main[bucket.name].count_update(np.array([n == name for n in bucket.specs]))
     sparse: SelectedRows = main[rows_name(name)]
     table, state = main[name], dict(main[state_name(name)])
-    step, decay = int(state.pop("step")), rule.weight_decay * bucket.decays
+    step, decay = int(state.pop(UPDATES)), rule.weight_decay * bucket.decays
     grad = sparse.value
     if scale != 1:
         grad *= scale

@@ -11,7 +11,7 @@ from oarlock.devices.backend import Backend
 from oarlock.devices.cuda import CudaBackend
 from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Instruction, Origin, Run, Send, Variables, Wait
+from oarlock.devices.plan import MAIN, Apply, Instruction, Origin, Run, Send, Variables, Wait, doing
 from oarlock.devices.simulator import cupy, streams
 from oarlock.devices.simulator.clocks import Thread
 from oarlock.devices.simulator.memory import Ledger, nbytes_of
@@ -21,6 +21,7 @@ from oarlock.devices.simulator.report import Record
 from oarlock.devices.simulator.sketch import Sizes, Work
 from oarlock.devices.simulator.topology import Chip
 from oarlock.devices.values import map_arrays
+from oarlock.devices.watchdog import Activity
 from oarlock.devices.worker import Worker
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class SimulatedDevice(Host):
         self.peak = 0  # of its memory, for a profile
         self.refuses_excess = not world.shapes_only  # where the report tells whether it fits
         self.step: Instruction | None = None  # the one that the worker is at
+        self._last_work: Instruction | None = None
         self._is_new_step = self._has_worked = False
         self._call: _Call | None = None
         self._mail: list[wire.Message] = []
@@ -107,10 +109,16 @@ class SimulatedDevice(Host):
     def call_number(self) -> int | None:
         return self._call.number if self._call else None
 
+    def activity(self, now: float) -> Activity:
+        """Its work is done at once, but keeps it busy until its clock's time."""
+        if self._last_work is not None and self.clock() > now:
+            return True, doing(self._last_work)
+        return False, doing(self.step) if type(self.step) is Wait else "is idle"
+
     def deliver(self, letter: Letter) -> None:
         _, kind, call, tag, _ = letter.message
         self._mail.append(letter.message)
-        if kind == wire.WRITE:
+        if kind == wire.WRITE and "@" not in tag[1]:  # state counts once it is in its bucket
             self.ledger.hold(tag[0], tag[1], letter.nbytes)
         elif kind == wire.FORGET:
             self.ledger.forget(tag)
@@ -303,7 +311,7 @@ class SimulatedDevice(Host):
             end = self.time = start + launching + computing
         assert self._call is not None
         self._call.record.busy[self.place.rank] += end - start
-        self._has_worked = True
+        self._has_worked, self._last_work = True, self.step
         world.trace.append((start, end, self.place.name, kind, what, microbatch))
 
     def end(self, time: float) -> None:

@@ -53,6 +53,8 @@ class Fault:
     def point(self, plan: Plan | None, sketches: Mapping[int, Mapping[str, Sketch]]) -> int | None:
         """How many instructions the device follows before it; None if it runs nothing."""
         when = self.when
+        if when.at == "save":  # after it has written its files
+            return len(plan.steps) if plan else None
         for number, step in enumerate(plan.steps if plan else ()):
             if type(step) is Run and when.microbatch in (None, step.microbatch):
                 sketch = sketches[step.code][step.segment]
@@ -86,7 +88,7 @@ class Faults:
 
     def begin(self, call: int, plans: Mapping[Place, Plan]) -> None:
         first = next(iter(plans.values()))
-        if first.purpose not in (Purpose.CALL, Purpose.STEP):
+        if first.purpose not in (Purpose.CALL, Purpose.STEP, Purpose.SAVE):
             return
         for fault in [fault for fault in self.waiting if self._is_due(fault, first)]:
             try:
@@ -99,11 +101,15 @@ class Faults:
                 self.strike(call, fault.place, 0)
         if first.purpose is Purpose.CALL:
             self.steps[first.program] += 1
-        else:
+        elif first.purpose is Purpose.STEP:
             self._undecided = call, first.program
 
     def _is_due(self, fault: Fault, plan: Plan) -> bool:
-        if fault.when.at == "save" or (fault.in_training and plan.purpose is not Purpose.STEP):
+        if (fault.when.at == "save") != (plan.purpose is Purpose.SAVE):
+            return False
+        if plan.purpose is Purpose.SAVE:  # which not every step has
+            return (fault.when.step or 0) <= self.steps[plan.program]
+        if fault.in_training and plan.purpose is not Purpose.STEP:
             return False
         return fault.when.step in (None, self.steps[plan.program])
 

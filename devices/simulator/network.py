@@ -75,11 +75,18 @@ class Network:
             if message.kind != wire.FORGET:
                 lost = sender if to == DRIVER.rank else to
                 reason = f"the link from {world.name_of(sender)} to {world.name_of(to)} is cut"
-                world.alarm(start + KEEPALIVE_SECONDS, world.kill, lost, reason)
+                ends = frozenset((sender, to))
+                world.alarm(start + KEEPALIVE_SECONDS, world.notice_cut, ends, lost, reason)
             return
         arrival = max(arrival, self._last_arrival.get((sender, to), 0))
         self._last_arrival[sender, to] = arrival
         world.at(arrival, world.deliver, to, Letter(message, nbytes, start, stamp))
+
+    def renew(self, rank: int) -> None:
+        """For a new device, whose links are whole and free."""
+        self.cut -= {ends for ends in self.cut if rank in ends}
+        self._last_arrival = {e: time for e, time in self._last_arrival.items() if rank not in e}
+        self._port_free = {port: time for port, time in self._port_free.items() if port[0] != rank}
 
     def _transfer(self, sender: int, to: int, nbytes: int) -> float:
         """Moves the sender's clock on, and gives the time of arrival."""

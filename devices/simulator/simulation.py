@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +11,7 @@ from typing import Any
 from oarlock.devices import interrupts, wire
 from oarlock.devices.attendant import Attendant
 from oarlock.devices.collector import collector_paused
-from oarlock.devices.dispatcher import Dispatcher
+from oarlock.devices.dispatcher import STUCK, STUCK_SECONDS, Dispatcher
 from oarlock.devices.errors import DeadlockError, OarlockError, RaceError
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
@@ -83,6 +84,13 @@ class Simulation:
         for device, chip in zip(self.devices, topology.chips(len(self.devices)), strict=True):
             device.chip = chip
 
+    def whereabouts(self, rank: int) -> tuple[str, int]:
+        node = f":{self.topology.node_of(rank)}" if self.topology.per_node else ""
+        return f"simulated{node}", os.getpid()
+
+    def note_step(self, seconds: float) -> None:
+        """There is no Ray to have metrics."""
+
     def name_of(self, rank: int) -> str:
         return (DRIVER if rank == DRIVER.rank else self.places[rank]).name
 
@@ -117,6 +125,14 @@ class Simulation:
         for place in plans:
             self.devices[place.rank].calls.append(call)
         self._forget_ended_calls()
+        program = next(iter(plans.values())).program
+        if (deadline := self.dispatcher.watchdog.deadlines.get(program)) is not None:
+            self.alarm(self.driver.time + deadline, self._give_up, call, deadline)
+
+    def _give_up(self, call: int, deadline: float) -> None:
+        if call in self.dispatcher.pending:
+            answers = {p.rank: self.devices[p.rank].activity(self.now) for p in self._running[call]}
+            self._fail(call, self.dispatcher.watchdog.give_up(deadline, answers))
 
     def _forget_ended_calls(self) -> None:
         # A device may lag behind with calls that have ended.
@@ -213,6 +229,33 @@ class Simulation:
         if self.devices[rank].died is None:
             self.devices[rank].end(self.now)
             self.dispatcher.lose(rank, reason)
+
+    def notice_cut(self, ends: frozenset[int], lost: int, reason: str) -> None:
+        if ends in self.network.cut:  # unless one end has been replaced since
+            self.kill(lost, reason)
+
+    def revive(self) -> None:
+        """New devices in place of those that are lost or still stuck, with whole links."""
+        dispatcher = self.dispatcher
+        with Held(), self.lock:
+            while dispatcher.watchdog.suspects:
+                rank = dispatcher.watchdog.suspects.pop()
+                if self.devices[rank].clock() > self.driver.time + STUCK_SECONDS:
+                    self.kill(rank, STUCK)
+            if not dispatcher.lost:
+                return
+            while dispatcher.pending or self._agenda:
+                self.settle()
+                dispatcher.tidy()
+                if dispatcher.pending and not self._agenda:
+                    self.run_until_mail()
+            self._mail.clear()
+            for rank in dispatcher.lost:
+                old = self.devices[rank]
+                new = self.devices[rank] = SimulatedDevice(old.place, old.chip, self)
+                self.hosts[rank], new.time = new, self.driver.time
+                self.network.renew(rank)
+            dispatcher.mended(dispatcher.lost)
 
     def report(self) -> Report:
         self.settle()

@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 import time
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import oarlock as ol
 from oarlock.devices.place import DRIVER, places
-from oarlock.devices.shared_channel import SharedChannel
+from oarlock.devices.process_channel import ProcessChannel, link
 from oarlock.devices.simulator.network import SimulatedChannel
 from oarlock.devices.wire import EVENT, opened
 from tests.processes import DEADLINE, descriptors, eventually, memfds
@@ -41,26 +42,44 @@ class Ends:
         self.first.send(TO, EVENT, 1, None, [value])
         return opened(self.read(1)[0].values[0])
 
+    def close(self):
+        for channel in (self.first, self.second, self.reader):
+            channel.close()
 
-def connected():
-    channels = [SharedChannel(place) for place in (*places(2), DRIVER)]
-    for channel in channels:
-        channel.connect({other.address.place.rank: other.address for other in channels})
-    return channels
+
+def connected(share_memory=True, ports=None, before=lambda step, results: None):
+    channels = {place.rank: ProcessChannel(place) for place in (*places(2), DRIVER)}
+    results = {}
+
+    def everyone(step, args):
+        before(step, results)
+        results[step] = {rank: getattr(channels[rank], step)(*args[rank]) for rank in args}
+        return results[step]
+
+    try:
+        link(channels, everyone, share_memory, ports)
+    except BaseException:
+        Ends(*channels.values()).close()
+        raise
+    return [*channels.values()]
 
 
 @pytest.fixture
 def shared():
-    channels = connected()
-    yield Ends(*channels)
-    for channel in channels:
-        channel.close()
+    with closing(Ends(*connected())) as ends:
+        yield ends
 
 
-@pytest.fixture(params=["shared", "simulated"])
+@pytest.fixture
+def tcp():
+    with closing(Ends(*connected(share_memory=False))) as ends:
+        yield ends
+
+
+@pytest.fixture(params=["shared", "tcp", "simulated"])
 def ends(request):
-    if request.param == "shared":
-        return request.getfixturevalue("shared")
+    if request.param != "simulated":
+        return request.getfixturevalue(request.param)
     network = ol.Simulator(2)._world.network
     return Ends(*(SimulatedChannel(rank, network) for rank in (0, 1, TO)))
 
@@ -196,7 +215,7 @@ def test_a_refused_message_holds_no_memory(shared, memory):
 
 
 def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory, monkeypatch):
-    monkeypatch.setattr("oarlock.devices.shared_channel.TRIM_SECONDS", 0.05)
+    monkeypatch.setattr("oarlock.devices.process_channel.TRIM_SECONDS", 0.05)
     kept, *dropped = [shared.carry(np.full(MIB, i + 1, np.uint8)) for i in range(8)]
     assert memory() >= 8 * MIB
     del dropped

@@ -17,6 +17,7 @@ from numpy import ndarray
 
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.values import Array
+from oarlock.devices.wire import SMALL_BYTES
 
 # A block starts with a byte that is set while the receiver holds it. The rest of the header keeps
 # the payload on a cache line of its own.
@@ -27,8 +28,8 @@ _NAME = "oarlock-pool"
 Where = tuple[int, int]  # the sender's descriptor of the memfd, and where a block starts in it
 
 
-class SharedMemoryError(OarlockError, MemoryError):
-    """A value does not fit into an edge's shared memory."""
+class EdgeMemoryError(OarlockError, MemoryError):
+    """A value does not fit into an edge's memory."""
 
 
 def open_peer_file(pid: int, fd: int, target: str, flags: int) -> int:
@@ -54,8 +55,11 @@ class _Block:
 class Pool:
     """The sender's side. Blocks come in powers of two, and one that is held is never reused."""
 
+    small_bytes = SMALL_BYTES
+
     def __init__(self, edge: str) -> None:
         self._edge = edge
+        self.bytes_sent = 0
         self._fd = -1  # until something large is sent
         self._map: Any = b""
         self._end = 0
@@ -77,6 +81,7 @@ class Pool:
             block = self._free_block(array.nbytes)
             ndarray(array.shape, array.dtype, self._map, block.start + _HEADER)[...] = array
         self._map[block.start] = 1
+        self.bytes_sent += array.nbytes
         return self._fd, block.start
 
     def withdraw(self, where: Where) -> None:
@@ -97,7 +102,7 @@ class Pool:
                 block.backed = nbytes
         except OSError as error:
             problem = f"no shared memory for {nbytes} bytes on {self._edge}: {error}"
-            raise SharedMemoryError(problem) from error
+            raise EdgeMemoryError(problem) from error
         block.used = True
         return block
 

@@ -1,0 +1,1 @@
+"""The two kinds of edge between processes: shared memory, and TCP."""

@@ -1,0 +1,259 @@
+"""An edge between processes that share no memory: three TCP connections.
+
+- The control lane carries small messages, and is read by whoever waits, so no thread lies between.
+- The bulk lane carries large ones, with a thread at each end, so that they move during a segment.
+  An empty frame on the control lane keeps each one's place in the order.
+- The lifeline is all but silent. So the kernel's keepalive works on it, and finds a cut link even
+  while the other lanes are full, without mistaking a busy peer for a dead one.
+"""
+
+import marshal
+import queue
+import socket
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.edges.arena import Arena
+from oarlock.devices.place import Place
+from oarlock.devices.values import Array
+from oarlock.devices.wire import Message, decode, encode
+
+LANES = 3
+_SILENT_SECONDS = 6  # after which a link counts as cut
+_FRAME_BYTES = 1 << 18  # the most on the control lane
+_EMPTY_FRAME = bytes(4)
+_new = tuple.__new__
+
+
+class Lane:
+    """Frames on a socket that never blocks."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.fd = connection.fileno()
+        self._buffer = memoryview(bytearray(1 << 17))
+        self._rest = b""
+
+    def read(self) -> list[Any]:
+        """The whole frames that have come, with None for an empty one. Raises OSError if broken."""
+        try:
+            count = self.socket.recv_into(self._buffer)
+        except BlockingIOError:
+            return []
+        if not count:
+            raise ConnectionError("the other end closed it")
+        data, frames = self._buffer[:count], []
+        if self._rest:
+            data = memoryview(self._rest + data)
+        while len(data) >= (end := 4 + int.from_bytes(data[:4])):
+            frames.append(marshal.loads(data[4:end]) if end > 4 else None)
+            data = data[end:]
+        self._rest = bytes(data)
+        return frames
+
+
+class _Outbox:
+    """Collects the large arrays of the message that is being encoded."""
+
+    small_bytes = 1 << 16
+
+    def __init__(self, edge: str) -> None:
+        self.arena = Arena(edge)
+        self.arrays: list[Array] = []
+        self._unsent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
+        """An array to compute into, which `publish` will not copy."""
+        if nbytes <= self.small_bytes:
+            return np.empty(shape, dtype)
+        array = self.arena.empty(shape, dtype, nbytes)
+        self._unsent[id(array)] = array
+        return array
+
+    def publish(self, array: Array) -> int:
+        if self._unsent.pop(id(array), None) is not array:
+            array, source = self.arena.empty(array.shape, array.dtype, array.nbytes), array
+            array[...] = source
+        self.arrays.append(array)
+        return len(self.arrays) - 1
+
+    def withdraw(self, where: int) -> None:
+        self.arrays.clear()
+
+
+class _Delivery(list[Array]):
+    """The bytes of a large message's arrays."""
+
+    def array(self, where: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        self[where].flags.writeable = False
+        return self[where].view(dtype).reshape(shape)
+
+
+class TcpEdge:
+    def __init__(
+        self, here: Place, there: Place, lanes: Sequence[socket.socket], wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called from another thread when `receive` has more to give."""
+        control, self._bulk, lifeline = self._sockets = lanes
+        _tune(control, self._bulk, lifeline)
+        self.control, self.lifeline = Lane(control), Lane(lifeline)
+        self.fd = self.control.fd
+        self.pool, self._arena = _Outbox(f"{here} -> {there}"), Arena(f"{there} -> {here}")
+        self.bytes_sent = 0
+        self.failure: Exception | None = None
+        self._peer, self._wake = there.rank, wake
+        self._backlog = bytearray()
+        self.frames: deque[Any] = deque()  # that wait for a large message, or behind one
+        self._outgoing: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._arrived: deque[Message] = deque()
+        self._threads: dict[str, threading.Thread] = {}  # started when first needed
+
+    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any]) -> bool:
+        """Says whether some of it waits for `flush`."""
+        frame = marshal.dumps((kind, call, tag, encode(values, self.pool)))
+        self.bytes_sent += len(frame)
+        if self.pool.arrays or len(frame) > _FRAME_BYTES:
+            self._send_large(frame)
+            self._backlog += _EMPTY_FRAME
+        else:
+            self._backlog += len(frame).to_bytes(4) + frame
+        return self.flush()
+
+    def _send_large(self, frame: bytes) -> None:
+        arrays, self.pool.arrays = self.pool.arrays, []
+        sizes = [array.nbytes for array in arrays]
+        self.bytes_sent += sum(sizes)
+        head = marshal.dumps((frame, sizes))
+        self._start(self._write_large)
+        self._outgoing.put([len(head).to_bytes(8) + head, *arrays])
+
+    def flush(self) -> bool:
+        try:
+            del self._backlog[: self.control.socket.send(self._backlog)]
+        except BlockingIOError:
+            pass
+        except OSError:  # which reading will report
+            self._backlog.clear()
+        return bool(self._backlog)
+
+    def read(self, lane: Lane) -> list[Message]:
+        """What has come on a lane that is ready, as far as it is whole."""
+        try:
+            frames = lane.read()
+        except OSError as error:
+            self.failure = self.failure or error
+            return []
+        if lane is self.lifeline:
+            return [Message(self._peer, kind, 0, tag, []) for kind, tag in frames]
+        self.frames += frames
+        return self.in_order()
+
+    def in_order(self) -> list[Message]:
+        frames, messages = self.frames, []
+        while frames:
+            if frames[0] is not None:
+                kind, call, tag, items = frames[0]
+                messages.append(_new(Message, (self._peer, kind, call, tag, decode(items))))
+            elif self._arrived:
+                messages.append(self._arrived.popleft())
+            else:
+                self._start(self._read_large)
+                break
+            frames.popleft()
+        return messages
+
+    def _start(self, task: Callable[[], bool]) -> None:
+        def repeat() -> None:
+            # A task is one message, so that none stays in a variable while the next is awaited.
+            with suppress(OSError):
+                while task():
+                    pass
+
+        if task.__name__ not in self._threads:
+            thread = threading.Thread(target=repeat, name="oarlock-edge", daemon=True)
+            thread.start()
+            self._threads[task.__name__] = thread
+
+    def _write_large(self) -> bool:
+        parts = self._outgoing.get()
+        for part in parts or ():
+            self._bulk.sendall(part)
+        return parts is not None
+
+    def _read_large(self) -> bool:
+        try:
+            size = int.from_bytes(self._fill(bytearray(8)))
+            frame, sizes = marshal.loads(self._fill(bytearray(size)))
+            delivery = _Delivery(self._fill(self._arena.empty((n,), np.uint8, n)) for n in sizes)
+            kind, call, tag, items = marshal.loads(frame)
+            self._arrived.append(Message(self._peer, kind, call, tag, decode(items, delivery)))
+        except (OSError, MemoryError) as error:
+            self.failure = self.failure or error
+        self._wake()
+        return self.failure is None
+
+    def _fill(self, buffer: Any) -> Any:
+        """In one call, as a rule: each return needs the interpreter's lock."""
+        rest = memoryview(buffer)
+        while rest:
+            if not (count := self._bulk.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the other end closed it")
+            rest = rest[count:]
+        return buffer
+
+    def ring(self) -> None:
+        with suppress(OSError):
+            self.lifeline.socket.send(_EMPTY_FRAME)
+
+    def send_aside(self, kind: int, tag: Any) -> None:
+        frame = marshal.dumps((kind, tag))
+        with suppress(OSError):
+            self.lifeline.socket.send(len(frame).to_bytes(4) + frame)
+
+    def trim(self) -> None:
+        self.pool.arena.trim()
+        self._arena.trim()
+
+    def hang_up(self) -> None:
+        for connection in self._sockets:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self._outgoing.put(None)
+
+    def close(self) -> None:
+        self.hang_up()
+        for thread in self._threads.values():
+            thread.join()
+        for connection in self._sockets:
+            connection.close()
+
+
+def _tune(control: socket.socket, bulk: socket.socket, lifeline: socket.socket) -> None:
+    bulk.setblocking(True)
+    for connection in (control, bulk, lifeline):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # On the first two, this only keeps a firewall from forgetting them.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        _set(connection, TCP_KEEPIDLE=60)
+    control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _FRAME_BYTES)
+    _set(
+        lifeline,
+        TCP_KEEPIDLE=1,
+        TCP_KEEPALIVE=1,  # macOS's name for it
+        TCP_KEEPINTVL=1,
+        TCP_KEEPCNT=_SILENT_SECONDS - 1,
+        TCP_USER_TIMEOUT=1000 * _SILENT_SECONDS,
+    )
+
+
+def _set(connection: socket.socket, **options: int) -> None:
+    for name, value in options.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,0 +1,124 @@
+"""The placement group that holds a cluster's resources."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from oarlock.devices import interrupts, ray_start
+from oarlock.devices.errors import BadValueError, OarlockError
+from oarlock.devices.needs import Need, Node, describe, shortage
+
+A_TRACE = 0.001  # of a resource: Ray refuses a request for none
+_TRY_SECONDS = 1.0  # for a place that is better, but not the only one
+_QUIET_SECONDS = 2.0  # of waiting, before it says so
+
+
+def living_nodes() -> dict[str, Node]:
+    return {
+        n["NodeID"]: Node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], n["Labels"])
+        for n in ray.nodes()
+        if n["Alive"]
+    }
+
+
+class Reservation:
+    """A bundle for each device: beside the driver if they fit, else on one node, else on few."""
+
+    def __init__(self, needs: Sequence[Need]) -> None:
+        self._needs = needs
+        self._group: Any = None
+        self._bundles: list[int] = []  # by rank
+
+    def make(self, timeout: float, expects_nodes: bool = False) -> None:
+        """With `expects_nodes`, a cluster that is too small is waited for, as one that can grow."""
+        self.release()
+        nodes, start = living_nodes(), time.monotonic()
+        here = nodes[ray.get_runtime_context().get_node_id()]
+        if (lacking := shortage(self._needs, nodes.values())) and not expects_nodes:
+            self._refuse_unless_it_can_grow(lacking)
+        roomy = [node for node in nodes.values() if not shortage(self._needs, [node])]
+        beside = {f"node:{here.host}": A_TRACE} if here in roomy else {}
+        if roomy and len(nodes) > 1:
+            for extra in [beside, {}] if beside else [{}]:
+                self._request("STRICT_PACK", extra)
+                if self._group.wait(min(_TRY_SECONDS, timeout)):
+                    return self._assign(here)
+                self.release()
+        self._request("PACK", beside if ray_start.is_private() else {})
+        self._await(start, timeout, bool(lacking))
+        return self._assign(here)
+
+    def _refuse_unless_it_can_grow(self, lacking: Sequence[Need]) -> None:
+        """Ray would leave the request pending for ever."""
+        if not ray_start.has_autoscaler():
+            offers = "".join(f"\n  {node}" for node in living_nodes().values())
+            raise BadValueError(
+                f"asked for {describe(lacking)}, which can never fit on this cluster:{offers}"
+            )
+
+    def _request(self, strategy: str, extra: dict[str, float]) -> None:
+        bundles = [{**extra, **need.resources} for need in self._needs]
+        selectors = [dict(need.labels) for need in self._needs]
+        try:
+            self._group = placement_group(bundles, strategy, bundle_label_selector=selectors)
+        except ValueError as error:
+            raise BadValueError(f"Ray refuses {describe(self._needs)}: {error}") from error
+
+    def _await(self, start: float, timeout: float, needs_nodes: bool) -> None:
+        wanted, has_told = describe(self._needs), False
+        source = "the autoscaler to add nodes" if needs_nodes else "other work to end"
+        while not self._group.wait(min(0.5, timeout)):  # in slices, since Ctrl-C cannot end one
+            interrupts.check()
+            waited = time.monotonic() - start
+            if waited >= timeout:
+                free = ray.available_resources()
+                names = sorted({name for need in self._needs for name in need.resources})
+                raise OarlockError(
+                    f"waited {timeout:g} s for {source}, to get {wanted}; "
+                    f"Ray has { ({name: free.get(name, 0) for name in names}) } free"
+                )
+            if waited >= _QUIET_SECONDS and not has_told:
+                has_told = True
+                logging.getLogger("oarlock").warning(
+                    "waiting up to %g s for %s, to get %s", timeout, source, wanted
+                )
+
+    def _assign(self, here: Node) -> None:
+        """Bundles that are alike go to the ranks node by node, so that neighbours share one."""
+        hosts = self._hosts()
+        sizes = Counter(hosts.values())
+        free = sorted(hosts, key=lambda b: (hosts[b] != here.id, -sizes[hosts[b]], hosts[b], b))
+        self._bundles = []
+        for need in self._needs:
+            self._bundles.append(next(bundle for bundle in free if self._needs[bundle] == need))
+            free.remove(self._bundles[-1])
+
+    def _hosts(self) -> dict[int, str]:
+        return dict(placement_group_table(self._group)["bundles_to_node_id"])
+
+    def nodes(self) -> list[str]:
+        """By rank. Ray moves the bundles of a node that it has given up."""
+        hosts = self._hosts()
+        return [hosts[bundle] for bundle in self._bundles]
+
+    def options(self, rank: int) -> dict[str, Any]:
+        """For the actor of a device."""
+        need = self._needs[rank].resources
+        return {
+            "num_cpus": need["CPU"],
+            "num_gpus": need.get("GPU", 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(
+                self._group, self._bundles[rank]
+            ),
+        }
+
+    def release(self) -> None:
+        if self._group is not None:
+            remove_placement_group(self._group)
+        self._group = None

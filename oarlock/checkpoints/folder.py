@@ -1,0 +1,113 @@
+"""A checkpoint's folder, on the local disk or at any fsspec URL."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from oarlock.devices.errors import BadTypeError, BadValueError, CheckpointError
+
+Location = str | os.PathLike[str]
+
+
+class Folder:
+    """Each failure is a CheckpointError that names the file. It travels to devices as its URL."""
+
+    def __init__(self, location: Location) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise BadTypeError(f"a checkpoint's place must be a path or a URL, not {location!r}")
+        url = str(location) if hasattr(location, "protocol") else os.fsdecode(location)
+        if not url:
+            raise BadValueError("a checkpoint's path is empty")
+        # A device has another working directory.
+        self.url = url if "://" in url else os.path.abspath(os.path.expanduser(url))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.url,)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.path_of(name))
+
+    def path_of(self, name: str) -> str:
+        own, chain, rest = self.url.partition("::") if "://" in self.url else (self.url, "", "")
+        return posixpath.join(own, name) + chain + rest if name else self.url
+
+    @cached_property
+    def _opened(self) -> tuple[Any, str]:
+        import fsspec  # only here, since it takes a while
+
+        if "://" not in self.url:
+            return fsspec.filesystem("file"), self.url
+        system, root = fsspec.core.url_to_fs(self.url)
+        system.invalidate_cache()  # of listings, which other processes outdate
+        return system, root
+
+    @contextmanager
+    def _at(self, name: str, verb: str) -> Iterator[tuple[Any, str]]:
+        try:
+            system, root = self._opened
+            yield system, posixpath.join(root, name) if name else root
+        except Exception as error:  # each file system has its own
+            cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            raise CheckpointError(self.path_of(name), f"cannot be {verb}: {cause}") from error
+
+    def size(self, name: str) -> int | None:
+        """None unless it is a file."""
+        with self._at(name, "read") as (system, path):
+            system.invalidate_cache()
+            with suppress(FileNotFoundError, NotADirectoryError):
+                facts = system.info(path)  # which raises if it may not be seen, unlike `isfile`
+                return int(facts["size"]) if facts["type"] == "file" else None
+        return None
+
+    def names(self) -> list[str]:
+        with self._at("", "listed") as (system, path):
+            system.invalidate_cache()
+            with suppress(FileNotFoundError):
+                listed = (entry.rstrip("/") for entry in system.ls(path, detail=False))
+                return [posixpath.basename(entry) for entry in listed]
+        return []
+
+    def read(self, name: str) -> bytes:
+        with self._at(name, "read") as (system, path):
+            return bytes(system.cat_file(path))
+
+    def make(self) -> None:
+        with self._at("", "made a folder") as (system, path):
+            system.makedirs(path, exist_ok=True)
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._at(name, "written") as (system, path):
+            system.pipe_file(path, data)
+            _flush(system, path)
+
+    def rename(self, name: str, target: str) -> None:
+        """In one step, and after all that was written before."""
+        with self._at(target, "written") as (system, path):
+            root = posixpath.dirname(path)
+            _flush(system, root)
+            system.mv(posixpath.join(root, name), path)
+            _flush(system, root)
+
+    def remove(self, name: str) -> None:
+        """If it can. With no name, the folder if it is empty."""
+        with suppress(CheckpointError), self._at(name, "removed") as (system, path):
+            if name:
+                system.rm_file(path)
+            else:
+                system.rmdir(path)
+
+
+def _flush(system: Any, path: str) -> None:
+    """To the disk, so that a power cut cannot undo the order of the writes."""
+    if getattr(system, "local_file", False) and "file" in system.protocol:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError:
+            if not os.path.isdir(path):  # some file systems cannot flush a folder
+                raise
+        finally:
+            os.close(fd)

@@ -1,0 +1,157 @@
+"""Saving: each device writes what it owns, and then the driver commits the manifest."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from oarlock.checkpoints import manifest
+from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.shards import Json, ShardWriter, check_size
+from oarlock.devices.dispatcher import Replies
+from oarlock.devices.errors import CheckpointError, OpError
+from oarlock.devices.interrupts import Held
+from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.plan import MAIN, Apply, Load, Purpose, Variables
+from oarlock.devices.values import numbers_of
+from oarlock.handles.fused import UPDATES, Bucket, state_name
+from oarlock.program import Launch, Program
+from oarlock.results import fetched
+
+_WRITTEN = "@written"
+
+
+@dataclass
+class _Share:
+    """What one process writes, by name."""
+
+    parameters: list[str] = field(default_factory=list)
+    # With the stretch of the flat state that is its own, if that is sharded.
+    state: list[tuple[str, slice | None]] = field(default_factory=list)
+    carried: list[str] = field(default_factory=list)
+
+
+def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> None:
+    """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
+    manifest.check_replaceable(folder)
+    token = manifest.new_token()
+    try:
+        parts = _write_all(folder, token, program, _shares(program, buckets), Purpose.SAVE)
+        contents = _joined(parts)
+        for name, file in contents["files"].items():
+            check_size(folder, name, file)
+    except BaseException:
+        with suppress(CheckpointError):
+            manifest.sweep(folder, token=token)
+        raise
+    with Held():
+        manifest.commit(folder, token, facts | contents)
+    with suppress(CheckpointError):
+        manifest.sweep(folder, keep=contents["files"])
+
+
+def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
+    """Raise unless the devices that would write see the folder that the driver sees."""
+    token, shares = manifest.new_token(), {p: _Share() for p in _shares(program, buckets)}
+    try:
+        _write_all(folder, token, program, shares, Purpose.OTHER)
+    finally:
+        folder.remove(f"{token}-mark")
+
+
+def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
+    shares: defaultdict[Place, _Share] = defaultdict(_Share)
+    for name in program.parameter_names:
+        owner = DRIVER if name in program.unplaced else program.parameter_homes[name][0]
+        shares[owner].parameters.append(name)
+        if owner != DRIVER and (bucket := buckets.get(name)) and bucket.is_sharded:
+            for replica, mirror in enumerate(program.placement.replicas):
+                shares[mirror[owner]].state.append((name, bucket.stretch(name, replica)))
+        else:
+            shares[owner].state.append((name, None))
+    for name in program.settled_carried():
+        owner = DRIVER if name in program.unplaced else program.carried_homes[name]
+        shares[owner].carried.append(name)
+    return dict(shares)
+
+
+def _write_all(
+    folder: Folder, token: str, program: Program, shares: Mapping[Place, _Share], why: Purpose
+) -> list[Json]:
+    folder.make()
+    folder.write(f"{token}-mark", b"")
+    plans = program.plan({}, len(program.placement.replicas))
+    plans.purpose, tickets = why, []
+    for place in shares.keys() - {DRIVER}:
+        task = partial(_write_on_device, folder, token, place, shares[place])
+        load = Load(1, over=[*shares[place].parameters, *shares[place].carried])
+        plans.by_place[place].steps.append(Apply(f"save to {folder.url}", task, load))
+        plans.by_place[place].temporaries.append(_WRITTEN)
+        tickets.append(plans.fetch(place, MAIN, _WRITTEN))
+    launch = Launch(program, plans, {})
+
+    def conclude(_launch: Launch, replies: Replies) -> tuple[list[Json], None]:
+        return [fetched(replies, ticket) for ticket in tickets], None
+
+    try:
+        with Held():
+            feeds = dict.fromkeys(launch.feeds, ())
+            call = program.start(launch, feeds, partial(conclude, launch), None)
+            parts: list[Json] = program.dispatcher.result(call)
+    except OpError as error:
+        if isinstance(cause := error.__cause__, CheckpointError):
+            raise CheckpointError(cause.path, f"{cause.args[1]} (on {error.device})") from None
+        raise CheckpointError(folder.url, f"cannot be saved: {error}") from error
+    if DRIVER in shares:
+        parts.append(_write(folder, f"{token}-driver", shares[DRIVER], program.unplaced))
+    return parts
+
+
+def _write_on_device(
+    folder: Folder, token: str, place: Place, share: _Share, main: Variables
+) -> None:
+    if folder.size(f"{token}-mark") is None:
+        raise CheckpointError(
+            folder.url,
+            "is not shared: a device does not see the folder that the driver sees. Use a file "
+            "system that all nodes mount, or a URL such as s3://",
+        )
+    main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main)
+
+
+def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:
+    writer = ShardWriter(folder, prefix)
+    parameters = {name: writer.value(name, main[name]) for name in share.parameters}
+    writer.flush()  # so that whoever wants only the weights can take whole files
+    state = {}
+    for name, stretch in share.state:
+        held = dict(main.get(state_name(name), {UPDATES: 0}))
+        if updates := int(held.pop(UPDATES)):  # before the first, all of it is zeros
+            size = numbers_of(main[name]).size
+            parts = {k: _stored(writer, f"{name}@{k}", x, stretch, size) for k, x in held.items()}
+            state[name] = {"updates": updates, "arrays": parts}
+    carried = {name: writer.value(name, main[name]) for name in share.carried}
+    writer.flush()
+    return {"files": writer.files, "parameters": parameters, "state": state, "carried": carried}
+
+
+def _stored(writer: ShardWriter, key: str, array: Any, own: slice | None, size: int) -> list[Json]:
+    if own is None:
+        return [writer.tensor(key, array) | {"start": 0}]
+    # What was loaded is whole until the next update.
+    part = array.reshape(-1)[own] if array.size == size else array
+    return [writer.tensor(f"{key}[{own.start}:{own.stop}]", part) | {"start": own.start}]
+
+
+def _joined(parts: list[Json]) -> Json:
+    joined: Json = {"files": {}, "parameters": {}, "state": {}, "carried": {}}
+    for part in parts:
+        for section in ("files", "parameters", "carried"):
+            joined[section] |= part[section]
+        for name, state in part["state"].items():
+            arrays = joined["state"].setdefault(name, state | {"arrays": {}})["arrays"]
+            for key, pieces in state["arrays"].items():
+                arrays[key] = sorted([*arrays.get(key, ()), *pieces], key=lambda p: p["start"])
+    return joined

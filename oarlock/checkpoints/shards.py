@@ -1,0 +1,129 @@
+"""Values as tensors in safetensors files, and the JSON that says where each one lies."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.checkpoints.folder import Folder
+from oarlock.devices.errors import CheckpointError
+from oarlock.devices.offsets import Offsets
+from oarlock.devices.values import NUMBERS, Array, SelectedRows, is_array, on_host
+from oarlock.graph.names import Namer
+
+Json = dict[str, Any]
+
+_FILE_BYTES = 1 << 28  # writing a file takes as much memory again
+_NATIVE = {np.dtype(code) for code in "?bhilBHILefd"}  # any other is stored as its bytes
+
+
+class ShardWriter:
+    """Writes one process's files. `files` describes them once it has been flushed."""
+
+    def __init__(self, folder: Folder, prefix: str) -> None:
+        self._folder, self._prefix = folder, prefix
+        self.files: dict[str, Json] = {}
+        self._tensors: dict[str, Array] = {}
+        self._bytes = 0
+        self._namer = Namer(["__metadata__"])
+
+    @property
+    def _file(self) -> str:
+        return f"{self._prefix}-{len(self.files)}.safetensors"
+
+    def value(self, key: str, value: Any) -> Json:
+        if is_array(value):
+            return {"kind": "array", "tensor": self.tensor(key, value)}
+        if isinstance(value, np.generic) or type(value) in NUMBERS:
+            kind = "scalar" if isinstance(value, np.generic) else "number"
+            return {"kind": kind, "tensor": self.tensor(key, value)}
+        if isinstance(value, SelectedRows):
+            rows, tensor = self.tensor(f"{key}@rows", value.rows), self.tensor(key, value.value)
+            return {"kind": "rows", "tensor": tensor, "rows": rows, "height": value.height}
+        if isinstance(value, Offsets):
+            levels = [self.tensor(f"{key}@{n}", level) for n, level in enumerate(value.levels)]
+            return {"kind": "offsets", "levels": levels, "rows": value.rows}
+        if value is None or type(value) is str:
+            return {"kind": "json", "value": value}
+        raise self._refusal(key, f"a {type(value).__name__}")
+
+    def tensor(self, key: str, array: Array) -> Json:
+        array = np.asarray(on_host(array), order="C")  # safetensors ignores strides
+        dtype, shape = array.dtype, list(array.shape)
+        if dtype.hasobject or dtype.names:
+            raise self._refusal(key, f"of dtype {dtype}")
+        if self._bytes + array.nbytes > _FILE_BYTES:
+            self.flush()
+        key = self._namer.unique(key)
+        self._tensors[key] = array if dtype in _NATIVE else array.reshape(-1).view(np.uint8)
+        self._bytes += array.nbytes
+        return {"file": self._file, "key": key, "dtype": str(dtype), "shape": shape}
+
+    def _refusal(self, key: str, what: str) -> CheckpointError:
+        problem = f"{key!r} is {what}, but a checkpoint holds only numbers, text and arrays of them"
+        return CheckpointError(self._folder.url, problem)
+
+    def flush(self) -> None:
+        from safetensors.numpy import save
+
+        if self._tensors:
+            data = save(self._tensors)
+            self._folder.write(self._file, data)
+            self.files[self._file] = {"bytes": len(data), "sha256": _digest(data)}
+        self._tensors, self._bytes = {}, 0
+
+
+class ShardReader:
+    """Reads and checks all the files at once."""
+
+    def __init__(self, folder: Folder, files: Mapping[str, Json]) -> None:
+        self._tensors = {name: _read(folder, name, facts) for name, facts in files.items()}
+
+    def value(self, stored: Json) -> Any:
+        match stored["kind"]:
+            case "array":
+                return self.tensor(stored["tensor"])
+            case "scalar":
+                return self.tensor(stored["tensor"])[()]
+            case "number":
+                return self.tensor(stored["tensor"]).item()
+            case "rows":
+                rows, value = self.tensor(stored["rows"]), self.tensor(stored["tensor"])
+                return SelectedRows(rows, value, stored["height"])
+            case "offsets":
+                return Offsets([*map(self.tensor, stored["levels"])], stored["rows"])
+            case "json":
+                return stored["value"]
+        raise ValueError(f"no value is of the kind {stored['kind']!r}")
+
+    def tensor(self, stored: Json) -> Array:
+        array, dtype = self._tensors[stored["file"]][stored["key"]], np.dtype(stored["dtype"])
+        if array.dtype not in (dtype, np.uint8):
+            raise ValueError(f"{stored['key']!r} is {array.dtype}, and not {dtype}")
+        return array.reshape(-1).view(dtype).reshape(stored["shape"])
+
+
+def check_size(folder: Folder, name: str, facts: Json) -> None:
+    size = folder.size(name)
+    if size != facts["bytes"]:
+        problem = "is missing" if size is None else f"has {size} bytes, and not {facts['bytes']}"
+        raise CheckpointError(folder.path_of(name), problem)
+
+
+def _read(folder: Folder, name: str, facts: Json) -> dict[str, Array]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    check_size(folder, name, facts)
+    data = folder.read(name)
+    if _digest(data) != facts["sha256"]:
+        raise CheckpointError(folder.path_of(name), "is damaged: its checksum is wrong")
+    try:
+        return load(data)
+    except SafetensorError as error:
+        raise CheckpointError(folder.path_of(name), f"is no safetensors file: {error}") from error
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
