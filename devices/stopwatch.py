@@ -45,6 +45,8 @@ class Stopwatch:
 
     def timed(self, call: int, steps: Sequence[T]) -> Iterator[T]:
         """The steps. Asking for one, or for one more after the last, notes the time."""
+        if not steps:
+            return iter(steps)
         self._log += call, steps
         return map(_second, zip(self._ticks, steps))  # noqa: B905  # a keyword would slow it
 
