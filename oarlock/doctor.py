@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from oarlock import jobs
+from oarlock.cluster import _checked_ports
 from oarlock.devices.errors import OarlockError
 
 if TYPE_CHECKING:
     from oarlock.survey import Machine, Survey
 
+_TO_JOIN = "Run this on a node, with the cluster's token, or give the dashboard's URL as --address."
 _SAME_EVERYWHERE = ("Python", "numpy", "oarlock", "cloudpickle")  # pickles pass between them
 
 
@@ -38,10 +40,14 @@ def examine(address: str | None, path: str | None, timeout: int) -> int:
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     if path is not None and "://" not in path:
         path = os.path.abspath(path)
+    ports = _checked_ports(None) or (0, 0)  # port 0 lets the kernel choose
+
+    def arguments(address: str | None) -> list[str]:
+        return ["-m", __name__, json.dumps([address, path, *ports, timeout])]
+
     if jobs.is_url(address):
         server = jobs.Server(address)
-        ports = {name: value for name, value in os.environ.items() if name == "OARLOCK_PORTS"}
-        job_id = server.submit(_arguments(None, path, timeout), variables=ports)
+        job_id = server.submit(arguments(None))
         job = server.follow(job_id, lambda text: print(text, end="", flush=True), timeout)
         if not job.ended:
             server.stop(job_id)
@@ -49,18 +55,14 @@ def examine(address: str | None, path: str | None, timeout: int) -> int:
             raise OarlockError(f"job {job_id} {job.outcome}")
         code = job.exit_code if job.ended else -signal.SIGALRM
     else:
-        code = subprocess.run([sys.executable, *_arguments(address, path, timeout)]).returncode
+        code = subprocess.run([sys.executable, *arguments(address)]).returncode
     if code == -signal.SIGALRM:
-        remedy = "Check the address and `ray status` on the head, or raise --timeout."
+        remedy = f"{_TO_JOIN} Else see `ray status` on the head, or raise --timeout."
         print(Finding(True, f"no full answer from {address} within {timeout} s", remedy))
     return int(code != 0)
 
 
-def _arguments(address: str | None, path: str | None, timeout: int) -> list[str]:
-    return ["-m", __name__, json.dumps([address, path, timeout])]
-
-
-def _report(address: str | None, path: str | None, timeout: int) -> int:
+def _report(address: str | None, path: str | None, low: int, high: int, timeout: int) -> int:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.alarm(timeout)
@@ -68,10 +70,9 @@ def _report(address: str | None, path: str | None, timeout: int) -> int:
     from oarlock.survey import take_survey  # the command line must start without Ray
 
     try:
-        survey = take_survey(address, path, patience=timeout / 4)
+        survey = take_survey(address, path, range(low, high + 1), patience=timeout / 4)
     except OarlockError as error:
-        remedy = "Run this on one of the cluster's nodes, or give its dashboard's URL as --address."
-        print(Finding(True, str(error), remedy), flush=True)
+        print(Finding(True, str(error), _TO_JOIN), flush=True)
         return 1
     found = sorted(findings(survey), key=lambda finding: not finding.is_fault)
     faults = sum(finding.is_fault for finding in found)

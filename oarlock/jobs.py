@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import math
 import os
+import re
 import shlex
 import signal
 import tempfile
@@ -65,7 +66,7 @@ class Job:
 
 
 def is_url(address: str) -> bool:
-    return address.startswith(("http://", "https://"))
+    return re.match(r"https?://[^/]", address) is not None
 
 
 def find_address(given: str | None) -> str:
@@ -77,7 +78,7 @@ def find_address(given: str | None) -> str:
         if is_url(address):
             return address.rstrip("/")
         host = address.rpartition("://")[2].rsplit(":", 1)[0]
-        likely = DEFAULT_ADDRESS if host in ("auto", "local") else f"http://{host}:8265"
+        likely = DEFAULT_ADDRESS if host in ("", "auto", "local") else f"http://{host}:8265"
         raise BadValueError(
             f"{source} is {address}, but jobs go to the URL of the head's dashboard: "
             f"try --address {likely}"
@@ -111,6 +112,8 @@ class Server:
                 sending = _ANSWER_SECONDS * 10 if options.get("data") else _CONNECT_SECONDS
                 return super()._do_request(*args, timeout=(sending, _ANSWER_SECONDS), **options)
 
+        # Its only warning is that __pycache__ and the like are not sent.
+        logging.getLogger("ray._private.runtime_env.working_dir").setLevel(logging.ERROR)
         # Ray lets this variable overrule the argument.
         with self._asking(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.address):
             self._client = Client(self.address)
@@ -191,7 +194,10 @@ class Server:
 
         with self._quiet():
             job = asyncio.run(watch())
-        show(self.log(job_id), 0)
+        try:
+            show(self.log(job_id), 0)
+        except JobsError as error:  # Ray serves no log that is not UTF-8. The status still counts.
+            write(f"[the rest of the log is missing: {error}]\n")
         return job
 
     def stop(self, job_id: str) -> None:

@@ -1,7 +1,5 @@
 """Gathers what `oarlock doctor` judges, with a probe on every node and one in the driver."""
 
-import os
-import re
 import secrets
 import socket
 from collections import Counter
@@ -13,11 +11,11 @@ import ray
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.state import available_resources_per_node
 from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
-from ray.exceptions import AuthenticationError, RayError
+from ray.exceptions import RayError
 
 from oarlock import probe
 from oarlock.devices import ray_start
-from oarlock.devices.errors import BadValueError, OarlockError
+from oarlock.devices.errors import OarlockError
 
 _CONNECT_SECONDS = 5
 _ON_PURPOSE = (NodeDeathInfo.EXPECTED_TERMINATION, NodeDeathInfo.AUTOSCALER_DRAIN_IDLE)
@@ -50,9 +48,8 @@ class Survey:
     path: str | None = None
 
 
-def take_survey(address: str | None, path: str | None, patience: float) -> Survey:
+def take_survey(address: str | None, path: str | None, ports: range, patience: float) -> Survey:
     """`patience` is the seconds that a node has for each question."""
-    ports = _ports()
     _join(address)
     listed = sorted(ray.nodes(), key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
     living = {node["NodeID"]: node for node in listed if node["Alive"]}
@@ -89,15 +86,6 @@ def _name(node: dict[str, Any]) -> str:
     return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
 
 
-def _ports() -> range:
-    if not (text := os.environ.get("OARLOCK_PORTS")):
-        return range(1)  # port 0 lets the kernel choose
-    bounds = re.fullmatch(r"(\d+)-(\d+)", text)
-    if bounds is None or not 0 < int(bounds[1]) <= int(bounds[2]) < 2**16:
-        raise BadValueError(f"OARLOCK_PORTS must be low-high, such as 20000-20100, not {text!r}")
-    return range(int(bounds[1]), int(bounds[2]) + 1)
-
-
 def _join(address: str | None) -> None:
     host, _, port = (address or "").rpartition(":")
     if port.isdigit() and "://" not in host:
@@ -107,12 +95,9 @@ def _join(address: str | None) -> None:
             raise OarlockError(f"nothing answers at {address}: {error}") from error
     try:
         ray_start.ensure_ray(address)
-    except AuthenticationError as error:
-        raise OarlockError(
-            f"no token that {address} accepts: set RAY_AUTH_TOKEN to what `ray get-auth-token` "
-            "prints on the head, or RAY_AUTH_MODE=disabled if it has none"
-        ) from error
-    except (RuntimeError, ValueError) as error:  # such as another release of Ray or Python
+    except OarlockError:
+        raise
+    except (RayError, RuntimeError, ValueError) as error:  # no token, or another Ray or Python
         raise OarlockError(f"cannot join {address}: {error}") from error
 
 

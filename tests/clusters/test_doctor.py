@@ -29,7 +29,7 @@ def test_this_machine_is_sound(tmp_path):
 
 def test_two_hosts_are_described_and_a_closed_port_and_a_private_folder_are_found(hosts):
     head, other = hosts[0], hosts[1]
-    # A firewall on the head. The driver and the head's probe take the range's other ports.
+    # A firewall on the head, which Ray's own ports pass.
     rule = ["to", other.ip, "ipproto", "tcp", "dport", "20000-20002", "prohibit"]
     head.run(["ip", "rule", "add", *rule], check=True)
     try:

@@ -1,0 +1,258 @@
+"""`oarlock submit`, `jobs`, `logs` and `stop`, against a cluster of two hosts."""
+
+import json
+import runpy
+import subprocess
+import sys
+import sysconfig
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import oarlock as ol
+from oarlock import jobs, shipping
+from oarlock.cli import app
+from tests.processes import DEADLINE, environment
+
+OARLOCK = Path(sys.executable).with_name("oarlock")
+BROUGHT = ("oarlock", "cloudpickle", "threadpoolctl", "fsspec", "safetensors")
+ARGUMENTS = ["--help", "--", "two words", "it's", '"q"', "", "$HOME", "`id`;", "a\nb", "*", "\\é"]
+
+MODEL = """
+import numpy as np
+import oarlock as ol
+
+
+def loss(params, x, y):
+    with ol.stage(0):
+        h = np.tanh(x @ params["w0"])
+    with ol.stage(1):
+        h = np.tanh(h @ params["w1"])
+    with ol.stage(2):
+        return np.mean((h @ params["w2"] - y) ** 2)
+
+
+def train(cluster, microbatches):
+    rng = np.random.default_rng(0)
+    params = {f"w{i}": rng.normal(size=(4, 4)) for i in range(3)}
+    trainer = ol.Trainer(cluster, loss, params, ol.optim.Adam(0.05), microbatches=microbatches)
+    return trainer, [trainer.step(*rng.normal(size=(2, 10, 4))) for _ in range(5)]
+
+
+@ol.op
+def whence(_):
+    import socket, sys
+
+    return [socket.gethostname(), sys.executable, ol.__file__]
+"""
+
+TRAIN = """
+import json, os, sys
+import oarlock as ol
+from model import train, whence
+
+with ol.connect() as cluster:
+    trainer, losses = train(cluster, microbatches=3)
+    trainer.save(os.environ["CHECKPOINT"])
+    devices = [ol.Pipeline(cluster, whence, placement=[d.name])(0) for d in cluster.devices]
+files = sorted(os.listdir())
+print("RESULT", json.dumps([losses, devices, files, sys.argv[1:], os.environ["NOTE"]]))
+sys.exit(7)
+"""
+
+LINGER = """
+import os, signal, sys, time
+
+def leave(*_):
+    print("leaving, with", os.environ["RAY_JOB_STOP_WAIT_TIME_S"], "s to spare")
+    sys.exit()
+
+signal.signal(signal.SIGTERM, leave)
+print("started")
+time.sleep(100)
+"""
+
+
+@pytest.fixture
+def bare_python(tmp_path):
+    """A Python that has our Ray and NumPy, and neither Oarlock nor its other dependencies."""
+    folder = tmp_path / "bare python"
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if entry.suffix != ".pth" and not entry.name.startswith((*BROUGHT, "typer")):
+            (site / entry.name).symlink_to(entry)
+    return folder / "bin/python"
+
+
+@pytest.fixture
+def oarlock(hosts):
+    """Runs the command on the host that is not the head."""
+
+    def run(*arguments, **variables):
+        variables = {"RAY_API_SERVER_ADDRESS": hosts.jobs_address} | variables
+        return hosts[1].run([OARLOCK, *arguments], timeout=100, **variables)
+
+    return run
+
+
+def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
+    hosts, oarlock, bare_python, tmp_path
+):
+    folder, checkpoint = tmp_path / "project", hosts.shared / "submitted"
+    (folder / "src").mkdir(parents=True)
+    files = {"model.py": MODEL, "src/my job.py": TRAIN, ".gitignore": "*.key", "private.key": ""}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+
+    options = ["--cpu", 3, "--folder", folder, "--python", bare_python]
+    options += ["--env", f"CHECKPOINT={checkpoint}", "--env", "NOTE=a=b c"]
+    done = oarlock("submit", *options, folder / "src/my job.py", *ARGUMENTS, PYTHONPATH=None)
+    assert done.returncode == 7, done.stdout + done.stderr
+    assert done.stderr.splitlines()[-1].endswith("failed with status 7")
+    (result,) = (line for line in done.stdout.splitlines() if line.startswith("RESULT "))
+    losses, devices, sent, arguments, note = json.loads(result.removeprefix("RESULT "))
+    assert (arguments, note) == (ARGUMENTS, "a=b c")
+    assert "private.key" not in sent
+
+    names, pythons, packages = zip(*devices, strict=True)
+    assert (len(names), set(names)) == (3, {hosts[0].name, hosts[1].name})
+    assert set(pythons) == {str(bare_python)}
+    assert all(Path(package).is_relative_to(hosts.folder) for package in packages)
+
+    with ol.Simulator(1) as one:
+        trainer, expected = runpy.run_path(folder / "model.py")["train"](one, microbatches=1)
+        np.testing.assert_allclose(losses, expected, rtol=1e-10)
+        params = trainer.params()
+        trainer.load(checkpoint)
+        for name, value in trainer.params().items():
+            np.testing.assert_allclose(value, params[name], rtol=1e-9)
+
+
+def test_a_job_outlives_ctrl_c_and_is_stopped_gently(hosts, oarlock, tmp_path):
+    (tmp_path / "linger.py").write_text(LINGER)
+    # The option counts for more than the variable, which is not so in Ray's client.
+    elsewhere = {"RAY_API_SERVER_ADDRESS": "http://127.0.0.1:1"}
+    address = ["--address", hosts.jobs_address]
+    job = oarlock(
+        "submit", *address, "--no-wait", tmp_path / "linger.py", **elsewhere
+    ).stdout.strip()
+
+    with hosts[1].command([OARLOCK, "logs", *address, "--follow", job]) as follower:
+        while follower.line() != "started":
+            pass
+        follower.interrupt()
+        assert follower.status() == 130
+        assert f"job {job} goes on" in follower.errors()
+        assert f"oarlock stop --address {hosts.jobs_address} {job}" in follower.errors()
+
+    (row,) = (row.split() for row in oarlock("jobs").stdout.splitlines() if job in row)
+    assert (row[:3], row[-1]) == ([job, "running", "-"], "linger.py")
+    stopped = oarlock("stop", job)
+    assert (stopped.returncode, stopped.stderr.split()[-1]) == (0, "stopped")
+    assert oarlock("logs", job).stdout.endswith("started\nleaving, with 300 s to spare\n")
+
+
+def test_a_failed_request_gives_one_line(hosts, oarlock):
+    cases = {
+        "no Jobs API answers": (["jobs", "--address", "http://127.0.0.1:1"], {}),
+        "no token that": (["jobs"], {"RAY_AUTH_TOKEN": "0" * 64}),
+        "there is no job '../jobs'": (["stop", "../jobs"], {}),
+    }
+    with ThreadPoolExecutor() as threads:
+        answers = threads.map(lambda case: oarlock(*case[0], **case[1]), cases.values())
+    for expected, done in zip(cases, answers, strict=True):
+        assert (done.returncode, done.stdout, done.stderr.count("\n")) == (125, "", 1), done.stderr
+        assert expected in done.stderr
+
+
+def test_a_nodes_own_packages_come_before_the_spares(bare_python, tmp_path):
+    package = shipping.pack(tmp_path / "sent")
+    (site,) = bare_python.parent.parent.glob("lib/*/site-packages")
+    (site / "fsspec.py").touch()
+    source = "import oarlock, fsspec, safetensors as s; print(fsspec.__file__); print(s.__file__)"
+    done = subprocess.run(
+        [bare_python, "-c", source],
+        capture_output=True,
+        text=True,
+        cwd=package.parent,
+        env=environment(PYTHONPATH=""),
+        timeout=DEADLINE,
+    )
+    own, spare = map(Path, done.stdout.splitlines())
+    assert own == site / "fsspec.py"
+    assert spare.is_relative_to(package)
+    assert sysconfig.get_platform() in spare.parts
+
+
+@pytest.fixture
+def refusal(monkeypatch):
+    """What the command says before it has asked any server."""
+    for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setitem(sys.modules, "aiohttp", None)  # as if the extra were not installed
+
+    def invoke(*arguments, **variables):
+        done = CliRunner().invoke(app, arguments, env=variables)
+        assert done.exit_code in (2, 125), done.exception
+        return done.output
+
+    return invoke
+
+
+def test_without_the_extra_its_name_is_given(refusal):
+    assert "oarlock[jobs]" in refusal("jobs")
+
+
+@pytest.mark.parametrize(
+    ("address", "instead"),
+    [
+        ("head:6379", "http://head:8265"),
+        ("ray://head:10001", "http://head:8265"),
+        ("auto", "http://127.0.0.1:8265"),
+    ],
+)
+def test_an_address_that_is_no_url_is_answered_with_the_likely_one(refusal, address, instead):
+    assert f"try --address {instead}" in refusal("jobs", "--address", address)
+    assert f"RAY_ADDRESS is {address}" in refusal("jobs", RAY_ADDRESS=address)
+
+
+@pytest.mark.parametrize(
+    "options", ["--env NAME", "--env =1", "--cpu 0", "--pip rich --python py", "--folder /usr/bin"]
+)
+def test_bad_options_are_refused(refusal, options):
+    assert options.split()[0] in refusal("submit", *options.split(), __file__)
+
+
+def test_the_address_defaults_as_in_rays_own_command(monkeypatch):
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", "https://first/")
+    monkeypatch.setenv("RAY_ADDRESS", "http://second")
+    assert jobs.find_address(None) == "https://first"
+    monkeypatch.delenv("RAY_API_SERVER_ADDRESS")
+    assert jobs.find_address(None) == "http://second"
+    monkeypatch.delenv("RAY_ADDRESS")
+    assert jobs.find_address(None) == "http://127.0.0.1:8265"
+
+
+@pytest.mark.parametrize(
+    ("state", "code", "status", "outcome"),
+    [
+        ("succeeded", 0, 0, "succeeded"),
+        ("failed", -9, 137, "failed with status 137"),
+        ("failed", None, 1, "failed: no such package"),
+        ("stopped", None, 143, "stopped"),
+    ],
+)
+def test_a_jobs_status_is_what_a_shell_would_give(state, code, status, outcome):
+    job = jobs.Job("id", state, "python", datetime.now(), code, "no such package\n")
+    assert (job.status, job.outcome) == (status, outcome)
+
+
+def test_the_command_line_starts_without_ray():
+    source = "import sys, oarlock.cli; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", source], timeout=DEADLINE).returncode == 0
