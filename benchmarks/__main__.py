@@ -8,6 +8,8 @@ from benchmarks import (
     cuts,
     fused,
     hop,
+    hosts,
+    kills,
     memory,
     profiling,
     rnn,
@@ -30,6 +32,8 @@ _WITHOUT_PEERS = {
     "schedules": schedules,
     "cuts": cuts,
     "profiling": profiling,
+    "hosts": hosts,
+    "kills": kills,
 }
 WORKLOADS = ["hop", "train", "memory", "all-reduce", *_WITHOUT_PEERS]
 CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
