@@ -1,12 +1,12 @@
 """Where programs run: a cluster of Ray actors."""
 
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from oarlock.devices import wire
 from oarlock.devices.dispatcher import Replies
+from oarlock.devices.edges.handshake import checked_ports
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
 from oarlock.devices.interrupts import Held
 from oarlock.devices.needs import PerDevice, pins
@@ -102,7 +102,7 @@ class Cluster:
             raise BadTypeError(f"address must be a string, not {address!r}")
         threads = None if threads is None else whole_number("threads", threads, 1)
         timeout = real_number("timeout", timeout)
-        pinned, ports = pins(devices, resources, labels), _checked_ports(ports)
+        pinned, ports = pins(devices, resources, labels), checked_ports(ports)
 
         from oarlock.devices.actor_group import ActorGroup, Options  # Ray takes a while to import
 
@@ -155,20 +155,3 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(device.name for device in self.devices)})"
-
-
-def _checked_ports(ports: Any) -> tuple[int, int] | None:
-    source = "ports"
-    if ports is None and (text := os.environ.get("OARLOCK_PORTS")):
-        source = f"OARLOCK_PORTS={text}, which should look like 20000-20099,"
-        ports = [int(part) if part.strip().isdecimal() else part for part in text.split("-")]
-    if ports is None:
-        return None
-    if isinstance(ports, range) and ports.step == 1:
-        ports = ports.start, ports.stop - 1
-    if not isinstance(ports, tuple | list) or len(ports) != 2:
-        raise BadTypeError(f"{source} must give the lowest port and the highest, not {ports!r}")
-    low, high = (whole_number(f"each of {source}", port, 1) for port in ports)
-    if not low <= high < 1 << 16:
-        raise BadValueError(f"{source} must go upwards and end below 65536, not {low} to {high}")
-    return low, high

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from oarlock import jobs
-from oarlock.cluster import _checked_ports
+from oarlock.devices.edges.handshake import checked_ports
 from oarlock.devices.errors import OarlockError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def examine(address: str | None, path: str | None, timeout: int) -> int:
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     if path is not None and "://" not in path:
         path = os.path.abspath(path)
-    ports = _checked_ports(None) or (0, 0)  # port 0 lets the kernel choose
+    ports = checked_ports() or (0, 0)  # port 0 lets the kernel choose
 
     def arguments(address: str | None) -> list[str]:
         return ["-m", __name__, json.dumps([address, path, *ports, timeout])]

@@ -102,7 +102,7 @@ class Server:
     def __init__(self, address: str | None = None) -> None:
         self.address = find_address(address)
         if not all(map(importlib.util.find_spec, ("aiohttp", "pydantic", "requests"))):
-            raise JobsError("Ray's Jobs API needs the extra `jobs`: pip install 'oarlock[jobs]'")
+            raise JobsError("Ray's Jobs API is missing: install Oarlock with its extra `jobs`")
 
         from ray.job_submission import JobSubmissionClient
 

@@ -5,13 +5,16 @@ holds a challenge of its own. No byte is interpreted before that signature has b
 """
 
 import hmac
+import os
 import secrets
 import selectors
 import socket
 import struct
 import threading
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 
 Ports = tuple[int, int]  # the lowest and the highest
 
@@ -25,6 +28,24 @@ class Endpoint(NamedTuple):
     rank: int
     host: str
     port: int
+
+
+def checked_ports(ports: Any = None) -> Ports | None:
+    """The range that was given, or else the one in the environment."""
+    source = "ports"
+    if ports is None and (text := os.environ.get("OARLOCK_PORTS")):
+        source = f"OARLOCK_PORTS={text}, which should look like 20000-20099,"
+        ports = [int(part) if part.strip().isdecimal() else part for part in text.split("-")]
+    if ports is None:
+        return None
+    if isinstance(ports, range) and ports.step == 1:
+        ports = ports.start, ports.stop - 1
+    if not isinstance(ports, tuple | list) or len(ports) != 2:
+        raise BadTypeError(f"{source} must give the lowest port and the highest, not {ports!r}")
+    low, high = (whole_number(f"each of {source}", port, 1) for port in ports)
+    if not low <= high < 1 << 16:
+        raise BadValueError(f"{source} must go upwards and end below 65536, not {low} to {high}")
+    return low, high
 
 
 def _signature(secret: bytes, role: bytes, listener: int, challenge: bytes, hello: bytes) -> bytes:
