@@ -206,7 +206,7 @@ def refusal(monkeypatch):
 
 
 def test_without_the_extra_its_name_is_given(refusal):
-    assert "oarlock[jobs]" in refusal("jobs")
+    assert "extra `jobs`" in refusal("jobs")
 
 
 @pytest.mark.parametrize(
