@@ -94,7 +94,8 @@ class Pipeline(Runner[_Outputs]):
         It takes the parameters again, since the driver keeps no copy.
         """
         given = Parameters(params, False, self._shapes_only)
-        if problem := difference(given.specs, self._parameters.specs):
+        ours = self._parameters
+        if problem := difference(given.specs, ours.specs) or _other_constant(given, ours):
             raise BadValueError(f"restart needs a tree like the pipeline's params, but {problem}")
         with self._program.lock:
             self._program.check()
@@ -145,6 +146,20 @@ class Pipeline(Runner[_Outputs]):
             needed = list(choices)[: 1 if join.how == "once" and not may_differ else None]
             outputs.append((join, [plans.fetch_output(m, number) for m in needed]))
         return _Outputs(first, outputs)
+
+
+def _other_constant(given: Parameters, wanted: Parameters) -> str:
+    """A leaf that is no array is part of the traces, which would go on with the old one."""
+
+    def constants(parameters: Parameters) -> dict[str, Any]:
+        leaves, structure = tree.flatten(parameters.tree_of(dict.fromkeys(parameters.specs)))
+        return dict(zip(tree.paths(structure), leaves, strict=True))
+
+    new, old = constants(given), constants(wanted)
+    for path in old | new:
+        if [new.get(path)] != [old.get(path)]:  # in lists, so that a NaN equals itself
+            return f"its {path!r} is {new.get(path)!r}, and not {old.get(path)!r}"
+    return ""
 
 
 def _joins(trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:

@@ -206,6 +206,8 @@ class Trainer(Runner[_Tickets]):
         self._program.check()
         found = [folder] if manifest.exists(folder) else series.newest_first(folder)
         if not found:
+            if folder.size("") is not None:  # so `missing_ok` would start afresh beside it
+                raise CheckpointError(folder.url, "is a file, but a checkpoint is a folder")
             if missing_ok:
                 return None
             raise CheckpointError(folder.url, f"is no checkpoint: it has no {manifest.MANIFEST}")

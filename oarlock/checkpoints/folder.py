@@ -31,8 +31,10 @@ class Folder:
         return Folder(self.path_of(name))
 
     def path_of(self, name: str) -> str:
-        own, chain, rest = self.url.partition("::") if "://" in self.url else (self.url, "", "")
-        return posixpath.join(own, name) + chain + rest if name else self.url
+        # In a chain such as `simplecache::s3://runs`, the first link with a path has ours.
+        end = self.url.find("::", self.url.find("://")) if "://" in self.url else -1
+        own, rest = (self.url, "") if end < 0 else (self.url[:end], self.url[end:])
+        return posixpath.join(own, name) + rest if name else self.url
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
@@ -85,10 +87,17 @@ class Folder:
 
     def rename(self, name: str, target: str) -> None:
         """In one step, and after all that was written before."""
+        from fsspec import AbstractFileSystem
+
         with self._at(target, "written") as (system, path):
             root = posixpath.dirname(path)
             _flush(system, root)
-            system.mv(posixpath.join(root, name), path)
+            if type(system).mv is AbstractFileSystem.mv:
+                # That copies, and takes `lr[0.1]` for a pattern. A store's objects appear whole.
+                system.pipe_file(path, self.read(name))
+                self.remove(name)
+            else:
+                system.mv(posixpath.join(root, name), path)
             _flush(system, root)
 
     def remove(self, name: str) -> None:

@@ -1,5 +1,6 @@
 """Loading: the driver reads and checks the whole checkpoint before anything changes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ def load(folder: Folder, specs: Mapping[str, Spec | None], state_names: Sequence
             for name, stored in contents["state"].items()
         }
         carried = {name: reader.value(x) for name, x in contents["carried"].items()}
+        if taken := [name for name in carried if name in parameters or "@" in name]:
+            raise ValueError(f"no carried value can have the name {taken[0]!r}")
         steps, seed = (whole_number(name, contents[name], 0) for name in ("steps", "seed"))
         return Loaded(parameters, state, carried, steps, seed, contents["extra"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -51,9 +54,14 @@ def load(folder: Folder, specs: Mapping[str, Spec | None], state_names: Sequence
 
 
 def _state(reader: ShardReader, stored: Json, names: Sequence[str], like: Array) -> dict[str, Any]:
-    state: dict[str, Any] = {UPDATES: whole_number("updates", stored["updates"], 0)}
-    for name in names:
-        pieces = [reader.tensor(piece).reshape(-1) for piece in stored["arrays"][name]]
-        whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        state[name] = whole.reshape(like.shape).astype(like.dtype, casting="equiv", copy=False)
-    return state
+    arrays = {name: _joined(reader, stored["arrays"][name], like) for name in names}
+    return arrays | {UPDATES: whole_number("updates", stored["updates"], 0)}
+
+
+def _joined(reader: ShardReader, stored: list[Json], like: Array) -> Array:
+    pieces = [reader.tensor(piece).reshape(-1) for piece in stored]
+    edges = [0, *itertools.accumulate(map(len, pieces))]
+    if edges != [*(piece["start"] for piece in stored), like.size]:
+        raise ValueError("the pieces of some optimizer state do not make up its parameter")
+    whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [like.reshape(-1)])
+    return whole.reshape(like.shape).astype(like.dtype, casting="equiv", copy=False)

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from oarlock.devices.errors import BadTypeError, CheckpointError
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "oarlock-checkpoint", 1
 # Each save names its files after a token of its own, and so overwrites nothing.
-_OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|\w+-\d+\.safetensors)")
+_OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|(driver|\d+)-\d+\.safetensors)")
 
 
 def new_token() -> str:
@@ -45,18 +46,22 @@ def exists(folder: Folder) -> bool:
 
 def check_replaceable(folder: Folder) -> None:
     """Another program's manifest.json must not be lost. A damaged one of ours may be."""
-    try:
-        is_foreign = exists(folder) and not _is_ours(json.loads(folder.read(MANIFEST)))
-    except ValueError:
+    names = folder.names()
+    if MANIFEST not in names or (exists(folder) and any(map(_OURS.fullmatch, names))):
         return
-    if is_foreign and not any(map(_OURS.fullmatch, folder.names())):
-        raise CheckpointError(folder.path_of(MANIFEST), "is no checkpoint's, so it stays as it is")
+    with suppress(ValueError, RecursionError):
+        if exists(folder) and _is_ours(json.loads(folder.read(MANIFEST))):
+            return
+    raise CheckpointError(folder.path_of(MANIFEST), "is no checkpoint's, so it stays as it is")
 
 
-def commit(folder: Folder, token: str, contents: Json) -> None:
+def draft(folder: Folder, token: str, contents: Json) -> None:
     manifest = {"format": FORMAT, "version": VERSION, **contents}
     text = json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1)
     folder.write(f"{token}-manifest", f"{text}\n".encode())
+
+
+def commit(folder: Folder, token: str) -> None:
     folder.rename(f"{token}-manifest", MANIFEST)
 
 

@@ -35,6 +35,7 @@ class _Share:
 
 def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> None:
     """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
+    folder.make()
     manifest.check_replaceable(folder)
     token = manifest.new_token()
     try:
@@ -42,12 +43,13 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
         contents = _joined(parts)
         for name, file in contents["files"].items():
             check_size(folder, name, file)
+        manifest.draft(folder, token, facts | contents)
     except BaseException:
         with suppress(CheckpointError):
             manifest.sweep(folder, token=token)
         raise
     with Held():
-        manifest.commit(folder, token, facts | contents)
+        manifest.commit(folder, token)
     with suppress(CheckpointError):
         manifest.sweep(folder, keep=contents["files"])
 
@@ -55,6 +57,7 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
 def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
     """Raise unless the devices that would write see the folder that the driver sees."""
     token, shares = manifest.new_token(), {p: _Share() for p in _shares(program, buckets)}
+    folder.make()
     try:
         _write_all(folder, token, program, shares, Purpose.OTHER)
     finally:
@@ -80,11 +83,10 @@ def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Sha
 def _write_all(
     folder: Folder, token: str, program: Program, shares: Mapping[Place, _Share], why: Purpose
 ) -> list[Json]:
-    folder.make()
     folder.write(f"{token}-mark", b"")
     plans = program.plan({}, len(program.placement.replicas))
     plans.purpose, tickets = why, []
-    for place in shares.keys() - {DRIVER}:
+    for place in sorted(shares.keys() - {DRIVER}):
         task = partial(_write_on_device, folder, token, place, shares[place])
         load = Load(1, over=[*shares[place].parameters, *shares[place].carried])
         plans.by_place[place].steps.append(Apply(f"save to {folder.url}", task, load))
@@ -140,6 +142,8 @@ def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:
 def _stored(writer: ShardWriter, key: str, array: Any, own: slice | None, size: int) -> list[Json]:
     if own is None:
         return [writer.tensor(key, array) | {"start": 0}]
+    if own.start == own.stop:
+        return []
     # What was loaded is whole until the next update.
     part = array.reshape(-1)[own] if array.size == size else array
     return [writer.tensor(f"{key}[{own.start}:{own.stop}]", part) | {"start": own.start}]

@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 _FILE_BYTES = 1 << 28  # writing a file takes as much memory again
 _NATIVE = {np.dtype(code) for code in "?bhilBHILefd"}  # any other is stored as its bytes
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 
 
 class ShardWriter:
@@ -46,6 +47,12 @@ class ShardWriter:
             return {"kind": "offsets", "levels": levels, "rows": value.rows}
         if value is None or type(value) is str:
             return {"kind": "json", "value": value}
+        if type(value) in (list, tuple):  # an opaque op's result
+            items = [self.value(f"{key}.{n}", item) for n, item in enumerate(value)]
+            return {"kind": type(value).__name__, "items": items}
+        if type(value) is dict:
+            pairs = [self.value(f"{key}.{n}", pair) for n, pair in enumerate(value.items())]
+            return {"kind": "dict", "items": pairs}
         raise self._refusal(key, f"a {type(value).__name__}")
 
     def tensor(self, key: str, array: Array) -> Json:
@@ -61,7 +68,8 @@ class ShardWriter:
         return {"file": self._file, "key": key, "dtype": str(dtype), "shape": shape}
 
     def _refusal(self, key: str, what: str) -> CheckpointError:
-        problem = f"{key!r} is {what}, but a checkpoint holds only numbers, text and arrays of them"
+        allowed = "numbers, text, arrays of them, and plain lists, tuples and dicts of those"
+        problem = f"{key!r} is {what}, but a checkpoint holds only {allowed}"
         return CheckpointError(self._folder.url, problem)
 
     def flush(self) -> None:
@@ -95,6 +103,8 @@ class ShardReader:
                 return Offsets([*map(self.tensor, stored["levels"])], stored["rows"])
             case "json":
                 return stored["value"]
+            case "list" | "tuple" | "dict" as kind:
+                return _CONTAINERS[kind](map(self.value, stored["items"]))
         raise ValueError(f"no value is of the kind {stored['kind']!r}")
 
     def tensor(self, stored: Json) -> Array:
