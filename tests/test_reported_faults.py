@@ -250,7 +250,7 @@ def kill_simulated(device):
 
 
 @pytest.mark.parametrize("kind", ["sim", "actors"])
-def test_a_device_that_dies_mid_step_updates_nothing(kind, request):
+def test_a_device_that_dies_mid_step_updates_nothing(kind, request, tmp_path):
     survivor = request.getfixturevalue(kind)
     doomed = ol.Simulator(3) if kind == "sim" else ol.Cluster(cpu=3)
     SIMULATORS[:] = [doomed]
@@ -273,6 +273,7 @@ def test_a_device_that_dies_mid_step_updates_nothing(kind, request):
         trainer = ol.Trainer(doomed, loss, layers(3), SGD, microbatches=4)
         trainer.step(x, safe)
         saved = trainer.params()
+        trainer.save(tmp_path)
         with pytest.raises(ol.DeviceLostError, match="cpu:1") as caught:
             trainer.step(x, np.arange(4) == 2)
         assert (caught.value.device, trainer.steps) == ("cpu:1", 1)
@@ -284,11 +285,11 @@ def test_a_device_that_dies_mid_step_updates_nothing(kind, request):
             trainer.step(x, safe)
         assert_array_equal(ol.Pipeline(doomed, relay, placement=[0, 2])(safe * 1), safe)
 
-    restored = ol.Trainer(survivor, loss, saved, SGD, microbatches=4)
-    undisturbed = ol.Trainer(survivor, loss, layers(3), SGD, microbatches=4)
-    undisturbed.step(x, safe)
-    assert restored.step(x, safe) == undisturbed.step(x, safe)
-    assert_array_equal(restored.params(), undisturbed.params())
+        trainer.load(tmp_path)
+        with ol.Trainer(survivor, loss, layers(3), SGD, microbatches=4) as undisturbed:
+            undisturbed.step(x, safe)
+            assert trainer.step(x, safe) == undisturbed.step(x, safe)
+            assert_array_equal(trainer.params(), undisturbed.params())
 
 
 @gpipe_and_1f1b

@@ -103,6 +103,10 @@ class SimulatedDevice(Host):
 
     def clock(self) -> float:
         self._end_wait()  # taking the message is a part of the wait, and not of what follows
+        return self.busy_until
+
+    @property
+    def busy_until(self) -> float:
         return max(self.time, self._stream_time)
 
     @property
@@ -111,8 +115,8 @@ class SimulatedDevice(Host):
 
     def activity(self, now: float) -> Activity:
         """Its work is done at once, but keeps it busy until its clock's time."""
-        if self._last_work is not None and self.clock() > now:
-            return True, doing(self._last_work)
+        if self.busy_until > now:
+            return True, doing(self._last_work) if self._last_work else "is taking in its work"
         return False, doing(self.step) if type(self.step) is Wait else "is idle"
 
     def deliver(self, letter: Letter) -> None:

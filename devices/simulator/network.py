@@ -83,10 +83,10 @@ class Network:
         world.at(arrival, world.deliver, to, Letter(message, nbytes, start, stamp))
 
     def renew(self, rank: int) -> None:
-        """For a new device, whose links are whole and free."""
+        """For a new device, whose links are whole. Nothing is on its way, so all are free."""
         self.cut -= {ends for ends in self.cut if rank in ends}
-        self._last_arrival = {e: time for e, time in self._last_arrival.items() if rank not in e}
-        self._port_free = {port: time for port, time in self._port_free.items() if port[0] != rank}
+        self._last_arrival.clear()
+        self._port_free.clear()  # a slow sender may have booked its receivers' far ahead
 
     def _transfer(self, sender: int, to: int, nbytes: int) -> float:
         """Moves the sender's clock on, and gives the time of arrival."""

@@ -64,6 +64,7 @@ class Simulation:
         self._mail: list[Message] = []  # the driver's
         self._race: RaceError | None = None  # found when no call was there to fail
         self._running: dict[int, Mapping[Place, Plan]] = {}  # by call
+        self._timed: set[int] = set()  # calls whose deadline has its alarm
         self._forgotten: dict[int, int] = {}  # code, and the last call that may use it
         self.faults = Faults(self.sketches)
         self.records = Records()
@@ -125,9 +126,16 @@ class Simulation:
         for place in plans:
             self.devices[place.rank].calls.append(call)
         self._forget_ended_calls()
-        program = next(iter(plans.values())).program
-        if (deadline := self.dispatcher.watchdog.deadlines.get(program)) is not None:
-            self.alarm(self.driver.time + deadline, self._give_up, call, deadline)
+
+    def _time_oldest_calls(self) -> None:
+        """As on a real cluster, a call's time runs once its program's earlier ones have ended."""
+        calls = [call for call in reversed(self.dispatcher.pending) if call in self._running]
+        oldest = {next(iter(self._running[call].values())).program: call for call in calls}
+        for program, call in oldest.items():
+            deadline = self.dispatcher.watchdog.deadlines.get(program)
+            if deadline is not None and call not in self._timed:
+                self.alarm(self.driver.time + deadline, self._give_up, call, deadline)
+        self._timed = {*oldest.values()}
 
     def _give_up(self, call: int, deadline: float) -> None:
         if call in self.dispatcher.pending:
@@ -169,6 +177,8 @@ class Simulation:
             if self._race is not None:
                 race, self._race = self._race, None
                 self._fail(min(self.dispatcher.pending, default=None), race)
+            if self.dispatcher.watchdog.deadlines:
+                self._time_oldest_calls()
             while not self._mail:
                 if self._agenda or self._alarms:
                     self._advance()
@@ -240,7 +250,7 @@ class Simulation:
         with Held(), self.lock:
             while dispatcher.watchdog.suspects:
                 rank = dispatcher.watchdog.suspects.pop()
-                if self.devices[rank].clock() > self.driver.time + STUCK_SECONDS:
+                if self.devices[rank].busy_until > self.driver.time + STUCK_SECONDS:
                     self.kill(rank, STUCK)
             if not dispatcher.lost:
                 return
@@ -250,6 +260,8 @@ class Simulation:
                 if dispatcher.pending and not self._agenda:
                     self.run_until_mail()
             self._mail.clear()
+            living = (device.busy_until for device in self.devices if device.died is None)
+            self.now = self.driver.time = max([self.driver.time, *living])
             for rank in dispatcher.lost:
                 old = self.devices[rank]
                 new = self.devices[rank] = SimulatedDevice(old.place, old.chip, self)
