@@ -10,11 +10,18 @@ import numpy as np
 from oarlock.devices.errors import BadTypeError, BadValueError, OarlockError
 
 Batches = Callable[[int], Any] | Iterable[Any]
-END = object()
+
+
+class END:
+    """What follows the last batch. A class is its own copy."""
 
 
 class Feed:
-    """What can be gone through again is repeated until there have been `steps` batches."""
+    """What can be gone through again is repeated until there have been `steps` batches.
+
+    Only a function or a sequence is asked twice for a batch. Any other source's are remembered,
+    since a loader may shuffle anew, or wrap an iterator that cannot start again.
+    """
 
     def __init__(self, batches: Batches, steps: int | None, may_go_back: bool) -> None:
         is_one_batch = isinstance(batches, tuple) and {*map(type, batches)} == {np.ndarray}
@@ -30,9 +37,9 @@ class Feed:
                 raise BadValueError("a function never runs out of batches, so pass steps=")
         self._batches: Any = batches
         self._steps = steps
-        self._remembers = may_go_back and isinstance(batches, Iterator)
+        self._remembers = may_go_back
         self._remembered: dict[int, Any] = {}
-        self._stream: Iterator[Any] | None = None
+        self._stream = self._passes()
         self._next = 0  # the number of what the stream will give
 
     def __getitem__(self, number: int) -> Any:
@@ -42,21 +49,22 @@ class Feed:
             return END
         if callable(batches) and not isinstance(batches, Iterable):
             return batches(number)
-        if isinstance(batches, Sequence):
+        if isinstance(batches, Sequence | np.ndarray):
             repeats = self._steps is not None and len(batches)
             return batches[number % len(batches)] if repeats or number < len(batches) else END
         if number in self._remembered:
             return deepcopy(self._remembered[number])
         batch = self._streamed(number)
-        if self._remembers and batch is not END:
+        if self._remembers:
             self._remembered[number] = deepcopy(batch)  # the source may reuse its arrays
         return batch
 
     def _streamed(self, number: int) -> Any:
-        if self._stream is None or number < self._next:
-            if self._stream is not None and isinstance(self._batches, Iterator):
-                raise OarlockError(f"the iterator has gone past batch {number}, and cannot return")
-            self._stream, self._next = self._passes(), 0
+        if number < self._next:
+            raise OarlockError(
+                f"fit needs batch {number} again, but its source has gone past that. Call fit "
+                "anew, with the batches from their start"
+            )
         skipped, self._next = number - self._next, number + 1
         return next(itertools.islice(self._stream, skipped, None), END)
 

@@ -56,6 +56,12 @@ class Fit:
                 raise CheckpointError(self.folder.url, problem)
             with self._ending_on_sigterm():
                 self._train_with_restarts(self.folder)
+            if self.trainer.steps > self._first and not self._losses:
+                _log.warning(
+                    "fit took no step: the checkpoint in %s has had %d batches already",
+                    self.folder.url,
+                    self.trainer.steps - self._first,
+                )
         return [loss for step, loss in sorted(self._losses.items()) if step <= self.trainer.steps]
 
     def _train_with_restarts(self, folder: Folder) -> None:
