@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import socket
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -110,6 +111,11 @@ def start_private(**options: Any) -> None:
         if hasattr(utils, "get_dashboard_dependency_error"):  # as if ray[default] were absent
             absent = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
             starting.enter_context(absent)
+        services = _hook("ray._private", "services")
+        if sys.platform == "linux" and hasattr(services, "ConsolePopen"):
+            # Out of reach of a signal to our group, so that the program can still save and close.
+            apart = partial(services.ConsolePopen, process_group=0)
+            starting.enter_context(mock.patch.object(services, "ConsolePopen", apart))
         _provide_token()
         defaults: dict[str, Any] = {
             "include_dashboard": False,

@@ -1,6 +1,7 @@
 """The placement group that holds a cluster's resources."""
 
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from oarlock.devices.needs import Need, Node, describe, shortage
 
 A_TRACE = 0.001  # of a resource: Ray refuses a request for none
 _TRY_SECONDS = 1.0  # for a place that is better, but not the only one
+_RELEASE_SECONDS = 5.0
 _QUIET_SECONDS = 2.0  # of waiting, before it says so
 
 
@@ -119,6 +121,9 @@ class Reservation:
         }
 
     def release(self) -> None:
-        if self._group is not None:
-            remove_placement_group(self._group)
-        self._group = None
+        group, self._group = self._group, None
+        if group is not None:
+            # Ray would wait for a minute if its head has gone, as when a whole job is ended.
+            removing = threading.Thread(target=remove_placement_group, args=[group], daemon=True)
+            removing.start()
+            removing.join(_RELEASE_SECONDS)

@@ -102,12 +102,12 @@ def leaves_in(structure: Structure, kind: type) -> list[int]:
     return [number for number, flag in enumerate(flags(structure, False)) if flag]
 
 
-def paths(structure: Structure, root: str = "") -> list[str]:
+def paths(structure: Structure, root: str = "", spell: Callable[[Any], str] = str) -> list[str]:
     """Each leaf's keys, joined by dots: `blocks.0.bias`."""
     if structure is None:
         return [root]
     return [
         path
         for key, child in zip(structure.keys, structure.children, strict=True)
-        for path in paths(child, f"{root}.{key}" if root else str(key))
+        for path in paths(child, f"{root}.{spell(key)}" if root else spell(key), spell)
     ]

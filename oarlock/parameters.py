@@ -21,13 +21,14 @@ class Parameters:
         self._shapes_only = shapes_only
         if shapes_only:
             self._leaves = list(map(_hollow, self._leaves))
-        self._paths: dict[str, str] = {}  # by name in the main scope
-        self._numbers: dict[str, int] = {}
-        namer = Namer()
-        for number, path in enumerate(tree.paths(self._structure)):
-            if isinstance(self._leaves[number], np.ndarray | SelectedRows | Hollow):
-                name = namer.of_path(path or "params")
-                self._paths[name], self._numbers[name] = path, number
+        kinds = np.ndarray | SelectedRows | Hollow
+        arrays = [n for n, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
+        paths, exact = tree.paths(self._structure), tree.paths(self._structure, spell=repr)
+        # Paths may coincide. Which of them gets a number must not depend on a dict's order.
+        namer, in_order = Namer(), sorted(arrays, key=exact.__getitem__)
+        names = {n: namer.of_path(paths[n] or "params") for n in in_order}
+        self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
+        self._numbers = {names[n]: n for n in arrays}
         self.specs = {name: spec_of(self._leaves[i]) for name, i in self._numbers.items()}
 
     def take_arrays(self) -> dict[str, Any]:

@@ -37,6 +37,7 @@ from oarlock.traces import Choice, Finish, Traces
 
 MAX_PLANS = 64
 MAX_LAYOUTS = 512
+_REHEARSALS = 3  # of which a profile takes the median
 _SEED_GAP = 0x9E3779B97F4A7C15  # so that no two seeds' steps meet
 
 T = TypeVar("T")  # where a call's results lie in the replies
@@ -239,7 +240,8 @@ class Runner(Generic[T]):
             rehearsal._cutter.keeps_blocks = True
             call(*args)  # which is slow for being the first
             with self._cluster.profile() as profile:
-                call(*args)
+                for _ in range(_REHEARSALS):
+                    call(*args)
         self._cutter.measured = profile.costs
 
     def _drop_plans_of_forgotten_traces(self) -> None:
