@@ -6,6 +6,7 @@ soon as it has it, which may beat that. So the layers here compute their weight'
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 
@@ -31,6 +32,7 @@ CHUNKS = {
 
 
 def report(rounds: int) -> str:
+    asked: dict[str, float] = {}
     predicted: dict[str, float] = {}
     times: dict[str, list[float]] = {name: [] for name in CHUNKS}
     x = np.ones((MICROBATCHES, 4))
@@ -39,7 +41,10 @@ def report(rounds: int) -> str:
         for name, chunks in CHUNKS.items():
             seconds = SECONDS / chunks
             schedule = ol.schedule(name, DEVICES, MICROBATCHES, chunks=chunks)
-            predicted[name] = schedule.timeline(ol.Costs(seconds, seconds, seconds)).length
+            asked[name], predicted[name] = (
+                schedule.timeline(ol.Costs(each, each, each)).length
+                for each in (seconds, _true_sleep(seconds))
+            )
             params = [np.zeros(4)] * (1 + DEVICES * chunks)
             loss, sgd = sleepy_loss(seconds), ol.optim.SGD(0.01)
             steps[name] = partial(ol.Trainer(cluster, loss, params, sgd, schedule=schedule).step, x)
@@ -51,18 +56,23 @@ def report(rounds: int) -> str:
                 finish()
                 times[name].append(time.perf_counter() - start)
     real = {name: statistics.median(times[name]) for name in times}
-    rows = [_row(name, predicted[name], real[name]) for name in CHUNKS]
+    rows = [_row(name, asked[name], predicted[name], real[name]) for name in CHUNKS]
     ratio = real["zb-h1"] / real["1f1b"]
-    figures = [f"{predicted['zb-h1'] / predicted['1f1b']:.3f}", f"{ratio:.3f}", ""]
+    figures = [f"{by['zb-h1'] / by['1f1b']:.3f}" for by in (asked, predicted, real)] + [""]
     rows.append(["zb-h1 \N{DIVISION SIGN} 1f1b", *figures, f"below 1, {verdict(ratio < 1)}"])
-    header = ["Median ms a step", "Predicted", "Real", "Error", "Target"]
+    header = ["Median ms a step", "If sleep were exact", "Predicted", "Real", "Error", "Target"]
     return f"## Schedules\n\n{table(header, rows)}"
 
 
-def _row(name: str, predicted: float, real: float) -> list[str]:
+def _true_sleep(seconds: float) -> float:
+    """The system wakes a sleeper late."""
+    return statistics.median(timeit.repeat(partial(time.sleep, seconds), number=1, repeat=15))
+
+
+def _row(name: str, asked: float, predicted: float, real: float) -> list[str]:
     error = real / predicted - 1
-    target = f"{WITHIN:.0%}, {verdict(abs(error) <= WITHIN)}"
-    return [name, f"{predicted * 1e3:.0f}", f"{real * 1e3:.0f}", f"{error:+.1%}", target]
+    times = (f"{seconds * 1e3:.0f}" for seconds in (asked, predicted, real))
+    return [name, *times, f"{error:+.1%}", f"{WITHIN:.0%}, {verdict(abs(error) <= WITHIN)}"]
 
 
 def sleepy_loss(seconds: float) -> Callable[..., np.floating]:

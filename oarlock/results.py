@@ -8,9 +8,10 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices.dispatcher import Replies
+from oarlock.devices.edges.arena import adopted
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
-from oarlock.devices.wire import Pickled, opened
+from oarlock.devices.wire import SMALL_BYTES, Pickled, opened
 from oarlock.graph.joins import Join
 from oarlock.graph.plans import Ticket
 from oarlock.graph.recorder import identical
@@ -27,7 +28,8 @@ def fetched(replies: Replies, ticket: Ticket) -> Any:
 def owned(value: Any) -> Any:
     kind = type(value)
     if kind is ndarray:
-        return value.copy()
+        own = adopted(value) if value.nbytes > SMALL_BYTES else None
+        return value.copy() if own is None else own
     if kind is Hollow:
         return Spec(value.shape, value.dtype)
     return copied(value) if kind is SelectedRows else value

@@ -4,6 +4,7 @@ import mmap
 import threading
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,19 @@ from numpy import ndarray
 
 from oarlock.devices.edges.pool import EdgeMemoryError
 from oarlock.devices.values import Array
+
+
+class _Memory(mmap.mmap):
+    """Tells an arena's arrays from all others."""
+
+
+def adopted(array: Array) -> Array | None:
+    """An array that has arrived, made writable, unless it lies in shared memory or in a frame."""
+    block = array.base
+    if type(getattr(block, "base", None)) is not _Memory:
+        return None
+    block.flags.writeable = array.flags.writeable = True
+    return array
 
 
 @dataclass(slots=True)
@@ -37,10 +51,12 @@ class Arena:
                     block.array, block.used = weakref.ref(array), True
                     return array
             try:
-                memory = mmap.mmap(-1, 1 << power, mmap.MAP_PRIVATE)
+                memory = _Memory(-1, 1 << power, mmap.MAP_PRIVATE)
             except OSError as error:
                 problem = f"no memory for {nbytes} bytes on {self._edge}: {error}"
                 raise EdgeMemoryError(problem) from error
+            with suppress(AttributeError, OSError):  # as NumPy does for its own large arrays
+                memory.madvise(mmap.MADV_HUGEPAGE)
             array = ndarray(shape, dtype, memory)
             self._blocks[power].append(_Block(memory, weakref.ref(array)))
             return array

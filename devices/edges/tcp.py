@@ -243,6 +243,10 @@ def _tune(control: socket.socket, bulk: socket.socket, lifeline: socket.socket) 
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         _set(connection, TCP_KEEPIDLE=60)
     control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _FRAME_BYTES)
+    with suppress(AttributeError, OSError):
+        # BBR paces by an estimate of the bandwidth, which bursts with pauses keep too low.
+        if bulk.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            bulk.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
     _set(
         lifeline,
         TCP_KEEPIDLE=1,

@@ -46,6 +46,8 @@ def grid(slots: Slots, busy: str = "-", idle: str = ".") -> str:
     lasting = [(len(label(a)) + 1, end - start) for row in slots for a, start, end in row]
     longest = max(time for _, time in lasting) or 1
     scale = max(width / max(time, longest / _MOST_STRETCH) for width, time in lasting)
+    length = max(end for row in slots for _, _, end in row)
+    scale = min(scale, _MOST_STRETCH * sum(width for width, _ in lasting) / (length or 1))
     lines = []
     for device, row in enumerate(slots):
         line = ""

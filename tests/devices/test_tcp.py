@@ -151,6 +151,10 @@ def test_actors_that_share_no_memory_give_the_same_bits(actors, monkeypatch):
     monkeypatch.setenv("OARLOCK_PORTS", "23000-23099")
     with ol.Cluster(cpu=2, threads=1, share_memory=False) as cluster:
         found = training.outcome(training.trainer_on(cluster))
+        pipe = ol.Pipeline(cluster, lambda x: (x + 1,) * 2)
+        results = [result for n in range(3) for result in pipe(np.full(LARGE, n))]
+        results[0] += 9  # they lie where they arrived, and are still the caller's own
+        assert [set(result) for result in results] == [{10}, {1}, {2}, {2}, {3}, {3}]
         for device in cluster.devices:
             assert not any("oarlock-pool" in target for target in descriptors(device.pid).values())
             connections = psutil.Process(device.pid).net_connections()

@@ -451,3 +451,13 @@ def test_version_1_stays_readable(sim, name, function, next_loss):
         "w": [-1.125, -2.25, -5.5],
         "b": 1.875,
     }
+
+
+def test_paths_that_coincide_keep_their_values_whatever_the_dicts_order(sim, tmp_path):
+    def trainer_of(params):
+        return ol.Trainer(sim, lambda p, x: np.mean(p["a.b"] * x), params, ol.optim.SGD(1))
+
+    trainer_of({"a.b": 1.0, "a": {"b": 2.0}}).save(tmp_path)
+    trainer = trainer_of({"a": {"b": 0.0}, "a.b": 0.0})
+    trainer.load(tmp_path)
+    assert trainer.params() == {"a.b": 1, "a": {"b": 2}}

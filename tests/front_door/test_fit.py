@@ -1,6 +1,7 @@
 """`fit` does what a plain loop does, whatever happens to it."""
 
 import itertools
+import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -333,7 +334,7 @@ def test_sigterm_saves_and_another_process_goes_on(sim, tmp_path, kind):
     with Script(source, tmp_path, kind) as script:
         assert script.line() == "waiting"
         script.descendants()
-        script.process.terminate()
+        os.killpg(script.process.pid, signal.SIGTERM)  # as `timeout` and Slurm do
         script.proceed()
         assert script.status() == (143 if kind == "sim" else 15)  # Ray has a handler of its own
         assert "SIGTERM: ending, with step 4 saved" in script.errors()
