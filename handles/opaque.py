@@ -57,7 +57,14 @@ class _Arguments:
             leaves[i] = None
         return cls(structure, leaves, holes), values
 
+    @functools.cached_property
+    def _is_flat(self) -> bool:
+        """Whether the arguments are just the values, as most ops' are."""
+        return self.structure == tree.flatten((tuple(self.holes), {}))[1]
+
     def filled(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self._is_flat:
+            return tuple(values), {}
         leaves = list(self.leaves)
         for i, value in zip(self.holes, values, strict=True):
             leaves[i] = value
@@ -114,6 +121,8 @@ class _Kernel:
         return checked if len(checked) > 1 else checked[0]
 
     def _checked(self, value: Any, shape: tuple[int | None, ...], dtype: np.dtype[Any]) -> Array:
+        if type(value) is np.ndarray and (value.shape, value.dtype) == (shape, dtype):
+            return value
         if type(value) in (bool, int, float) and np.result_type(value, dtype) == dtype:
             value = dtype.type(value)
         array = value if type(value) is Offsets else array_module(value).asarray(value)
@@ -206,9 +215,11 @@ class _Gradient:
     arguments: _Arguments
     chosen: list[int]
 
-    def __call__(self, g: Any, *values: Any) -> list[Array]:
+    def __call__(self, g: Any, *values: Any) -> Array | list[Array]:
         args, kwargs = self.arguments.filled(values)
         grads = self.function(g, *args, **kwargs)
+        if len(values) == len(args) == 1 and args[0] is values[0] and is_array(grads):
+            return _like(values[0], grads)
         grads = grads if isinstance(grads, tuple | list) else (grads,)
         # The same arguments with each value's number in its place show whose gradient is whose.
         numbered, _ = self.arguments.filled([_Number(i) for i in range(len(values))])

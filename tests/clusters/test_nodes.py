@@ -76,17 +76,18 @@ def test_four_devices_on_two_hosts(hosts):
             sizes = [1, 8 << 20, 0, 1]
             print([np.array_equal(pipe(np.arange(n)), np.arange(n) + 4) for n in sizes])
 
-            wanted = ["steps_total", "step_seconds", "waiting_seconds_total", "sent_bytes_total"]
-            while not all(f"ray_oarlock_{name}" in metrics() for name in wanted):
+            wanted = ["step_seconds", "waiting_seconds_total", "sent_bytes_total"]
+            patterns = [f"ray_oarlock_{name}" for name in wanted] + ["steps_total{.*} 12.0"]
+            while not all(re.search(pattern, metrics()) for pattern in patterns):
                 time.sleep(0.3)
-            print(max(map(float, re.findall(r"ray_oarlock_steps_total{.*} (.*)", metrics()))))
+            print("12 steps are among the metrics")
     """
     with on(hosts[0], source, hosts.shared, hosts.private / "unshared") as script:
         assert script.line() == "1122"
         assert script.line() == "True"
         assert re.search(r"is not shared.*on cpu:[23]\).* \[\]$", script.line())
         assert script.line() == "[True, True, True, True]"
-        assert float(script.line()) >= 12
+        assert script.line() == "12 steps are among the metrics"
 
 
 def test_clusters_side_by_side_within_a_task_and_an_actor(hosts):
