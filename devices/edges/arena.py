@@ -3,9 +3,8 @@
 import mmap
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from numpy import ndarray
@@ -27,44 +26,46 @@ def adopted(array: Array) -> Array | None:
     return array
 
 
-@dataclass(slots=True)
-class _Block:
-    memory: mmap.mmap
-    array: "weakref.ref[Array]"  # to which NumPy makes every view refer
-    used: bool = True  # since the last trim
-
-
 class Arena:
     """Blocks come in powers of two, and one is reused once the last view of it has died."""
 
     def __init__(self, edge: str) -> None:
         self._edge = edge
-        self._blocks: defaultdict[int, list[_Block]] = defaultdict(list)  # by log2 of their size
+        # By the id of a weak reference to their array, to which NumPy makes every view refer.
+        self._held: dict[int, tuple[weakref.ref[Array], _Memory]] = {}
+        self._dead: deque[weakref.ref[Array]] = deque()
+        self._free: defaultdict[int, list[_Memory]] = defaultdict(list)  # by size
+        self._idle: defaultdict[int, list[_Memory]] = defaultdict(list)  # since the last trim
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
-        power = nbytes.bit_length()
+        size = 1 << nbytes.bit_length()
         with self._lock:
-            for block in self._blocks[power]:
-                if block.array() is None:
-                    array = ndarray(shape, dtype, block.memory)
-                    block.array, block.used = weakref.ref(array), True
-                    return array
-            try:
-                memory = _Memory(-1, 1 << power, mmap.MAP_PRIVATE)
-            except OSError as error:
-                problem = f"no memory for {nbytes} bytes on {self._edge}: {error}"
-                raise EdgeMemoryError(problem) from error
-            with suppress(AttributeError, OSError):  # as NumPy does for its own large arrays
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._take_back()
+            blocks = self._free[size] or self._idle[size]
+            memory = blocks.pop() if blocks else self._new_block(size, nbytes)
             array = ndarray(shape, dtype, memory)
-            self._blocks[power].append(_Block(memory, weakref.ref(array)))
+            reference = weakref.ref(array, self._dead.append)
+            self._held[id(reference)] = reference, memory
             return array
+
+    def _take_back(self) -> None:
+        while self._dead:
+            _, memory = self._held.pop(id(self._dead.popleft()))
+            self._free[len(memory)].append(memory)
+
+    def _new_block(self, size: int, nbytes: int) -> _Memory:
+        try:
+            memory = _Memory(-1, size, mmap.MAP_PRIVATE)
+        except OSError as error:
+            problem = f"no memory for {nbytes} bytes on {self._edge}: {error}"
+            raise EdgeMemoryError(problem) from error
+        with suppress(AttributeError, OSError):  # as NumPy does for its own large arrays
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
 
     def trim(self) -> None:
         """Drop the blocks that have not been used since the last trim."""
         with self._lock:
-            for blocks in self._blocks.values():
-                blocks[:] = [block for block in blocks if block.used or block.array() is not None]
-                for block in blocks:
-                    block.used = False
+            self._take_back()
+            self._idle, self._free = self._free, defaultdict(list)
