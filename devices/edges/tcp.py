@@ -172,9 +172,12 @@ class TcpEdge:
     def _start(self, task: Callable[[], bool]) -> None:
         def repeat() -> None:
             # A task is one message, so that none stays in a variable while the next is awaited.
-            with suppress(OSError):
+            try:
                 while task():
                     pass
+            except Exception as error:  # or the message would be awaited for ever
+                self.failure = self.failure or error
+                self._wake()
 
         if task.__name__ not in self._threads:
             thread = threading.Thread(target=repeat, name="oarlock-edge", daemon=True)
@@ -188,16 +191,13 @@ class TcpEdge:
         return parts is not None
 
     def _read_large(self) -> bool:
-        try:
-            size = int.from_bytes(self._fill(bytearray(8)))
-            frame, sizes = marshal.loads(self._fill(bytearray(size)))
-            delivery = _Delivery(self._fill(self._arena.empty((n,), np.uint8, n)) for n in sizes)
-            kind, call, tag, items = marshal.loads(frame)
-            self._arrived.append(Message(self._peer, kind, call, tag, decode(items, delivery)))
-        except (OSError, MemoryError) as error:
-            self.failure = self.failure or error
+        size = int.from_bytes(self._fill(bytearray(8)))
+        frame, sizes = marshal.loads(self._fill(bytearray(size)))
+        delivery = _Delivery(self._fill(self._arena.empty((n,), np.uint8, n)) for n in sizes)
+        kind, call, tag, items = marshal.loads(frame)
+        self._arrived.append(Message(self._peer, kind, call, tag, decode(items, delivery)))
         self._wake()
-        return self.failure is None
+        return True
 
     def _fill(self, buffer: Any) -> Any:
         """In one call, as a rule: each return needs the interpreter's lock."""

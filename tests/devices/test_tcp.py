@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack, closing, suppress
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -145,6 +146,13 @@ def test_a_broken_edge_is_reported_after_the_last_words_and_closing_releases_all
         ends.reader.send(0, wire.EVENT, 1, None, [np.ones(LARGE)])
     ends.close()
     assert set(descriptors().values()) <= before
+
+
+def test_a_large_value_that_cannot_be_written_breaks_the_edge(tcp):
+    tcp.first._tcp[TO]._bulk = mock.Mock(**{"sendall.side_effect": TimeoutError("timed out")})
+    tcp.first.send(TO, wire.EVENT, 1, None, [np.ones(LARGE)])
+    (notice,) = tcp.read(1)[:1]
+    assert notice.kind == wire.LOST
 
 
 def test_actors_that_share_no_memory_give_the_same_bits(actors, monkeypatch):
