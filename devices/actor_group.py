@@ -24,10 +24,10 @@ from oarlock.devices.dispatcher import STUCK, Dispatcher
 from oarlock.devices.edges.handshake import Ports
 from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.metrics import StepMetrics
-from oarlock.devices.needs import Need
+from oarlock.devices.needs import A_TRACE, Need
 from oarlock.devices.place import DRIVER, Place, find_place
 from oarlock.devices.process_channel import Address, ProcessChannel, link
-from oarlock.devices.reservation import A_TRACE, Reservation, living_nodes
+from oarlock.devices.reservation import Reservation, living_nodes
 from oarlock.devices.simulator.topology import Chip, Topology
 from oarlock.devices.spin import Spinner
 

@@ -12,6 +12,7 @@ from oarlock.devices.place import Place, find_place
 # For all devices, one for each, or for some by index or name.
 PerDevice = Mapping[Any, Any] | Sequence[Mapping[str, Any] | None] | None
 
+A_TRACE = 0.001  # of a resource: Ray refuses a request for none
 _ROUNDING = 1e-9
 
 
@@ -35,7 +36,9 @@ class Need(NamedTuple):
         """How many such devices the node could hold."""
         if not all(_selects(self.labels[key], node.labels.get(key)) for key in self.labels):
             return 0
-        shares = (node.resources.get(name, 0) / amount for name, amount in self.resources.items())
+        shares = [node.resources.get(name, 0) / amount for name, amount in self.resources.items()]
+        if share := self.resources.get("GPU"):  # which cannot span two cards
+            shares.append(node.resources.get("GPU", 0) * math.floor(1 / share + _ROUNDING))
         return math.floor(min(shares) + _ROUNDING)
 
 
@@ -56,6 +59,8 @@ def pins(places: Sequence[Place], resources: PerDevice, labels: PerDevice) -> li
         if not all(isinstance(value, str) for value in selector.values()):
             raise BadTypeError(f"a label's value must be a string, as it is not in {selector!r}")
         checked = {name: real_number(f"the resource {name}", n) for name, n in asked.items()}
+        if checked.get("CPU") == 0:  # which still replaces the default
+            checked["CPU"] = A_TRACE
         found.append(Need({name: n for name, n in checked.items() if n}, dict(selector)))
     return found
 

@@ -13,9 +13,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from oarlock.devices import interrupts, ray_start
 from oarlock.devices.errors import BadValueError, OarlockError
-from oarlock.devices.needs import Need, Node, describe, shortage
+from oarlock.devices.needs import A_TRACE, Need, Node, describe, shortage
 
-A_TRACE = 0.001  # of a resource: Ray refuses a request for none
 _TRY_SECONDS = 1.0  # for a place that is better, but not the only one
 _RELEASE_SECONDS = 5.0
 _QUIET_SECONDS = 2.0  # of waiting, before it says so

@@ -59,6 +59,16 @@ def test_selectors(selector, chosen):
     )
 
 
+@pytest.mark.parametrize(("share", "most"), [(1, 2), (0.6, 2), (0.4, 4), (1 / 3, 6), (0.1, 20)])
+def test_a_share_of_a_gpu_lies_on_one_card(share, most):
+    need, nodes = Need({"GPU": share}, {}), [Node("", "", {"GPU": 2}, {})]
+    assert [bool(shortage([need] * n, nodes)) for n in (most, most + 1)] == [False, True]
+
+
+def test_a_device_may_reserve_next_to_no_cpu():
+    assert pins(places(1, 0), {"CPU": 0}, None)[0].resources["CPU"] < 0.01
+
+
 def fits(needs, nodes):
     for homes in itertools.product(nodes, repeat=len(needs)):
         used = Counter()
