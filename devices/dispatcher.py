@@ -82,6 +82,7 @@ class Dispatcher:
         self._is_paused = False  # the devices, until they have new edges
         self._calls: dict[int, Call] = {}
         self._lost: dict[int, str] = {}
+        self._pings: dict[int, int] = {}  # by rank: the reply that shows a suspect to be free again
         self._dropped: deque[tuple[int, Iterable[int]]] = deque()
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
@@ -228,16 +229,13 @@ class Dispatcher:
 
     def lose_the_stuck(self) -> None:
         """Give up the devices that held up a call past its deadline, unless they are free again."""
-        suspects, self.watchdog.suspects = self.watchdog.suspects - self._lost.keys(), set()
-        end = time.monotonic() + STUCK_SECONDS
-        with Held():
-            for rank in suspects:
-                ping = self.start(Job(wire.PING, {rank: None}, 1), {rank: ()}, lambda _: (0, None))
-                self.take_turn(ping)
-                while not ping.done and time.monotonic() < end:
-                    self.take_turn(ping)
-                if not ping.done:
-                    self.lose(rank, STUCK)
+        suspects, end = self.watchdog.suspects, time.monotonic() + STUCK_SECONDS
+        while suspects - self._lost.keys() and time.monotonic() < end:
+            self.tidy()
+            time.sleep(_INTERRUPT_SECONDS / 10)
+        with self.lock:
+            while suspects:
+                self.lose(suspects.pop(), STUCK)
 
     @contextmanager
     def mending(self) -> Iterator[None]:
@@ -263,6 +261,7 @@ class Dispatcher:
         """These ranks have new devices, which hold nothing, and all have new edges."""
         with self.lock:
             self.replaced += [(rank, self._lost.pop(rank)) for rank in ranks]
+            self.watchdog.suspects.clear()  # all have left their ops
             self._is_paused = False
 
     def wait(self, call: Call) -> None:
@@ -302,7 +301,11 @@ class Dispatcher:
             calls = reversed(self._calls.values())
             oldest = {call.job.program: (call.number, call.job.tags) for call in calls}
             for number, error in self.watchdog.overdue(oldest).items():
-                self._end(self._calls[number], error)
+                call = self._calls[number]
+                self._end(call, error)
+                for rank in self.watchdog.suspects.intersection(call.job.tags):
+                    self._pings[rank] = self.new_number()
+                    self._channel.send(rank, wire.PING, self._pings[rank], None)
 
     def _receive(self) -> None:
         try:
@@ -319,7 +322,8 @@ class Dispatcher:
             elif kind == wire.STATUS:
                 self.watchdog.answers[sender] = tag
             elif number not in self._calls:
-                continue  # it has ended early
+                if self._pings.get(sender) == number:  # else it has ended early
+                    self.watchdog.suspects.discard(sender)
             elif kind == wire.FAILED:
                 error = values[0] if values else Failure(*tag).error(self.places[sender].name)
                 self._end(self._calls[number], error)

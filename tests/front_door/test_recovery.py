@@ -238,7 +238,16 @@ def test_a_deadline_says_what_each_actor_is_doing_and_the_step_changes_nothing(a
         assert "in gate" in doing["cpu:0"] and "test_recovery.py" in doing["cpu:0"]
         assert doing["cpu:1"].startswith("waits for")
         assert (trainer.steps, trainer.step(X)) == (1, 4)
-        trainer.load(tmp_path / "saved")  # the device is free again, and so stays
+        for name in ("opened", "reached"):
+            (tmp_path / name).unlink()
+        with ol.Pipeline(actors, lambda x: gate.op(x), placement=[0]) as other:
+            future = other.submit(X)
+            try:
+                assert gate.reached()
+                trainer.load(tmp_path / "saved")  # the device has been free since, and so stays
+            finally:
+                gate.open()
+            assert_array_equal(future.result(DEADLINE), X)
         assert (trainer.step(X), [device.pid for device in actors.devices]) == (4, pids)
 
 
