@@ -34,6 +34,7 @@ from oarlock.devices.spin import Spinner
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
 _EXIT_SECONDS = 10.0
 _START_SECONDS = 120.0  # the least that an actor gets, once it has its resources
+_SUCCESSOR_SECONDS = 10.0  # the least that one gets, whose node may be gone
 _POLL_SECONDS = 0.02
 _QUIET_SECONDS = 10.0  # of waiting, before it says so
 _ATTEMPTS = 5  # at a revival, during which more devices may die
@@ -77,7 +78,7 @@ class ActorGroup:
         self._threads: dict[int, int] = {}  # a successor gets as many, and so the same bits
         self._fresh: set[int] = set()  # started for lost devices, but not linked yet
         self._channel = ProcessChannel(DRIVER, self._node)
-        self._reservation = Reservation([_need(p, options) for p in places])
+        self._reservation = Reservation([_need(p, options) for p in places], self._check)
         self.note_step = StepMetrics().note
         self.dispatcher = Dispatcher(places, self._channel)
         self.attendant = Attendant(self.dispatcher, threaded=True)
@@ -100,7 +101,7 @@ class ActorGroup:
 
     def _start(self) -> None:
         self._reservation.make(self._options.timeout)
-        capacities = self._spawn(range(len(self._places)))
+        capacities = self._spawn(range(len(self._places)), _START_SECONDS)
         card, around = Topology.preset("8xA100").chip_of(0), self._neighbourhoods()
         chips = [
             replace(card, memory=capacities[rank] * self._options.gpu_share)
@@ -123,7 +124,7 @@ class ActorGroup:
             found[home] = Neighbourhood(cpus, sum(not p.is_gpu for p in there), len(there))
         return {rank: found[home] for rank, home in [*enumerate(homes), (DRIVER.rank, self._node)]}
 
-    def _spawn(self, ranks: Collection[int]) -> dict[int, int]:
+    def _spawn(self, ranks: Collection[int], least: float) -> dict[int, int]:
         """Start these devices' actors, and give the bytes of their machines or cards."""
         remote: Any = ray.remote(DeviceActor)
         around, opening = self._neighbourhoods(), {}
@@ -131,7 +132,7 @@ class ActorGroup:
             actor = self._actors[rank] = remote.options(**self._reservation.options(rank)).remote()
             threads = self._threads.get(rank, self._options.threads)
             opening[rank] = actor.open.remote(self._places[rank], threads, around[rank])
-        opened = self._results(opening, "a place and a process")
+        opened = self._results(opening, "a place and a process", least)
         self._threads |= {rank: threads for rank, (threads, _) in opened.items()}
         return {rank: capacity for rank, (_, capacity) in opened.items()}
 
@@ -146,7 +147,7 @@ class ActorGroup:
                 self.dispatcher.check()
                 own[DRIVER.rank] = getattr(self._channel, step)(*args[DRIVER.rank])
         calls = {r: self._actors[r].link.remote(step, *args[r]) for r in args if r not in own}
-        return own | self._results(calls, "an answer")
+        return own | self._results(calls, "an answer", _START_SECONDS)
 
     def _serve(self) -> None:
         for rank, actor in self._actors.items():
@@ -159,8 +160,8 @@ class ActorGroup:
             if self._loops.get(rank) is loop and (error := loop.exception()):
                 self.dispatcher.lose(rank, str(error).strip())
 
-    def _results(self, references: Mapping[int, Any], what: str) -> dict[int, Any]:
-        """Of Ray calls, by rank. The first failure ends the wait."""
+    def _results(self, references: Mapping[int, Any], what: str, least: float) -> dict[int, Any]:
+        """Of Ray calls, by rank. It waits `timeout` or `least`, or until the first failure."""
         results, waiting = {}, {reference: rank for rank, reference in references.items()}
 
         def missing() -> list[int]:
@@ -175,7 +176,7 @@ class ActorGroup:
                     raise DeviceLostError(self._places[rank].name, str(error).strip()) from error
             return sorted(waiting.values())
 
-        seconds = max(self._options.timeout, _START_SECONDS)
+        seconds = max(self._options.timeout, least)
         if waiting and (late := self._await(missing, what, seconds)):
             raise OarlockError(f"waited {seconds:g} s for {what} of {self._names(late)}")
         return results
@@ -184,9 +185,8 @@ class ActorGroup:
         """Until no rank is missing, or time is up. Raises if one more device is lost meanwhile."""
         start, has_told = time.monotonic(), False
         while (ranks := missing()) and (waited := time.monotonic() - start) < seconds:
-            interrupts.check()
             self.dispatcher.tidy()
-            self.dispatcher.check()
+            self._check()
             for rank, reason in self.dispatcher.lost.items():
                 if rank not in self._fresh:
                     raise DeviceLostError(self._places[rank].name, reason)
@@ -197,12 +197,20 @@ class ActorGroup:
                 )
         return ranks
 
+    def _check(self) -> None:
+        """Raises on Ctrl-C, or once there is nothing left to wait for."""
+        interrupts.check()
+        self.dispatcher.check()
+        if _current_session() != self._session:  # or Ray would start anew by itself
+            raise OarlockError("the cluster has ended with its Ray, which was shut down")
+
     def _names(self, ranks: Sequence[int]) -> str:
         return ", ".join(self._places[rank].name for rank in ranks)
 
     def revive(self) -> None:
         """Replace the devices that are lost, or still stuck. The others keep what they hold."""
-        with self._lock:
+        with self._lock, interrupts.Held():
+            self.dispatcher.tidy()  # an idle driver may not have heard yet
             self.dispatcher.lose_the_stuck()
             attempts = 0
             while self.dispatcher.lost:
@@ -217,6 +225,7 @@ class ActorGroup:
                         raise
 
     def _mend(self) -> None:
+        self._check()
         self._replace(self.dispatcher.lost.keys() - self._fresh)
         with self.dispatcher.mending():
             self._pause()
@@ -235,9 +244,9 @@ class ActorGroup:
         self._kill(ranks)
         self._fresh |= ranks
         try:
-            if len(ranks) == len(self._places):  # so the group need not stay on one node
+            if 1 < len(ranks) == len(self._places):  # so the group need not stay on one node
                 self._reservation.make(self._options.timeout, expects_nodes=True)
-            self._spawn(ranks)
+            self._spawn(ranks, _SUCCESSOR_SECONDS)
         except BaseException:
             self._fresh -= ranks
             raise

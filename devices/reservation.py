@@ -4,14 +4,14 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from oarlock.devices import interrupts, ray_start
+from oarlock.devices import ray_start
 from oarlock.devices.errors import BadValueError, OarlockError
 from oarlock.devices.needs import A_TRACE, Need, Node, describe, shortage
 
@@ -31,8 +31,9 @@ def living_nodes() -> dict[str, Node]:
 class Reservation:
     """A bundle for each device: beside the driver if they fit, else on one node, else on few."""
 
-    def __init__(self, needs: Sequence[Need]) -> None:
-        self._needs = needs
+    def __init__(self, needs: Sequence[Need], check: Callable[[], None]) -> None:
+        """`check` raises if a wait should end."""
+        self._needs, self._check = needs, check
         self._group: Any = None
         self._bundles: list[int] = []  # by rank
 
@@ -48,11 +49,12 @@ class Reservation:
         if roomy and len(nodes) > 1:
             for extra in [beside, {}] if beside else [{}]:
                 self._request("STRICT_PACK", extra)
-                if self._group.wait(min(_TRY_SECONDS, timeout)):
+                if self._group.wait(_TRY_SECONDS):
                     return self._assign(here)
                 self.release()
         self._request("PACK", beside if ray_start.is_private() else {})
-        self._await(start, timeout, bool(lacking))
+        source = "the autoscaler to add nodes" if lacking else "other work to end"
+        self._await(start, timeout, "a place for lost devices" if expects_nodes else source)
         return self._assign(here)
 
     def _refuse_unless_it_can_grow(self, lacking: Sequence[Need]) -> None:
@@ -71,11 +73,10 @@ class Reservation:
         except ValueError as error:
             raise BadValueError(f"Ray refuses {describe(self._needs)}: {error}") from error
 
-    def _await(self, start: float, timeout: float, needs_nodes: bool) -> None:
+    def _await(self, start: float, timeout: float, source: str) -> None:
         wanted, has_told = describe(self._needs), False
-        source = "the autoscaler to add nodes" if needs_nodes else "other work to end"
-        while not self._group.wait(min(0.5, timeout)):  # in slices, since Ctrl-C cannot end one
-            interrupts.check()
+        while not self._group.wait(0.5):  # in slices, since Ctrl-C cannot end one
+            self._check()
             waited = time.monotonic() - start
             if waited >= timeout:
                 free = ray.available_resources()
