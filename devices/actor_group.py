@@ -34,7 +34,6 @@ from oarlock.devices.spin import Spinner
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
 _EXIT_SECONDS = 10.0
 _START_SECONDS = 120.0  # the least that an actor gets, once it has its resources
-_SUCCESSOR_SECONDS = 10.0  # the least that one gets, whose node may be gone
 _POLL_SECONDS = 0.02
 _QUIET_SECONDS = 10.0  # of waiting, before it says so
 _ATTEMPTS = 5  # at a revival, during which more devices may die
@@ -101,7 +100,7 @@ class ActorGroup:
 
     def _start(self) -> None:
         self._reservation.make(self._options.timeout)
-        capacities = self._spawn(range(len(self._places)), _START_SECONDS)
+        capacities = self._spawn(range(len(self._places)))
         card, around = Topology.preset("8xA100").chip_of(0), self._neighbourhoods()
         chips = [
             replace(card, memory=capacities[rank] * self._options.gpu_share)
@@ -124,7 +123,7 @@ class ActorGroup:
             found[home] = Neighbourhood(cpus, sum(not p.is_gpu for p in there), len(there))
         return {rank: found[home] for rank, home in [*enumerate(homes), (DRIVER.rank, self._node)]}
 
-    def _spawn(self, ranks: Collection[int], least: float) -> dict[int, int]:
+    def _spawn(self, ranks: Collection[int]) -> dict[int, int]:
         """Start these devices' actors, and give the bytes of their machines or cards."""
         remote: Any = ray.remote(DeviceActor)
         around, opening = self._neighbourhoods(), {}
@@ -132,7 +131,15 @@ class ActorGroup:
             actor = self._actors[rank] = remote.options(**self._reservation.options(rank)).remote()
             threads = self._threads.get(rank, self._options.threads)
             opening[rank] = actor.open.remote(self._places[rank], threads, around[rank])
-        opened = self._results(opening, "a place and a process", least)
+        end = time.monotonic() + (timeout := self._options.timeout)
+
+        def check_place() -> None:
+            if time.monotonic() > end and not self._reservation.is_placed():
+                raise OarlockError(
+                    f"waited {timeout:g} s for a node with room for {self._names(sorted(ranks))}"
+                )
+
+        opened = self._results(opening, "a place and a process", check_place)
         self._threads |= {rank: threads for rank, (threads, _) in opened.items()}
         return {rank: capacity for rank, (_, capacity) in opened.items()}
 
@@ -147,7 +154,7 @@ class ActorGroup:
                 self.dispatcher.check()
                 own[DRIVER.rank] = getattr(self._channel, step)(*args[DRIVER.rank])
         calls = {r: self._actors[r].link.remote(step, *args[r]) for r in args if r not in own}
-        return own | self._results(calls, "an answer", _START_SECONDS)
+        return own | self._results(calls, "an answer")
 
     def _serve(self) -> None:
         for rank, actor in self._actors.items():
@@ -160,8 +167,10 @@ class ActorGroup:
             if self._loops.get(rank) is loop and (error := loop.exception()):
                 self.dispatcher.lose(rank, str(error).strip())
 
-    def _results(self, references: Mapping[int, Any], what: str, least: float) -> dict[int, Any]:
-        """Of Ray calls, by rank. It waits `timeout` or `least`, or until the first failure."""
+    def _results(
+        self, references: Mapping[int, Any], what: str, check: Callable[[], None] = lambda: None
+    ) -> dict[int, Any]:
+        """Of Ray calls, by rank. The first failure ends the wait, as does one of `check`."""
         results, waiting = {}, {reference: rank for rank, reference in references.items()}
 
         def missing() -> list[int]:
@@ -174,9 +183,11 @@ class ActorGroup:
                     raise error.cause from None
                 except RayError as error:
                     raise DeviceLostError(self._places[rank].name, str(error).strip()) from error
+            if waiting:
+                check()
             return sorted(waiting.values())
 
-        seconds = max(self._options.timeout, least)
+        seconds = max(self._options.timeout, _START_SECONDS)
         if waiting and (late := self._await(missing, what, seconds)):
             raise OarlockError(f"waited {seconds:g} s for {what} of {self._names(late)}")
         return results
@@ -210,7 +221,8 @@ class ActorGroup:
     def revive(self) -> None:
         """Replace the devices that are lost, or still stuck. The others keep what they hold."""
         with self._lock, interrupts.Held():
-            self.dispatcher.tidy()  # an idle driver may not have heard yet
+            for _ in range(2):  # an idle driver has yet to find a broken edge, and read its notice
+                self.dispatcher.tidy()
             self.dispatcher.lose_the_stuck()
             attempts = 0
             while self.dispatcher.lost:
@@ -246,9 +258,11 @@ class ActorGroup:
         try:
             if 1 < len(ranks) == len(self._places):  # so the group need not stay on one node
                 self._reservation.make(self._options.timeout, expects_nodes=True)
-            self._spawn(ranks, _SUCCESSOR_SECONDS)
+            self._spawn(ranks)
         except BaseException:
             self._fresh -= ranks
+            if _current_session() == self._session:
+                self._kill(ranks)  # or they would start once a node comes, with nothing to do
             raise
 
     def _pause(self) -> None:

@@ -201,8 +201,11 @@ class ProcessChannel(Channel):
     def trim(self) -> None:
         if monotonic() - self._trimmed >= TRIM_SECONDS:
             self._trimmed = monotonic()
-            for edge in self._edges.values():
+            for rank, edge in self._edges.items():
                 edge.trim()
+                # Ray tells of that sooner, but not once it has been shut down.
+                if self._place == DRIVER and isinstance(edge, SharedEdge) and edge.is_orphaned():
+                    self.send(DRIVER.rank, wire.LOST, 0, (rank, "its process has ended"))
 
     def close(self) -> None:
         self._sent_before = self.bytes_sent

@@ -15,7 +15,8 @@ from oarlock.devices import ray_start
 from oarlock.devices.errors import BadValueError, OarlockError
 from oarlock.devices.needs import A_TRACE, Need, Node, describe, shortage
 
-_TRY_SECONDS = 1.0  # for a place that is better, but not the only one
+_TRY_SECONDS = 1  # of waiting for a place. Ray rounds it down to whole seconds.
+_MOVE_SECONDS = 2  # for Ray to move bundles to a node that has room
 _RELEASE_SECONDS = 5.0
 _QUIET_SECONDS = 2.0  # of waiting, before it says so
 
@@ -75,20 +76,20 @@ class Reservation:
 
     def _await(self, start: float, timeout: float, source: str) -> None:
         wanted, has_told = describe(self._needs), False
-        while not self._group.wait(0.5):  # in slices, since Ctrl-C cannot end one
+        while not self._group.wait(_TRY_SECONDS):  # in slices, since Ctrl-C cannot end one
             self._check()
             waited = time.monotonic() - start
+            if waited >= _QUIET_SECONDS and not has_told:
+                has_told = True
+                logging.getLogger("oarlock").warning(
+                    "waiting up to %g s for %s, to get %s", timeout, source, wanted
+                )
             if waited >= timeout:
                 free = ray.available_resources()
                 names = sorted({name for need in self._needs for name in need.resources})
                 raise OarlockError(
                     f"waited {timeout:g} s for {source}, to get {wanted}; "
                     f"Ray has { ({name: free.get(name, 0) for name in names}) } free"
-                )
-            if waited >= _QUIET_SECONDS and not has_told:
-                has_told = True
-                logging.getLogger("oarlock").warning(
-                    "waiting up to %g s for %s, to get %s", timeout, source, wanted
                 )
 
     def _assign(self, here: Node) -> None:
@@ -100,6 +101,10 @@ class Reservation:
         for need in self._needs:
             self._bundles.append(next(bundle for bundle in free if self._needs[bundle] == need))
             free.remove(self._bundles[-1])
+
+    def is_placed(self) -> bool:
+        """Not from when Ray gives a node up until it has found another."""
+        return bool(self._group.wait(_MOVE_SECONDS))
 
     def _hosts(self) -> dict[int, str]:
         return dict(placement_group_table(self._group)["bundles_to_node_id"])

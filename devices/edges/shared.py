@@ -141,6 +141,12 @@ class SharedEdge:
             self._backlog.clear()
         return bool(self._backlog)
 
+    def is_orphaned(self) -> bool:
+        """Whether the peer's pipe has no reader left."""
+        poll = select.poll()
+        poll.register(self.fd, select.POLLERR)
+        return bool(poll.poll(0))
+
     def ring(self) -> None:
         with suppress(OSError):
             bell = self._bell.open()

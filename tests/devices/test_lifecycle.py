@@ -163,6 +163,47 @@ def test_a_private_ray_outlives_the_thread_that_started_it():
         assert script.status() == 0
 
 
+def test_calls_end_with_their_ray_and_none_is_started_in_its_place():
+    source = """
+        from unittest import mock
+        import numpy as np, ray, oarlock as ol
+
+        pipe = ol.Pipeline(ol.Cluster(cpu=1), lambda x: x + 1)
+        ray.shutdown()
+        with mock.patch.object(ray, "init"):
+            for work in (lambda: [pipe(np.ones(2)) for _ in iter(int, 1)], pipe.restart):
+                try:
+                    work()
+                except ol.OarlockError as error:
+                    print(type(error).__name__, repr(str(error)))
+    """
+    with Script(source) as script:
+        assert script.line().startswith("DeviceLostError")
+        assert "shut down" in script.line()
+
+
+def test_a_wait_for_the_place_of_lost_devices_ends_at_the_timeout_or_at_close(actors):
+    from ray.util.placement_group import PlacementGroup
+
+    with ThreadPoolExecutor(1) as thread, ol.Cluster(cpu=2, timeout=0) as cluster:
+        pipe, group = ol.Pipeline(cluster, double), cluster._shell
+        first, second = processes_of(cluster)
+        with mock.patch.object(PlacementGroup, "wait", side_effect=lambda _: time.sleep(0.01)) as w:
+            first.kill()
+            assert eventually(lambda: group.dispatcher.lost)
+            with pytest.raises(ol.OarlockError, match="waited 0 s for a node with room for cpu:0"):
+                pipe.restart()
+            second.kill()
+            assert eventually(lambda: not group.dispatcher.living)
+            group._options = group._options._replace(timeout=DEADLINE)
+            w.reset_mock()
+            restarting = thread.submit(pipe.restart)
+            assert eventually(lambda: w.called)
+            cluster.close()
+        with pytest.raises(ol.OarlockError, match="closed"):
+            restarting.result()
+
+
 def test_nothing_outlives_close(actors):
     def held():
         gc.collect()
