@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from oarlock.devices import ray_start
 from oarlock.devices.errors import BadValueError, OarlockError
-from oarlock.devices.needs import A_TRACE, Need, Node, describe, shortage
+from oarlock.devices.needs import Need, Node, describe, shortage
 
 _TRY_SECONDS = 1  # of waiting for a place. Ray rounds it down to whole seconds.
 _MOVE_SECONDS = 2  # for Ray to move bundles to a node that has room
@@ -46,10 +46,10 @@ class Reservation:
         if (lacking := shortage(self._needs, nodes.values())) and not expects_nodes:
             self._refuse_unless_it_can_grow(lacking)
         roomy = [node for node in nodes.values() if not shortage(self._needs, [node])]
-        beside = {f"node:{here.host}": A_TRACE} if here in roomy else {}
+        beside = {"ray.io/node-id": here.id} if here in roomy else {}  # nodes may share an address
         if roomy and len(nodes) > 1:
-            for extra in [beside, {}] if beside else [{}]:
-                self._request("STRICT_PACK", extra)
+            for labels in [beside, {}] if beside else [{}]:
+                self._request("STRICT_PACK", labels)
                 if self._group.wait(_TRY_SECONDS):
                     return self._assign(here)
                 self.release()
@@ -66,9 +66,9 @@ class Reservation:
                 f"asked for {describe(lacking)}, which can never fit on this cluster:{offers}"
             )
 
-    def _request(self, strategy: str, extra: dict[str, float]) -> None:
-        bundles = [{**extra, **need.resources} for need in self._needs]
-        selectors = [dict(need.labels) for need in self._needs]
+    def _request(self, strategy: str, labels: dict[str, str]) -> None:
+        bundles = [dict(need.resources) for need in self._needs]
+        selectors = [{**need.labels, **labels} for need in self._needs]
         try:
             self._group = placement_group(bundles, strategy, bundle_label_selector=selectors)
         except ValueError as error:

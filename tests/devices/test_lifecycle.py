@@ -384,14 +384,12 @@ def test_waiting_for_resources_ends_at_the_timeout(actors):
     def groups(state):
         return [g for g in ray.util.placement_group_table().values() if g["state"] == state]
 
-    node = f"node:{ray.util.get_node_ip_address()}"  # every device takes a little of this
-    assert eventually(lambda: len(groups("CREATED")) == 1)  # earlier tests' clusters are gone
-    free = 1 - sum(bundle[node] for bundle in groups("CREATED")[0]["bundles"].values())
-    rival = ray.util.placement_group([{node: free - 0.0005}])
+    node = {f"node:{ray.util.get_node_ip_address()}": 1}  # all that there is
+    rival = ray.util.placement_group([node])
     try:
         assert rival.wait(DEADLINE)
         with pytest.raises(ol.OarlockError, match=r"waited 0\.3 s"):
-            ol.Cluster(cpu=1, timeout=0.3)
+            ol.Cluster(cpu=1, timeout=0.3, resources=node)
         assert eventually(lambda: not groups("PENDING"))
     finally:
         ray.util.remove_placement_group(rival)
