@@ -241,16 +241,24 @@ class ActorGroup:
         self._replace(self.dispatcher.lost.keys() - self._fresh)
         with self.dispatcher.mending():
             self._pause()
-            try:
-                self._link()
-            except DeviceLostError:
-                raise
-            except OarlockError:  # perhaps of a death, which the next try will name
-                time.sleep(_STOP_SECONDS)
-                self._link()
+            self._relink()
             self.dispatcher.mended(self._fresh)
             self._fresh = set()
             self._serve()
+
+    def _relink(self) -> None:
+        """A failure may come of a death, which a second try names, or of a link that is cut."""
+        for tries_left in (1, 0):
+            try:
+                self._link()
+                return
+            except DeviceLostError:
+                raise
+            except OarlockError as error:
+                self._check()
+                if not tries_left:
+                    raise DeviceLostError(self._names([min(self._fresh)]), str(error)) from error
+                time.sleep(_STOP_SECONDS)
 
     def _replace(self, ranks: set[int]) -> None:
         self._kill(ranks)
