@@ -18,10 +18,10 @@ from oarlock.handles.copy_cross_scope import CarryOpHandle
 from oarlock.handles.creation import Full, SizeValue
 from oarlock.handles.draw import Draw
 from oarlock.handles.elementwise import Cast, Ufunc, Where
+from oarlock.handles.foreign import Foreign
 from oarlock.handles.indexing import Indexing, SetItem
 from oarlock.handles.offsets import MakeOffsets
-from oarlock.handles.op_handle import Crossing, OpHandle
-from oarlock.handles.reductions import Scan
+from oarlock.handles.op_handle import AlongAxes, Crossing, OpHandle
 from oarlock.handles.shapes import Broadcast, Concatenate, Reshape
 from oarlock.handles.sizes import Dim, Size, batch_degree, batch_symbol, hint, symbols
 from oarlock.handles.spec import Spec
@@ -36,6 +36,7 @@ _DRAWS_BY_COUNT = Tag(
 class BatchAnalysis:
     def __init__(self, graph: Graph, twin: Twin) -> None:
         self.twin = twin
+        self.assumed: list[Tag] = []  # where tracking went on without proof
         self.may_mix = any(isinstance(op, CarryOpHandle) for op in graph.ops)
         self.tags = {var: self._of_source(var) for var in graph.vars if var.source}
         self._tag(graph.live_ops(graph.outputs))
@@ -126,8 +127,13 @@ class BatchAnalysis:
             return known.MIXES_ROWS
         if op.pure and (mixed := _mixing_of_inputs(op, specs, kinds, bool(has_rows or axes))):
             return mixed
+        if isinstance(op, Foreign) and has_rows:
+            why = f"{op.label} is taken to treat each row by itself, as it did on samples"
+            self.assumed.append(Tag(Kind.LOST, why=why, line=op.line))
         if Kind.LOCAL in kinds:
             return _own(var)
+        if isinstance(op, AlongAxes) and self._works_along_hidden_rows(op, specs):
+            return known.USES_POSITIONS
         if op.numbers_rows and (has_rows or (var.spec and _ragged_axes(var.spec))):
             return known.RAGGED_POSITIONS
         grows = self.twin.growing_axes(var)
@@ -139,9 +145,7 @@ class BatchAnalysis:
             return lost
         if not has_rows and kinds <= INDEPENDENT:
             grew = any(map(self.twin.growing_axes, op.inputs))
-            if isinstance(op, Scan) and op.axis in grows:
-                return known.USES_POSITIONS
-            if grew and (not grows or isinstance(op, SetItem | Concatenate)):
+            if grew and (not grows or isinstance(op, SetItem | Concatenate | Foreign)):
                 return lost
             if (
                 grows
@@ -152,6 +156,10 @@ class BatchAnalysis:
                 # Rows from nowhere: an arange, or a slice of something that is not cut.
                 return known.POSITIONS if op.numbers_rows else known.USES_POSITIONS
         return combine(op, tags, crossing, bool(axes))
+
+    def _works_along_hidden_rows(self, op: AlongAxes, specs: list[Spec]) -> bool:
+        pairs = zip(op.inputs, op.along(*specs), strict=False)
+        return any(set(self.twin.growing_axes(var)) & set(axes) for var, axes in pairs)
 
     def _scatters_rows(self, op: Reshape, grows: list[int]) -> bool:
         """Whether `len(x)` stands in the new shape where the rows are not."""

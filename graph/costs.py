@@ -14,6 +14,7 @@ from oarlock.handles.gather import MakeSelectedRows
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.routing import Route
 from oarlock.handles.shapes import Reshape, Transpose
+from oarlock.handles.signals import Windows
 from oarlock.handles.sizes import symbols
 from oarlock.handles.spec import Spec
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
@@ -24,7 +25,7 @@ Shapes = Mapping[VarHandle, tuple[int, ...]]
 
 def viewed(op: OpHandle) -> VarHandle | None:
     """The input whose memory the op's results share, if they have none of their own."""
-    if isinstance(op, Reshape) and isinstance(op.inputs[0].producer, Transpose):
+    if isinstance(op, Reshape) and isinstance(op.inputs[0].producer, Transpose | Windows):
         return None  # NumPy has to copy
     if isinstance(op, MakeSelectedRows):
         return op.inputs[1]

@@ -41,7 +41,12 @@ def depends_on_parameters(
 
 
 def _is_inexact(var: VarHandle) -> bool:
-    return var.spec is None or var.spec.dtype.kind in "fc"
+    return var.spec is None or var.spec.dtype.kind in "fc" or _is_foreign_float(var.spec)
+
+
+def _is_foreign_float(spec: Spec) -> bool:
+    """Such as the bfloat16 of ml_dtypes, whose kind tells NumPy nothing."""
+    return spec.dtype.isbuiltin == 2 and "float" in spec.dtype.name
 
 
 def _depends_on_feeds(ops: Sequence[OpHandle]) -> set[VarHandle]:
@@ -130,10 +135,19 @@ class Backward:
 
     def contribute(self, var: VarHandle, g: Any) -> None:
         assert var.spec is not None
-        if var.spec.dtype.kind == "c":
-            raise TraceError("gradients through complex numbers are not supported")
+        if _is_foreign_float(var.spec):
+            raise TraceError(
+                f"gradients through {var.spec.dtype} are not supported; use np.float16 or "
+                "np.float32 for parameters and what is computed from them"
+            )
+        if var.spec.dtype.kind == "c" and var.source is Source.PARAMETER:
+            raise TraceError(
+                f"the parameter {var.name} is complex. Keep two real ones, and write a + 1j * b"
+            )
         if not isinstance(g, TracedRows):
-            g = cast(unbroadcast(cast(g, None), var.spec.shape), var.spec.dtype)
+            g = cast(g, None)
+            g = g.real if g.dtype.kind == "c" != var.spec.dtype.kind else g
+            g = cast(unbroadcast(g, var.spec.shape), var.spec.dtype)
         if var.source is Source.PARAMETER:
             bind(AccumulateOpHandle(var.name), g)
             return

@@ -89,5 +89,5 @@ def check_mean(analysis: BatchAnalysis, total: VarHandle, count: VarHandle) -> N
 
 def gaps(analysis: BatchAnalysis, outputs: list[VarHandle]) -> list[str]:
     """Where tracking lost the batch axis, so that the results went unchecked."""
-    tags = (analysis.tags[var] for var in outputs)
+    tags = [*analysis.assumed, *(analysis.tags[var] for var in outputs)]
     return list(dict.fromkeys(f"{t.why}, at {t.line}" for t in tags if t.kind is Kind.LOST))

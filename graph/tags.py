@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from oarlock.handles.elementwise import Ufunc
 from oarlock.handles.line import Line
 from oarlock.handles.op_handle import Crossing, OpHandle
 from oarlock.handles.reductions import Reduce
@@ -80,6 +81,8 @@ def combine(op: OpHandle, tags: list[Tag], crossing: Crossing | None, has_rows: 
         goes_on = isinstance(op, Reduce) and REDUCED.get(op.combines_by) is kind
         if (goes_on or op.rearranges) and reduced == tags[:1] == [Tag(kind)]:
             return Tag(kind)
+        if _is_bounded(op, tags, kind):
+            return Tag(kind)
     elif (op.scales or op.adds) and all(tag.kind is Kind.SUM for tag in reduced):
         linear = _product(op, tags, kind) if op.scales else _sum(op, tags, kind, crossing)
         if linear is not None:
@@ -91,6 +94,15 @@ def combine(op: OpHandle, tags: list[Tag], crossing: Crossing | None, has_rows: 
         * (-1 in op.scales)
     )
     return Tag(Kind.MIXED, why=f"computes with a statistic of the batch, not linearly{advice}")
+
+
+def _is_bounded(op: OpHandle, tags: list[Tag], kind: Kind) -> bool:
+    """Whether it is a maximum or a minimum that one fixed number joins, as `initial` does."""
+    if not isinstance(op, Ufunc) or op.label != ("maximum" if kind is Kind.MAX else "minimum"):
+        return False
+    bound = op.inputs[1].spec
+    is_number = bound is not None and not bound.ndim
+    return is_number and tags[0] == Tag(kind) and tags[1] in map(Tag, INDEPENDENT)
 
 
 def _product(op: OpHandle, tags: list[Tag], kind: Kind) -> Tag | None:

@@ -1,6 +1,7 @@
 """Running a function on stand-ins to get its graph."""
 
 import itertools
+import random
 import threading
 import traceback
 from collections import defaultdict
@@ -13,7 +14,7 @@ import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices import tree
 from oarlock.devices.errors import MixedDtypesError, TraceError, TraceTypeError, TraceValueError
 from oarlock.devices.values import SelectedRows
-from oarlock.graph.generators import progress
+from oarlock.graph.generators import UNSEEDED, progress
 from oarlock.graph.graph import Graph
 from oarlock.graph.recorder import Recorder, identical
 from oarlock.graph.signature import Piece, Signature, SizeHistory
@@ -62,16 +63,18 @@ class Trace:
 
 
 def trace(subject: Subject, piece: Piece) -> Trace:
-    before = progress(subject.generators)
+    # Many threads use Python's generator. Unless the function names it, only constants count.
+    before = progress(subject.generators), random.getstate()
     first = _trace_or_pin(subject, piece)
-    if (after := progress(subject.generators)) != before:
+    after = progress(subject.generators)
+    if (after, random.getstate()) != before or UNSEEDED in subject.generators:
         # Another thread may be the one that draws. Then a second trace is like the first.
         drawn = _first_difference(first.graph, _trace_or_pin(subject, piece).graph)
         if drawn or (progress(subject.generators) != after and _is_only_thread()):
             raise TraceError(
-                "the function draws from NumPy's global random generator, or one that it closes "
-                "over, so every call would reuse one draw. Pass the numbers as an argument, or "
-                "draw them in an @ol.op",
+                "the function draws from a random generator (a global one, one that it refers to, "
+                "or a new one with no seed), so every call would reuse one draw. Use ol.random or "
+                "ol.dropout, pass the numbers as an argument, or draw them in an @ol.op",
                 str(drawn or subject.line),
             )
     return first

@@ -10,8 +10,9 @@ import numpy as np
 
 from oarlock.devices.errors import TraceError, whole_number
 from oarlock.devices.values import NUMBERS, SelectedRows
+from oarlock.graph.advice import AS_OP, for_attribute, for_contents
 from oarlock.handles.bind import bind
-from oarlock.handles.creation import SizeValue
+from oarlock.handles.creation import Full, SizeValue
 from oarlock.handles.elementwise import PYTHON_OPERATORS, PythonArithmetic
 from oarlock.handles.gather import MakeSelectedRows
 from oarlock.handles.lod_tensor import LoDTensor
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 
 # Filled by `numpy_api`: NumPy's functions, and the few operators that are none, to their traces.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-
-_AS_OP = "or move this code into an @ol.op"
+ANY_FUNCTION = object()  # the key of the one that finds the others
+ATTRIBUTES: dict[str, Callable[["Traced"], Any]] = {}  # likewise, with methods among them
 
 
 class _UntracedAttributeError(TraceError, AttributeError):
@@ -37,6 +38,7 @@ class _Memory:
     """What an array shares with its views."""
 
     is_parameter: bool
+    is_array: bool  # even with no axes, where NumPy's results are mostly scalars
     writes: int = 0
 
 
@@ -88,7 +90,7 @@ class Traced(StandIn):
     def __init__(self, recorder: "Recorder", var: VarHandle) -> None:
         self._recorder = recorder
         self._handle = var
-        self._memory = _Memory(var.source is Source.PARAMETER)
+        self._memory = _Memory(var.source is Source.PARAMETER, isinstance(var.producer, Full))
         self._seen = 0  # how many of the memory's writes `_handle` reflects
         self._base: tuple[Traced, Any] | None = None  # if this is base[key]
 
@@ -117,7 +119,7 @@ class Traced(StandIn):
 
     @property
     def _is_scalar(self) -> bool:
-        return not self.ndim and (self.spec.weak or self._base is None)
+        return not self.ndim and (self.spec.weak or not (self._base or self._memory.is_array))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -146,7 +148,7 @@ class Traced(StandIn):
 
     def copy(self, order: str = "C") -> "Traced":
         copy = Traced(self._recorder, self.handle)
-        copy._memory.is_parameter = False
+        copy._memory = _Memory(is_parameter=False, is_array=not self._is_scalar)
         return copy
 
     def __copy__(self) -> "Traced":
@@ -179,6 +181,10 @@ class Traced(StandIn):
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(self._recorder.size, self.spec.shape))
 
+    @shape.setter
+    def shape(self, _: Any) -> None:
+        raise TraceError("a shape cannot be assigned; write `x = x.reshape(shape)`")
+
     @property
     def size(self) -> Any:
         return self._recorder.size(math.prod(self.spec.shape))
@@ -199,12 +205,7 @@ class Traced(StandIn):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if LoDTensor in types:
             return NotImplemented
-        if function not in FUNCTIONS:
-            raise TraceError(
-                f"{function.__module__}.{function.__name__} cannot be traced. Compose it from "
-                f"functions that can, {_AS_OP}"
-            )
-        return FUNCTIONS[function](*args, **kwargs)
+        return FUNCTIONS[ANY_FUNCTION](function, *args, **kwargs)
 
     _operate = staticmethod(_operate)
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
@@ -227,24 +228,8 @@ class Traced(StandIn):
     __abs__, __invert__ = _forward(np.absolute), _forward(np.invert)
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
 
-    all, any, argmax, argmin = map(_method, (np.all, np.any, np.argmax, np.argmin))
-    max, min, sum, prod = map(_method, (np.max, np.min, np.sum, np.prod))
-    mean, std, var, round = map(_method, (np.mean, np.std, np.var, np.round))
-    cumsum, cumprod, argsort, clip = map(_method, (np.cumsum, np.cumprod, np.argsort, np.clip))
-    ravel, squeeze, swapaxes, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.take))
-    dot, repeat, nonzero, astype = map(_method, (np.dot, np.repeat, np.nonzero, np.astype))
-    diagonal, trace = map(_method, (np.diagonal, np.trace))
-    T: Any = property(_method(np.transpose))
-    mT: Any = property(_method(np.matrix_transpose))
-
-    def reshape(self, *shape: Any, order: str = "C") -> Any:
-        return FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, order)
-
-    def transpose(self, *axes: Any) -> Any:
-        return FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
-
-    def flatten(self, order: str = "C") -> Any:
-        return self.ravel(order).copy()
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        return ATTRIBUTES["__array_namespace__"](self)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -257,17 +242,20 @@ class Traced(StandIn):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __bool__(self) -> bool:
         raise TraceError(
             f"Python asks whether a traced {self.spec} is true, which is not known until it runs. "
-            f"Use np.where or ol.cond, pass a flag as ol.static(flag), {_AS_OP}"
+            f"Use np.where or ol.cond, pass a flag as ol.static(flag), {AS_OP}"
         )
 
     def _refuse_number(self, *_: object) -> NoReturn:
         raise TraceError(
             f"Python asks for the value of a traced {self.spec}, which is not known until it runs. "
             "Keep it in NumPy (x.astype converts, and ol.zeros makes an array to write it into), "
-            f"pass a number as ol.static(v), {_AS_OP}"
+            f"pass a number as ol.static(v), {AS_OP}"
         )
 
     __int__: Any = _refuse_number
@@ -282,22 +270,14 @@ class Traced(StandIn):
         return self._refuse_number() if specification else repr(self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        raise TraceError(
-            f"NumPy asks for the contents of a traced {self.spec}, which do not exist yet. For a "
-            "traced t and a plain array C, write\n"
-            "  t or t.astype(dtype)         for np.asarray(t), np.array(t), np.float32(t)\n"
-            "  np.stack([t, t])             for np.array([t, t])\n"
-            "  np.asarray(C, like=t)[t]     for C[t]\n"
-            "  C = ol.zeros(shape, dtype)   before C[i] = t\n"
-            f"{_AS_OP}"
-        )
+        raise TraceError(for_contents(self.spec))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _UntracedAttributeError(
-            f"the attribute `{name}` of {self!r} cannot be traced. Use a NumPy function, {_AS_OP}"
-        )
+        if name not in ATTRIBUTES:
+            raise _UntracedAttributeError(for_attribute(name, self))
+        return ATTRIBUTES[name](self)
 
     def _trace_selected_rows(self, rows: Any, value: Any, height: Any) -> Any:
         return bind(MakeSelectedRows(whole_number("height", height, 0)), rows, value)

@@ -1,9 +1,8 @@
 """Ops that treat each element by itself."""
 
-import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,93 +10,11 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
-from oarlock.devices.values import NUMBERS, Array, copied
+from oarlock.devices.values import Array, copied
 from oarlock.handles.bind import bind
-from oarlock.handles.op_handle import Emitter, Primitive
+from oarlock.handles.derivatives import GRADIENTS, STEPWISE
+from oarlock.handles.op_handle import Emitter, Primitive, one_or_all
 from oarlock.handles.spec import Spec, StandIn, broadcast_shapes, keeps_sums, result_type, spec_of
-
-
-def _unchanged(g: Array, *_: Array) -> Array:
-    return g
-
-
-def _negated(g: Array, *_: Array) -> Array:
-    return -g
-
-
-def _share(g: Array, wins: Array, x: Array, other: Array) -> Array:
-    """Two arrays split a tie. Against a number the gradient there is 0, as ReLU's is at 0."""
-    return g * wins if type(other) in NUMBERS else np.where(x == other, 0.5 * g, g * wins)
-
-
-def _power_base(g: Array, _: Array, x: Array, y: Array) -> Array:
-    if type(y) in NUMBERS:
-        return g * y * (x if y == 2 else x ** (y - 1)) if y else None
-    return g * y * x ** np.where(y == 0, 1, y - 1)
-
-
-def _power_exponent(g: Array, out: Array, x: Array, _: Array) -> Array:
-    return g * out * np.log(np.where(x == 0, 1, x))
-
-
-# For each input of a ufunc, its gradient from (the result's gradient, the result, *the inputs).
-_GRADIENTS: dict[str, list[Any]] = {
-    "add": [_unchanged, _unchanged],
-    "subtract": [_unchanged, _negated],
-    "multiply": [lambda g, _, x, y: g * y, lambda g, _, x, y: g * x],
-    "divide": [lambda g, _, x, y: g / y, lambda g, out, x, y: -(g / y) * out],
-    "power": [_power_base, _power_exponent],
-    "remainder": [_unchanged, lambda g, _, x, y: -g * (x // y)],
-    "negative": [_negated],
-    "positive": [_unchanged],
-    "conjugate": [_unchanged],
-    "absolute": [lambda g, _, x: g * np.sign(x)],
-    "square": [lambda g, _, x: g * 2 * x],
-    "sqrt": [lambda g, out, _: g * 0.5 / out],
-    "cbrt": [lambda g, out, _: g / (3 * out * out)],
-    "reciprocal": [lambda g, out, _: -g * out * out],
-    "exp": [lambda g, out, _: g * out],
-    "exp2": [lambda g, out, _: g * out * math.log(2)],
-    "expm1": [lambda g, out, _: g * (out + 1)],
-    "log": [lambda g, _, x: g / x],
-    "log2": [lambda g, _, x: g / (x * math.log(2))],
-    "log10": [lambda g, _, x: g / (x * math.log(10))],
-    "log1p": [lambda g, _, x: g / (1 + x)],
-    "logaddexp": [
-        lambda g, out, x, y: g * np.exp(x - out),
-        lambda g, out, x, y: g * np.exp(y - out),
-    ],
-    "sin": [lambda g, _, x: g * np.cos(x)],
-    "cos": [lambda g, _, x: -g * np.sin(x)],
-    "tan": [lambda g, out, _: g * (1 + out * out)],
-    "arcsin": [lambda g, _, x: g / np.sqrt(1 - x * x)],
-    "arccos": [lambda g, _, x: -g / np.sqrt(1 - x * x)],
-    "arctan": [lambda g, _, x: g / (1 + x * x)],
-    "arctan2": [
-        lambda g, _, y, x: g * x / (x * x + y * y),
-        lambda g, _, y, x: -g * y / (x * x + y * y),
-    ],
-    "hypot": [lambda g, out, x, y: g * x / out, lambda g, out, x, y: g * y / out],
-    "sinh": [lambda g, _, x: g * np.cosh(x)],
-    "cosh": [lambda g, _, x: g * np.sinh(x)],
-    "tanh": [lambda g, out, _: g * (1 - out * out)],
-    "arcsinh": [lambda g, _, x: g / np.sqrt(x * x + 1)],
-    "arccosh": [lambda g, _, x: g / np.sqrt(x * x - 1)],
-    "arctanh": [lambda g, _, x: g / (1 - x * x)],
-    "maximum": [
-        lambda g, _, x, y: _share(g, x > y, x, y),
-        lambda g, _, x, y: _share(g, y > x, y, x),
-    ],
-    "minimum": [
-        lambda g, _, x, y: _share(g, x < y, x, y),
-        lambda g, _, x, y: _share(g, y < x, y, x),
-    ],
-    # SciPy's
-    "erf": [lambda g, _, x: g * np.exp(-x * x) * (2 / math.sqrt(math.pi))],
-    "expit": [lambda g, out, _: g * out * (1 - out)],
-}
-_GRADIENTS |= {"fabs": _GRADIENTS["absolute"], "float_power": _GRADIENTS["power"]}
-_STEPWISE = {"ceil", "floor", "floor_divide", "rint", "sign", "trunc"}  # the gradient is zero
 
 _TRANSCENDENTAL = re.compile(r"arc|cbrt|cos|erf|exp|hypot|log(?!ical)|power|sin|tan")
 _ADDS = {"add": (0, 1), "subtract": (0, 1), "negative": (0,), "positive": (0,)}
@@ -105,16 +22,17 @@ _SCALES = {"multiply": (1, 1), "divide": (1, -1), "reciprocal": (-1,)}
 
 
 class Ufunc(Primitive):
-    """Any element-wise ufunc with one result, NumPy's or another library's."""
+    """Any element-wise ufunc, NumPy's or another library's."""
 
-    fresh = writes_anywhere = True
+    fresh = True
 
     def __init__(self, ufunc: np.ufunc) -> None:
         self.ufunc = ufunc
         name = ufunc.__name__
-        self.overwrites = range(ufunc.nin)
+        self.writes_anywhere = ufunc.nout == 1
+        self.overwrites = range(ufunc.nin if ufunc.nout == 1 else 0)
         self.is_transcendental = bool(_TRANSCENDENTAL.match(name))
-        self.differentiable = name not in _STEPWISE
+        self.differentiable = name not in STEPWISE
         self.adds, self.scales = _ADDS.get(name, ()), _SCALES.get(name, ())
 
     @property
@@ -126,23 +44,28 @@ class Ufunc(Primitive):
         """Whether a floating result has the dtype that both inputs are converted to."""
         return "ff->f" in self.ufunc.types and "dd->d" in self.ufunc.types
 
-    def infer(self, *specs: Spec) -> Spec:
+    def infer(self, *specs: Spec) -> Spec | list[Spec]:
+        given = [spec.promotes_as for spec in specs]
         try:
-            dtype = self.ufunc.resolve_dtypes((*(spec.promotes_as for spec in specs), None))[-1]
+            loop = self.ufunc.resolve_dtypes((*given, *[None] * self.ufunc.nout))
         except TypeError as error:
             dtypes = " and ".join(str(spec.dtype) for spec in specs)
             raise BadTypeError(f"{self.label} does not take {dtypes}: {error}") from None
-        return Spec(broadcast_shapes(*(spec.shape for spec in specs)), dtype)
+        shape = broadcast_shapes(*(spec.shape for spec in specs))
+        return [Spec(shape, dtype) for dtype in loop[len(specs) :]]
 
     def code(self, emit: Emitter, *args: str) -> str:
         is_numpys = getattr(np, self.label, None) is self.ufunc
         out = [f"out={emit.out}"] if emit.out else []
         return emit.call(f"xp.{self.label}" if is_numpys else self.ufunc, *args, *out)
 
-    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array | None:
-        if self.label not in _GRADIENTS:
-            return super().grad(index, g, out, *args)
-        return _GRADIENTS[self.label][index](g, out, *args)
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> Sequence[Array | None]:
+        if self.label not in GRADIENTS:
+            return super().grads(wanted, gs, outs, *args)
+        rules = zip(GRADIENTS[self.label], wanted, strict=True)
+        return [rule(one_or_all(gs), one_or_all(outs), *args) if w else None for rule, w in rules]
 
 
 # Python's operators, by the ufunc that arrays use for each.
@@ -214,6 +137,7 @@ class Cast(Primitive):
     """To another dtype, or from a Python number to an array."""
 
     dtype: np.dtype[Any]
+    is_implied: bool = False  # by promotion, and not asked for
 
     def infer(self, *specs: Spec) -> Spec:
         self.adds = (0,) if keeps_sums(specs[0], self.dtype) else ()
@@ -224,6 +148,24 @@ class Cast(Primitive):
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return g
+
+
+@dataclass(eq=False, repr=False)
+class Part(Primitive):
+    """The "real" or the "imag" part of complex numbers."""
+
+    name: str
+    adds = (0,)
+    is_view = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec(specs[0].shape, np.finfo(specs[0].dtype).dtype)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return f"{args[0]}.{self.name}"
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return g if self.name == "real" else g * -1j
 
 
 class Identity(Primitive):

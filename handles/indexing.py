@@ -259,6 +259,44 @@ class SetItem(Indexing):
         return np.where(bind(GetItem(self.index), stayed, *operands) == writes, picked, 0)
 
 
+def ufunc_at(x: Array, index: Any, value: Array, name: str) -> Array:
+    getattr(array_module(x), name).at(x, index, value)
+    return x
+
+
+@dataclass(eq=False, repr=False)
+class UfuncAt(SetItem):
+    """`at` of one of NumPy's ufuncs other than add."""
+
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        self.adds = ()  # type: ignore[assignment]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}.at"
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        x, value, *operands = args
+        index = f"xp.s_[{_source(emit, self.index, operands)}]"
+        return emit.call(ufunc_at, emit.out or f"xp.array({x})", index, value, name=self.name)
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        if specs[0].batch_axes:
+            return super().crossing(*specs)
+        return {"maximum": Crossing.MAX, "minimum": Crossing.MIN}.get(self.name, Crossing.MIX)
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        if self.name not in ("maximum", "minimum"):
+            return Primitive.grad(self, index, g, out, *args)
+        x, value, *operands = args
+        stays, wins = x == out, value == bind(GetItem(self.index), out, *operands)
+        counts = bind(SetItem(self.index, True), stays.astype(g.dtype), wins, *operands)
+        share = g / counts
+        return wins * bind(GetItem(self.index), share, *operands) if index else stays * share
+
+
 @dataclass(eq=False, repr=False)
 class NonZero(Primitive):
     fresh = True

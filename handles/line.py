@@ -20,7 +20,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    return package_of(frame) not in ("oarlock", "numpy", "contextlib")
+    return package_of(frame) not in ("oarlock", "numpy", "scipy", "contextlib")
 
 
 def user_line() -> Line:

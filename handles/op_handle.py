@@ -214,3 +214,15 @@ class Primitive(OpHandle):
 
     pure = True
     costly = False
+
+
+class AlongAxes(Primitive):
+    """Each of its results draws on all of certain axes, which therefore must not be the batch's."""
+
+    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
+        """Those axes, for the first inputs."""
+        raise NotImplementedError
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        pairs = zip(specs, self.along(*specs), strict=False)
+        return Crossing.MIX if any(set(x.batch_axes) & set(axes) for x, axes in pairs) else None

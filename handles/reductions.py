@@ -1,5 +1,6 @@
 """Ops that work along axes: reductions, running totals and orderings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array, array_module
-from oarlock.handles.op_handle import Crossing, Emitter, Primitive
-from oarlock.handles.sizes import describe, hint, same, symbols
-from oarlock.handles.spec import Spec
+from oarlock.handles.op_handle import AlongAxes, Crossing, Emitter, Primitive
+from oarlock.handles.sizes import Dim, data_size, describe, hint, same, symbols
+from oarlock.handles.spec import Spec, keeps_sums
 
 _CROSSINGS = {
     "sum": Crossing.SUM,
@@ -46,6 +47,7 @@ class Reduce(Primitive):
     axes: tuple[int, ...]
     keepdims: bool
     dtype: np.dtype[Any] | None = None
+    may_be_empty: bool = False  # then a max or min is the value that loses to all others
     fresh = True
 
     def __post_init__(self) -> None:
@@ -61,7 +63,9 @@ class Reduce(Primitive):
 
     def infer(self, *specs: Spec) -> Spec:
         (x,) = specs
-        if self.method.endswith(("max", "min")):
+        if self.dtype is not None and not keeps_sums(x, self.dtype):
+            self.adds = ()
+        if self.method.endswith(("max", "min")) and not self.may_be_empty:
             for axis in self.axes:
                 if hint(x.shape[axis]) is not None and same(x.shape[axis], 0):
                     raise BadValueError(
@@ -79,7 +83,8 @@ class Reduce(Primitive):
             options["dtype"] = self.dtype
         spec = self.inputs[0].spec
         selected = [s for axis in self.axes for s in symbols(spec and spec.shape[axis]) if s.batch]
-        if self.method in ("max", "min") and any(symbol.hint is None for symbol in selected):
+        may_be_empty = self.may_be_empty or any(symbol.hint is None for symbol in selected)
+        if self.method in ("max", "min") and may_be_empty:
             return emit.call(extreme_of_selection, *args, method=self.method, **options)
         return emit.call(f"{args[0]}.{self.method}", **options)
 
@@ -94,8 +99,11 @@ class Reduce(Primitive):
             return np.broadcast_to(g, x.shape)
         if self.method == "prod":
             return g * self._product_of_the_others(x)
-        winners = (x == out).astype(g.dtype)
-        return winners * (g / winners.sum(self.axes, keepdims=True))
+        winners = x == out
+        count = winners.sum(self.axes, np.promote_types(g.dtype, np.float32), keepdims=True)
+        return winners * (g / (np.maximum(count, 1) if self.may_be_empty else count)).astype(
+            g.dtype
+        )
 
     def _product_of_the_others(self, x: Array) -> Array:
         is_zero = x == 0
@@ -105,8 +113,8 @@ class Reduce(Primitive):
 
 
 @dataclass(eq=False, repr=False)
-class Scan(Primitive):
-    """cumsum, cumprod or argsort along one axis."""
+class Scan(AlongAxes):
+    """cumsum or cumprod along one axis."""
 
     method: str
     axis: int
@@ -120,29 +128,70 @@ class Scan(Primitive):
     def label(self) -> str:
         return self.method
 
+    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
+        return [(self.axis,)]
+
     def infer(self, *specs: Spec) -> Spec:
-        return Spec(specs[0].shape, _result_dtype(self.method, specs[0], self.dtype))
+        dtype = _result_dtype(self.method, specs[0], self.dtype)
+        self.adds = self.adds if keeps_sums(specs[0], dtype) else ()
+        return Spec(specs[0].shape, dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        if self.method == "argsort":
-            return emit.call("xp.argsort", *args, axis=self.axis, kind="stable")
         return emit.call(f"xp.{self.method}", *args, axis=self.axis, dtype=self.dtype)
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return Crossing.MIX if self.axis in specs[0].batch_axes else None
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        if self.method == "cumsum":
+            return self._sums_from_the_end(g)
+        # Dividing a product by its factor works up to the first zero, for which 1 is put in.
+        (x,) = args
+        is_zero = x == 0
+        zeros_before = np.cumsum(is_zero, self.axis) - is_zero
+        is_first = is_zero & (zeros_before == 0)
+        without = np.cumprod(np.where(is_first, 1, x), self.axis)
+        others = self._sums_from_the_end(g * out) / np.where(is_zero, 1, x)
+        return np.where(is_first, self._sums_from_the_end(g * without), others)
 
-    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array | None:
-        if self.method != "cumsum":
-            return super().grad(index, g, out, *args)
+    def _sums_from_the_end(self, g: Array) -> Array:
         return np.flip(np.cumsum(np.flip(g, self.axis), self.axis), self.axis)
 
 
+class Order(AlongAxes):
+    """argsort, argpartition or partition along one axis."""
+
+    fresh = True
+
+    def __init__(self, method: str, axis: int, **options: Any) -> None:
+        self.method, self.axis, self.options = method, axis, tuple(options.items())
+
+    @property
+    def label(self) -> str:
+        return self.method
+
+    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
+        return [(self.axis,)]
+
+    def infer(self, *specs: Spec) -> Spec:
+        return specs[0] if self.method == "partition" else Spec(specs[0].shape, np.intp)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(f"xp.{self.method}", *args, axis=self.axis, **dict(self.options))
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        # An element has the same rank before and after.
+        by_rank = np.take_along_axis(g, np.argsort(out, self.axis, stable=True), self.axis)
+        ranks = np.argsort(np.argsort(args[0], self.axis, stable=True), self.axis)
+        return np.take_along_axis(by_rank, ranks, self.axis)
+
+
 @dataclass(eq=False, repr=False)
-class SearchSorted(Primitive):
+class SearchSorted(AlongAxes):
     """Inputs: a sorted vector, and the values whose places in it are wanted."""
 
     side: str
     fresh = True
+
+    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
+        return [(0,)]
 
     def infer(self, *specs: Spec) -> Spec:
         if specs[0].ndim != 1 or self.side not in ("left", "right"):
@@ -155,5 +204,26 @@ class SearchSorted(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call("xp.searchsorted", *args, side=self.side)
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return Crossing.MIX if specs[0].batch_axes else None
+
+@dataclass(eq=False, repr=False)
+class Bincount(AlongAxes):
+    """Inputs: a vector of bins, and perhaps their weights. The largest bin decides the size."""
+
+    least: Dim
+    fresh = True
+
+    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
+        return [(0,), (0,)]
+
+    def infer(self, *specs: Spec) -> Spec:
+        if specs[0].dtype.kind not in "biu" or any(spec.ndim != 1 for spec in specs):
+            raise BadValueError(f"bincount takes a vector of integers, not {specs[0]}")
+        return Spec((data_size(),), np.intp if len(specs) == 1 else float)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        counts = emit.call("xp.bincount", *args, minlength=self.least)
+        # With no bins given, NumPy's weighted counts are integers.
+        return counts if len(args) == 1 else emit.call("xp.asarray", counts, dtype=np.dtype(float))
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return np.take(g, args[0])

@@ -95,6 +95,7 @@ _signature = functools.cache(inspect.signature)
 _ELEMENTWISE = (
     *(np.where, np.clip, np.round, np.around, np.nan_to_num, np.isclose, np.real, np.imag),
     *(np.astype, np.copy, np.zeros_like, np.ones_like, np.full_like, np.empty_like),
+    *(np.angle, np.sinc, np.fix, np.isposinf, np.isneginf),
 )
 _RULES: dict[Any, Callable[..., bool]] = {
     **dict.fromkeys(_ELEMENTWISE, _broadcasts_along_rows),
@@ -124,6 +125,9 @@ _AXES = {
             *(np.max, np.min, np.amax, np.amin, np.ptp, np.argmax, np.argmin, np.count_nonzero),
             *(np.any, np.all, np.cumsum, np.cumprod, np.diff, np.sort, np.argsort, np.flip),
             *(np.roll, np.repeat, np.split, np.array_split, np.squeeze, np.take_along_axis),
+            *(np.nansum, np.nanprod, np.nanmean, np.nanstd, np.nanvar, np.nanmax, np.nanmin),
+            *(np.nanmedian, np.partition, np.argpartition, np.cumulative_sum, np.cumulative_prod),
+            *(np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft, np.linalg.vector_norm),
         ),
         _along("axis"),
     ),

@@ -175,14 +175,16 @@ class SumToShape(Primitive):
 
 def unbroadcast(g: Array, shape: Shape) -> Array:
     """Sum a gradient over the axes along which its value was broadcast."""
+    # Added up row by row, half precision stops growing at 2048 times its terms.
+    dtype = np.float32 if g.dtype == np.float16 else None
     if extra := g.ndim - len(shape):
-        g = g.sum(tuple(range(extra))) if extra > 0 else g[(None,) * -extra]
+        g = g.sum(tuple(range(extra)), dtype) if extra > 0 else g[(None,) * -extra]
     pairs = enumerate(zip(map(as_dim, g.shape), shape, strict=True))
     differing = [(axis, ours, theirs) for axis, (ours, theirs) in pairs if ours != theirs]
     if any(theirs != 1 and hint(ours - theirs) is None for _, ours, theirs in differing):
         return bind(SumToShape(shape), g)
     axes = tuple(axis for axis, ours, theirs in differing if theirs == 1 or not same(ours, theirs))
-    return g.sum(axes, keepdims=True) if axes else g
+    return g.sum(axes, dtype, keepdims=True) if axes else g
 
 
 class Concatenate(Primitive):

@@ -276,6 +276,7 @@ class Runner(Generic[T]):
         parts += ["\n".join(self._cutter.explanation)] if self._cutter.explanation else []
         traces = list(dict.fromkeys(choice.compiled for choice in last.choices.values()))
         parts += dict.fromkeys(f"unchecked: {gap}" for trace in traces for gap in trace.gaps)
+        parts += dict.fromkeys(f"promoted: {line}" for trace in traces for line in trace.promotions)
         for place, plan in last.launch.plans.items():
             parts.append(f"# plan of {place}\n{plan}")
             for trace in traces:

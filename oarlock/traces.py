@@ -16,6 +16,7 @@ from oarlock.graph.generators import generators_of
 from oarlock.graph.joins import Join, gaps
 from oarlock.graph.lower import Lowered
 from oarlock.graph.names import Namer
+from oarlock.graph.promotions import promotions
 from oarlock.graph.recompute import Stages, recompute
 from oarlock.graph.signature import Piece, Signature, SizeHistory
 from oarlock.graph.trace import Argument, Subject, Trace, trace
@@ -45,6 +46,7 @@ class Compiled:
     leaves: list[Any]
     joins: list[Join]
     gaps: list[str]
+    promotions: list[str]
 
 
 class Choice(NamedTuple):
@@ -178,6 +180,7 @@ class Traces:
             [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves],
             joins,
             gaps(analysis, graph.outputs) if analysis else [],
+            promotions(graph),
         )
 
     def _checked_trace(

@@ -48,7 +48,7 @@ def _defers(value: Any) -> bool:
 
 
 def _root(array: Any) -> Any:
-    while isinstance(array.base, np.ndarray):
+    while hasattr(array.base, "base"):  # as_strided puts an object of its own in between
         array = array.base
     return array
 
@@ -69,8 +69,9 @@ def _launch(name: str, function: Callable[..., Any], args: Any, options: dict[st
 
 
 def _wrapped(result: Any, known: dict[int, Memory], fresh: list["ndarray"]) -> Any:
-    if type(result) in (tuple, list):
-        return type(result)([_wrapped(item, known, fresh) for item in result])
+    if isinstance(result, tuple | list):  # CuPy's tuples have no names
+        items = [_wrapped(item, known, fresh) for item in result]
+        return items if isinstance(result, list) else tuple(items)
     if not isinstance(result, np.ndarray | np.generic):
         return result
     values = np.asarray(result)
@@ -131,7 +132,8 @@ class ndarray(NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         _unwrapped(value, [], "an assignment")
         target = self
-        if all(type(item) is slice for item in (index if type(index) is tuple else [index])):
+        items = index if type(index) is tuple else [index]
+        if items and all(type(item) is slice for item in items):
             target, index = self[index], ...  # so that only this part counts as written
         _launch("__setitem__", np.ndarray.__setitem__, (target, index, value), {})
 

@@ -1,8 +1,24 @@
 """NumPy's functions on traced values, composed from a few primitives.
 
-Importing this package fills the table that `Traced` looks them up in.
+Importing this package fills the table that `Traced` looks them up in. A rule that does not take
+some argument, or that returns NotImplemented, leaves the call to `fallback`.
 """
 
-from oarlock.graph.numpy_api import arithmetic, indexing, products, reductions, shapes
-
-__all__ = ["arithmetic", "indexing", "products", "reductions", "shapes"]
+from oarlock.graph.numpy_api import (  # noqa: F401
+    arithmetic,
+    creation,
+    dispatch,
+    indexing,
+    joining,
+    linalg,
+    matrices,
+    methods,
+    padding,
+    products,
+    reductions,
+    shapes,
+    signals,
+    sorting,
+    statistics,
+    ufuncs,
+)

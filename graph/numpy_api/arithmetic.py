@@ -1,91 +1,14 @@
-"""Ufuncs, and other functions of single elements."""
+"""Functions of single elements that are no ufuncs."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import TraceError
 from oarlock.graph.numpy_api.common import array, cast, operand, paired, traces
-from oarlock.graph.numpy_api.indexing import write
-from oarlock.graph.traced import FUNCTIONS, Traced
+from oarlock.graph.traced import Traced
 from oarlock.handles.bind import bind
-from oarlock.handles.creation import Full
-from oarlock.handles.elementwise import Ufunc, Where
-from oarlock.handles.spec import spec_of
-
-_UFUNC_METHODS: dict[tuple[np.ufunc, str], Any] = {
-    (np.add, "reduce"): np.sum,
-    (np.multiply, "reduce"): np.prod,
-    (np.maximum, "reduce"): np.max,
-    (np.minimum, "reduce"): np.min,
-    (np.logical_and, "reduce"): np.all,
-    (np.logical_or, "reduce"): np.any,
-    (np.add, "accumulate"): np.cumsum,
-    (np.multiply, "accumulate"): np.cumprod,
-}
-
-
-@traces(np.ufunc)
-def apply_ufunc(ufunc: np.ufunc, method: str, *args: Any, out: Any = None, **options: Any) -> Any:
-    if (ufunc, method) == (np.add, "at"):
-        target, key, value = args
-        return write(_target(target), key, value, add=True)
-    if (ufunc, method) in _UFUNC_METHODS:
-        result = FUNCTIONS[_UFUNC_METHODS[ufunc, method]](*args, **{"axis": 0} | options)
-    elif method == "outer":
-        a, b = map(array, args)
-        result = ufunc(a[(..., *[None] * b.ndim)], b, **options)
-    elif method == "__call__" and ufunc in FUNCTIONS:
-        result = FUNCTIONS[ufunc](*args, **options)
-    elif method == "__call__" and ufunc.nout == 1 and ufunc.signature is None:
-        result = _elementwise(ufunc, *args, **options)
-    else:
-        name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-        raise TraceError(f"{name} cannot be traced; move this code into an @ol.op")
-    if out is None:
-        return result
-    target = _target(out[0])
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise TypeError(f"cannot write {ufunc.__name__}'s {result.dtype} into {target.dtype}")
-    if result.spec.shape != target.spec.shape:
-        result = bind(Full(target.spec.shape, target.dtype), result)
-    target.overwrite(cast(result, target.dtype))
-    return target
-
-
-def _target(out: Any) -> Traced:
-    if not isinstance(out, Traced):
-        raise TraceError(
-            "a traced value cannot be written into a plain array. Write `C = C + t` for `C += t`, "
-            "or make C with ol.zeros(shape, dtype) or np.zeros_like(t)"
-        )
-    return out
-
-
-def _elementwise(ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Any:
-    operands = paired([operand(arg) for arg in args])
-    if dtype is not None:
-        wanted = (*[None] * ufunc.nin, np.dtype(dtype))
-        loop = ufunc.resolve_dtypes(
-            (*(_spec(x).promotes_as for x in operands), None), signature=wanted
-        )
-        operands = list(map(cast, operands, loop))
-    result = bind(Ufunc(ufunc), *operands)
-    if result.dtype.kind in "iu" and int in map(type, operands):
-        try:  # on no elements, for NumPy to say whether the numbers fit
-            ufunc(*(x if type(x) is int else np.zeros(0, _spec(x).dtype) for x in operands))
-        except OverflowError as error:
-            raise ValueError(str(error)) from None
-    return result
-
-
-def _spec(x: Any) -> Any:
-    return x.spec if isinstance(x, Traced) else spec_of(x)
-
-
-@traces(np.divmod)
-def _divmod(a: Any, b: Any) -> Any:
-    return np.floor_divide(a, b), np.remainder(a, b)
+from oarlock.handles.elementwise import Part, Where
 
 
 @traces(np.where)
@@ -96,10 +19,23 @@ def _where(condition: Any, *choices: Any) -> Any:
     return bind(Where(), *paired([cast(condition, bool), x, y]))
 
 
+@traces(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    choices = [operand(x) for x in (*choicelist, default)]
+    dtype = _result_type(*choices)
+    result = cast(choices.pop(), dtype, is_implied=True)
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = _where(condition, choice, result)
+    return result
+
+
 @traces(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     a = array(a).copy()
+    if a.dtype.kind in "iu":  # a bound may lie beyond what the dtype holds
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 
@@ -109,7 +45,61 @@ def _round(a: Any, decimals: int = 0) -> Any:
     a = array(a)
     if decimals < 0:
         return cast(np.rint(a / 10**-decimals) * 10**-decimals, a.dtype)
-    return a.copy() if a.dtype.kind in "iu" else np.rint(a * 10**decimals) / 10**decimals
+    if a.dtype.kind in "iu":
+        return a.copy()
+    return np.rint(a * 10**decimals) / 10**decimals if decimals else np.rint(a)
+
+
+@traces(np.real)
+def _real(val: Any) -> Any:
+    return bind(Part("real"), array(val)).as_view_of(val) if val.dtype.kind == "c" else val
+
+
+@traces(np.imag)
+def _imag(val: Any) -> Any:
+    if val.dtype.kind == "c":
+        return bind(Part("imag"), array(val)).as_view_of(val)
+    return np.zeros_like(val)
+
+
+@traces(np.angle)
+def _angle(z: Any, deg: bool = False) -> Any:
+    angle = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
+    return angle * (180 / math.pi) if deg else angle
+
+
+@traces(np.sinc)
+def _sinc(x: Any) -> Any:
+    y = math.pi * array(x)
+    is_zero = y == 0
+    y = np.where(is_zero, 1, y)
+    return np.where(is_zero, 1, np.sin(y) / y)
+
+
+@traces(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    x = array(x)
+    y = np.zeros_like(x)
+    for coefficient in array(p):
+        y = y * x + coefficient
+    return y
+
+
+traces(np.fix)(lambda x: np.trunc(x))
+traces(np.isposinf)(lambda x: array(x) == np.inf)
+traces(np.isneginf)(lambda x: array(x) == -np.inf)
+traces(np.isreal)(lambda x: _imag(array(x)) == 0)
+traces(np.iscomplex)(lambda x: _imag(array(x)) != 0)
+traces(np.isrealobj)(lambda x: x.dtype.kind != "c")
+traces(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
+
+
+@traces(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    a, b = array(a1), array(a2)
+    if a.ndim != b.ndim or a.shape != b.shape:
+        return False
+    return ((a == b) | (a != a) & (b != b) if equal_nan else a == b).all()
 
 
 @traces(np.isclose)
@@ -127,34 +117,29 @@ def _allclose(*args: Any, **options: Any) -> Any:
 
 
 @traces(np.nan_to_num)
-def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    x = array(x)
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    x = y = array(x)
     if x.dtype.kind == "c":
-        raise TypeError("nan_to_num of complex numbers cannot be traced")
-    if x.dtype.kind != "f":
-        return x.copy()
-    limits = np.finfo(x.dtype)
-    y = np.where(np.isnan(x), nan, x)
-    y = np.where(x == np.inf, limits.max if posinf is None else posinf, y)
-    return cast(np.where(x == -np.inf, limits.min if neginf is None else neginf, y), x.dtype)
-
-
-@traces(np.astype)
-def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    result = cast(x, dtype)
-    return result.copy() if copy else result
-
-
-@traces(np.asarray, np.asanyarray, np.ascontiguousarray)
-def _asarray(a: Any, dtype: Any = None) -> Any:
-    return cast(a, dtype)
-
-
-@traces(np.array, np.copy)
-def _array(a: Any, dtype: Any = None) -> Any:
-    return cast(a, dtype).copy()
+        real, imag = (_nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag))
+        y = real + 1j * imag
+    if x.dtype.kind == "f":
+        limits = np.finfo(x.dtype)
+        y = np.where(np.isnan(x), nan, x)
+        y = np.where(x == np.inf, limits.max if posinf is None else posinf, y)
+        y = cast(np.where(x == -np.inf, limits.min if neginf is None else neginf, y), x.dtype)
+    if copy:
+        return y.copy()
+    x[...] = y
+    return x
 
 
 @traces(np.result_type)
 def _result_type(*args: Any) -> Any:
     return np.result_type(*[x.spec.example if isinstance(x, Traced) else x for x in args])
+
+
+@traces(np.can_cast)
+def _can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
+    return np.can_cast(from_.dtype, to, casting)

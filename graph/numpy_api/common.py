@@ -10,7 +10,7 @@ from oarlock.devices import tree
 from oarlock.devices.errors import TraceError
 from oarlock.devices.values import NUMBERS, is_array
 from oarlock.graph.recorder import current_recorder
-from oarlock.graph.traced import FUNCTIONS, Traced
+from oarlock.graph.traced import FUNCTIONS, Traced, TracedSize
 from oarlock.handles.bind import bind, tracer
 from oarlock.handles.elementwise import Cast, Identity
 from oarlock.handles.shapes import Sized
@@ -54,10 +54,45 @@ def array(x: Any) -> Any:
     return bind(Cast(x.dtype), x) if x.spec.weak else x
 
 
-def cast(x: Any, dtype: Any) -> Any:
+def is_traced(x: Any) -> bool:
+    """Whether Python cannot have its value, as it can a size's."""
+    return isinstance(x, Traced) and not isinstance(x, TracedSize)
+
+
+def target_of(out: Any) -> Traced:
+    if not isinstance(out, Traced):
+        raise TraceError(
+            "a traced value cannot be written into a plain array. Write `C = C + t` for `C += t`, "
+            "or make C with ol.zeros(shape, dtype) or np.zeros_like(t)"
+        )
+    return out
+
+
+def cast(x: Any, dtype: Any, is_implied: bool = False) -> Any:
     """`x` itself if it has that dtype, or if none is asked for."""
     x = array(x)
-    return x if dtype is None or x.dtype == dtype else bind(Cast(np.dtype(dtype)), x)
+    return x if dtype is None or x.dtype == dtype else bind(Cast(np.dtype(dtype), is_implied), x)
+
+
+def promoted(x: Any, dtype: Any) -> Any:
+    """In a dtype that holds `dtype` too. A Python number just takes that one."""
+    x = operand(x)
+    is_weak = x.spec.weak if isinstance(x, Traced) else type(x) in NUMBERS
+    return cast(x, dtype if is_weak else np.promote_types(x.dtype, dtype), is_implied=True)
+
+
+def squared(x: Any) -> Any:
+    """The magnitudes."""
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
+
+
+def root(x: Any, degree: float = 2) -> Any:
+    """Goes around the infinite slope at 0, so that a norm's gradient there is 0 and not NaN."""
+    if degree < 0:
+        return x ** (1 / degree)
+    is_zero = x == 0
+    safe = np.where(is_zero, 1, x)
+    return (np.sqrt(safe) if degree == 2 else safe ** (1 / degree)) * ~is_zero
 
 
 def paired(operands: list[Any]) -> list[Any]:

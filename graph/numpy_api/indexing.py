@@ -11,9 +11,11 @@ from oarlock.graph.numpy_api.common import (
     array,
     cast,
     flat_unless,
+    is_traced,
     one_axis,
     operand,
     paired,
+    target_of,
     traces,
 )
 from oarlock.graph.traced import Traced, is_size
@@ -23,7 +25,7 @@ from oarlock.handles.indexing import OPERAND, GetItem, Index, NonZero, SetItem
 from oarlock.handles.sizes import as_dim, describe
 
 
-def _parse(key: Any) -> tuple[Index, list[Any]]:
+def parse_index(key: Any) -> tuple[Index, list[Any]]:
     index: list[Any] = []
     operands = []
     for item in key if isinstance(key, tuple) else (key,):
@@ -47,7 +49,7 @@ def _parse(key: Any) -> tuple[Index, list[Any]]:
 @traces(operator.getitem)
 def _read(x: Any, key: Any) -> Any:
     x = array(x)
-    index, operands = _parse(key)
+    index, operands = parse_index(key)
     result = bind(GetItem(index), x, *operands)
     if not operands:
         return result.as_view_of(x, index) if result.ndim or Ellipsis in index else result
@@ -63,46 +65,95 @@ def _is_integer(x: Any) -> bool:
 def write(x: Traced, key: Any, value: Any, add: bool = False) -> None:
     if x.spec.weak:
         raise TypeError("a number has no items to be assigned")
-    index, operands = _parse(key)
+    index, operands = parse_index(key)
     if isinstance(value, Traced):
         if not add and value.is_view_of(x, index):
             return  # `x[i] += v` has already written through its view
-        value = value if add else cast(value, x.dtype)
+        value = value if add else cast(value, x.dtype, is_implied=True)
     x.overwrite(bind(SetItem(index, add), x, operand(value), *operands))
 
 
+@traces(np.copyto)
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    dst, src = target_of(dst), operand(src)
+    if not np.can_cast(np.result_type(src, dst.dtype), dst.dtype, casting):
+        raise TypeError(f"cannot copy {np.result_type(src)} into {dst.dtype}")
+    dst[...] = src if where is True else np.where(where, cast(src, dst.dtype), dst)
+
+
+@traces(np.put)
+def _put(a: Any, ind: Any, v: Any) -> None:
+    places, values = array(ind).ravel(), array(v).ravel()
+    flat = target_of(a).flatten()
+    flat[places] = values[arange(places.size) % values.size]
+    a[...] = flat.reshape(a.spec.shape)
+
+
 @traces(np.take)
-def _take(a: Any, indices: Any, axis: Any = None) -> Any:
+def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     a, axis = flat_unless(axis, a)
+    indices, size = array(indices), a.shape[axis]
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if indices.dtype == bool or mode != "raise":
+        indices = cast(indices, np.intp)
+    if mode != "raise":
+        indices = indices % size if mode == "wrap" else np.clip(indices, 0, size - 1)
+    return a[along(axis, indices)].copy()
+
+
+@traces(np.compress)
+def _compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    (a, axis), mask = flat_unless(axis, a), cast(condition, bool)
+    if mask.ndim == 1 and mask.spec.shape[0] == a.spec.shape[axis]:
+        return a[along(axis, mask)]
+    return a[along(axis, _nonzero(mask)[0])] if mask.ndim == 1 else NotImplemented
+
+
+traces(np.extract)(lambda condition, arr: _compress(array(condition).ravel(), arr))
+
+
+@traces(np.choose)
+def _choose(a: Any, choices: Any) -> Any:
+    a, *choices = np.broadcast_arrays(array(a), *map(array, choices))
+    # A negative index must fail, and not count from the end.
+    index = np.where(a < 0, len(choices), cast(a, np.intp))
+    return _take_along_axis(np.stack(choices, -1), index[..., None])[..., 0]
+
+
+@traces(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    if is_traced(obj):
+        return NotImplemented
+    arr, axis = flat_unless(axis, arr)
+    obj = int(obj) if is_size(obj) else obj
+    return arr[along(axis, np.delete(np.arange(arr.shape[axis]), obj))]
+
+
+def _grid(arr: Any, indices: Any, axis: int) -> tuple[Any, ...]:
     indices = array(indices)
-    return a[along(axis, cast(indices, np.intp) if indices.dtype == bool else indices)].copy()
+    if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
+        raise ValueError(
+            f"indices along an axis are integers with as many axes as {describe(arr.spec.shape)}, "
+            f"not {indices.dtype} of shape {describe(indices.spec.shape)}"
+        )
+    return tuple(
+        indices if i == axis else arange(size)[(slice(None), *[None] * (arr.ndim - 1 - i))]
+        for i, size in enumerate(arr.spec.shape)
+    )
 
 
 @traces(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     arr, axis = flat_unless(axis, arr)
-    indices = array(indices)
-    if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
-        raise ValueError(
-            f"take_along_axis needs integers with as many axes as {describe(arr.spec.shape)}, "
-            f"not {indices.dtype} of shape {describe(indices.spec.shape)}"
-        )
-    grid = [
-        indices if i == axis else arange(size)[(slice(None), *[None] * (arr.ndim - 1 - i))]
-        for i, size in enumerate(arr.spec.shape)
-    ]
-    return arr[tuple(grid)]
+    return arr[_grid(arr, indices, axis)]
 
 
-@traces(np.diagonal)
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    a = np.moveaxis(a, (one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)), (-2, -1))
-    a = a[..., max(-offset, 0) :, max(offset, 0) :]
-    steps = arange(min(a.spec.shape[-2:]))
-    return a[..., steps, steps].as_view_of(a)
-
-
-traces(np.trace)(lambda a, *args, **options: diagonal(a, *args, **options).sum(-1))
+@traces(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
+    if axis is None:
+        return _put(arr, indices, values)
+    return write(target_of(arr), _grid(arr, indices, one_axis(axis, arr.ndim)), values)
 
 
 @traces(np.nonzero)
@@ -115,4 +166,4 @@ def _nonzero(a: Any) -> Any:
 
 
 traces(np.flatnonzero)(lambda a: _nonzero(a.ravel())[0])
-traces(np.argwhere)(lambda a: np.stack(_nonzero(a), 1))
+traces(np.argwhere)(lambda a: np.stack(_nonzero(a), 1) if a.ndim else NotImplemented)

@@ -1,14 +1,14 @@
 """Products. Each becomes transposes and reshapes around one matrix product, which BLAS runs."""
 
 import math
+import string
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import TraceError
-from oarlock.graph.numpy_api.common import array, cast, many_axes, traces
+from oarlock.graph.numpy_api.common import array, cast, many_axes, promoted, traces
 from oarlock.handles.bind import bind
 from oarlock.handles.products import MatMul, check_inner_sizes
 from oarlock.handles.shapes import Sized
@@ -53,9 +53,32 @@ traces(np.outer)(lambda a, b: array(a).ravel()[:, None] * array(b).ravel())
 traces(np.vdot)(lambda a, b: _conjugate(a).ravel() @ array(b).ravel())
 
 
-@traces(np.vecdot)
+@traces(np.vecdot, np.linalg.vecdot)
 def _vecdot(a: Any, b: Any, axis: int = -1) -> Any:
     return np.einsum("...i,...i", *(np.moveaxis(x, axis, -1) for x in (_conjugate(a), array(b))))
+
+
+if hasattr(np, "matvec"):  # since NumPy 2.2
+    traces(np.matvec)(lambda a, v: (array(a) @ array(v)[..., None])[..., 0])
+    traces(np.vecmat)(lambda v, a: (_conjugate(v)[..., None, :] @ array(a))[..., 0, :])
+
+
+@traces(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    a, b = array(a), array(b)
+    ndim = max(a.ndim, b.ndim)
+    a, b = (x[(*[None] * (ndim - x.ndim), ...)] for x in (a, b))
+    product = a[(slice(None), None) * ndim] * b[(None, slice(None)) * ndim]
+    return product.reshape([m * n for m, n in zip(a.spec.shape, b.spec.shape, strict=True)])
+
+
+@traces(np.cross)
+def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+    a, b = (np.moveaxis(array(x), axis, -1) for x in (a, b))
+    if not (may_equal(a.spec.shape[-1], 3) and may_equal(b.spec.shape[-1], 3)):
+        return NotImplemented
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return np.stack(parts, axis)
 
 
 @traces(np.tensordot)
@@ -131,10 +154,10 @@ def _simplified(x: Any, labels: Labels, keep: set[Hashable]) -> tuple[Any, Label
 
 
 @traces(np.einsum)
-def _einsum(subscripts: Any, *operands: Any, optimize: Any = None) -> Any:
+def _einsum(subscripts: Any, *operands: Any, optimize: Any = None, dtype: Any = None) -> Any:
     if not isinstance(subscripts, str):
-        raise TraceError("np.einsum is traced only with its subscripts as a string")
-    arrays = [array(x) for x in operands]
+        subscripts, operands = _from_sublists(subscripts, *operands)
+    arrays = [cast(x, dtype) for x in operands]
     dtype = np.result_type(*(x.dtype for x in arrays))
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     if given.count(",") + 1 != len(arrays):
@@ -145,12 +168,23 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = None) -> Any:
     def needed(*others: Sequence[Hashable]) -> set[Hashable]:
         return {label for labels in (output, *others) for label in labels}
 
-    result, labels = _simplified(cast(arrays[0], dtype), terms[0], needed(*terms[1:]))
+    result, labels = _simplified(promoted(arrays[0], dtype), terms[0], needed(*terms[1:]))
     for i in range(1, len(arrays)):
         later = terms[i + 1 :]
-        other = _simplified(cast(arrays[i], dtype), terms[i], needed(labels, *later))
+        other = _simplified(promoted(arrays[i], dtype), terms[i], needed(labels, *later))
         result, labels = _contract(result, labels, *other, needed(*later))
     return result.transpose([labels.index(label) for label in output])
+
+
+def _from_sublists(*args: Any) -> tuple[str, tuple[Any, ...]]:
+    """For the form `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
+    letters = string.ascii_uppercase + string.ascii_lowercase
+
+    def term(numbers: Any) -> str:
+        return "".join("..." if number is Ellipsis else letters[number] for number in numbers)
+
+    output = f"->{term(args[-1])}" if len(args) % 2 else ""
+    return ",".join(map(term, args[1::2])) + output, args[: len(args) // 2 * 2 : 2]
 
 
 def _output_labels(terms: list[Labels], wanted: str | None) -> Labels:

@@ -1,8 +1,16 @@
-"""Every traced NumPy function, method and operator, in one-line uses."""
+"""Every traced NumPy function, method and operator, in one-line uses.
+
+docs/numpy.md is made from this file, by `python -m tests.graph.numpy_page`.
+"""
 
 import copy
 
 import numpy as np
+from numpy import fft, linalg
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import special
+
+ROWS = set("abpcuijmst")  # the names in a pool whose first axis is the batch's
 
 
 def pool(rows, columns, dtype=np.float64):
@@ -28,7 +36,29 @@ def pool(rows, columns, dtype=np.float64):
         "m": rng.permutation(rows * columns).reshape(rows, columns) % 2 == 0,
         "k": rows % 2 + 1,  # Python's numbers
         "f": 0.25 * rows,
+        "s": numbers(rows, 3, 3) + 2 * np.eye(3, dtype=dtype),  # far from singular
+        "t": numbers(rows, 3, 2),
     }
+
+
+def without_axes(arrays):
+    """The first element of each array, with no axes."""
+    return {k: x[(*[0] * x.ndim, ...)] if np.ndim(x) else x for k, x in arrays.items()}
+
+
+def written(x, write):
+    """A copy of `x`, once `write` has changed it."""
+    y = x.copy()
+    write(y)
+    return y
+
+
+def holes(x, mask):
+    return np.where(mask, x, np.nan)
+
+
+def zs(a, b):
+    return a + 1j * b
 
 
 DIFFERENTIABLE = [
@@ -68,7 +98,51 @@ DIFFERENTIABLE = [
     lambda a: (a.astype(float), np.astype(a, np.float64), a.astype(a.dtype, copy=False)),
     lambda a: (a.copy(), np.copy(a), copy.copy(a), copy.deepcopy(a)),
     lambda a: (np.asarray(a, like=a), np.array(a, float, like=a), np.asarray([1, 2], like=a)),
+    lambda a, b, m: (np.fmax(holes(a, m), b), np.fmin(b, holes(a, m)), np.fmod(a, b)),
+    lambda a, b, i: (np.copysign(a, b), np.nextafter(a, b), np.ldexp(a, i), np.logaddexp2(a, b)),
+    lambda a: (np.deg2rad(a), np.radians(a), np.rad2deg(a), np.degrees(a), np.sinc(a), np.fix(a)),
+    lambda a, i: (np.modf(a * 3), np.frexp(a), np.heaviside(i - 1, a), divmod(2, a)),
+    lambda a, b: (np.add(a, b), np.subtract(a, b), np.multiply(a, b), np.divide(a, b)),
+    lambda p, b: (np.power(p, b), np.remainder(p, b), np.negative(b), np.positive(b), np.abs(b)),
+    lambda a, m: np.log(a, out=np.zeros_like(a * 1.0), where=a > 0),
+    lambda a, b, m: (np.divide(a, b * m, out=a / 2, where=m), np.clip(a, 0, 1, out=b * 1)),
+    lambda a, b, m: (np.select([m, a > 0], [a, b], 1), np.choose(m, [a, b]), m.choose([b, a])),
+    lambda a, v: (np.polyval(v, a), np.linspace(a, 1, 3), np.linspace(0, v, 2, False)),
+    lambda a, v: (np.interp(a, [-0.5, 0, 0.6], [1, 3, 2]), np.interp(a, np.sort(v), v**2, 0, 1)),
+    # Complex numbers
+    lambda a, b: (abs(zs(a, b)), np.angle(zs(a, b)), np.sign(zs(a, b)), zs(a, b).conj() * a),
+    lambda a, b: (np.real(np.exp(zs(a, b))), np.imag(zs(b, a) / zs(a, b)), a.real, a.imag),
+    lambda a, b: (np.sqrt(zs(a, b)), np.arccosh(zs(a, b)), zs(a, b) ** zs(b, a), a.conjugate()),
+    lambda a, b: (zs(a, b) @ zs(b, a).T, np.vecdot(zs(a, b), a), zs(a, b).var(1), np.angle(a)),
+    # SciPy
+    lambda a: (special.erf(a), special.erfc(a), special.erfcx(a), special.erfinv(a)),
+    lambda a: (special.expit(a), special.log_expit(a), special.ndtr(a), special.log_ndtr(a)),
+    lambda p: (special.logit(p), special.ndtri(p), special.erfcinv(p), special.entr(p)),
+    lambda p: (special.gamma(p), special.gammaln(p), special.loggamma(p), special.digamma(p)),
+    lambda a, p: (special.xlogy(a, p), special.xlog1py(a, p), special.huber(p, a)),
+    lambda p, b: (special.beta(p, b * b), special.betaln(p, b * b), special.exp10(b)),
+    lambda p, b: (special.rel_entr(p, b * b), special.kl_div(p, b * b)),
+    lambda a: (special.i0(a), special.i0e(a), special.expm1(a), special.log1p(a)),
     # Reductions
+    lambda a, m: (a.sum(1, where=m), a.prod(1, where=m, initial=2), a.sum(initial=1)),
+    lambda a, m: (a.max(1, where=m, initial=0), a.min(initial=0), a[m].max(initial=-1)),
+    lambda a, m: (a.mean(where=m), np.var(a, where=m), np.std(a, 1, correction=1)),
+    lambda a, m: (np.nansum(holes(a, m), 1), np.nanprod(holes(a, m)), np.nanmean(holes(a, m))),
+    lambda a, m: (np.nanvar(holes(a, m), ddof=1), np.nanstd(holes(a, m)), np.nanmax(holes(a, m))),
+    lambda a, m: (np.nanmin(holes(a, m)), np.nancumsum(holes(a, m), 1), np.nancumprod(holes(a, m))),
+    lambda c: (np.median(c), np.median(c, 1), np.median(c, (0, 2), keepdims=True)),
+    lambda a: (np.quantile(a, 0.3, 1), np.percentile(a, [10, 50, 100], 0, keepdims=True)),
+    lambda a, m: (np.nanmedian(holes(a, m)), np.nanquantile(holes(a, m), 0.2)),
+    lambda a, m: (np.nanpercentile(a, 40, 1), np.fmax.reduce(holes(a, m), None)),
+    lambda a, m: (np.logaddexp.reduce(a, 1), np.logaddexp.reduce(np.where(m, a, -np.inf), None)),
+    lambda a, m: (a.cumprod(), np.cumprod(a * m, 1), np.multiply.accumulate(a)),
+    lambda a: (np.cumulative_sum(a, axis=1, include_initial=True), np.cumulative_prod(a, axis=0)),
+    lambda a, u: (np.diff(a, prepend=0), np.diff(a, append=u[:, None]), np.gradient(a, 2, axis=1)),
+    lambda a, b, v: (np.trapezoid(a), np.trapezoid(a, v), np.trapezoid(a, b, axis=0)),
+    lambda a, b: (np.cov(a), np.cov(a, b, False, True), np.corrcoef(a, rowvar=False)),
+    lambda a: (np.partition(a, 1), np.partition(a, (0, -1), None), written(a, lambda y: y.sort())),
+    lambda a: (np.unique(a), np.unique_values(a), written(a, lambda y: y.partition(0))),
+    lambda j, u: np.bincount(j, u) * 1.0,
     lambda c: (c.sum(), c.sum(1), np.sum(c, (0, -1)), c.sum(-1, keepdims=True), c.sum(())),
     lambda c: (c.mean(), c.mean(0), np.mean(c, (1, 2), keepdims=True), c.mean(dtype=float)),
     lambda c: (c.prod(), c.prod(1), np.prod(c, (0, 2), keepdims=True)),
@@ -78,7 +152,7 @@ DIFFERENTIABLE = [
     lambda z: (z.sum(), z.mean(), z.max(), z.var(), z.T, z.reshape(1), z[()], z[..., None]),
     lambda a: (a.cumsum(), a.cumsum(0), np.cumsum(a, -1, float)),
     lambda a, p: (np.average(a), np.average(a, 1, p), np.average(a, 0, p[:, 0])),
-    lambda a: (np.ptp(a), np.ptp(a, 1, keepdims=True)),
+    lambda a: (np.ptp(a), np.ptp(a, 1, keepdims=True), np.max(a, 1), np.min(a, 1)),
     lambda a: (np.linalg.norm(a), np.linalg.norm(a, "fro"), np.linalg.norm(a, axis=1)),
     lambda v: [np.linalg.norm(v, order) for order in (1, 2, 3, np.inf, -np.inf)],
     lambda a: (np.diff(a), np.diff(a, 2, axis=0)),
@@ -97,7 +171,43 @@ DIFFERENTIABLE = [
     lambda a, c, v: np.einsum("ij,ijk,j->ki", a, c, v, optimize=True),
     lambda c, a: (np.einsum("...k,...->...k", c, a), np.einsum("i...->...", c)),
     lambda a: (np.einsum("ii", a @ a.T), np.einsum("ii->i", a @ a.T)),
+    lambda a, b, v: (np.kron(a, b), np.kron(v, a), np.einsum(a, [0, 1], v, [1], [0])),
+    lambda s: (np.cross(s[:, 0], s[:, 1]), np.cross(s, s.mT, axis=1), linalg.cross(s, s[:, :1])),
+    lambda t: (np.matvec(t, t[:, 0]), np.vecmat(t[..., 0], t), linalg.matmul(t.mT, t)),
+    lambda a, v: (linalg.outer(v, v), linalg.vecdot(a, v), linalg.tensordot(a, v, axes=1)),
+    # Linear algebra
+    lambda s, t: (linalg.solve(s, t), linalg.solve(s, [1, 2, 3]), linalg.inv(s)),
+    lambda s: (linalg.det(s), linalg.slogdet(-s), linalg.inv(zs(s, s.mT))),
+    lambda s: (linalg.cholesky(s @ s.mT + np.triu(s, 1)), linalg.cholesky(s @ s.mT, upper=True)),
+    lambda s: (linalg.eigh(s).eigenvalues, linalg.eigh(s)[1] ** 2, linalg.eigvalsh(s, "U")),
+    lambda t: (linalg.svd(t, False), linalg.svd(t.mT, False), linalg.svd(t).S, linalg.svdvals(t)),
+    lambda t: (linalg.qr(t), linalg.qr(t.mT), linalg.qr(t, "r"), linalg.pinv(t), linalg.pinv(t.mT)),
+    lambda s: [linalg.matrix_power(s, n) for n in (-2, 0, 1, 3)],
+    lambda t: [linalg.matrix_norm(t, ord=order) for order in ("fro", "nuc", 1, -2, np.inf)],
+    lambda t: (linalg.norm(t, 2, (2, 1), True), linalg.vector_norm(t, axis=(1, 2), ord=3)),
+    lambda s: (linalg.trace(s), linalg.diagonal(s, offset=1), linalg.matrix_transpose(s)),
+    lambda a, v: (linalg.multi_dot([v, a.T, a]), linalg.norm(a, 0, 1), np.matrix_transpose(a)),
+    # Signals
+    lambda a: (sliding_window_view(a, 2, 1), sliding_window_view(a, (3, 2))[::2]),
+    lambda t: (sliding_window_view(t, (2, 2), (1, 2)), sliding_window_view(t, (2, 2), (1, 1))),
+    lambda u, v: (np.convolve(u, v), np.convolve(u, v, "same"), np.convolve(u, v, "valid")),
+    lambda u, v: (np.correlate(u, v), np.correlate(u, v, "same"), np.correlate(u, v * 1j, "full")),
+    lambda a, b: (fft.fft(a), fft.ifft(zs(a, b), 3, 0), fft.fft(zs(a, b), 5, norm="ortho")),
+    lambda a, b: (fft.rfft(a), fft.rfft(a, 3), fft.irfft(zs(a, b)), fft.irfft(zs(a, b), 5, 0)),
+    lambda t: (fft.fft2(t), fft.ifft2(t, (2, 3)), fft.rfft2(t), fft.irfft2(t * 1j, norm="forward")),
+    lambda t: (fft.fftn(t), fft.ifftn(t, axes=[1]), fft.rfftn(t), fft.irfftn(t, (3, 3), (1, 2))),
+    lambda a, b: (fft.hfft(zs(a, b)), fft.ihfft(a), fft.fftshift(a), fft.ifftshift(a, 1)),
     # Indices
+    lambda a, i: (np.take(a, i - 5, 1, mode="wrap"), a.take(i, mode="clip"), np.delete(a, 0, 1)),
+    lambda a, m: (np.compress(m[:, 0], a, 0), a.compress([0, 1], 1), np.extract(m, a)),
+    lambda a, v: (np.diag(a, 1), np.diag(v), np.diag(v, -1), np.diagflat(a), np.trace(a, 1)),
+    lambda a, b, i: written(a, lambda y: np.put_along_axis(y, i[:, :1], b[:, :1], 1)),
+    lambda a, z: (written(a, lambda y: y.fill(z)), written(a, lambda y: np.fill_diagonal(y, z))),
+    lambda a, v, m: written(a, lambda y: np.copyto(y, v, where=m)),
+    lambda a, v: (written(a, lambda y: np.put(y, [0, 3], v)), written(a, lambda y: y.put(1, 2))),
+    lambda a, b, j: written(a, lambda y: np.maximum.at(y, j, b)),
+    lambda v, a, i: written(v, lambda y: np.minimum.at(y, i, a)),
+    lambda v, a, i: written(v, lambda y: (np.add.at(y, i, a), np.subtract.at(y, i, a * a))),
     lambda c: (c[0], c[-1, 1], c[0, 1, 1], c[..., 0], c[None, :, None], c[:, np.int64(1)]),
     lambda a: (a[1:], a[:-1, ::2], a[::-1], a[5:1:-2], a[:100], a[100:], a[: a.shape[0] // 2]),
     lambda a, j: (a[j], a[j, 0], a[j, :1], a[[0, 0, -1]], a[[]], a[j[:, None], [0, 1]]),
@@ -114,7 +224,7 @@ DIFFERENTIABLE = [
     lambda c: (c.T, c.mT, c.transpose(1, 2, 0), c.transpose((2, 0, 1)), np.transpose(c)),
     lambda c: (c.swapaxes(0, -1), np.moveaxis(c, 0, -1), np.moveaxis(c, (0, 1), (2, 0))),
     lambda a: (np.expand_dims(a, 1), np.expand_dims(a, (0, -1)), a[None].squeeze(0)),
-    lambda a: np.squeeze(a[:1, :, None]),
+    lambda a: (np.squeeze(a[:1, :, None]), np.swapaxes(a, 0, 1)),
     lambda z, v: (np.atleast_1d(z), np.atleast_2d(v), np.atleast_1d(v)),
     lambda a, v: (np.broadcast_to(v, (2, *a.shape)), np.broadcast_arrays(a[:, :1], v)),
     lambda a, b: (np.concatenate([a, b]), np.concatenate((a, b, a), -1), np.append(a, b)),
@@ -129,6 +239,15 @@ DIFFERENTIABLE = [
     lambda a: (np.repeat(a, 2), a.repeat(3, 1), np.repeat(a[:2], [2, 1], 0)),
     lambda a, v: (np.tile(a, 2), np.tile(v, (2, 1, 2)), np.tile(v, (a.shape[0], 1))),
     lambda a: (np.pad(a, 1), np.pad(a, ((0, 1), (2, 0)), constant_values=1)),
+    lambda a: [np.pad(a, ((0, 0), (1, 2)), mode) for mode in ("edge", "reflect", "wrap", "mean")],
+    lambda a: (np.pad(a, (2, 1), "symmetric"), np.pad(a, 5, "reflect"), np.pad(a, 1, "maximum")),
+    lambda a, z: (np.pad(a, 1, constant_values=z), np.pad(a, (0, 1), "minimum")),
+    lambda a, i: (np.repeat(a, i[:, 0], 0), np.roll(a, a.shape[1] // 2, 1), np.ravel(a)),
+    lambda c: (np.fliplr(c), np.flipud(c), np.rot90(c, 3, (1, 2)), np.rollaxis(c, 2, 1)),
+    lambda a, c: (np.dstack([a, c]), np.dsplit(c, 2), np.unstack(c, axis=2), np.atleast_3d(a, 1)),
+    lambda a, u, v: (np.block([[a, a], [v, v]]), np.meshgrid(u, v), np.meshgrid(v, u, sparse=True)),
+    lambda a: (np.copy(a, "F"), np.nan_to_num(a * 1, False), np.array(a, ndmin=3, like=a)),
+    lambda a: (np.asanyarray(a, like=a), np.ascontiguousarray(a, like=a), a.to_device(a.device)),
     lambda a, v: (np.tril(a), np.triu(a, 1), np.tril(a, -1), np.triu(v)),
     lambda a, z: (np.full_like(a, z), np.full(a.shape, z, like=a), a + np.ones_like(a)),
 ]
@@ -144,7 +263,25 @@ OTHERS = [
     lambda a: (a.astype(int), a.astype(bool), a.astype("float32"), np.exp(a, dtype=np.float64)),
     lambda a: (a.any(), a.all(0), np.any(a > 0, 1, keepdims=True), np.logical_and.reduce(a)),
     lambda a: (a.argmax(), a.argmin(1), np.argmax(a, 0, keepdims=True), a.argmin(keepdims=True)),
-    lambda a: (a.cumprod(), np.cumprod(a, 1), np.multiply.accumulate(a)),
+    lambda i: (np.argsort(np.tile(i, 9)), np.argpartition(i, 1), i.argpartition(0, 0)),
+    lambda i: (np.unique(i, True, True, True), np.unique_all(i), np.unique_values(i)),
+    lambda a, m: (np.unique(holes(a, m)), np.unique_counts(holes(a, m)), np.unique_inverse(m)),
+    lambda j, m: (np.bincount(j), np.bincount(j, minlength=7), np.any(m, 1, where=~m), np.all(m)),
+    lambda a, i, j: (np.isin(i, j), np.isin(i, [0, 2], invert=True), np.isin(a, [])),
+    lambda a, i: (np.digitize(a, [-0.5, 0, 0.5]), np.digitize(i, [2, 1], True), np.nonzero(i)),
+    lambda v, a: (v.searchsorted(a, sorter=v.argsort()), np.argmin(a), np.spacing(a)),
+    lambda a, m: (np.median(holes(a, m), 1), np.nanmedian(holes(a, m), 1), np.sort(holes(a, m))),
+    lambda a, m: (np.nanmax(holes(a, m), 1), np.nanvar(holes(a, m), 1, ddof=2), np.isinf(a / m)),
+    lambda a, m: (np.isposinf(a / m), np.isneginf(a / m), np.isreal(a), np.iscomplex(a * 1j)),
+    lambda a, b: (np.array_equal(a, a), np.array_equal(a, b), np.isrealobj(a), np.iscomplexobj(a)),
+    lambda a: (a.itemsize, a.nbytes, np.can_cast(a, np.float32), np.empty(2, like=a).shape),
+    lambda a, b: (np.less(a, b), np.less_equal(a, b), np.greater(a, b), np.greater_equal(a, b)),
+    lambda a, m: (np.not_equal(a, m), np.logical_and(a, m), np.logical_xor(a, m), np.invert(m)),
+    lambda i: (np.bitwise_and(i, 1), np.bitwise_or(i, 1), np.bitwise_xor(i, 1)),
+    lambda i: (np.left_shift(i, 1), np.right_shift(i, 1), np.floor_divide(i, 2)),
+    lambda a, m: (np.interp(holes(a, m), [0, 0.3, 1], [1, np.inf, 2]), np.sign(a / m + 0j)),
+    lambda i: (np.gcd(i, 6), np.lcm(i, 2), np.bitwise_count(i), np.clip(i.astype("u1"), -1, 300)),
+    lambda a, j: written(a, lambda y: np.multiply.at(y, j, 2)),
     lambda a: (a.argsort(kind="stable"), np.argsort(a, None, stable=True)),
     lambda v, a: (np.searchsorted(np.sort(v), a), np.searchsorted(np.sort(v), v, side="right")),
     lambda a, m: (np.count_nonzero(m), np.count_nonzero(a, 0), m.sum(), m.mean()),
@@ -158,4 +295,14 @@ OTHERS = [
     lambda k, f: (np.exp(f), np.add(k, 1), np.sum(f), np.maximum(k, f)),
     lambda a, k: a * 2.0**-k,
     lambda a, i, m: (a * i, a + m, a @ i.T, np.concatenate([a, i]), np.einsum("ij,ij", a, m)),
+]
+
+# These have no rule.
+FORWARD_ONLY = [
+    lambda a: (np.unwrap(a * 9), np.maximum.accumulate(a, 1), np.vander(a[:, 0], 3)),
+    lambda a: (np.histogram(a, 3), np.quantile(a, 0.3, 1, method="nearest"), np.nanargmax(a, 1)),
+    lambda a, i: (np.apply_along_axis(np.sort, 1, a), np.lexsort(i.T), np.unique(i, axis=0)),
+    lambda a, m: (np.ediff1d(a[m]), np.trim_zeros(a[0] * m[0]), np.add.reduceat(a, [0, 1], 1)),
+    lambda a, k, m: (np.roll(a, k), np.delete(a, k, 1), np.pad(a[m], 1, "wrap")),
+    lambda a, k: (np.insert(a, 1, k, 1), np.pad(a, 1, "linear_ramp"), linalg.matrix_rank(a)),
 ]

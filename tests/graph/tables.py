@@ -1,5 +1,8 @@
 """Tables of one-line functions, whose parameters' names say which arrays they take."""
 
+import ast
+import contextlib
+import functools
 import inspect
 import linecache
 
@@ -77,3 +80,36 @@ def assert_blames(error, fn):
     code = fn.__code__
     lines = {number for *_, number in code.co_lines()}
     assert any(f"{code.co_filename}:{number}" in str(error) for number in lines), str(error)
+
+
+@functools.cache
+def parsed(file):
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+@functools.cache
+def syntax_of(fn):
+    """Of a lambda that is a row of a table."""
+    code = fn.__code__
+    tables = (line.value for line in parsed(code.co_filename).body if isinstance(line, ast.Assign))
+    rows = (row for table in tables if isinstance(table, ast.List) for row in table.elts)
+    return next(row for row in rows if row.lineno == code.co_firstlineno)
+
+
+@functools.cache
+def parts(fn):
+    """A function for each item of the tuple that a row returns."""
+    row, file = syntax_of(fn), fn.__code__.co_filename
+    items = row.body.elts if isinstance(row.body, ast.Tuple) else [row.body]
+    trees = (ast.Expression(ast.copy_location(ast.Lambda(row.args, x), row)) for x in items)
+    return [eval(compile(tree, file, "eval"), fn.__globals__) for tree in trees]
+
+
+def accepted(fn, args):
+    """The numbers of those parts of a row that NumPy does not refuse for these arguments."""
+    numbers = []
+    for number, part in enumerate(parts(fn)):
+        with contextlib.suppress(TypeError, ValueError, IndexError, ArithmeticError):
+            plain(part, *args)
+            numbers.append(number)
+    return tuple(numbers)

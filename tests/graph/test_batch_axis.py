@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import oarlock as ol
 from tests.graph.tables import (
@@ -109,7 +110,25 @@ def sums_by_class(x, y):
     return sums
 
 
+def largest_by_class(x, y):
+    largest = ol.zeros((3, 3)) - 9
+    np.maximum.at(largest, y, x)
+    return largest
+
+
+def convolution(s, w):
+    windows = sliding_window_view(np.pad(s, ((0, 0), (1, 1), (1, 1)), "reflect"), (3, 3), (1, 2))
+    return np.einsum("nhwij,ij->nhw", windows[:, ::2], w)
+
+
 ROW_WISE = [
+    largest_by_class,
+    lambda s: convolution(s, W),
+    lambda s: (np.linalg.solve(W, s.mT), np.linalg.slogdet(s.mT @ s), np.linalg.svdvals(s)),
+    lambda x: (np.linalg.solve(W, x.T), np.fft.irfft(np.fft.rfft(x)), np.logaddexp.reduce(x, 1)),
+    lambda x: (np.median(x, 1), np.quantile(x, [0.1, 0.9], 1), np.nanstd(x, 1), np.partition(x, 1)),
+    lambda x, y: (np.isin(y, [0, 2]), np.interp(x, np.sort(W[0]), W[1]), np.cross(x, W[0])),
+    lambda x, m: (x[m].max(initial=1), x.sum(0, where=m[:, None]), np.nansum(x)),
     layer_norm,
     attention,
     heads_folded_into_rows,
@@ -282,6 +301,14 @@ def mixing_after_the_block(x):
 
 
 MIXING = [
+    lambda x: x.sum(initial=1),
+    lambda x: (x * 3).sum(dtype=int) / len(x),
+    lambda x: np.maximum(x.max(), np.ones(len(x))),
+    lambda x: np.linalg.solve(x.T @ x, W),
+    lambda x: x + np.fft.fft(np.ones(len(x)), norm="forward").real[:, None],
+    lambda x: x + np.fft.fft(np.asarray(np.ones(len(x)), like=x)).real[:, None],
+    lambda x: x + np.convolve(np.asarray(np.ones(len(x)), like=x), [1, 1], "same")[:, None],
+    lambda y: np.bincount(y, minlength=3),
     first_row_zeroed,
     added_to_a_start,
     sum_written_into_ones,
@@ -507,6 +534,8 @@ MEANS = [
     lambda w, s: np.mean(heads_folded_into_rows(s @ w) ** 2),
     lambda w, s: np.mean((s.swapaxes(0, 1).reshape(-1, 3) @ w) ** 2),
     lambda w, t: np.mean(w[t] ** 2),
+    lambda w, s: np.mean(convolution(convolution(s, w), w) ** 2),
+    lambda w, x: np.mean(abs(np.fft.rfft(x @ w))) + np.mean(np.linalg.solve(w, x.T) ** 2),
     lambda w, x: np.sum((x @ w) ** 2) / len(x),
     lambda w, x: 0.5 / x.shape[0] * np.sum((x @ w) ** 2),
     lambda w, x: np.sum((x @ w) ** 2 / x.size),

@@ -3,17 +3,24 @@
 import numpy as np
 import pytest
 from hypothesis import given
+from numpy.lib.stride_tricks import sliding_window_view
 
 import oarlock as ol
-from tests.graph.numpy_table import DIFFERENTIABLE, pool
-from tests.graph.tables import arguments, differences, each, names, trainer_of
+from tests.graph.numpy_table import DIFFERENTIABLE, pool, without_axes
+from tests.graph.tables import accepted, arguments, differences, each, names, parts, trainer_of
 from tests.graph.test_numpy import indexed, quick
+from tests.oracles import numeric_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+HALVES = pool(3, 4, np.float16)
 
 
 def scrambled(result):
     """A scalar in which each element of each result counts differently."""
     if isinstance(result, tuple | list):
         return sum((1 + i / 3) * scrambled(part) for i, part in enumerate(result))
+    if np.iscomplexobj(result):
+        return scrambled((result.real, result.imag))
     return np.sum(np.ravel(result) * np.cos(ol.arange(np.size(result)) * 1.7))
 
 
@@ -44,8 +51,29 @@ def check(cluster, fn, *pools):
 
 
 @each(DIFFERENTIABLE)
-def test_gradients_as_sizes_change(sim, fn):
-    check(sim, fn, pool(3, 4), pool(4, 2))
+def test_gradients_as_sizes_change(alone, fn):
+    check(alone, fn, pool(3, 4), pool(4, 2))
+
+
+@each(DIFFERENTIABLE)
+def test_gradients_with_no_elements_or_no_axes(alone, fn):
+    """Each array is a parameter."""
+    for values in (pool(2, 0), without_axes(pool(3, 4))):
+        params = {name: values[name] for name in names(fn) if is_float_array(values[name])}
+        rest = {name: values[name] for name in names(fn) if name not in params}
+        taken = [parts(fn)[number] for number in accepted(fn, arguments(fn, values))]
+        taken = [part for part in taken if np.isfinite(scrambled(part(**params, **rest)))]
+
+        def loss(params, rest, taken=taken):
+            arrays = {name: x[...] for name, x in params.items()}  # a nudged one is a scalar
+            return scrambled([part(**arrays, **rest) for part in taken])
+
+        if taken:
+            trainer = trainer_of(alone, loss, params)
+            _, got = trainer.gradients(ol.whole(rest))
+            trainer.close()
+            for name, want in numeric_gradients(loss, params, rest).items():
+                np.testing.assert_allclose(got[name], want, 1e-5, 1e-6, strict=True, err_msg=name)
 
 
 def test_a_sample_of_the_table_on_every_cluster(cluster):
@@ -53,18 +81,31 @@ def test_a_sample_of_the_table_on_every_cluster(cluster):
         check(cluster, fn, pool(3, 4))
 
 
-@each(DIFFERENTIABLE[::3])
-def test_gradients_have_the_parameters_types(sim, fn):
-    values = pool(3, 4)
-    narrow = {k: values[k].astype(np.float32) for k in names(fn) if is_float_array(values[k])}
+def test_a_sample_of_the_table_on_a_simulated_gpu():
+    with ol.Simulator(1, gpu=1) as gpu:
+        for fn in [lambda z: z[()], lambda a: sliding_window_view(a, 2, 1), *DIFFERENTIABLE[5::16]]:
+            check(gpu, fn, pool(3, 4))
 
+
+@each(DIFFERENTIABLE[::3])
+def test_narrow_gradients_have_the_parameters_types_and_are_close(sim, fn):
     def loss(params, rest):
         return scrambled(fn(**params, **rest))
 
-    rest = ol.whole({name: values[name] for name in names(fn) if name not in narrow})
-    _, got = trainer_of(sim, loss, narrow).gradients(rest)
-    for name, x in narrow.items():
-        assert (got[name].shape, got[name].dtype) == (x.shape, x.dtype)
+    # Half precision, except for linear algebra.
+    dtype = np.float16 if len(accepted(fn, arguments(fn, HALVES))) == len(parts(fn)) else np.float32
+    narrow = {k: HALVES[k].astype(dtype) for k in names(fn) if k in "abpcvuzst"}
+    rest = {name: HALVES[name] for name in names(fn) if name not in narrow}
+    _, got = trainer_of(sim, loss, narrow).gradients(ol.whole(rest))
+    wide = {name: x.astype(float) for name, x in narrow.items()}
+    for name, want in numeric_gradients(loss, wide, rest).items():
+        assert got[name].dtype == dtype
+        np.testing.assert_allclose(got[name], want, atol=0.03 * max(abs(want).max(), 1))
+
+
+def test_a_half_precision_bias_gets_the_gradient_of_every_row(sim):
+    trainer = trainer_of(sim, lambda w, x: (x + w).sum(dtype=np.float32), np.zeros(2, np.float16))
+    assert trainer.gradients(np.zeros((5000, 2), np.float16))[1].tolist() == [5000, 5000]
 
 
 @quick
@@ -110,6 +151,11 @@ EDGES = [
     lambda w: np.prod(w) + np.prod(w[1:]),
     lambda w: np.linalg.norm(w[:2]),
     lambda w: np.sum(np.logaddexp(w, -np.inf)),
+    lambda w: np.exp(np.logaddexp(w - np.inf, -np.inf)).sum() + w[0],
+    lambda w: np.exp(np.logaddexp.reduce(np.where([[True], [False]], w, -np.inf), 1)).sum(),
+    lambda w: np.hypot(w[0], w[1]) + np.linalg.norm(w[:2], 3) + abs(w[0] + 1j * w[1]),
+    lambda w: np.cumprod(w[::-1]).sum() + np.cumprod(w[[2, 0, 2]]).sum() + np.sinc(w).sum(),
+    lambda w: np.linalg.eigh(np.diag(w))[0].sum() + np.max(w, initial=5),
 ]
 
 

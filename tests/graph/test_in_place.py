@@ -115,6 +115,16 @@ def out(x):
     return y
 
 
+def out_of_functions(x):
+    y = x * x
+    np.cumsum(x, 0, out=y)
+    np.sum(x, 1, out=y[:, 0])
+    y[1].sort()
+    y[2].fill(3)
+    np.multiply.outer(x[0], x[1], out=y[1:4], where=x[1:4] > 1)
+    return y
+
+
 def add_at(x):
     y = x * x
     np.add.at(y, [0, 0, 2], x[:3])
@@ -125,6 +135,15 @@ def a_scalar_is_replaced(x):
     total = before = x.sum()
     total += 1
     return before, total
+
+
+def an_array_with_no_axes_is_not(x):
+    total = same = ol.zeros(())
+    made = np.asarray(x.max(), like=x)
+    view = made[...]
+    total += x.sum()
+    view *= total
+    return same, made
 
 
 def a_buffer_filled_step_by_step(x):
@@ -176,8 +195,10 @@ EXACT = [
     through_a_loop,
     through_split,
     out,
+    out_of_functions,
     add_at,
     a_scalar_is_replaced,
+    an_array_with_no_axes_is_not,
     a_buffer_filled_step_by_step,
     a_constant_changed_between_uses,
     a_view_that_is_no_longer_used,
@@ -241,6 +262,17 @@ VIEWS = [
     lambda y: np.concatenate([y]),
     lambda y: np.round(y.astype(int)),
     lambda y: ol.stop_gradient(y),
+    lambda y: y.real,
+    lambda y: y.conj(),
+    lambda y: np.rot90(y),
+    lambda y: np.unstack(y)[1],
+    lambda y: np.meshgrid(y[0], y[1])[0],
+    lambda y: np.block([y]),
+    lambda y: np.fft.fftshift(y[:1, :1]),
+    lambda y: np.nan_to_num(y, copy=False),
+    lambda y: np.linalg.matrix_power(y[:3], 1),
+    lambda y: np.lib.stride_tricks.sliding_window_view(y, 2, 1),
+    lambda y: np.trim_zeros(y[0]),  # it has no rule
 ]
 
 

@@ -7,8 +7,19 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import oarlock as ol
-from tests.graph.numpy_table import DIFFERENTIABLE, OTHERS, pool
-from tests.graph.tables import arguments, assert_same, each, plain, run
+from tests.graph import numpy_page
+from tests.graph.numpy_table import DIFFERENTIABLE, FORWARD_ONLY, OTHERS, ROWS, pool, without_axes
+from tests.graph.tables import (
+    accepted,
+    arguments,
+    assert_blames,
+    assert_same,
+    each,
+    names,
+    parts,
+    plain,
+    run,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -43,23 +54,73 @@ def check(cluster, fn, *calls):
     pipe.close()
 
 
-@each(DIFFERENTIABLE + OTHERS)
-def test_values_and_types_as_sizes_change(sim, fn):
-    pipe = ol.Pipeline(sim, with_types(fn))
-    for shape in [(3, 4), (4, 2), (5, 3)]:
-        args = arguments(fn, pool(*shape))
-        assert_same(pipe(*args), plain(with_types(fn), *args))
+def check_row(cluster, fn, *pools):
+    """On the first pool NumPy takes the whole row; on the others, each part that it takes."""
+    typed = with_types(lambda numbers, *args: [parts(fn)[number](*args) for number in numbers])
+    pipe = ol.Pipeline(cluster, typed)
+    for values in pools:
+        args = arguments(fn, values)
+        numbers = tuple(range(len(parts(fn)))) if values is pools[0] else accepted(fn, args)
+        if numbers:
+            assert_same(pipe(ol.static(numbers), *args), plain(typed, numbers, *args))
+    pipe.close()
 
 
-@each(DIFFERENTIABLE + OTHERS)
-def test_sizes_of_one_and_zero(sim, fn):
-    check(sim, fn, *[arguments(fn, pool(*shape)) for shape in [(3, 4), (1, 1), (0, 2), (2, 0)]])
+TABLE = DIFFERENTIABLE + OTHERS
+SIZES = [pool(*shape) for shape in [(3, 4), (4, 2), (5, 3), (1, 1), (0, 2), (2, 0)]]
+DTYPES = [pool(3, 4, dtype) for dtype in (np.float32, np.float16, np.int8, np.uint8, bool)]
 
 
-@each(DIFFERENTIABLE + OTHERS)
-def test_other_dtypes(sim, fn):
-    dtypes = [np.float32, np.float16, np.int8, np.uint8, bool]
-    check(sim, fn, *[arguments(fn, pool(3, 4, dtype)) for dtype in dtypes])
+@each(TABLE)
+def test_values_and_types_as_sizes_change_down_to_none(alone, fn):
+    check_row(alone, fn, *SIZES, without_axes(SIZES[0]))
+
+
+@each(TABLE)
+def test_other_dtypes(alone, fn):
+    calls = [arguments(fn, values) for values in DTYPES]
+    taken = [parts(fn), *([parts(fn)[i] for i in accepted(fn, args)] for args in calls[1:])]
+
+    @with_types
+    def all_at_once(calls):
+        return [part(*args) for row, args in zip(taken, calls, strict=True) for part in row]
+
+    assert_same(run(alone, all_at_once, ol.whole(calls)), all_at_once(calls))
+
+
+@each(FORWARD_ONLY)
+def test_functions_with_no_rule(sim, fn):
+    check_row(sim, fn, *SIZES[:2], DTYPES[0])
+
+
+def is_refused_when_cut(sim, fn, row):
+    args = arguments(fn, SIZES[2])
+    pipe = ol.Pipeline(sim, fn, microbatches=2)
+    try:
+        got = pipe(*[x if k in ROWS else ol.whole(x) for k, x in zip(names(fn), args, strict=True)])
+    except ol.TraceError as error:
+        assert "micro" in error.args[0]
+        assert error.line.startswith(row.__code__.co_filename)
+        return True
+    if "cannot be followed" in pipe.explain() or "Python takes" in pipe.explain():
+        assert_blames(pipe.explain(), row)
+    else:
+        assert_same(got, plain(fn, *args))
+    return False
+
+
+@each([fn for fn in TABLE + FORWARD_ONLY if ROWS & set(names(fn))])
+def test_a_cut_batch_gives_the_plain_answer_or_is_refused(alone, fn):
+    if is_refused_when_cut(alone, fn, fn) and len(parts(fn)) > 1:
+        assert any([is_refused_when_cut(alone, part, fn) for part in parts(fn)])  # noqa: C419
+
+
+def test_the_table_uses_every_rule_and_ufunc():
+    assert numpy_page.left_out() == []
+
+
+def test_the_manual_lists_the_table():
+    assert numpy_page.PAGE.read_text() == numpy_page.text(), "python -m tests.graph.numpy_page"
 
 
 def test_complex_numbers(sim):
@@ -70,8 +131,14 @@ def test_complex_numbers(sim):
 
 
 def test_a_sample_of_the_table_on_every_cluster(cluster):
-    for fn in (DIFFERENTIABLE + OTHERS)[::12]:
-        check(cluster, fn, arguments(fn, pool(3, 4, np.float32)))
+    for fn in TABLE[::12] + FORWARD_ONLY[:1]:
+        check_row(cluster, fn, DTYPES[0])
+
+
+def test_a_sample_of_the_table_on_a_simulated_gpu():
+    with ol.Simulator(1, gpu=1) as gpu:
+        for fn in TABLE[1::4] + FORWARD_ONLY[1:2]:
+            check_row(gpu, fn, DTYPES[0])
 
 
 @pytest.mark.parametrize("number", [True, 2, 2.5, 2j, np.float32(2), np.int64(2), np.array(2.0)])
@@ -86,7 +153,8 @@ def test_a_number_promotes_alike_as_literal_and_as_argument(sim, number, dtype):
 
 def test_half_precision_statistics_do_not_overflow(sim):
     x = np.full((2, 70_000), 0.5, np.float16)
-    assert_same(run(sim, lambda x: x.mean(1), x), x.mean(1))
+    x[:, ::2] = 0
+    assert_same(run(sim, lambda x: (x.mean(1), x.std(1)), x), (x.mean(1), x.std(1)))
 
 
 def numbered(shape):

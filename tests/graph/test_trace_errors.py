@@ -1,15 +1,31 @@
 """What cannot be traced is refused with the user's line, the actual numbers and a way out."""
 
 import math
+import random
+import re
 
 import numpy as np
 import pytest
+import scipy
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from scipy import special
 
 import oarlock as ol
 from tests.graph.tables import assert_blames, assert_same, label, run, trainer_of
 
 X = np.arange(12.0).reshape(4, 3)
 C = np.ones((5, 2))
+
+
+class Noisy:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def noise(self):
+        return self.rng.normal()
+
+
+NOISY, RNGS = Noisy(), {"noise": random.Random(0)}
 
 
 def into_a_plain_array(x):
@@ -58,26 +74,40 @@ REFUSED = [
     (lambda x: np.float32(x), "astype"),
     (lambda x: np.array([x, x]), "np.stack"),
     (lambda x: np.array([x.sum(), x.max()]), "np.stack"),
+    (lambda x: np.r_[x, x], "np.concatenate"),
+    (lambda x: np.full(2, x.sum()), r"np.full\(shape, t, like=t"),
     (lambda x: C[x.argmin(0)], "like=t"),
     (lambda x: C[x.argmin()], "like=t"),
     (lambda x: np.take(C, x.argmin(0)), "like=t"),
     (lambda x: C.T[:, :4].dot(x), "@ol.op"),
     (into_a_plain_array, "ol.zeros"),
     (into_an_item_of_a_plain_array, "ol.zeros"),
+    (lambda x: special.softmax(x, 1), r"np.exp\(x - np.logaddexp.reduce"),
+    (lambda x: special.log_softmax(x, 1), "Write x - np.logaddexp.reduce"),
+    (lambda x: special.logsumexp(x, 1), "Write np.logaddexp.reduce"),
+    (lambda x: scipy.fft.dct(x), "scipy's dct.*@ol.op"),
+    (lambda x: as_strided(x, (2,), (8,)), "sliding_window_view"),
     # No trace exists
-    (lambda x: np.linalg.svd(x), "svd.*@ol.op"),
-    (lambda x: np.unique(x), "unique.*@ol.op"),
-    (lambda x: np.modf(x), "modf.*@ol.op"),
-    (lambda x: np.maximum.accumulate(x), "maximum.accumulate.*@ol.op"),
-    (lambda x: x.sort(), "sort"),
     (lambda x: x.view(int), "view.*@ol.op"),
-    (lambda x: np.pad(x, 1, "edge"), "edge"),
+    (lambda x: x.strides, "sliding_window_view"),
+    (lambda x: x.flat[0], "ravel"),
+    (lambda x: setattr(x, "shape", -1), "reshape"),
     (lambda x: x.ravel("K"), "'K'"),
-    (lambda x: np.linalg.norm(x, 2), "ord=2"),
-    (lambda x: x.sum(where=x > 0), "sum.*where.*@ol.op"),
-    (lambda x: x.max(initial=0), "max.*initial.*@ol.op"),
-    (lambda x: np.exp(x, where=x > 0, out=x * 0), "exp.*where.*@ol.op"),
-    (lambda x: x + np.random.normal(size=3), "random"),
+    (lambda x: sliding_window_view(x, 2, 1, writeable=True), "slices"),
+    (lambda x: np.negative.at(x, 0), r"x\[key\] = negative"),
+    (lambda x: np.putmask(x, x > 0, 1), "putmask.*in place.*@ol.op"),
+    (lambda x: np.sum(x, 0, None, x[0]), "sum.*in place"),
+    (lambda x: np.sum(x, 0, out=C[0]), "ol.zeros"),
+    (lambda x: np.save("unwritten", x), "writes a file"),
+    (lambda x: np.shares_memory(x, x), "other than arrays"),
+    (lambda x: np.real_if_close(x * 1j), "data decides the type"),
+    (lambda x: np.linalg.eig(x), "fails on samples.*square"),
+    # Draws
+    (lambda x: x + np.random.normal(size=3), "ol.random"),
+    (lambda x: x + random.random(), "ol.random"),
+    (lambda x: x + np.random.default_rng().normal(), "ol.random"),
+    (lambda x: x + NOISY.noise(), "ol.random"),
+    (lambda x: [x + RNGS["noise"].random() for _ in "ab"], "ol.random"),
     # Shapes
     (lambda x: x + C, r"\(4, 3\) and \(5, 2\)"),
     (lambda x: x @ C, r"\(4, 3\) and \(5, 2\)"),
@@ -98,6 +128,9 @@ REFUSED = [
     (lambda x: x[4], "index 4.*size 4"),
     (lambda x: x[0, 0, 0], r"\(4, 3\)"),
     (lambda x: x[C > 0], r"\(5, 2\).*\(4, 3\)"),
+    (lambda x: np.linalg.inv(x), r"inv.*\(4, 3\)"),
+    (lambda x: sliding_window_view(x, 4, 1), r"\(4,\).*\(4, 3\)"),
+    (lambda x: np.partition(x, 3), "3.*size of 3"),
     (lambda x: np.repeat(x, -1), "-1|negative"),
     (lambda x: np.average(x, 1, C[0]), "3.*2"),
     (too_many_values, r"\(3,\) and \(2,\)"),
@@ -113,11 +146,17 @@ REFUSED = [
 ]
 
 
+def assert_says(error, fn, words):
+    # Not in the whole message, which quotes the table's line, and so the very words.
+    assert re.search(words, error.args[0], re.DOTALL), error.args[0]
+    assert_blames(error, fn)
+
+
 @pytest.mark.parametrize(("fn", "words"), REFUSED, ids=[label(fn) for fn, _ in REFUSED])
 def test_a_refusal_has_the_line_and_says_why(sim, fn, words):
-    with pytest.raises(ol.TraceError, match=f"(?s){words}") as caught:
+    with pytest.raises(ol.TraceError) as caught:
         run(sim, fn, X)
-    assert_blames(caught.value, fn)
+    assert_says(caught.value, fn, words)
 
 
 def test_the_spellings_that_a_refusal_shows_do_work(sim):
@@ -127,6 +166,23 @@ def test_the_spellings_that_a_refusal_shows_do_work(sim):
         return t.astype(np.float32), np.stack([t, t]), np.asarray(X, like=t)[t], c
 
     assert_same(run(sim, fn, np.array([2, 0, 1])), fn(np.array([2, 0, 1])))
+
+
+def test_the_spellings_of_scipys_functions_do_work(sim):
+    def fn(x):
+        logs = x - np.logaddexp.reduce(x, 1, keepdims=True)
+        return np.logaddexp.reduce(x, 1), logs, np.exp(logs)
+
+    x = np.where(X % 4 == 1, -np.inf, X * 300)
+    want = [f(x, 1) for f in (special.logsumexp, special.log_softmax, special.softmax)]
+    np.testing.assert_allclose(np.column_stack(run(sim, fn, x)), np.column_stack(want), atol=1e-9)
+
+
+def test_a_generator_that_is_seeded_in_the_function_is_no_draw(sim):
+    def fn(x):
+        return x + np.random.default_rng(1).normal(size=3)
+
+    assert_same(run(sim, fn, X), fn(X))
 
 
 def test_the_line_is_the_innermost_of_the_users(sim):
@@ -175,15 +231,35 @@ def test_an_undeclared_result_cannot_go_to_numpy(sim):
 LOSSES = [
     (lambda w, x: x * w, r"scalar.*\(4, 3\)"),
     (lambda w, x: None, "None"),
-    (lambda w, x: np.cumprod(x * w).sum(), "cumprod has no gradient"),
-    (lambda w, x: np.fmod(x, w).sum(), "fmod has no gradient"),
-    (lambda w, x: abs(w * 1j).sum(), "complex"),
+    (lambda w, x: np.unwrap(x * w).sum(), "np.unwrap has no gradient.*stop_gradient"),
+    (lambda w, x: np.pad(w, 1, "linear_ramp").sum(), "np.pad with .* has no gradient"),
+    (lambda w, x: special.j0(x * w).sum(), "j0 has no gradient"),
+    (lambda w, x: np.linalg.svd(x * w).U.sum(), "full_matrices=False"),
+    (lambda w, x: np.linalg.svdvals(x * w * 1j).sum(), "complex"),
+    (lambda w, x: (w * 1j).sum(), "complex"),
     (lambda w, x: ol.Mean(x.sum(), w.sum()), "stop_gradient"),
 ]
 
 
 @pytest.mark.parametrize(("fn", "words"), LOSSES, ids=[label(fn) for fn, _ in LOSSES])
 def test_a_bad_loss_is_refused(sim, fn, words):
-    with pytest.raises(ol.TraceError, match=words) as caught:
+    with pytest.raises(ol.TraceError) as caught:
         trainer_of(sim, fn, np.ones(3)).step(X)
-    assert_blames(caught.value, fn)
+    assert_says(caught.value, fn, words)
+
+
+def test_a_complex_parameter_is_refused(sim):
+    with pytest.raises(ol.TraceError, match="two real ones"):
+        trainer_of(sim, lambda w, x: abs(x * w).sum(), np.ones(3, complex)).step(X)
+
+
+def test_a_gradient_through_bfloat16_is_refused_and_not_zero(sim):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+
+    def loss(w, x):
+        return (x * w.astype(bfloat16).astype(np.float32)).sum()
+
+    for w in (np.ones(3), np.ones(3, bfloat16)):
+        with pytest.raises(ol.TraceError, match="through bfloat16"):
+            trainer_of(sim, loss, w).step(X)
+        assert ol.Pipeline(sim, loss, w)(X) == loss(w, X)

@@ -1,0 +1,46 @@
+"""From a call to its rule, and from the result into `out`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.numpy_api.common import cast, target_of, traces
+from oarlock.graph.numpy_api.fallback import forward_only
+from oarlock.graph.traced import ANY_FUNCTION, FUNCTIONS
+from oarlock.handles.bind import bind
+from oarlock.handles.creation import Full
+
+
+@traces(ANY_FUNCTION)
+def call(function: Any, /, *args: Any, out: Any = None, **options: Any) -> Any:
+    result = by_rule(FUNCTIONS.get(function), *args, **options)
+    if result is NotImplemented:
+        name = f"{function.__module__}.{function.__name__}".replace("numpy.", "np.", 1)
+        name += f" with {', '.join(options) or 'these arguments'}" * (function in FUNCTIONS)
+        result = forward_only(name, function, args, options)
+    return result if out is None else written_into(out, result, function.__name__)
+
+
+def by_rule(rule: Callable[..., Any] | None, /, *args: Any, **options: Any) -> Any:
+    if rule is None:
+        return NotImplemented
+    try:
+        return rule(*args, **options)
+    except TypeError:
+        try:
+            inspect.signature(rule).bind(*args, **options)
+        except TypeError:
+            return NotImplemented
+        raise
+
+
+def written_into(out: Any, result: Any, name: str, casting: Any = "same_kind") -> Any:
+    target = target_of(out)
+    if not np.can_cast(result.dtype, target.dtype, casting):
+        raise TypeError(f"cannot write {name}'s {result.dtype} into {target.dtype}")
+    if result.spec.shape != target.spec.shape:
+        result = bind(Full(target.spec.shape, result.dtype), result)
+    target.overwrite(cast(result, target.dtype, is_implied=True))
+    return target

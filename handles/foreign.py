@@ -1,0 +1,79 @@
+"""A NumPy function that has no rule, as one op with no gradient."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices import tree
+from oarlock.devices.errors import BadValueError
+from oarlock.devices.values import is_array, on_host, read_only
+from oarlock.handles.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.sizes import data_size
+from oarlock.handles.spec import Spec
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function and its arguments, with a hole for each array and number."""
+
+    name: str
+    function: Callable[..., Any]
+    structure: tree.Structure
+    leaves: list[Any]
+    holes: list[int]
+
+    def __call__(self, values: Sequence[Any]) -> tuple[list[Any], tree.Structure]:
+        leaves = list(self.leaves)
+        for hole, value in zip(self.holes, values, strict=True):
+            leaves[hole] = read_only(value)
+        args, options = tree.unflatten(self.structure, leaves)
+        return tree.flatten(self.function(*args, **options))
+
+
+def run_on_host(*values: Any, call: Call, types: Sequence[Any]) -> Any:
+    """CuPy may lack the function. The types came from samples, and so are checked."""
+    results = call([on_host(x) if is_array(x) else x for x in values])[0]
+    found = [(np.shape(x), np.result_type(x)) for x in results]
+    if len(found) != len(types) or not all(map(_fits, found, types)):
+        texts = (", ".join(str(Spec(*one)) for one in side) for side in (found, types))
+        raise BadValueError(
+            "{} gave {}, but {} on the samples that it was traced with. ".format(call.name, *texts)
+            + "Call it in an @ol.op(out=...), with None for a size that depends on the data"
+        )
+    arrays = [np.asarray(x) for x in results]
+    return arrays if len(arrays) > 1 else arrays[0]
+
+
+def _fits(found: Any, wanted: Any) -> bool:
+    (shape, dtype), (sizes, wanted_dtype) = found, wanted
+    pairs = zip(shape, sizes, strict=False)
+    return (len(shape), dtype) == (len(sizes), wanted_dtype) and all(
+        b in (a, None) for a, b in pairs
+    )
+
+
+@dataclass(eq=False, repr=False)
+class Foreign(Primitive):
+    call: Call
+    types: tuple[tuple[Any, np.dtype[Any]], ...]  # of the results; None is a size not yet seen
+    mixes_rows: bool  # on the samples. If it did not, it may still do so on other data
+    costly = True
+
+    @property
+    def label(self) -> str:
+        return self.call.name
+
+    def infer(self, *specs: Spec) -> list[Spec]:
+        is_rows = not self.mixes_rows and any(spec.batch_axes for spec in specs)
+        return [
+            Spec([data_size(is_rows) if dim is None else dim for dim in shape], dtype)
+            for shape, dtype in self.types
+        ]
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.on_device(emit.call(run_on_host, *args, call=self.call, types=self.types))
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        return Crossing.MIX if self.mixes_rows else None

@@ -1,0 +1,10 @@
+import pytest
+
+import oarlock as ol
+
+
+@pytest.fixture
+def alone():
+    """One simulated device, for the long tables. With nothing to cut or send, they run faster."""
+    with ol.Simulator(1) as simulator:
+        yield simulator
