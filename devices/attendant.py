@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
@@ -103,6 +103,11 @@ class _CallFuture(Future[Any]):
         self._dispatcher.cancel([self._call])
         self._attendant.settle()
         return self.cancelled()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio  # which whoever awaits has loaded
+
+        return asyncio.wrap_future(self).__await__()
 
     def result(self, timeout: float | None = None) -> Any:
         return super().result(self._read(timeout))

@@ -1,5 +1,6 @@
 """The values that devices hold: NumPy and CuPy arrays, and SelectedRows of either."""
 
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -35,6 +36,18 @@ def is_array(value: object) -> bool:
 
 def on_host(value: Any) -> Array:
     return np.asarray(value if array_module(value) is np else value.get())
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is another library's tensor, which DLPack can bring over."""
+    return hasattr(type(value), "__dlpack__") and not is_array(value)
+
+
+def from_foreign(value: Any) -> Array:
+    """An array on the same memory: NumPy's if that is the host's, else CuPy's."""
+    value = value.detach() if hasattr(value, "detach") else value  # PyTorch exports no graph
+    is_on_host = value.__dlpack_device__()[0] in (1, 3)  # plain or pinned
+    return (np if is_on_host else importlib.import_module("cupy")).from_dlpack(value)
 
 
 def take_rows(array: Array, index: Array) -> Array:

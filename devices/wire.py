@@ -21,19 +21,20 @@ SHOW = 4  # reply with all that the scopes hold
 PROFILE = 5  # time each instruction, for the profile of the number in `tag`
 LAPS = 6  # reply with those times, and stop taking them
 PING = 7  # reply, and so show that all before has been done
-CALL = 8  # follow a plan
-PAUSE = 9  # leave the loop but keep everything, while the edges are made anew
-STOP = LAST_COMMAND = 10
+BRANCH = 8  # let one program read what another holds
+CALL = 9  # follow a plan
+PAUSE = 10  # leave the loop but keep everything, while the edges are made anew
+STOP = LAST_COMMAND = 11
 # From the driver, heeded at once:
-COMMIT = 11
-ABORT = 12
+COMMIT = 12
+ABORT = 13
 # Between devices:
-EVENT = 13
+EVENT = 14
 # To the driver:
-REPLY = 14
-FAILED = 15
-LOST = 16  # `tag` is a rank, and the reason
-STATUS = 17  # what the sender is doing, since the driver rang
+REPLY = 15
+FAILED = 16
+LOST = 17  # `tag` is a rank, and the reason
+STATUS = 18  # what the sender is doing, since the driver rang
 
 VERDICT = "verdict"  # a COMMIT's tag: the event that it records
 

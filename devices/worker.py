@@ -16,7 +16,6 @@ import numpy as np
 from oarlock.devices import wire
 from oarlock.devices.backend import Backend
 from oarlock.devices.channel import Channel
-from oarlock.devices.errors import OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import (
@@ -26,13 +25,14 @@ from oarlock.devices.plan import (
     Instruction,
     Module,
     Plan,
+    Purpose,
     Run,
     Send,
     Variables,
     Wait,
     doing,
 )
-from oarlock.devices.scope import Scope
+from oarlock.devices.program_scope import ProgramScope
 from oarlock.devices.stopwatch import Stopwatch
 from oarlock.devices.values import copied
 from oarlock.devices.watchdog import Activity
@@ -41,47 +41,6 @@ from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
 Pause = Instruction | None
 _VERDICT = Wait("the driver's verdict", MAIN, ())
-
-
-class _Program:
-    """One program's part of the device's local scope."""
-
-    def __init__(self) -> None:
-        self.scope = Scope()
-        self.damage: Failure | None = None  # why the scope can no longer be trusted
-        self._microbatches = range(0)
-        self._variables = {MAIN: self.scope.variables}
-
-    def check(self) -> None:
-        if self.damage is not None:
-            raise OarlockError(
-                "this program's state is incomplete, so load it or build it anew. An earlier "
-                f"upload or update failed:\n{self.damage.trace}"
-            )
-
-    def open(self, plan: Plan, feeds: list[Any]) -> dict[int, Variables]:
-        """The variables of each scope, indexed by micro-batch or MAIN, with the feeds in them."""
-        if self.damage is not None or self._microbatches != plan.microbatches:
-            self.check()
-            self.scope.kids.clear()
-            self._microbatches = plan.microbatches
-            self._variables = {m: self.scope.new_scope().variables for m in plan.microbatches}
-            self._variables[MAIN] = self.scope.variables
-        variables = self._variables
-        for position, microbatch, name in plan.feeds:
-            variables[microbatch][name] = feeds[position]
-        return variables
-
-    def clear(self) -> None:
-        """At once: a scope and its kids refer to each other, and would wait for the collector."""
-        self.scope.variables.clear()
-
-    def sweep(self, plan: Plan) -> None:
-        """Drop what a call left behind, whether or not it succeeded."""
-        for kid in self.scope.kids:
-            kid.variables.clear()
-        for name in plan.temporaries:
-            self.scope.variables.pop(name, None)
 
 
 class Worker:
@@ -97,13 +56,14 @@ class Worker:
         self._backend = backend
         self._stopwatch = Stopwatch(backend)
         # All by the driver's numbers.
-        self._programs: defaultdict[int, _Program] = defaultdict(_Program)
+        self._programs: defaultdict[int, ProgramScope] = defaultdict(ProgramScope)
         self._installed: dict[int, Pickled] = {}
         self._plans: dict[int, Plan] = {}
         self._modules: dict[int, Module] = {}
         self._commands: deque[Message] = deque()
         self._events: dict[tuple[int, str], list[Any]] = {}  # by call and name
         self._aborted: set[int] = set()
+        self._ahead: dict[int, ProgramScope] = {}  # by the call whose verdict each awaits
         self._is_up_to_date = False  # no segment has run since the last look for messages
         self.finished = 0  # calls are numbered in the order in which every device takes them
 
@@ -113,8 +73,9 @@ class Worker:
             _, kind, call, tag, values = message
             if kind <= wire.LAST_COMMAND:
                 self._commands.append(message)
-            elif call <= self.finished:
-                continue  # left over from a call that failed
+            elif call <= self.finished:  # else it is left over from a call that failed
+                if call in self._ahead and kind != wire.EVENT:
+                    self._ahead.pop(call).decide(kind == wire.COMMIT)
             elif kind == wire.ABORT:
                 self._aborted.add(call)
             else:
@@ -156,6 +117,8 @@ class Worker:
             elif kind == wire.PAUSE:
                 commands.popleft()
                 return
+            elif self._ahead and kind == wire.SHOW:
+                yield None
             else:
                 self._manage(commands.popleft())
 
@@ -167,7 +130,10 @@ class Worker:
         voted = False
         try:
             plan = self._plans.get(number) or self._load(number)
-            scopes = self._programs[plan.program].open(plan, [*map(arrived, feeds)])
+            program = self._programs[plan.program]
+            while program.undecided is not None:
+                yield None
+            scopes = program.open(plan, [*map(arrived, feeds)])
             feeds.clear()  # the scopes free each feed after its last reader
             main = scopes[MAIN]
             self.current = call, plan, scopes
@@ -197,16 +163,20 @@ class Worker:
             step = None
             if plan.replies:
                 self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
-            while plan.commit and (call, VERDICT) not in events:
+            # Other programs' calls need not wait for the verdict on a commit that can be undone.
+            goes_ahead = plan.purpose is Purpose.CALL and plan.commit
+            while plan.commit and not goes_ahead and (call, VERDICT) not in events:
                 if call in aborted:
                     return
                 self.step = _VERDICT
                 yield None
             voted = True
+            if goes_ahead:
+                program.commit_ahead(call, plan)
             for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
                 self.step = step
                 yield step
-                self._backend.apply(step, main, *events[call, VERDICT])
+                self._backend.apply(step, main, *events.get((call, VERDICT), ()))
         except GeneratorExit:
             raise
         except BaseException as error:  # an op's sys.exit() must not end the device
@@ -217,8 +187,16 @@ class Worker:
         finally:
             self.step = None
             if plan is not None and plan.program in self._programs:
-                self._programs[plan.program].sweep(plan)
+                self._end(call, plan, self._programs[plan.program])
             self._finish(call)
+
+    def _end(self, call: int, plan: Plan, program: ProgramScope) -> None:
+        program.sweep(plan)
+        if program.undecided == call:
+            if call in self._aborted or (call, VERDICT) in self._events:
+                program.decide(call not in self._aborted)
+            else:
+                self._ahead[call] = program
 
     def _load(self, number: int) -> Plan:
         """Unpickle a plan and its code only now, so that a failure has a call to belong to."""
@@ -273,6 +251,9 @@ class Worker:
                 self._backend.release_memory()
         elif command.kind == wire.WRITE:
             self._write(command)
+        elif command.kind == wire.BRANCH:
+            branch, parent = command.tag
+            self._programs[branch].branch_from(self._programs[parent])
         elif command.kind == wire.PROFILE:
             self._stopwatch.start(command.tag)
         else:

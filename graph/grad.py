@@ -32,9 +32,8 @@ def depends_on_parameters(
     """The values through which a gradient could reach a parameter, or one of `known`."""
     active = set(filter(_is_inexact, known))
     for op in ops:
-        active |= {
-            v for v in op.inputs if v.source is Source.PARAMETER and _is_inexact(v) and v.spec
-        }
+        trained = (v for v in op.inputs if v.source is Source.PARAMETER and not v.is_frozen)
+        active |= {v for v in trained if _is_inexact(v) and v.spec}
         if op.differentiable and not active.isdisjoint(op.inputs):
             active.update(filter(_is_inexact, op.outputs))
     return active

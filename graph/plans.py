@@ -214,8 +214,9 @@ class Plans:
                             lent[mirror[holders[0]], mirror[place]][name] = None
         self.exchange("parameters", lent, keep=True, rename=False)
 
-    def spare_instances(self) -> None:
-        """Have the call leave the stateful ops' instances as they were."""
+    def change_nothing(self) -> None:
+        """For a call that will not be committed: it leaves stateful ops' instances as they were."""
+        self.purpose = Purpose.OTHER
         states = (segments for low in self.pieces.values() for segments in low.states.values())
         for place in {segments[0].place for segments in states}:
             self.prepare(place, Apply("copies in place of the instances", _open_scratch))

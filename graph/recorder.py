@@ -38,7 +38,8 @@ class Recorder:
         self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
         self.scope: SubScope | None = None
         self.stages = 1
-        self.is_cut_automatically = False
+        self.is_cut_automatically = self.evaluates = False
+        self.metrics: dict[str, list[Traced]] = {}
         self._key: Traced | None = None
         self._draws = itertools.count()
         self._followed: dict[int, tuple[int, int]] = {}  # for `stage_of`

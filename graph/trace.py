@@ -5,7 +5,7 @@ import random
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ class Subject:
     arguments: Sequence[Argument]
     cut: bool  # whether it sees micro-batches
     history: SizeHistory
+    frozen: Collection[str] = ()  # the parameters that get no gradient
+    evaluates: bool = False  # so that dropout is off
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,9 @@ def _trace_once(subject: Subject, piece: Piece, pin_sizes: bool) -> Trace:
         recorder.stand_in(graph.input(name, spec, Source.PARAMETER))
         for name, spec in subject.parameters.items()
     ]
+    recorder.evaluates = subject.evaluates
+    for parameter in parameters:
+        parameter.handle.is_frozen = parameter.handle.name in subject.frozen
     arguments = [
         recorder.stand_in(graph.input(argument.name, spec, argument.source))
         for argument, spec in zip(subject.arguments, recorder.signature.specs, strict=True)

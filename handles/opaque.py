@@ -14,7 +14,16 @@ from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceError, real_number
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.plan import Variables
-from oarlock.devices.values import Array, SelectedRows, array_module, copied, is_array, read_only
+from oarlock.devices.values import (
+    Array,
+    SelectedRows,
+    array_module,
+    copied,
+    from_foreign,
+    is_array,
+    is_foreign,
+    read_only,
+)
 from oarlock.devices.wire import pickled
 from oarlock.handles.bind import bind_all, is_tracing, tracer
 from oarlock.handles.op_handle import Emitter, OpHandle
@@ -125,6 +134,7 @@ class _Kernel:
             return value
         if type(value) in (bool, int, float) and np.result_type(value, dtype) == dtype:
             value = dtype.type(value)
+        value = from_foreign(value).copy() if is_foreign(value) else value
         array = value if type(value) is Offsets else array_module(value).asarray(value)
         fits = len(shape) == array.ndim and all(
             size in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
@@ -242,6 +252,7 @@ class _Number(int):
 
 def _like(value: Array, grad: Array | None) -> Array:
     xp = array_module(value)
+    grad = from_foreign(grad) if is_foreign(grad) else grad
     return xp.zeros_like(value) if grad is None else xp.asarray(grad, value.dtype)
 
 

@@ -35,6 +35,7 @@ class VarHandle:
         self.spec = spec
         self.source = source
         self.value = value  # a constant's
+        self.is_frozen = False  # a parameter that gets no gradient
         self.graph: object = None
         self.place: Place | None = None  # until the graph is placed
         self.producer: OpHandle | None = None

@@ -48,7 +48,9 @@ from oarlock.handles.spec import Spec
 from oarlock.handles.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
 from oarlock.handles.var_handle import DummyVarHandle, VarHandle
 from oarlock.launch import connect
-from oarlock.pipeline import Pipeline
+from oarlock.lazy import Lazy, open_safetensors
+from oarlock.metrics import metric
+from oarlock.pipeline import Pipeline, Session
 from oarlock.profile import Profile
 from oarlock.random import dropout
 from oarlock.simulator import Simulator
@@ -68,6 +70,7 @@ __all__ = [
     "DummyVarHandle",
     "GatherOpHandle",
     "Graph",
+    "Lazy",
     "Link",
     "LoDTensor",
     "Mean",
@@ -83,6 +86,7 @@ __all__ = [
     "ScheduleError",
     "Scope",
     "SelectedRows",
+    "Session",
     "Simulator",
     "Spec",
     "StuckError",
@@ -108,7 +112,9 @@ __all__ = [
     "gather",
     "lod_rank_table",
     "lod_tensor_to_array",
+    "metric",
     "op",
+    "open_safetensors",
     "optim",
     "per_microbatch",
     "random",

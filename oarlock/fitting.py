@@ -24,6 +24,8 @@ class Trainee(Protocol):
     @property
     def steps(self) -> int: ...
     @property
+    def skipped(self) -> int: ...
+    @property
     def _has_instances(self) -> bool: ...
     def step(self, *batch: Any) -> float: ...
     def save(self, path: Location, *, extra: Any = None) -> None: ...
@@ -42,10 +44,15 @@ class Fit:
     progress: Progress | None
 
     def __post_init__(self) -> None:
-        self._first = self.trainer.steps  # the step that takes batch 0
+        self._first = self._position  # the step that takes batch 0
         self._saved: int | None = None  # the step of the last checkpoint
         self._losses: dict[int, float] = {}
         self._is_ending = self._has_checked = False
+
+    @property
+    def _position(self) -> int:
+        """A step that is skipped takes its batch too."""
+        return self.trainer.steps + self.trainer.skipped
 
     def run(self) -> list[float]:
         if self.folder is None:
@@ -56,13 +63,13 @@ class Fit:
                 raise CheckpointError(self.folder.url, problem)
             with self._ending_on_sigterm():
                 self._train_with_restarts(self.folder)
-            if self.trainer.steps > self._first and not self._losses:
+            if self._position > self._first and not self._losses:
                 _log.warning(
                     "fit took no step: the checkpoint in %s has had %d batches already",
                     self.folder.url,
-                    self.trainer.steps - self._first,
+                    self._position - self._first,
                 )
-        return [loss for step, loss in sorted(self._losses.items()) if step <= self.trainer.steps]
+        return [loss for step, loss in sorted(self._losses.items()) if step <= self._position]
 
     def _train_with_restarts(self, folder: Folder) -> None:
         for restart in range(self.restarts + 1):
@@ -89,8 +96,8 @@ class Fit:
             for fault in faults:
                 _log.warning("passing over a checkpoint: %s", fault)
             taken = extra.get("batches") if isinstance(extra, dict) else None
-            self._first = self.trainer.steps - (taken if type(taken) is int else 0)
-            self._saved = self.trainer.steps
+            self._first = self._position - (taken if type(taken) is int else 0)
+            self._saved = self._position
             if self._losses and self.trainer._has_instances:
                 _log.warning("the stateful ops start afresh: a checkpoint does not hold them")
             return
@@ -99,10 +106,10 @@ class Fit:
 
     def _train(self) -> None:
         trainer = self.trainer
-        while not self._is_ending and (batch := self.feed[trainer.steps - self._first]) is not END:
+        while not self._is_ending and (batch := self.feed[self._position - self._first]) is not END:
             loss = trainer.step(*batch) if isinstance(batch, tuple) else trainer.step(batch)
-            self._losses[trainer.steps] = loss
-            if trainer.steps % self.every == 0:
+            self._losses[self._position] = loss
+            if self._position % self.every == 0:
                 self._save()
             elif self.folder is not None and not self._has_checked:  # now, and not hours later
                 trainer._check_shared(self.folder)
@@ -111,7 +118,7 @@ class Fit:
                 self.progress(trainer.steps, loss)
 
     def _save(self) -> None:
-        steps = self.trainer.steps
+        steps = self._position
         if self.folder is None or self._saved == steps:
             return
         taken = steps - self._first

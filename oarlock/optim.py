@@ -1,20 +1,24 @@
 """Optimizers, with PyTorch's arithmetic and defaults. They run where the parameters live."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
-from oarlock.devices.errors import BadTypeError, real_number
-from oarlock.devices.values import Array, array_module
+from oarlock.devices.errors import BadTypeError, BadValueError, real_number
+from oarlock.devices.values import Array, array_module, copied
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 
 State = dict[str, Array]  # shaped like the parameter, and zeros before its first update
 
 
 @dataclass
 class Optimizer:
-    """`lr` is a number, or a function of the number of updates so far.
+    """The base of all optimizers. One of your own sets `state_names`, and defines `update`.
+
+    `lr` is a number, or a function of the number of updates so far.
 
     `decay(path, leaf)` says which parameters `weight_decay` applies to; by default all.
     With `lazy`, a sparse gradient moves only its own rows and their state.
@@ -25,6 +29,9 @@ class Optimizer:
     weight_decay: float = 0.0
     decay: Callable[[str, Array], bool] | None = None
     lazy: bool = False
+
+    # Whether `update` treats each element by itself, and so may be given many parameters at once.
+    elementwise: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
@@ -47,17 +54,42 @@ class Optimizer:
 
     def update(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
-    ) -> None:
-        """Make update number `step`, from 1, in place and element by element.
+    ) -> Array | None:
+        """Make update number `step`, from 1: change `param` in place, or return its new value.
 
-        `param` may be many parameters, or a part of one. `grad` may be used as scratch memory.
+        `state` may be changed or assigned to. `decay` is this parameter's weight decay, and `grad`
+        may be used as scratch memory.
         """
         raise NotImplementedError
+
+    def apply(
+        self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
+    ) -> None:
+        given = state.copy()
+        result = self.update(param, grad, given, step, lr, decay)
+        if len(given) != len(state):
+            raise BadValueError(
+                f"update keeps the state {[*given]}, but state_names has {[*state]}"
+            )
+        # All are read before any is written, since one may stand for another's old value.
+        changes = [(state[name], new) for name, new in given.items() if new is not state[name]]
+        changes += [(param, result)] if result is not None and result is not param else []
+        for target, new in [(target, copied(new)) for target, new in changes]:
+            target[...] = new
+
+    def for_devices(self) -> "Optimizer":
+        """Without the two functions, which may hold anything."""
+        rule = copy.copy(self)
+        rule.lr, rule.decay = 0.0, None
+        if isinstance(rule.state_names, str) or {"step"} & {*rule.state_names}:
+            raise BadValueError("state_names must be a tuple of names, of which none is 'step'")
+        return rule
 
 
 @dataclass
 class SGD(Optimizer):
     momentum: float = 0.0
+    elementwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +117,7 @@ class _AdamBase(Optimizer):
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    elementwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,6 +10,7 @@ from oarlock.devices import tree
 from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
 from oarlock.graph.names import Namer
 from oarlock.handles.spec import Spec, spec_of
+from oarlock.lazy import Lazy
 
 
 class Parameters:
@@ -21,7 +22,7 @@ class Parameters:
         self._shapes_only = shapes_only
         if shapes_only:
             self._leaves = list(map(_hollow, self._leaves))
-        kinds = np.ndarray | SelectedRows | Hollow
+        kinds = np.ndarray | SelectedRows | Hollow | Lazy
         arrays = [n for n, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
         paths, exact = tree.paths(self._structure), tree.paths(self._structure, spell=repr)
         # Paths may coincide. Which of them gets a number must not depend on a dict's order.
@@ -29,7 +30,8 @@ class Parameters:
         names = {n: namer.of_path(paths[n] or "params") for n in in_order}
         self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
         self._numbers = {names[n]: n for n in arrays}
-        self.specs = {name: spec_of(self._leaves[i]) for name, i in self._numbers.items()}
+        self.specs = {name: type_of(self._leaves[i]) for name, i in self._numbers.items()}
+        self.lazy = {name for name, i in self._numbers.items() if type(self._leaves[i]) is Lazy}
 
     def take_arrays(self) -> dict[str, Any]:
         """Copies, since they may not reach a device until the caller has changed its own."""
@@ -66,6 +68,10 @@ class Parameters:
         return self.tree_of({**zeros, **gradients}, others)
 
 
+def type_of(parameter: Any) -> Spec | None:
+    return parameter.spec if type(parameter) is Lazy else spec_of(parameter)
+
+
 def difference(given: Mapping[str, Spec | None], wanted: Mapping[str, Spec | None]) -> str:
     """How some parameters fail to stand for a program's; empty if they can."""
     problems = [f"it lacks {name!r}" for name in wanted if name not in given]
@@ -80,9 +86,11 @@ def difference(given: Mapping[str, Spec | None], wanted: Mapping[str, Spec | Non
 
 def _hollow(leaf: Any) -> Any:
     leaf = without_numbers(leaf)
-    return Hollow(leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf
+    return Hollow(leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | Lazy) else leaf
 
 
 def _as_parameter(leaf: Any, trains: bool) -> Any:
+    if type(leaf) is Lazy:
+        return leaf
     is_trainable_scalar = trains and isinstance(leaf, float | np.floating)
     return np.array(leaf) if is_trainable_scalar else as_value(leaf)

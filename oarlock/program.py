@@ -8,6 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from oarlock.building import build, has_lazies
 from oarlock.devices import wire
 from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
 from oarlock.devices.errors import DeviceLostError, OarlockError, TraceError, TraceValueError
@@ -88,8 +91,6 @@ class Program:
     ) -> None:
         self.dispatcher = dispatcher
         self.placement = lowering.placement
-        self.number = dispatcher.new_number()
-        self.lock = threading.RLock()
         self.trains = trains
         self._lowering = lowering
         self.parameter_names = [*(parameters or ())]
@@ -98,8 +99,16 @@ class Program:
         self.parameter_homes: dict[str, list[Place]] = {}
         self.carried_homes: dict[str, Place] = {}
         self.instance_homes: dict[Hashable, Place] = {}
-        self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
+        self._open_scope()
+
+    def _open_scope(self) -> None:
+        """All that a Branch has for itself."""
+        dispatcher = self.dispatcher
+        self.number = dispatcher.new_number()
+        self.lock = threading.RLock()
+        self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
+        self.branches: weakref.WeakSet[Program] = weakref.WeakSet()
         self._carried: Carried = {}
         self._retyping: Call | None = None  # a call in flight that would change `_carried`
         self._replacements = len(dispatcher.replaced)  # that it has heard of
@@ -128,12 +137,14 @@ class Program:
             if place.rank in news:
                 reason = f"{news[place.rank]}. It has been replaced, but without what it held"
                 self._refusal = partial(DeviceLostError, place.name, reason)
-        ranks = news.keys() - self.dispatcher.lost.keys()
+        self._equip(news.keys() - self.dispatcher.lost.keys())
+        self._replacements += len(replaced)
+
+    def _equip(self, ranks: Collection[int]) -> None:
         for lowered in [*self._lowered]:
             self._install(lowered, ranks)
         for launch in [*self.launches]:
             launch.install(ranks)
-        self._replacements += len(replaced)
 
     def _keepers(self) -> set[Place]:
         placed = self.parameter_homes.keys() - self.unplaced.keys()
@@ -177,14 +188,30 @@ class Program:
     def _upload(self) -> None:
         """Move each value that has a home by now."""
         homes = {name: [place] for name, place in self.carried_homes.items()} | self.parameter_homes
-        for name in [name for name in self.unplaced if name in homes]:
-            keys = [key for key in (name, state_name(name)) if key in self.unplaced]
-            for place in (mirror[at] for mirror in self.placement.replicas for at in homes[name]):
-                for key in keys:
-                    value = [self.unplaced[key]]
-                    self.dispatcher.tell(place.rank, wire.WRITE, (self.number, key), value)
-            for key in keys:
-                del self.unplaced[key]
+        holders = {
+            key: [mirror[place] for mirror in self.placement.replicas for place in homes[name]]
+            for name in self.unplaced
+            if name in homes
+            for key in (name, state_name(name))
+            if key in self.unplaced
+        }
+        lazies = {key: value for key in holders if has_lazies(value := self.unplaced[key])}
+        for key in (key for key in holders if key not in lazies):
+            for place in holders[key]:
+                value = [self.unplaced[key]]
+                self.dispatcher.tell(place.rank, wire.WRITE, (self.number, key), value)
+        if lazies:
+            plans = self.plan({}, len(self.placement.replicas))
+            build(plans, lazies, holders)
+            self.run(Launch(self, plans, {}))
+        for key in holders:
+            del self.unplaced[key]
+
+    def run(self, launch: Launch, conclude: Conclude = lambda _: (None, None)) -> Any:
+        """Plans that take no feeds, from start to result."""
+        feeds = dict.fromkeys(launch.feeds, ())
+        with Held():
+            return self.dispatcher.result(self.dispatcher.start(launch.job, feeds, conclude))
 
     def reset(
         self, parameters: Mapping[str, Any], state: Mapping[str, Any], carried: Mapping[str, Any]
@@ -192,6 +219,7 @@ class Program:
         """Have the devices hold these, and nothing else. `state` is the optimizer's, by name."""
         with Held():
             self.dispatcher.cancel_program(self.number)
+            self._close_branches()
             self._meet_new_devices()
             self._refusal = partial(OarlockError, "this program is half loaded: load it again")
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
@@ -279,7 +307,8 @@ class Program:
         values, owners = {}, defaultdict(list)
         for name in self.parameter_names:
             if name in self.unplaced:
-                values[name] = owned(self.unplaced[name])
+                value = self.unplaced[name]
+                values[name] = np.asarray(value) if has_lazies(value) else owned(value)
             else:
                 owners[self.parameter_homes[name][0].rank].append(name)
 
@@ -292,8 +321,32 @@ class Program:
         self.dispatcher.ask(wire.READ, tags, read, self.number)
         return values
 
+    def _close_branches(self) -> None:
+        for branch in [*self.branches]:
+            branch.close()
+
     def close(self) -> None:
-        self.closed = True
-        self.unplaced.clear()
+        self.closed, self.unplaced = True, {}
+        self._close_branches()
         self.dispatcher.cancel_program(self.number)
         self._forget()
+
+
+class Branch(Program):
+    """A scope of its own on each device, in which a program's parameters can be read."""
+
+    def __init__(self, parent: Program) -> None:
+        parent.check_whole()
+        vars(self).update(vars(parent))
+        self._parent = parent
+        self._open_scope()
+        parent.branches.add(self)
+        self._branch_off(self.dispatcher.living)
+
+    def _branch_off(self, ranks: Collection[int]) -> None:
+        for rank in ranks:
+            self.dispatcher.tell(rank, wire.BRANCH, (self.number, self._parent.number))
+
+    def _equip(self, ranks: Collection[int]) -> None:
+        self._branch_off(ranks)
+        super()._equip(ranks)

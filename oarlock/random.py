@@ -51,11 +51,13 @@ def dropout(x: Any, rate: Any) -> Any:
             raise BadValueError(f"rate must be at most 1, not {rate}")
         if rate == 0:
             return x
+    if (recorder := current_recorder()) is not None and recorder.evaluates:
+        return x
     ragged = x if isinstance(x, LoDTensor) else None
     data = from_list("rows", x) if ragged is None else ragged.data
     if not hasattr(data, "shape"):
         raise BadTypeError(f"dropout takes an array or a LoDTensor, not {x!r}")
-    xp = np if current_recorder() else array_module(data)
+    xp = np if recorder else array_module(data)
     shape = data.spec.shape if isinstance(data, StandIn) else data.shape  # which len() cannot pin
     is_kept = _uniform(shape, np.float32, ragged, xp) >= rate
     dropped = data * is_kept * (1 / (1 - rate + (rate == 1)))

@@ -1,39 +1,31 @@
 """What Pipeline and Trainer share: from a call's arguments to plans that are running."""
 
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from oarlock.batches import Batch, Layout, key_and_values, map_values, without_numbers
 from oarlock.caches import Recent
-from oarlock.cluster import Cluster
 from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import (
-    BadTypeError,
     BadValueError,
     OarlockError,
     real_number,
-    whole_number,
 )
 from oarlock.devices.interrupts import Held, interruptible
-from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.grad import WEIGHT
 from oarlock.graph.graph import Graph
+from oarlock.graph.joins import Join
 from oarlock.graph.lower import size_feed
 from oarlock.graph.plans import Plans
-from oarlock.graph.recompute import Stages
 from oarlock.graph.recorder import DRAW_KEY
 from oarlock.graph.schedules.policy import Policy
-from oarlock.graph.schedules.schedule import Schedule
-from oarlock.graph.segments import Lowering
-from oarlock.graph.stages import Placement
-from oarlock.parameters import Parameters
-from oarlock.program import Carried, Launch, Program
-from oarlock.simulator import Simulator
-from oarlock.traces import Choice, Finish, Traces
+from oarlock.handles.sizes import Size
+from oarlock.program import Carried, Launch
+from oarlock.setup import Setup
+from oarlock.traces import Choice, Traces
 
 MAX_PLANS = 64
 MAX_LAYOUTS = 512
@@ -58,6 +50,7 @@ class Prepared(Generic[T]):
     fixed_feeds: dict[int, list[Any]] = field(default_factory=dict)
     holes: dict[int, list[tuple[int, int, slice | int | None]]] = field(default_factory=dict)
     keys: list[tuple[int, int]] = field(default_factory=list)  # holes for the key of its draws
+    weighted: dict[int, list[int]] = field(default_factory=dict)  # where the weights are
 
     def lay_out_feeds(self) -> None:
         arguments = {name: number for number, name in enumerate(self.layout.names)}
@@ -73,66 +66,46 @@ class Prepared(Generic[T]):
                     self.holes.setdefault(rank, []).append((position, leaf, part))
                 elif name == DRAW_KEY:
                     self.keys.append((rank, position))
+                elif name == WEIGHT:
+                    feeds[position] = self.weights[m]
+                    self.weighted.setdefault(rank, []).append(position)
                 else:
                     sizes = {size_feed(symbol): n for symbol, n in self.choices[m].sizes.items()}
-                    feeds[position] = self.weights[m] if name == WEIGHT else sizes[name]
+                    feeds[position] = sizes[name]
+
+    def join(self, output: int) -> Join:
+        return next(iter(self.choices.values())).compiled.joins[output]
+
+    def mean_weights(self, output: int) -> list[int]:
+        """What each micro-batch's mean is of: its elements where that is known, else its rows."""
+        counts = [(c.compiled.joins[output].weight, c.sizes) for c in self.choices.values()]
+        weights = [count.at(sizes) for count, sizes in counts if isinstance(count, Size)]
+        return weights if len(weights) == len(counts) else list(self.layout.rows.values())
 
 
 Concluding = Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]]
 
 
+Rehearsal = tuple["Runner[Any]", Callable[..., Any]]
+
+
+def draw_key(seed: int, step: int) -> int:
+    return (seed * _SEED_GAP + step) % (1 << 63)
+
+
 class Runner(Generic[T]):
-    def __init__(
-        self,
-        cluster: Cluster,
-        function: Callable[..., Any],
-        params: Any,
-        *,
-        microbatches: int,
-        replicas: int,
-        placement: Sequence[int | str] | Mapping[int, int | str] | None,
-        finish: Finish,
-        cut: AutoCut | None,
-        seed: int,
-        deadline: float | None,
-        schedule: str | Schedule = "gpipe",
-        training: Training | None = None,
-        loss_of: Callable[[Any], Any] | None = None,
-        burst: float = math.inf,
-    ) -> None:
-        if not isinstance(cluster, Cluster):
-            raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
-        replicas = whole_number("replicas", replicas, 1)
-        self._function = function
-        self._cluster = cluster  # which closes once nothing refers to it
-        self._dispatcher = cluster._dispatcher
-        self._attendant = cluster._shell.attendant
-        self._dispatcher.check()
-        self._microbatches = whole_number("microbatches", microbatches, 1) * replicas
-        self._policy = policy = Policy(schedule)
-        self._seed = whole_number("seed", seed, 0)
-        if not isinstance(cut, AutoCut | None):
-            raise BadTypeError(f"cut must be an ol.AutoCut, not {cut!r}")
-        cut = cut or AutoCut()
-        self._shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
-        trains = loss_of is not None
-        self._parameters = Parameters(params, trains, self._shapes_only)
-        places = Placement(self._dispatcher.places, placement, replicas, policy.device_of)
-        self._program = Program(
-            self._dispatcher,
-            Lowering(places, policy.splits, burst),
-            self._parameters.take_arrays(),
-            trains,
+    _loss_scale = 1.0  # of the gradients, in the call that is starting
+
+    def __init__(self, setup: Setup, traces: Traces, policy: Policy | None = None) -> None:
+        self._setup, self._traces, self._policy = setup, traces, policy or Policy()
+        self._cluster, self._program, self._parameters = (
+            setup.cluster,
+            setup.program,
+            setup.parameters,
         )
-        self.deadline = deadline
-        topology = self._dispatcher.topology
-        self._cutter = Cutter(cut, places, policy, topology, int(microbatches), training)
-        cluster._programs.add(self._program)
-        parameters = self._parameters if trains or params is not None else None
-        recomputed = training.recomputed if training else Stages()
-        self._traces = Traces(
-            function, parameters, self._program, self._cutter, finish, recomputed, loss_of
-        )
+        self._cutter, self._shapes_only = setup.cutter, setup.shapes_only
+        self._dispatcher = setup.cluster._dispatcher
+        self._attendant = setup.cluster._shell.attendant
         self._launches: Recent[tuple[Launch, T]] = Recent(MAX_PLANS)
         self._prepared: Recent[Prepared[T]] = Recent(MAX_LAYOUTS)
         self._last: Prepared[T] | None = None
@@ -156,13 +129,13 @@ class Runner(Generic[T]):
         """Add to the plans what this kind of call fetches and commits."""
         raise NotImplementedError
 
-    def _step_number(self) -> int:
+    def _draw_key(self) -> int:
         """For the random draws of the call that is starting."""
         raise NotImplementedError
 
-    def _rehearsal(self, params: Any, **options: Any) -> tuple["Runner[Any]", Callable[..., Any]]:
+    def _rehearsal(self, params: Any, **options: Any) -> "Rehearsal | None":
         """Another program of this function, and a call of it that does this one's work."""
-        raise NotImplementedError
+        return None
 
     def _weights(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, float]:
         """How much each micro-batch's gradients count, if there are any."""
@@ -186,16 +159,21 @@ class Runner(Generic[T]):
             prepared = self._last
             if prepared is None or prepared.key != key:
                 prepare = partial(self._prepare, key, args, mode, carried)
-                prepared = self._last = self._prepared.obtain(key, prepare)
+                with self._setup.tracing:
+                    prepared = self._last = self._prepared.obtain(key, prepare)
             feeds = prepared.fixed_feeds.copy()
             for rank, holes in prepared.holes.items():
                 feed = feeds[rank] = feeds[rank].copy()
                 for position, leaf, part in holes:
                     feed[position] = values[leaf] if part is None else values[leaf][part]
             if prepared.keys:
-                draw_key = (self._seed * _SEED_GAP + self._step_number()) % (1 << 63)
+                drawn = self._draw_key()
                 for rank, position in prepared.keys:
-                    feeds[rank] = [*feeds[rank][:position], draw_key, *feeds[rank][position + 1 :]]
+                    feeds[rank] = [*feeds[rank][:position], drawn, *feeds[rank][position + 1 :]]
+            for rank, positions in prepared.weighted.items() if self._loss_scale != 1 else ():
+                feed = feeds[rank] = feeds[rank].copy()
+                for position in positions:
+                    feed[position] *= self._loss_scale
             conclusion = partial(conclude, prepared)
             return program.start(prepared.launch, feeds, conclusion, prepared.carried)
 
@@ -205,7 +183,7 @@ class Runner(Generic[T]):
     ) -> Prepared[T]:
         self._program.check()
         batch = Batch.of(args)
-        layout = Layout(batch, self._traces.names(batch.structure), self._microbatches)
+        layout = Layout(batch, self._traces.names(batch.structure), self._setup.microbatches)
         self._check_layout(layout)
         if self._cutter.wants_times:
             self._measure_blocks(args)
@@ -229,13 +207,16 @@ class Runner(Generic[T]):
     def _measure_blocks(self, args: tuple[Any, ...]) -> None:
         """Time the function in a program of its own, in which each block is a stage."""
         places, replicas = self._program.placement, len(self._program.placement.replicas)
-        rehearsal, call = self._rehearsal(
-            self._parameters.tree_of(self._program.read_parameters()),
-            microbatches=self._microbatches // replicas,
+        made = self._rehearsal(
+            self._parameters.tree_of(self._program.unplaced),
+            microbatches=self._setup.microbatches // replicas,
             replicas=replicas,
             placement=places.given,
             cut=self._cutter.rehearsal_options,
         )
+        if made is None:
+            return
+        rehearsal, call = made
         with rehearsal:
             rehearsal._cutter.keeps_blocks = True
             call(*args)  # which is slow for being the first
@@ -292,7 +273,8 @@ class Runner(Generic[T]):
         self._attendant.settle()
         self._prepared.clear()
         self._launches.clear()
-        self._traces.clear()
+        if self._traces.program is self._program:
+            self._traces.clear()
         self._last = None
 
     def __enter__(self) -> Self:

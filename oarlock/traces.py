@@ -1,7 +1,7 @@
 """A function's traces, and which of them each micro-batch runs."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,6 +62,16 @@ class _Form(NamedTuple):
     cut: bool
 
 
+class Manner(NamedTuple):
+    """How one kind of call has its function traced."""
+
+    finish: Finish
+    convert: Callable[[Any], Any] | None  # the function's result
+    recomputed: Stages
+    frozen: Collection[str]  # parameters
+    evaluates: bool
+
+
 class Traces:
     def __init__(
         self,
@@ -69,17 +79,12 @@ class Traces:
         parameters: Parameters | None,
         program: Program,
         cutter: Cutter,
-        finish: Finish,
-        recomputed: Stages,
-        convert: Callable[[Any], Any] | None,
+        manner: Manner,
     ) -> None:
         if not callable(function):
             raise BadTypeError(f"expected a function to trace, not {function!r}")
-        self._function = function
-        self._parameters = parameters
-        self._program = program
-        self._cutter, self._finish, self._recomputed = cutter, finish, recomputed
-        self._convert = convert
+        self.function, self.program = function, program
+        self._parameters, self._cutter, self._manner = parameters, cutter, manner
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
         self._forgotten: set[Lowered] = set()
@@ -96,7 +101,7 @@ class Traces:
         """A name for each leaf of the arguments, after the function's own where it has them."""
         assert structure is not None
         try:
-            formal = inspect.signature(self._function).parameters.values()
+            formal = inspect.signature(self.function).parameters.values()
             own = [p.name for p in formal if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         except ValueError:
             own = []
@@ -154,20 +159,19 @@ class Traces:
             if self._parameters is not None:
                 named = dict(zip(self._parameters.specs, parameters, strict=True))
                 args = (self._parameters.tree_of(named), *args)
-            result = self._function(*args)
-            return self._convert(result) if self._convert else result
+            result = self.function(*args)
+            return manner.convert(result) if manner.convert else result
 
-        arguments = []
+        arguments, manner = [], self._manner
         for number, (name, spec) in enumerate(zip(layout.names, piece.specs, strict=True)):
             is_whole = layout.role(number) == WHOLE
             has_rows = not is_whole and spec is not None and spec.ndim > 0
             arguments.append(Argument(name, Source.WHOLE if is_whole else Source.FEED, has_rows))
-        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
         line = code and Line(code.co_filename, code.co_firstlineno)
         specs = self._parameters.specs if self._parameters else {}
-        return Subject(
-            call, generators_of(self._function), line, specs, arguments, layout.cut, history
-        )
+        generators, facts = generators_of(self.function), (manner.frozen, manner.evaluates)
+        return Subject(call, generators, line, specs, arguments, layout.cut, history, *facts)
 
     def _compile(self, form: _Form, subject: Subject, piece: Piece) -> Compiled:
         traced, analysis, joins = interruptible(self._checked_trace, subject, piece)
@@ -175,7 +179,7 @@ class Traces:
         return Compiled(
             form,
             traced.signature,
-            self._program.lower(graph, graph.outputs, traced.recorder.stages),
+            self.program.lower(graph, graph.outputs, traced.recorder.stages),
             traced.structure,
             [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves],
             joins,
@@ -193,8 +197,8 @@ class Traces:
         graph, recorder = traced.graph, traced.recorder
         is_marked = recorder.stages > 1 or any(op.stage is not None for op in graph.ops)
         with self._cutter.cutting(graph, is_marked) as recorder.is_cut_automatically:
-            joins = self._finish(traced, analysis)
+            joins = self._manner.finish(traced, analysis)
         if recorder.is_cut_automatically:
             recorder.stages = self._cutter.stages
-        recompute(graph, self._recomputed, recorder.stages)
+        recompute(graph, self._manner.recomputed, recorder.stages)
         return traced, analysis, joins

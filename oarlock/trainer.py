@@ -1,16 +1,18 @@
 """Trainer: a loss differentiated, pipelined and minimised over devices."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.batches import Layout
+from oarlock import losses
+from oarlock.accumulation import Accumulated, commit_sums, recall_sums
+from oarlock.caches import Recent
 from oarlock.checkpoints import loading, manifest, saving, series
 from oarlock.checkpoints.folder import Folder, Location
 from oarlock.cluster import Cluster
@@ -19,58 +21,66 @@ from oarlock.devices.errors import (
     BadTypeError,
     BadValueError,
     CheckpointError,
+    OarlockError,
     ScheduleError,
-    TraceError,
     real_number,
     whole_number,
 )
 from oarlock.devices.interrupts import Held
 from oarlock.devices.plan import MAIN, Purpose
 from oarlock.devices.values import SelectedRows
+from oarlock.evaluation import FunctionEvaluation, LossEvaluation
 from oarlock.feed import Batches, Feed
 from oarlock.fitting import Fit, Progress, printed_progress
-from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.buckets import Buckets
 from oarlock.graph.cutting.cutter import AutoCut, Training
-from oarlock.graph.grad import depends_on_parameters, differentiate
-from oarlock.graph.joins import Join, check_loss, check_mean
-from oarlock.graph.mean import Mean
 from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.recompute import Stages
 from oarlock.graph.reduction import Reduction
+from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
 from oarlock.graph.stages import Placement
-from oarlock.graph.trace import Trace
-from oarlock.graph.traced import Traced
-from oarlock.handles.sizes import describe
-from oarlock.handles.spec import spec_of
+from oarlock.guard import Guard
 from oarlock.handles.transfer import gradient_name, rows_name
+from oarlock.losses import LossRunner, Readings
 from oarlock.optim import SGD, Optimizer
 from oarlock.program import Launch
 from oarlock.results import fetched
-from oarlock.runner import Prepared, Runner
+from oarlock.runner import MAX_PLANS, Concluding, Prepared, Rehearsal, draw_key
+from oarlock.setup import Setup, StagePlaces
 from oarlock.traces import Choice
-from oarlock.update import commit_updates, fetch_squared_norms, share_parameters
+from oarlock.update import Gradients, commit_updates, fetch_squared_norms, share_parameters
 
-_STEP, _GRADIENTS = "step", "gradients"
+_STEP, _GRADIENTS, _ACCUMULATE = "step", "gradients", "accumulate"
 _BUCKET_BYTES = 1 << 22
+_MAX_EVALUATIONS = 8
+
+Frozen = Callable[[str, Any], bool] | Iterable[str] | None
+
+
+class _Update(NamedTuple):
+    squared_norms: list[Ticket]  # by device
+    sharing: Launch | None  # what must follow a sharded update
 
 
 class _Tickets(NamedTuple):
-    losses: list[Ticket]  # by micro-batch
-    counts: list[Ticket]  # likewise, if the loss is a Mean
-    squared_norms: list[Ticket]  # by device, if the step clips
-    gradients: dict[str, Ticket]
-    sharing: Launch | None = None  # what must follow a sharded update
+    readings: Readings
+    gradients: Gradients
+    fetched: dict[str, Ticket]  # the gradients, for `gradients`
+    update: _Update | None = None
 
 
-class Trainer(Runner[_Tickets]):
+class Trainer(LossRunner[_Tickets]):
     """Minimises `loss(params, *batch)`, a scalar or a `Mean`, as the plain call on the whole batch.
 
     `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
     gradients are scaled down to that global norm. `recompute` is True, or the stages that keep only
     their inputs for the backward pass. `cut` is for a loss that marks no stages. A step or a
     save that takes more than `deadline` seconds raises StuckError.
+
+    `frozen` picks parameters that are not trained: paths, or a function of (path, leaf). A step
+    whose gradients are not finite is skipped. `loss_scale` is the first factor for the gradients of
+    half-precision values; it is halved at each such step, and doubled after 2,000 without one.
 
     Parameters, gradients and optimizer state lie in fused buckets, cut at `bucket_bytes`. With
     `shard_optimizer`, each replica keeps the state of its own part of a bucket, and updates that.
@@ -87,7 +97,7 @@ class Trainer(Runner[_Tickets]):
         schedule: str | Schedule = "1f1b",
         replicas: int = 1,
         reduction: str = "mean",
-        placement: Sequence[int | str] | Mapping[int, int | str] | None = None,
+        placement: StagePlaces = None,
         clip_norm: float | None = None,
         recompute: bool | Iterable[int] = False,
         seed: int = 0,
@@ -95,6 +105,8 @@ class Trainer(Runner[_Tickets]):
         bucket_bytes: int | None = None,
         cut: AutoCut | None = None,
         deadline: float | None = None,
+        frozen: Frozen = None,
+        loss_scale: float | None = None,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise BadTypeError(f"expected one of ol.optim's optimizers, not {optimizer!r}")
@@ -106,78 +118,143 @@ class Trainer(Runner[_Tickets]):
         )
         if isinstance(schedule, Schedule):
             microbatches, placement = _fitted(schedule, cluster, microbatches, replicas, placement)
+        self._rule = optimizer.for_devices()
+        if shard_optimizer and not optimizer.elementwise:
+            raise BadValueError("shard_optimizer needs an optimizer that says `elementwise = True`")
+        if loss_scale is not None and real_number("loss_scale", loss_scale) < 1:
+            raise BadValueError(f"loss_scale must be at least 1, not {loss_scale}")
         state = len(optimizer.state_names) / (replicas if shard_optimizer else 1)
-        super().__init__(
-            cluster,
-            loss,
-            params,
-            microbatches=microbatches,
-            replicas=replicas,
-            placement=placement,
-            finish=partial(_differentiated, reduction),
-            cut=cut,
-            seed=seed,
-            deadline=deadline,
-            schedule=schedule,
-            training=Training(2 + state, Stages(recompute)),
-            loss_of=_checked_loss,
-            burst=size if replicas > 1 else math.inf,
+        training, policy = Training(2 + state, Stages(recompute)), Policy(schedule)
+        burst = size if replicas > 1 else math.inf
+        setup = Setup.of(
+            cluster, params, microbatches, replicas, placement, cut, policy, training, burst
         )
-        self._optimizer = optimizer
-        self._reduction = reduction
+        leaves = setup.parameters.named_leaves(params)
+        traces = setup.traces(
+            loss,
+            partial(losses.differentiated, reduction),
+            losses.with_metrics,
+            recomputed=training.recomputed,
+            frozen=_chosen(frozen, leaves),
+        )
+        super().__init__(setup, traces, policy)
+        self.deadline = deadline
+        self._optimizer, self._reduction = optimizer, reduction
         self._clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
-        self._steps = 0
+        self._steps, self._seed = 0, whole_number("seed", seed, 0)
+        self._guard = Guard(None if loss_scale is None else float(loss_scale))
         decays = {
             name: bool(
                 (optimizer.decay is None or optimizer.decay(path, leaf)) and optimizer.weight_decay
             )
-            for name, path, leaf in self._parameters.named_leaves(params)
+            for name, path, leaf in leaves
         }
         # What is sent at one moment may as well be one bucket: each costs a message to each peer.
         limit = math.inf if bucket_bytes is None and replicas > 1 else size
         specs, shards = self._parameters.specs, bool(shard_optimizer and optimizer.state_names)
         self._buckets = Buckets(specs, decays, replicas, shards, limit)
         self._unshared: Launch | None = None
+        self._sums = Accumulated(0)
+        self._updates: Recent[tuple[Launch, _Update]] = Recent(MAX_PLANS)  # of sums
+        self._evaluations: Recent[Any] = Recent(_MAX_EVALUATIONS)
+        self.metrics: dict[str, float] = {}  # of the last `step` or `accumulate`
+        self.evaluation_metrics: dict[str, float] = {}  # of the last `evaluate` of the loss
 
     @property
     def steps(self) -> int:
         """How many updates have been applied."""
         return self._steps
 
+    @property
+    def skipped(self) -> int:
+        """How many have not, since their gradients were not finite."""
+        return self._guard.skipped
+
+    @property
+    def loss_scale(self) -> float | None:
+        return self._guard.loss_scale
+
     def step(self, *batch: Any) -> float:
         """One update, on every device or on none. Returns the loss from before it."""
         with self._program.lock:
+            self._refuse_sums("step")
             lr, start = self._optimizer.rate(self._steps), monotonic()
 
             def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
-                loss, scale = self._loss(prepared, replies)
-                if self._clip_norm is not None:
-                    squares = (fetched(replies, t) for t in prepared.tickets.squared_norms)
-                    norm = abs(scale) * math.sqrt(sum(squares))
-                    scale *= min(self._clip_norm / (norm + 1e-6), 1.0)
-                self._steps += 1
-                self._unshared = prepared.tickets.sharing
-                return loss, (lr, scale)
+                loss, scale = self._read(prepared, replies)
+                assert prepared.tickets.update is not None
+                return loss, self._verdict(prepared.tickets.update, lr, scale, replies)
 
-            self._share()
-            loss: float = self._call(batch, _STEP, conclude)
+            loss: float = self._run(batch, _STEP, conclude)
             self._share()
             self._cluster._shell.note_step(monotonic() - start)
             return loss
+
+    def accumulate(self, *batch: Any) -> float:
+        """Add a batch's gradients to those that wait for `update`. Returns its loss."""
+
+        def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
+            loss, scale = self._read(prepared, replies)
+            self._sums = self._sums.plus(prepared.tickets.gradients)
+            return loss, (self._sums.number, scale)
+
+        loss: float = self._run(batch, _ACCUMULATE, conclude)
+        return loss
+
+    def update(self, scale: float = 1.0) -> None:
+        """One update, with `scale` times the sum of the gradients that were accumulated."""
+        scale = real_number("scale", scale)
+        with self._program.lock:
+            self._program.check_whole()
+            sums, lr, start = self._sums, self._optimizer.rate(self._steps), monotonic()
+            if not sums.calls:
+                raise OarlockError("there are no gradients to update with: call accumulate first")
+
+            def plan() -> tuple[Launch, _Update]:
+                plans = self._program.plan({}, self._setup.microbatches)
+                recall_sums(plans, sums, self._buckets.of)
+                update = self._plan_update(plans, sums.gradients)
+                return Launch(self._program, plans, {}), update
+
+            def conclude(replies: Replies) -> Any:
+                self._sums = Accumulated(sums.number + 1)
+                return None, self._verdict(update, lr, scale, replies)
+
+            launch, update = self._updates.obtain((sums.gradients, sums.tables), plan)
+            self._program.run(launch, conclude)
+            self._share()
+            self._cluster._shell.note_step(monotonic() - start)
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
         """The loss and its gradients, as a tree like the parameters'. Changes nothing."""
 
         def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
-            loss, scale = self._loss(prepared, replies)
-            tickets = {} if self._shapes_only else prepared.tickets.gradients
+            loss, scale = prepared.tickets.readings.read_loss(prepared, replies)
+            scale, tickets = scale / self._loss_scale, prepared.tickets.fetched
             grads = {name: _scaled(fetched(replies, t), scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
-        with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
-            self._share()
-            result: tuple[float, Any] = self._call(batch, _GRADIENTS, conclude)
+        result: tuple[float, Any] = self._run(batch, _GRADIENTS, conclude)
         return result
+
+    def evaluate(self, *batch: Any, fn: Callable[..., Any] | None = None) -> Any:
+        """The loss, or `fn(params, *batch)`, on the weights where they are, with dropout off."""
+        if fn is not None and not callable(fn):
+            raise BadTypeError(f"fn must be a function, not {fn!r}")
+
+        def make() -> LossEvaluation | FunctionEvaluation:
+            if fn is None:
+                return LossEvaluation(self._setup, self._traces.function, self._reduction)
+            return FunctionEvaluation(self._setup, fn)
+
+        with self._program.lock:
+            self._share()
+            # An evaluation keeps its function alive, and so that one's id its own.
+            key = fn if isinstance(fn, Hashable) else id(fn)
+            result = self._evaluations.obtain(key, make).run(batch, self._draw_key())
+            if fn is None:
+                result, self.evaluation_metrics = result
+            return result
 
     def params(self) -> Any:
         """A copy of the parameter tree as it is now."""
@@ -193,9 +270,12 @@ class Trainer(Runner[_Tickets]):
         optimizer = {"name": type(rule).__name__, "state": [*rule.state_names]}
         with self._program.lock:
             self._program.check_whole()
+            self._refuse_sums("save")
             self._share()
             facts = {"steps": self._steps, "seed": self._seed, "optimizer": optimizer}
-            saving.save(folder, self._program, self._buckets.of, facts | {"extra": extra})
+            facts |= {"guard": asdict(self._guard), "extra": extra}
+            contents = saving.save(folder, self._program, self._buckets.of, facts)
+            loading.read_from_now_on(folder, contents, self._program.unplaced)
 
     def load(self, path: Location, *, missing_ok: bool = False) -> Any:
         """Go back to a checkpoint, or the newest of a `fit`, and return its `extra`.
@@ -211,12 +291,16 @@ class Trainer(Runner[_Tickets]):
             if missing_ok:
                 return None
             raise CheckpointError(folder.url, f"is no checkpoint: it has no {manifest.MANIFEST}")
-        loaded = loading.load(found[0], self._parameters.specs, self._optimizer.state_names)
+        loaded = loading.load(found[0], self._parameters, self._optimizer.state_names)
         with self._program.lock:
             self._cluster._shell.revive()
             with Held():
                 self._program.reset(loaded.parameters, loaded.state, loaded.carried)
                 self._steps, self._seed, self._unshared = loaded.steps, loaded.seed, None
+                # Whether the loss is scaled at all is for this trainer to say.
+                scale = self.loss_scale and (loaded.guard.loss_scale or self.loss_scale)
+                self._guard = replace(loaded.guard, loss_scale=scale)
+                self._sums = Accumulated(self._sums.number + 1)
                 if (simulation := self._dispatcher.simulation) is not None:
                     simulation.faults.steps[self._program.number] = loaded.steps
         return loaded.extra
@@ -265,66 +349,100 @@ class Trainer(Runner[_Tickets]):
     def _share(self) -> None:
         """Complete a sharded update. It is a call of its own, and so can be given up and redone."""
         if (launch := self._unshared) is not None:
-            with Held():
-                self._program.check_whole()
-                feeds = dict.fromkeys(launch.feeds, ())
-                self._dispatcher.result(
-                    self._program.start(launch, feeds, lambda _: (launch, None), None)
-                )
-                self._unshared = None
+            self._program.check_whole()
+            self._program.run(launch)
+            self._unshared = None
 
-    def _loss(self, prepared: Prepared[_Tickets], replies: Replies) -> tuple[float, float]:
-        """The whole batch's loss, and the factor that the summed gradients still lack."""
-        losses = [float(fetched(replies, ticket)) for ticket in prepared.tickets.losses]
-        weights = prepared.weights.values()
-        total = sum(loss * weight for loss, weight in zip(losses, weights, strict=True))
-        if not prepared.tickets.counts:
-            return total, 1.0
-        count = sum(float(fetched(replies, ticket)) for ticket in prepared.tickets.counts)
-        if count == 0:
-            raise BadValueError("the loss is an ol.Mean of nothing: its count is 0 for this batch")
-        return total / count, 1 / count
+    def _refuse_sums(self, what: str) -> None:
+        if self._sums.calls:
+            raise OarlockError(f"accumulated gradients are waiting: call update before {what}")
 
-    def _step_number(self) -> int:
-        return self._steps
+    def _run(self, batch: tuple[Any, ...], mode: str, conclude: Concluding[_Tickets]) -> Any:
+        with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
+            self._share()
+            self._loss_scale = self._guard.loss_scale or 1.0
+            return self._call(batch, mode, conclude)
 
-    def _rehearsal(self, params: Any, **options: Any) -> tuple["Trainer", Callable[..., Any]]:
+    def _read(self, prepared: Prepared[_Tickets], replies: Replies) -> tuple[float, float]:
+        """The loss, and the factor that the gradients lack. It also takes the metrics."""
+        readings = prepared.tickets.readings
+        loss, scale = readings.read_loss(prepared, replies)
+        if readings.metrics or self.metrics:
+            self.metrics = readings.read_metrics(prepared, replies)
+        return loss, scale / self._loss_scale
+
+    def _verdict(
+        self, update: _Update, lr: float, scale: float, replies: Replies
+    ) -> tuple[float, float] | None:
+        """The numbers to update with, or None to skip the step."""
+        square = sum(fetched(replies, ticket) for ticket in update.squared_norms)
+        if not (math.isfinite(square * scale) or self._shapes_only):
+            self._guard.note_skip(self._steps)
+            return None
+        if self._clip_norm is not None:
+            scale *= min(self._clip_norm / (abs(scale) * math.sqrt(square) + 1e-6), 1.0)
+        self._guard.note_update()
+        self._steps += 1
+        self._unshared = update.sharing
+        return lr, scale
+
+    def _draw_key(self) -> int:
+        return draw_key(self._seed, self._steps + self.skipped + (self._sums.calls << 40))
+
+    def _rehearsal(self, params: Any, **options: Any) -> Rehearsal:
         options |= {"schedule": "zb-h1", "reduction": self._reduction}  # which times B and W apart
-        trainer = Trainer(self._cluster, self._function, params, SGD(0), **options)
+        trainer = Trainer(self._cluster, self._traces.function, params, SGD(0), **options)
         return trainer, trainer.step
 
-    def _check_layout(self, layout: Layout) -> None:
-        if layout.total == 0:
-            raise BadValueError("the batch is empty: it has 0 rows, and so no loss")
-
-    def _weights(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, float]:
-        by_rows = self._reduction == "mean" and not _is_mean(choices)
-        return {m: rows / layout.total if by_rows else 1.0 for m, rows in layout.rows.items()}
-
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> _Tickets:
-        tickets = _Tickets([plans.fetch_output(m, 0) for m in choices], [], [], {})
-        if _is_mean(choices):
-            tickets.counts.extend(plans.fetch_output(m, 1) for m in choices)
+        readings, bucket_of = Readings.fetch(plans, choices), self._buckets.of
         for choice in choices.values():
             self._buckets.add(choice.compiled.lowered, self._program.parameter_homes)
-        plans.purpose = Purpose.STEP if mode == _STEP else Purpose.OTHER
-        bucket_of = self._buckets.of
-        reduction = Reduction(plans, bucket_of, whole=mode == _GRADIENTS)
-        if mode == _GRADIENTS:
-            plans.spare_instances()
-            for names, slot in ((reduction.dense, gradient_name), (reduction.sparse, rows_name)):
-                for name in names:
-                    tickets.gradients[name] = plans.fetch(bucket_of[name].owner, MAIN, slot(name))
-            return tickets
-        if self._clip_norm is not None:
-            tickets.squared_norms.extend(fetch_squared_norms(plans, reduction, bucket_of))
-        # The devices get neither function, which may hold anything.
-        commit_updates(plans, reduction, bucket_of, replace(self._optimizer, lr=0.0, decay=None))
-        if sharded := [bucket for bucket in reduction.buckets if bucket.is_sharded]:
-            sharing = self._program.plan({}, self._microbatches)
+        gradients = Gradients.of(Reduction(plans, bucket_of, whole=mode == _GRADIENTS))
+        if mode == _STEP:
+            return _Tickets(readings, gradients, {}, self._plan_update(plans, gradients))
+        if mode == _ACCUMULATE:
+            plans.purpose = Purpose.OTHER
+            commit_sums(plans, gradients, bucket_of)
+            return _Tickets(readings, gradients, {})
+        plans.change_nothing()
+        tickets = {
+            name: plans.fetch(bucket_of[name].owner, MAIN, slot(name))
+            for names, slot in ((gradients.dense, gradient_name), (gradients.sparse, rows_name))
+            for name in names
+        }
+        return _Tickets(readings, gradients, {} if self._shapes_only else tickets)
+
+    def _plan_update(self, plans: Plans, gradients: Gradients) -> _Update:
+        plans.purpose, bucket_of = Purpose.STEP, self._buckets.of
+        norms = fetch_squared_norms(plans, gradients, bucket_of, self._clip_norm is not None)
+        commit_updates(plans, gradients, bucket_of, self._rule)
+        if sharded := [bucket for bucket in gradients.buckets(bucket_of) if bucket.is_sharded]:
+            sharing = self._program.plan({}, self._setup.microbatches)
             share_parameters(sharing, sharded)
-            return tickets._replace(sharing=Launch(self._program, sharing, {}))
-        return tickets
+            return _Update(norms, Launch(self._program, sharing, {}))
+        return _Update(norms, None)
+
+    def close(self) -> None:
+        super().close()
+        self._evaluations.clear()
+        self._updates.clear()
+
+
+def _chosen(frozen: Frozen, leaves: Sequence[tuple[str, str, Any]]) -> set[str]:
+    """The names of the frozen parameters. A path stands for all that lies below it."""
+    if callable(frozen):
+        return {name for name, path, leaf in leaves if frozen(path, leaf)}
+    if not isinstance(frozen, Iterable | None):
+        raise BadTypeError(f"frozen must be paths, or a function of (path, leaf), not {frozen!r}")
+    names: set[str] = set()
+    for root in [frozen] if isinstance(frozen, str) else frozen or ():
+        below = {name for name, path, _ in leaves if f"{path}.".startswith(f"{root}.")}
+        if not below:
+            known = ", ".join(path for _, path, _ in leaves[:8])
+            raise BadValueError(f"there is no parameter {root!r} to freeze; paths are like {known}")
+        names |= below
+    return names
 
 
 def _scaled(gradient: Any, scale: float) -> Any:
@@ -338,8 +456,8 @@ def _fitted(
     cluster: Cluster,
     microbatches: int,
     replicas: int,
-    placement: Sequence[int | str] | Mapping[int, int | str] | None,
-) -> tuple[int, Sequence[int | str] | Mapping[int, int | str] | None]:
+    placement: StagePlaces,
+) -> tuple[int, StagePlaces]:
     """A Schedule brings its own count of micro-batches and, if made by hand, its own placement."""
     places = cluster._dispatcher.places
     if microbatches not in (1, schedule.microbatches):
@@ -362,43 +480,3 @@ def _fitted(
                     f"it on {given.get(stage)}"
                 )
     return schedule.microbatches, schedule.placement
-
-
-def _is_mean(choices: dict[int, Choice]) -> bool:
-    counts = {len(choice.compiled.leaves) for choice in choices.values()}
-    if len(counts) > 1:
-        raise TraceError("the loss is an ol.Mean for some micro-batches, but not for all")
-    return counts == {2}
-
-
-def _checked_loss(result: Any) -> list[Any]:
-    parts = [result.total, result.count] if isinstance(result, Mean) else [result]
-    for part in parts:
-        spec = part.spec if isinstance(part, Traced) else spec_of(part)
-        if spec is None:
-            raise TypeError(f"a loss must return a scalar or an ol.Mean, not {part!r}")
-        if spec.ndim:
-            raise ValueError(
-                f"a loss must be a scalar, not of shape {describe(spec.shape)}; "
-                "reduce it with np.mean or np.sum"
-            )
-        if spec.dtype.kind not in "biuf":
-            raise TypeError(f"a loss must be a real number, not {spec.dtype}")
-    return parts
-
-
-def _differentiated(reduction: str, trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:
-    graph = trace.graph
-    loss, *count = graph.outputs
-    if count and count[0] in depends_on_parameters(graph.ops):
-        raise TraceError(
-            "ol.Mean's count depends on the parameters, but has no gradient. Wrap it in "
-            "ol.stop_gradient, or divide by it yourself with microbatches=1 and replicas=1",
-            str(count[0].producer and count[0].producer.line),
-        )
-    if analysis is not None and count:
-        check_mean(analysis, loss, count[0])
-    elif analysis is not None:
-        check_loss(analysis, loss, reduction)
-    differentiate(trace.recorder, loss)
-    return []

@@ -1,8 +1,10 @@
 """What follows the reduction in a step: the gradients' norm, the update, and sharing its result."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,32 +23,51 @@ from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.reduction import Reduction, share_chunks
 from oarlock.handles.fused import UPDATES, Bucket, Fused, state_name
 from oarlock.handles.transfer import gradient_name, rows_name
-from oarlock.optim import Optimizer
+from oarlock.optim import SGD, Optimizer
 
 _SQUARED_NORM = "@squared_norm"
 _BLOCK_BYTES = 1 << 16
 
 
+class Gradients(NamedTuple):
+    """The parameters that have one, once it has been reduced."""
+
+    dense: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = ()
+    made_dense: tuple[str, ...] = ()  # among the dense: they came as rows
+
+    @classmethod
+    def of(cls, reduction: Reduction) -> "Gradients":
+        return cls((*reduction.dense,), (*reduction.sparse,), (*reduction.made_dense,))
+
+    def buckets(self, bucket_of: Mapping[str, Bucket]) -> list[Bucket]:
+        return list(dict.fromkeys(bucket_of[name] for name in self.dense))
+
+
 def fetch_squared_norms(
-    plans: Plans, reduction: Reduction, bucket_of: Mapping[str, Bucket]
+    plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Bucket], is_wanted: bool
 ) -> list[Ticket]:
-    """Parts that add up to the whole: each replica takes its own chunks, and the first the rows."""
+    """Parts that add up to the whole: each replica takes its own chunks, and the first the rows.
+
+    Unless the norm `is_wanted`, a part only tells whether all is finite, by being so itself.
+    """
     parts: dict[Place, list[str]] = {}
-    for bucket in reduction.buckets:
+    for bucket in gradients.buckets(bucket_of):
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
             parts.setdefault(place, []).append(gradient_name(bucket.own_chunk(replica)))
-    for name in reduction.sparse:
+    for name in gradients.sparse:
         parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
+    what, task = ("squared norm", _squared_norm) if is_wanted else ("finiteness", _finiteness)
     for place, names in parts.items():
         plan = plans.by_place[place]
-        load = Load(2, over=names, outline=_unknown_norm)
-        plan.steps.append(Apply("the gradients' squared norm", partial(_squared_norm, names), load))
+        load = Load(1 + is_wanted, over=names, outline=_unknown_norm)
+        plan.steps.append(Apply(f"the gradients' {what}", partial(task, names), load))
         plan.temporaries.append(_SQUARED_NORM)
     return [plans.fetch(place, MAIN, _SQUARED_NORM) for place in parts]
 
 
 def commit_updates(
-    plans: Plans, reduction: Reduction, bucket_of: Mapping[str, Bucket], rule: Optimizer
+    plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Bucket], rule: Optimizer
 ) -> None:
     def commit(bucket: Bucket, whom: object, task: partial[None], rows: Sequence[str] = ()) -> None:
         scratch = 1 if rule.state_names or rule.weight_decay else 0
@@ -57,23 +78,24 @@ def commit_updates(
                 Apply(f"{type(rule).__name__} to {whom}", task, load)
             )
 
-    if rule.lazy and reduction.made_dense:
+    buckets = gradients.buckets(bucket_of)
+    if rule.lazy and gradients.made_dense:
         raise BadValueError(
-            f"{reduction.made_dense[0]} cannot be updated lazily: its state was sharded when its "
+            f"{gradients.made_dense[0]} cannot be updated lazily: its state was sharded when its "
             "gradient was dense. Leave out shard_optimizer or lazy"
         )
     # Before the vote, so that running out of memory for it changes nothing.
-    for bucket in dict.fromkeys([*reduction.buckets, *(bucket_of[n] for n in reduction.sparse)]):
+    for bucket in dict.fromkeys([*buckets, *(bucket_of[n] for n in gradients.sparse)]):
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
             task = partial(_open_state, bucket.name, rule.state_names)
             size = len(rule.state_names) * bucket.hollow(bucket.shard(replica)).nbytes
             load = Load(holds={state_name(bucket.name): size})
             plans.prepare(place, Apply(f"have the state of {bucket}", task, load))
-    dense = set(reduction.dense)
-    for bucket in reduction.buckets:
+    dense = set(gradients.dense)
+    for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
         commit(bucket, bucket, partial(_update, rule, bucket, None if members.all() else members))
-    for name in reduction.sparse:
+    for name in gradients.sparse:
         bucket = bucket_of[name]
         rows = [rows_name(name)] if _keeps_to_rows(rule, bucket) else []
         commit(bucket, f"rows of {name}", partial(_update_rows, rule, bucket, name), rows)
@@ -104,7 +126,12 @@ def _show_hollow_chunks(bucket: Bucket, replica: int, main: Variables) -> None:
 
 
 def _unknown_norm(main: Variables) -> None:
-    main[_SQUARED_NORM] = math.nan
+    main[_SQUARED_NORM] = 0.0
+
+
+def _finiteness(names: Sequence[str], main: Variables) -> None:
+    is_finite = all(np.isfinite(numbers_of(main[name])).all() for name in names)
+    main[_SQUARED_NORM] = 0.0 if is_finite else math.nan
 
 
 def _squared_norm(names: Sequence[str], main: Variables) -> None:
@@ -117,17 +144,24 @@ def _update(
 ) -> None:
     fused: Fused = main[bucket.name]
     fused.count_update(members)
+    decay = rule.weight_decay * bucket.decays
+    if not rule.elementwise:
+        for name in bucket.specs if members is None else itertools.compress(bucket.specs, members):
+            own, grad = dict(main[state_name(name)]), main[gradient_name(name)]
+            grad *= scale
+            rule.apply(numbers_of(main[name]), grad, own, int(own.pop(UPDATES)), lr, decay)
+        return
     state = fused.state or {}
     for values, held, step in fused.runs(members):
         grad, part = fused.gradients[values], {name: x[held] for name, x in state.items()}
         if scale != 1:
             grad *= scale
-        rule.update(fused.values[values], grad, part, step, lr, rule.weight_decay * bucket.decays)
+        rule.apply(fused.values[values], grad, part, step, lr, decay)
 
 
 def _keeps_to_rows(rule: Optimizer, bucket: Bucket) -> bool:
     """Momentum and decay move rows that have no gradient too."""
-    return rule.lazy or not (rule.state_names or bucket.decays)
+    return rule.lazy or (type(rule) is SGD and not (rule.state_names or bucket.decays))
 
 
 def _update_rows(
@@ -141,7 +175,7 @@ def _update_rows(
     if scale != 1:
         grad *= scale
     if not _keeps_to_rows(rule, bucket):
-        rule.update(table, sparse.to_dense(), state, step, lr, decay)
+        rule.apply(table, sparse.to_dense(), state, step, lr, decay)
         return
     # In blocks, so that a row is still in the cache when it is written back.
     blocks = 1 + grad.nbytes // _BLOCK_BYTES if array_module(grad) is np else 1
@@ -149,7 +183,7 @@ def _update_rows(
     for start in range(0, len(grad), size):
         index = sparse.rows[start : start + size]
         rows, part = take_rows(table, index), {k: take_rows(v, index) for k, v in state.items()}
-        rule.update(rows, grad[start : start + size], part, step, lr, decay)
+        rule.apply(rows, grad[start : start + size], part, step, lr, decay)
         put_rows(table, index, rows)
         for key, value in state.items():
             put_rows(value, index, part[key])

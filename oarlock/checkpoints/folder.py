@@ -1,5 +1,6 @@
 """A checkpoint's folder, on the local disk or at any fsspec URL."""
 
+import hashlib
 import os
 import posixpath
 from collections.abc import Iterator
@@ -75,6 +76,13 @@ class Folder:
     def read(self, name: str) -> bytes:
         with self._at(name, "read") as (system, path):
             return bytes(system.cat_file(path))
+
+    def sha256(self, name: str) -> str:
+        with self._at(name, "read") as (system, path), system.open(path) as file:
+            digest = hashlib.sha256()
+            while block := file.read(1 << 22):
+                digest.update(block)
+            return digest.hexdigest()
 
     def make(self) -> None:
         with self._at("", "made a folder") as (system, path):

@@ -1,7 +1,8 @@
-"""Loading: the driver reads and checks the whole checkpoint before anything changes."""
+"""Loading: the driver checks the whole checkpoint before anything changes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json, ShardReader
-from oarlock.devices.errors import CheckpointError, whole_number
+from oarlock.devices.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.values import Array, numbers_of
-from oarlock.handles.fused import UPDATES
-from oarlock.handles.spec import Spec, spec_of
-from oarlock.parameters import difference
+from oarlock.guard import Guard
+from oarlock.handles.fused import UPDATES, state_name
+from oarlock.lazy import Lazy
+from oarlock.parameters import Parameters, difference, type_of
 
 
 class Loaded(NamedTuple):
@@ -23,10 +25,14 @@ class Loaded(NamedTuple):
     steps: int
     seed: int
     extra: Any
+    guard: Guard
 
 
-def load(folder: Folder, specs: Mapping[str, Spec | None], state_names: Sequence[str]) -> Loaded:
-    """For a trainer with these parameters, whose optimizer keeps this state."""
+def load(folder: Folder, ours: Parameters, state_names: Sequence[str]) -> Loaded:
+    """For a trainer with these parameters, whose optimizer keeps this state.
+
+    What the trainer was given as a Lazy is one again, and so is its state.
+    """
     contents, path = manifest.read(folder), folder.path_of(manifest.MANIFEST)
     try:
         optimizer = contents["optimizer"]
@@ -37,8 +43,11 @@ def load(folder: Folder, specs: Mapping[str, Spec | None], state_names: Sequence
                 f"{optimizer['state']}, but this trainer's keeps {[*state_names]}",
             )
         reader = ShardReader(folder, contents["files"])
-        parameters = {name: reader.value(x) for name, x in contents["parameters"].items()}
-        if problem := difference({name: spec_of(x) for name, x in parameters.items()}, specs):
+        parameters = {
+            name: reader.lazy(x["tensor"]) if name in ours.lazy else reader.value(x)
+            for name, x in contents["parameters"].items()
+        }
+        if problem := difference({name: type_of(x) for name, x in parameters.items()}, ours.specs):
             raise CheckpointError(path, f"does not match the trainer: {problem}")
         state = {
             name: _state(reader, stored, state_names, numbers_of(parameters[name]))
@@ -48,7 +57,12 @@ def load(folder: Folder, specs: Mapping[str, Spec | None], state_names: Sequence
         if taken := [name for name in carried if name in parameters or "@" in name]:
             raise ValueError(f"no carried value can have the name {taken[0]!r}")
         steps, seed = (whole_number(name, contents[name], 0) for name in ("steps", "seed"))
-        return Loaded(parameters, state, carried, steps, seed, contents["extra"])
+        guard = contents.get("guard", {})
+        counts = {name: whole_number(name, guard.get(name, 0), 0) for name in ("skipped", "calm")}
+        scale = guard.get("loss_scale") and real_number("loss_scale", guard["loss_scale"])
+        reader.check_the_rest()
+        extra = contents["extra"]
+        return Loaded(parameters, state, carried, steps, seed, extra, Guard(scale, **counts))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(path, f"is malformed: {error!r}") from error
 
@@ -59,9 +73,25 @@ def _state(reader: ShardReader, stored: Json, names: Sequence[str], like: Array)
 
 
 def _joined(reader: ShardReader, stored: list[Json], like: Array) -> Array:
-    pieces = [reader.tensor(piece).reshape(-1) for piece in stored]
-    edges = [0, *itertools.accumulate(map(len, pieces))]
-    if edges != [*(piece["start"] for piece in stored), like.size]:
+    is_lazy = type(like) is Lazy
+    pieces = [*map(reader.lazy if is_lazy else reader.tensor, stored)]
+    edges = [0, *itertools.accumulate(piece.size for piece in pieces)]
+    is_whole = edges == [*(piece["start"] for piece in stored), like.size]
+    if not is_whole or not all(np.can_cast(piece.dtype, like.dtype, "equiv") for piece in pieces):
         raise ValueError("the pieces of some optimizer state do not make up its parameter")
-    whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [like.reshape(-1)])
-    return whole.reshape(like.shape).astype(like.dtype, casting="equiv", copy=False)
+    whole = partial(_concatenated, pieces, like.shape, like.dtype)
+    return Lazy(like.shape, like.dtype, whole) if is_lazy else whole()
+
+
+def _concatenated(pieces: list[Any], shape: tuple[int, ...], dtype: Any) -> Array:
+    flat = [np.asarray(piece, dtype).reshape(-1) for piece in pieces] or [np.zeros(0, dtype)]
+    return (flat[0] if len(flat) == 1 else np.concatenate(flat)).reshape(shape)
+
+
+def read_from_now_on(folder: Folder, contents: Json, unplaced: dict[str, Any]) -> None:
+    """Point the Lazy values that no device has built yet at the checkpoint that they went into."""
+    reader = ShardReader(folder, contents["files"])
+    for name in [name for name, value in unplaced.items() if type(value) is Lazy]:
+        like = unplaced[name] = reader.lazy(contents["parameters"][name]["tensor"])
+        if stored := contents["state"].get(name):
+            unplaced[state_name(name)] = _state(reader, stored, [*stored["arrays"]], like)

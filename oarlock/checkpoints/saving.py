@@ -1,5 +1,6 @@
 """Saving: each device writes what it owns, and then the driver commits the manifest."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.values import numbers_of
 from oarlock.handles.fused import UPDATES, Bucket, state_name
+from oarlock.lazy import Lazy
 from oarlock.program import Launch, Program
 from oarlock.results import fetched
 
@@ -31,9 +33,10 @@ class _Share:
     # With the stretch of the flat state that is its own, if that is sharded.
     state: list[tuple[str, slice | None]] = field(default_factory=list)
     carried: list[str] = field(default_factory=list)
+    lazies: dict[str, Any] = field(default_factory=dict)  # that it builds just to write them
 
 
-def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> None:
+def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> Json:
     """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
     folder.make()
     manifest.check_replaceable(folder)
@@ -52,6 +55,7 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
         manifest.commit(folder, token)
     with suppress(CheckpointError):
         manifest.sweep(folder, keep=contents["files"])
+    return contents
 
 
 def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
@@ -66,10 +70,14 @@ def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]
 
 def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(_Share)
+    helpers = itertools.cycle(program.placement.replicas[0])
     for name in program.parameter_names:
         owner = DRIVER if name in program.unplaced else program.parameter_homes[name][0]
+        if type(program.unplaced.get(name)) is Lazy:
+            owner, keys = next(helpers), {name, state_name(name)} & program.unplaced.keys()
+            shares[owner].lazies |= {key: program.unplaced[key] for key in keys}
         shares[owner].parameters.append(name)
-        if owner != DRIVER and (bucket := buckets.get(name)) and bucket.is_sharded:
+        if name not in program.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
             for replica, mirror in enumerate(program.placement.replicas):
                 shares[mirror[owner]].state.append((name, bucket.stretch(name, replica)))
         else:
@@ -92,16 +100,12 @@ def _write_all(
         plans.by_place[place].steps.append(Apply(f"save to {folder.url}", task, load))
         plans.by_place[place].temporaries.append(_WRITTEN)
         tickets.append(plans.fetch(place, MAIN, _WRITTEN))
-    launch = Launch(program, plans, {})
 
-    def conclude(_launch: Launch, replies: Replies) -> tuple[list[Json], None]:
+    def conclude(replies: Replies) -> tuple[list[Json], None]:
         return [fetched(replies, ticket) for ticket in tickets], None
 
     try:
-        with Held():
-            feeds = dict.fromkeys(launch.feeds, ())
-            call = program.start(launch, feeds, partial(conclude, launch), None)
-            parts: list[Json] = program.dispatcher.result(call)
+        parts: list[Json] = program.run(Launch(program, plans, {}), conclude)
     except OpError as error:
         if isinstance(cause := error.__cause__, CheckpointError):
             raise CheckpointError(cause.path, f"{cause.args[1]} (on {error.device})") from None
@@ -120,7 +124,7 @@ def _write_on_device(
             "is not shared: a device does not see the folder that the driver sees. Use a file "
             "system that all nodes mount, or a URL such as s3://",
         )
-    main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main)
+    main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main | share.lazies)
 
 
 def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from oarlock.devices.errors import CheckpointError
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import NUMBERS, Array, SelectedRows, is_array, on_host
 from oarlock.graph.names import Namer
+from oarlock.lazy import Lazy, read_tensor
 
 Json = dict[str, Any]
 
@@ -34,7 +36,7 @@ class ShardWriter:
         return f"{self._prefix}-{len(self.files)}.safetensors"
 
     def value(self, key: str, value: Any) -> Json:
-        if is_array(value):
+        if is_array(value) or type(value) is Lazy:
             return {"kind": "array", "tensor": self.tensor(key, value)}
         if isinstance(value, np.generic) or type(value) in NUMBERS:
             kind = "scalar" if isinstance(value, np.generic) else "number"
@@ -83,10 +85,21 @@ class ShardWriter:
 
 
 class ShardReader:
-    """Reads and checks all the files at once."""
+    """Reads a file when a tensor of it is first wanted."""
 
     def __init__(self, folder: Folder, files: Mapping[str, Json]) -> None:
-        self._tensors = {name: _read(folder, name, facts) for name, facts in files.items()}
+        self._folder, self._files = folder, files
+        self._tensors: dict[str, dict[str, Array]] = {}
+
+    def check_the_rest(self) -> None:
+        """Without holding them."""
+        for name in self._files.keys() - self._tensors.keys():
+            check_size(self._folder, name, self._files[name])
+            _check_digest(self._folder, name, self._files[name], self._folder.sha256(name))
+
+    def lazy(self, stored: Json) -> Lazy:
+        make = _LateTensor(self._folder, self._files[stored["file"]], stored)
+        return Lazy(stored["shape"], stored["dtype"], make)
 
     def value(self, stored: Json) -> Any:
         match stored["kind"]:
@@ -108,10 +121,35 @@ class ShardReader:
         raise ValueError(f"no value is of the kind {stored['kind']!r}")
 
     def tensor(self, stored: Json) -> Array:
-        array, dtype = self._tensors[stored["file"]][stored["key"]], np.dtype(stored["dtype"])
-        if array.dtype not in (dtype, np.uint8):
-            raise ValueError(f"{stored['key']!r} is {array.dtype}, and not {dtype}")
-        return array.reshape(-1).view(dtype).reshape(stored["shape"])
+        if (name := stored["file"]) not in self._tensors:
+            self._tensors[name] = _read(self._folder, name, self._files[name])
+        return _typed(self._tensors[name][stored["key"]], stored)
+
+
+@dataclass(frozen=True)
+class _LateTensor:
+    folder: Folder
+    facts: Json
+    stored: Json
+
+    def __call__(self) -> Array:
+        name, key = self.stored["file"], self.stored["key"]
+        if "://" in self.folder.url:
+            return _typed(_read(self.folder, name, self.facts)[key], self.stored)
+        check_size(self.folder, name, self.facts)
+        return _typed(read_tensor(self.folder.path_of(name), key), self.stored)
+
+
+def _typed(array: Array, stored: Json) -> Array:
+    dtype = np.dtype(stored["dtype"])
+    if array.dtype not in (dtype, np.uint8):
+        raise ValueError(f"{stored['key']!r} is {array.dtype}, and not {dtype}")
+    return array.reshape(-1).view(dtype).reshape(stored["shape"])
+
+
+def _check_digest(folder: Folder, name: str, facts: Json, digest: str) -> None:
+    if digest != facts["sha256"]:
+        raise CheckpointError(folder.path_of(name), "is damaged: its checksum is wrong")
 
 
 def check_size(folder: Folder, name: str, facts: Json) -> None:
@@ -127,8 +165,7 @@ def _read(folder: Folder, name: str, facts: Json) -> dict[str, Array]:
 
     check_size(folder, name, facts)
     data = folder.read(name)
-    if _digest(data) != facts["sha256"]:
-        raise CheckpointError(folder.path_of(name), "is damaged: its checksum is wrong")
+    _check_digest(folder, name, facts, _digest(data))
     try:
         return load(data)
     except SafetensorError as error:

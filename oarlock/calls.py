@@ -1,0 +1,122 @@
+"""Calls of a function that runs forward: one at a time, as futures, or as a stream."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.batches import PIECES
+from oarlock.devices import tree
+from oarlock.devices.dispatcher import Call, Replies
+from oarlock.devices.errors import TraceError, whole_number
+from oarlock.devices.interrupts import Held
+from oarlock.graph.batch_axis import BatchAnalysis
+from oarlock.graph.joins import Join, join_of
+from oarlock.graph.plans import Plans, Ticket
+from oarlock.graph.trace import Trace
+from oarlock.handles.line import user_line
+from oarlock.results import fetched, joined, owned
+from oarlock.runner import Prepared, Runner
+from oarlock.source import END, LATER, Source
+from oarlock.traces import OUTPUT, Choice, Compiled
+
+# How long a source may take before the results are looked after. On a simulator that would change
+# what a seed replays, and so takes a source that really blocks.
+_PATIENCE_SECONDS, _SIMULATED_PATIENCE_SECONDS = 0.002, 0.1
+_READY = (list, tuple, range, np.ndarray)
+
+
+class Outputs(NamedTuple):
+    trace: Compiled  # the first micro-batch's, for the result's structure
+    values: list[tuple[Join, list[Ticket]]]  # for each output, its value from each micro-batch
+
+
+class Calls(Runner[Outputs]):
+    def __call__(self, *batch: Any) -> Any:
+        return self._call(batch, None, read_outputs)
+
+    def submit(self, *batch: Any) -> Future[Any]:
+        """Start a call. Its inputs may be overwritten as soon as this returns."""
+        with Held():
+            return self._attendant.future(self._start(batch, None, read_outputs))
+
+    def map(self, batches: Iterable[Any], *, in_flight: int | None = None) -> Iterator[Any]:
+        """The results in order, with up to `in_flight` calls running. A tuple is unpacked.
+
+        An iterator is advanced on a thread, so that results come while it blocks; unless
+        `in_flight` is 1.
+        """
+        default = 2 * len(self._dispatcher.places)
+        window = whole_number("in_flight", default if in_flight is None else in_flight, 1)
+        return self._stream(iter(batches), window > 1 and not isinstance(batches, _READY), window)
+
+    def _stream(self, batches: Iterator[Any], may_block: bool, window: int) -> Iterator[Any]:
+        """If dropped, it lets its calls finish, so that what they carry depends on no race."""
+        calls: deque[Call] = deque()
+        patience = _SIMULATED_PATIENCE_SECONDS if self._dispatcher.simulation else _PATIENCE_SECONDS
+        failure, is_late = None, False
+        with closing(Source(batches, may_block)) as source:
+            while True:
+                try:
+                    batch = source.take((0 if is_late else patience) if calls else None)
+                    if batch is END:
+                        break
+                    with Held():
+                        if is_late := batch is LATER:
+                            self._dispatcher.take_turn(calls[0], longest=patience)
+                        else:
+                            args = tuple(batch) if isinstance(batch, tuple) else (batch,)
+                            calls.append(self._start(args, None, read_outputs))
+                except Exception as error:  # the results before a bad item are still good
+                    failure = error
+                    break
+                while calls and (len(calls) >= window or calls[0].done):
+                    yield self._oldest_result(calls)
+        while calls:
+            yield self._oldest_result(calls)
+        if failure is not None:
+            raise failure
+
+    def _oldest_result(self, calls: deque[Call]) -> Any:
+        with Held():
+            return self._dispatcher.result(calls.popleft())
+
+    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Outputs:
+        first, *others = traces = [choice.compiled for choice in choices.values()]
+        if any((t.structure, t.leaves) != (first.structure, first.leaves) for t in others):
+            raise TraceError(
+                "the function returns trees of different structure for different micro-batches",
+                str(user_line()),
+            )
+        # With pieces of the user's own, what seems fixed may follow from their differing shapes.
+        may_differ = PIECES in first.form.leaves
+        outputs = []
+        for number, join in enumerate(first.joins):
+            if any(trace.joins[number][:2] != join[:2] for trace in traces):
+                join = Join("stack")
+            needed = list(choices)[: 1 if join.how == "once" and not may_differ else None]
+            outputs.append((join, [plans.fetch_output(m, number) for m in needed]))
+        return Outputs(first, outputs)
+
+
+def joins_of(trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:
+    return [join_of(analysis, var) if analysis else Join("once") for var in trace.graph.outputs]
+
+
+def read_outputs(prepared: Prepared[Outputs], replies: Replies) -> tuple[Any, tuple[()]]:
+    trace, values = prepared.tickets
+    outputs = []
+    for number, (join, tickets) in enumerate(values):
+        if prepared.layout.cut:
+            pieces = [fetched(replies, ticket) for ticket in tickets]
+            outputs.append(joined(join, pieces, prepared.mean_weights(number)))
+        else:
+            outputs.append(owned(fetched(replies, tickets[0])))
+    if outputs and trace.structure is None:
+        return outputs[0], ()
+    remaining = iter(outputs)
+    leaves = [next(remaining) if leaf is OUTPUT else leaf for leaf in trace.leaves]
+    return tree.unflatten(trace.structure, leaves), ()

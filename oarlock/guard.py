@@ -1,0 +1,32 @@
+"""Skipping a step whose gradients are not finite, and the loss's scale that follows from it."""
+
+import logging
+from dataclasses import dataclass
+
+_CALM_STEPS = 2000  # in a row, after which the scale doubles
+_MOST_SCALE = 2.0**64
+
+
+@dataclass
+class Guard:
+    loss_scale: float | None = None  # None if the loss is not scaled
+    skipped: int = 0
+    calm: int = 0
+
+    def note_update(self) -> None:
+        if self.loss_scale is not None:
+            self.calm = (self.calm + 1) % _CALM_STEPS
+            if not self.calm:
+                self.loss_scale = min(2 * self.loss_scale, _MOST_SCALE)
+
+    def note_skip(self, step: int) -> None:
+        self.skipped += 1
+        self.calm = 0
+        if self.loss_scale is not None and self.loss_scale > 1:
+            self.loss_scale /= 2
+        elif self.skipped.bit_count() == 1:  # ever more rarely
+            logging.getLogger("oarlock").warning(
+                "step %d is skipped, since its gradients are not finite (%d so far)",
+                step,
+                self.skipped,
+            )

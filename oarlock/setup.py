@@ -1,0 +1,85 @@
+"""What is settled when a Pipeline or Trainer is made, and is shared by all its kinds of call."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.cluster import Cluster
+from oarlock.devices.errors import BadTypeError, whole_number
+from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
+from oarlock.graph.recompute import Stages
+from oarlock.graph.schedules.policy import Policy
+from oarlock.graph.segments import Lowering
+from oarlock.graph.stages import Placement
+from oarlock.parameters import Parameters
+from oarlock.program import Program
+from oarlock.simulator import Simulator
+from oarlock.traces import Finish, Manner, Traces
+
+StagePlaces = Sequence[int | str] | Mapping[int, int | str] | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    cluster: Cluster  # which closes once nothing refers to it
+    program: Program
+    parameters: Parameters
+    takes_parameters: bool
+    cutter: Cutter
+    microbatches: int  # of all replicas
+    shapes_only: bool
+    tracing: "threading.RLock"
+
+    @classmethod
+    def of(
+        cls,
+        cluster: Cluster,
+        params: Any,
+        microbatches: int,
+        replicas: int,
+        placement: StagePlaces,
+        cut: AutoCut | None,
+        policy: Policy,
+        training: Training | None = None,
+        burst: float = math.inf,
+    ) -> "Setup":
+        if not isinstance(cluster, Cluster):
+            raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
+        if not isinstance(cut, AutoCut | None):
+            raise BadTypeError(f"cut must be an ol.AutoCut, not {cut!r}")
+        replicas = whole_number("replicas", replicas, 1)
+        microbatches = whole_number("microbatches", microbatches, 1)
+        dispatcher, trains = cluster._dispatcher, training is not None
+        dispatcher.check()
+        shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
+        parameters = Parameters(params, trains, shapes_only)
+        places = Placement(dispatcher.places, placement, replicas, policy.device_of)
+        lowering = Lowering(places, policy.splits, burst)
+        program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
+        cluster._programs.add(program)
+        return cls(
+            cluster,
+            program,
+            parameters,
+            trains or params is not None,
+            Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training),
+            microbatches * replicas,
+            shapes_only,
+            threading.RLock(),
+        )
+
+    def traces(
+        self,
+        function: Callable[..., Any],
+        finish: Finish,
+        convert: Callable[[Any], Any] | None = None,
+        *,
+        recomputed: Stages | None = None,
+        frozen: Collection[str] = (),
+        evaluates: bool = False,
+    ) -> Traces:
+        parameters = self.parameters if self.takes_parameters else None
+        manner = Manner(finish, convert, recomputed or Stages(), frozen, evaluates)
+        return Traces(function, parameters, self.program, self.cutter, manner)
