@@ -24,7 +24,7 @@ test: export PYTHONDONTWRITEBYTECODE :=
 test: export OPENBLAS_THREAD_TIMEOUT := 4
 # make test ARGS='-n 0 -s -k gather' runs in one process.
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,12 +7,14 @@ from tests.hosts import Hosts
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    # The second of two workers begins in the middle of the list, and work is stolen from the far
-    # end of a queue. So tests that stand there stay together, and the hosts start once.
-    middle = len(items) // 2
+    # Three workers begin a third of the list apart, and work is stolen from the far end of a queue.
+    # So the shared hosts start once, and the tests that make their own wait beside those.
     hosted = [item for item in items if "namespaces" in item.fixturenames]
-    items[:] = [item for item in items if "namespaces" not in item.fixturenames]
-    items[middle:middle] = hosted
+    sharing = [item for item in hosted if "hosts" in item.fixturenames]
+    third = len(items) // 3
+    items[:] = [item for item in items if item not in hosted]
+    items[third + 1 : third + 1] = sharing
+    items[2 * third + 1 : 2 * third + 1] = [item for item in hosted if item not in sharing]
 
 
 @pytest.fixture(scope="session")
