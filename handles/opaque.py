@@ -104,11 +104,13 @@ class _Kernel:
         target: Callable[..., Any] | _Recipe,
         arguments: _Arguments,
         dtypes: list[np.dtype[Any]] | None,
+        structure: tree.Structure,
     ) -> None:
         self.__name__ = label
         self._target = target
         self._arguments = arguments
         self._dtypes = dtypes
+        self._model = tree.unflatten(structure, itertools.repeat(None))  # for its dicts' order
 
     def __call__(self, main: Variables, *values: Any, shapes: Sequence[Any] = ()) -> Any:
         target = self._target
@@ -119,7 +121,8 @@ class _Kernel:
         result = copied(target(*args, **kwargs))
         if self._dtypes is None:
             return result
-        leaves = [result] if len(shapes) == 1 and is_array(result) else tree.flatten(result)[0]
+        is_lone = len(shapes) == 1 and is_array(result)
+        leaves = [result] if is_lone else _leaves_like(self._model, result)
         if not shapes:
             return None
         if len(leaves) != len(shapes):
@@ -134,7 +137,7 @@ class _Kernel:
             return value
         if type(value) in (bool, int, float) and np.result_type(value, dtype) == dtype:
             value = dtype.type(value)
-        value = from_foreign(value).copy() if is_foreign(value) else value
+        value = _adopted(value)
         array = value if type(value) is Offsets else array_module(value).asarray(value)
         fits = len(shape) == array.ndim and all(
             size in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
@@ -149,6 +152,20 @@ class _Kernel:
                 )
             )
         return array
+
+
+def _leaves_like(model: Any, value: Any) -> list[Any]:
+    return tree.flatten(tree.in_order_of(model, value))[0]
+
+
+def _adopted(value: Any) -> Any:
+    return from_foreign(value).copy() if is_foreign(value) else value
+
+
+def _plain_result(declared: _Declared, result: Any) -> Any:
+    """What `out` declares is arrays in a plain call too, though another library made them."""
+    has_tensors = declared.out is not None and any(map(is_foreign, tree.flatten(result)[0]))
+    return tree.map_leaves(_adopted, result) if has_tensors else result
 
 
 class OpaqueOpHandle(OpHandle):
@@ -195,7 +212,7 @@ class OpaqueOpHandle(OpHandle):
         return None if cost is None else real_number(f"{self._name}'s cost", cost)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        kernel = _Kernel(self._name, self._target, self._arguments, self._dtypes)
+        kernel = _Kernel(self._name, self._target, self._arguments, self._dtypes, self.structure)
         shapes = {"shapes": self._shapes} if self._shapes else {}
         call = emit.call(kernel, "main", *args, **shapes)
         return call if self._dtypes is None else emit.on_device(call)
@@ -236,7 +253,7 @@ class _Gradient:
         found: dict[_Number, Array | None] = {}
         for arg, grad in zip(numbered, grads, strict=False):
             leaves = tree.flatten(arg)[0]
-            given = [None] * len(leaves) if grad is None else tree.flatten(grad)[0]
+            given = [None] * len(leaves) if grad is None else _leaves_like(arg, grad)
             found |= {n: v for n, v in zip(leaves, given, strict=True) if type(n) is _Number}
         if missing := [i for i in self.chosen if i not in found]:
             raise BadValueError(
@@ -297,7 +314,7 @@ class StatefulOp:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
-            return self._local(*args, **kwargs)
+            return _plain_result(self._declared, self._local(*args, **kwargs))
         return _apply(self._name, self._recipe, self._declared, args, kwargs)
 
 
@@ -335,7 +352,7 @@ def op(
         if isinstance(function, type):
             return StatefulOp(functools.partial(function, *args, **kwargs), declared)
         if not is_tracing():
-            return function(*args, **kwargs)
+            return _plain_result(declared, function(*args, **kwargs))
         return _apply(name, function, declared, args, kwargs)
 
     return call

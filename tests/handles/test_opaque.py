@@ -217,3 +217,18 @@ def test_an_exception_keeps_its_type_whatever_its_constructor_takes(cluster):
     with pytest.raises(ol.OpError, match=r"fail raised .*RangeError: 1 to 2") as caught:
         ol.Pipeline(cluster, fail)()
     assert (type(caught.value.__cause__), caught.value.__cause__.high) == (RangeError, 2)
+
+
+def test_a_dict_of_results_or_of_gradients_is_matched_by_its_keys(sim):
+    @ol.op(
+        out=lambda p: {"sum": p["a"], "a": p["a"]},
+        grad=lambda g, p: {"b": 10 * g["sum"], "a": g["sum"] + g["a"]},
+    )
+    def mix(p):
+        return {"a": p["a"], "sum": p["a"] + 10 * p["b"]}
+
+    def loss(params, x):
+        return np.mean(mix(params)["sum"] * x)
+
+    trainer = ol.Trainer(sim, loss, {"a": np.ones(1), "b": np.ones(1)}, ol.optim.SGD(1))
+    assert trainer.gradients(np.ones(1)) == (11, {"a": 1, "b": 10})
