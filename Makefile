@@ -32,9 +32,9 @@ lint: setup
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-# Downloads distilgpt2, and compares its logits over three stages with those of `transformers`.
+# Downloads distilgpt2, and compares its tokens and logits over three stages with those of `transformers`.
 gpt2: .venv/.peers
-	$(BIN)/python examples/distilgpt2.py --check $(ARGS)
+	$(BIN)/python examples/gpt2_generate.py --check $(ARGS)
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
