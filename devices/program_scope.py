@@ -2,12 +2,20 @@
 
 from typing import Any
 
-from oarlock.devices.errors import OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.plan import MAIN, Plan, Variables
 from oarlock.devices.scope import Scope
 
 _ABSENT = object()
+
+
+class Damaged(Exception):
+    """Takes an earlier failure to the call that finds it."""
+
+    def __init__(self, failure: Failure) -> None:
+        advice = "That left this program's state incomplete, so load it or build it anew"
+        summary = f"an upload or update failed with {failure.summary}. {advice}"
+        self.failure = failure._replace(summary=summary)
 
 
 class _Inheriting(Variables):
@@ -36,10 +44,7 @@ class ProgramScope:
 
     def check(self) -> None:
         if self.damage is not None:
-            raise OarlockError(
-                "this program's state is incomplete, so load it or build it anew. An earlier "
-                f"upload or update failed:\n{self.damage.trace}"
-            )
+            raise Damaged(self.damage)
 
     def open(self, plan: Plan, feeds: list[Any]) -> dict[int, Variables]:
         """The variables of each scope, indexed by micro-batch or MAIN, with the feeds in them."""

@@ -7,7 +7,7 @@ arrives to `accept`.
 import sys
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -32,7 +32,7 @@ from oarlock.devices.plan import (
     Wait,
     doing,
 )
-from oarlock.devices.program_scope import ProgramScope
+from oarlock.devices.program_scope import Damaged, ProgramScope
 from oarlock.devices.stopwatch import Stopwatch
 from oarlock.devices.values import copied
 from oarlock.devices.watchdog import Activity
@@ -135,7 +135,8 @@ class Worker:
                 yield None
             scopes = program.open(plan, [*map(arrived, feeds)])
             feeds.clear()  # the scopes free each feed after its last reader
-            main = scopes[MAIN]
+            main, is_quiet = scopes[MAIN], plan.may_overflow
+            apply = _quiet(self._backend.apply) if is_quiet else self._backend.apply
             self.current = call, plan, scopes
             for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
                 self.step = step
@@ -147,7 +148,8 @@ class Worker:
                     self._is_up_to_date = False
                     if call in aborted:
                         return
-                    self._modules[step.code].segments[step.segment](scopes[step.microbatch], main)
+                    segment = self._modules[step.code].segments[step.segment]
+                    (_quiet(segment) if is_quiet else segment)(scopes[step.microbatch], main)
                 elif type(step) is Send:
                     self._send(call, step, scopes[step.microbatch])
                 elif type(step) is Wait:
@@ -159,7 +161,7 @@ class Worker:
                     for name in reversed(step.names):
                         scope[name] = arrived(values.pop())
                 elif type(step) is Apply:
-                    self._backend.apply(step, main)
+                    apply(step, main)
             step = None
             if plan.replies:
                 self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
@@ -176,7 +178,7 @@ class Worker:
             for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
                 self.step = step
                 yield step
-                self._backend.apply(step, main, *events.get((call, VERDICT), ()))
+                apply(step, main, *events.get((call, VERDICT), ()))
         except GeneratorExit:
             raise
         except BaseException as error:  # an op's sys.exit() must not end the device
@@ -225,6 +227,7 @@ class Worker:
         origin = self._modules[step.code].blame(stack) if isinstance(step, Run) else None
         origin = origin or getattr(error, ORIGIN, None)
         failure = Failure.of(error, None if microbatch == MAIN else microbatch, origin)
+        failure = error.failure if isinstance(error, Damaged) else failure
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
 
     def _finish(self, call: int) -> None:
@@ -288,6 +291,10 @@ class Worker:
             layout.append([list(scope.variables) for scope in (main, *main.kids)])
             values += [v for scope in (main, *main.kids) for v in scope.variables.values()]
         self._reply(command.call, layout, [*map(_sendable, self._backend.to_host(values))])
+
+
+def _quiet(function: Callable[..., None]) -> Callable[..., None]:
+    return np.errstate(over="ignore", invalid="ignore")(function)
 
 
 def _sendable(value: Any) -> Any:

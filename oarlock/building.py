@@ -1,4 +1,4 @@
-"""The plans by which devices build Lazy values."""
+"""The plans by which devices build Lazy values, and hand parameters over to each other."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.place import Place
-from oarlock.devices.plan import Apply, Load, Purpose, Variables
+from oarlock.devices.plan import ORIGIN, Apply, Load, Origin, Purpose, Variables
 from oarlock.devices.values import copied
 from oarlock.graph.plans import Plans
 from oarlock.lazy import Lazy
@@ -38,8 +38,32 @@ def build(plans: Plans, values: Mapping[str, Any], holders: Mapping[str, Sequenc
             plans.by_place[place].steps.append(Apply(f"keep {name}", task, load))
 
 
-def _make(name: str, value: Any, main: Variables) -> None:
-    main[name] = tree.map_leaves(lambda x: np.asarray(x) if type(x) is Lazy else x, value)
+def move(plans: Plans, names: Sequence[str], old: Place, new: Place) -> None:
+    """In every replica. The old device has them until the commit."""
+    plans.purpose = Purpose.OTHER
+    sent = dict.fromkeys(zip(plans.mirrors(old), plans.mirrors(new), strict=True), names)
+    for place, arrivals in plans.exchange("moved", sent, keep=True).items():
+        for name, (arrived,) in arrivals.items():
+            task = partial(_keep, arrived, name, True)
+            load = Load(over=[arrived], keeps=[name], outline=task)
+            plans.by_place[place].steps.append(Apply(f"keep {name}", task, load))
+    for place in plans.mirrors(old):
+        task = partial(_drop, names)
+        step = Apply(f"drop {', '.join(names)}", task, Load(keeps=names, outline=task))
+        plans.by_place[place].commit.append(step)
+
+
+def _drop(names: Sequence[str], main: Variables) -> None:
+    for name in names:
+        del main[name]
+
+
+def _make(made: str, value: Any, main: Variables) -> None:
+    try:
+        main[made] = tree.map_leaves(lambda x: np.asarray(x) if type(x) is Lazy else x, value)
+    except Exception as error:
+        setattr(error, ORIGIN, Origin(f"making {made.removesuffix('@made')!r}", ""))
+        raise
 
 
 def _keep(arrived: str, name: str, is_borrowed: bool, main: Variables) -> None:

@@ -23,7 +23,7 @@ class Guard:
         self.skipped += 1
         self.calm = 0
         if self.loss_scale is not None and self.loss_scale > 1:
-            self.loss_scale /= 2
+            self.loss_scale = max(self.loss_scale / 2, 1.0)
         elif self.skipped.bit_count() == 1:  # ever more rarely
             logging.getLogger("oarlock").warning(
                 "step %d is skipped, since its gradients are not finite (%d so far)",

@@ -1,10 +1,11 @@
 """Optimizers, with PyTorch's arithmetic and defaults. They run where the parameters live."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number
 from oarlock.devices.values import Array, array_module, copied
@@ -33,6 +34,13 @@ class Optimizer:
     # Whether `update` treats each element by itself, and so may be given many parameters at once.
     elementwise: ClassVar[bool] = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A parent's word does not hold for another `update`, which may take a norm."""
+        super().__init_subclass__(**options)
+        nearest = next(c for c in cls.__mro__ if vars(c).keys() & {"update", "elementwise"})
+        if "elementwise" not in vars(nearest):
+            cls.elementwise = False
+
     def __post_init__(self) -> None:
         if not callable(self.lr):
             self.lr = real_number("lr", self.lr)
@@ -48,6 +56,10 @@ class Optimizer:
     def kernels(self) -> int:
         """About how many an update runs, for the simulator's clock."""
         return 2 + 5 * len(self.state_names) + 2 * bool(self.weight_decay)
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self) in (SGD, Adam, AdamW)
 
     def rate(self, step: int) -> float:
         return real_number(f"lr at step {step}", self.lr(step) if callable(self.lr) else self.lr)
@@ -74,11 +86,24 @@ class Optimizer:
         # All are read before any is written, since one may stand for another's old value.
         changes = [(state[name], new) for name, new in given.items() if new is not state[name]]
         changes += [(param, result)] if result is not None and result is not param else []
+        for target, new in changes:
+            if (shape := getattr(new, "shape", ())) != target.shape:
+                raise BadValueError(f"update gives a value of shape {shape} for {target.shape}")
         for target, new in [(target, copied(new)) for target, new in changes]:
             target[...] = new
 
     def for_devices(self) -> "Optimizer":
         """Without the two functions, which may hold anything."""
+        name = type(self).__name__
+        if not hasattr(self, "lr"):
+            raise BadTypeError(f"{name} has no lr: have its __init__ call super().__init__(lr)")
+        wanted = f"{name} must define update(self, param, grad, state, step, lr, decay)"
+        if type(self).update is Optimizer.update:
+            raise BadTypeError(wanted)
+        try:
+            inspect.signature(self.update).bind(*range(6))
+        except TypeError as error:
+            raise BadTypeError(f"{wanted}: {error}") from None
         rule = copy.copy(self)
         rule.lr, rule.decay = 0.0, None
         if isinstance(rule.state_names, str) or {"step"} & {*rule.state_names}:
@@ -117,7 +142,6 @@ class _AdamBase(Optimizer):
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
-    elementwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,6 +174,8 @@ class _AdamBase(Optimizer):
 class Adam(_AdamBase):
     """Its `weight_decay` is added to the gradient."""
 
+    elementwise = True
+
     def update(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
     ) -> None:
@@ -163,6 +189,7 @@ class AdamW(_AdamBase):
     """Its `weight_decay` shrinks the parameter itself."""
 
     weight_decay: float = 0.01
+    elementwise = True
 
     def update(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float

@@ -31,7 +31,7 @@ class Parameters:
         self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
         self._numbers = {names[n]: n for n in arrays}
         self.specs = {name: type_of(self._leaves[i]) for name, i in self._numbers.items()}
-        self.lazy = {name for name, i in self._numbers.items() if type(self._leaves[i]) is Lazy}
+        self.lazy = {n: x for n, i in self._numbers.items() if type(x := self._leaves[i]) is Lazy}
 
     def take_arrays(self) -> dict[str, Any]:
         """Copies, since they may not reach a device until the caller has changed its own."""

@@ -1,6 +1,7 @@
 """Pipeline: a function run forward over devices, and its sessions."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -57,14 +58,21 @@ class Pipeline(Session):
     ) -> None:
         setup = Setup.of(cluster, params, microbatches, replicas, placement, cut, Policy())
         super().__init__(setup, setup.traces(fn, joins_of), seed, deadline)
-        self._sessions = itertools.count(1)
+        self._session_numbers = itertools.count(1)
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
     def session(self) -> Session:
         """Calls that share the parameters and the traces, but start with no state."""
         with self._program.lock:
             setup = replace(self._setup, program=Branch(self._program))
-        seed = draw_key(self._seed, next(self._sessions) << 32)
-        return Session(setup, self._traces, seed, self.deadline)
+            seed = draw_key(self._seed, next(self._session_numbers) << 32)
+            self._sessions.add(session := Session(setup, self._traces, seed, self.deadline))
+        return session
+
+    def close(self) -> None:
+        super().close()
+        for session in [*self._sessions]:
+            session.close()
 
     def restart(self, params: Any = None) -> None:
         """Replace lost devices and start afresh, with no carried values and new op instances.
@@ -80,7 +88,10 @@ class Pipeline(Session):
             self._dispatcher.cancel_program(self._program.number)
             self._cluster._shell.revive()
             self._program.reset(given.take_arrays(), {}, {})
-            self._drawing_calls = itertools.count()
+            self._drawing_calls, self._session_numbers = itertools.count(), itertools.count(1)
+            closed, self._sessions = self._sessions, weakref.WeakSet()
+        for session in closed:
+            session.close()
         self._attendant.settle()
 
 

@@ -1,22 +1,22 @@
 """A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
 
+import math
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from oarlock.building import build, has_lazies
+from oarlock.building import build, has_lazies, move
 from oarlock.devices import wire
 from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
 from oarlock.devices.errors import DeviceLostError, OarlockError, TraceError, TraceValueError
 from oarlock.devices.interrupts import Held, interruptible
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Code
+from oarlock.devices.values import numbers_of
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import Lowered
 from oarlock.graph.plans import Homes, Plans, Ticket
@@ -28,6 +28,7 @@ from oarlock.handles.copy_cross_scope import passes_state
 from oarlock.handles.fused import state_name
 from oarlock.handles.spec import Spec, spec_of
 from oarlock.handles.var_handle import VarHandle
+from oarlock.lazy import Lazy
 from oarlock.results import fetched, owned
 
 Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
@@ -70,6 +71,11 @@ def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) ->
     return finalizer
 
 
+def _bytes_of(parameter: Any) -> int:
+    array = numbers_of(parameter)
+    return int(math.prod(array.shape) * array.dtype.itemsize)
+
+
 def _refuse_state(lowered: Lowered) -> None:
     for op in lowered.graph.ops:
         if passes_state(op):
@@ -97,6 +103,10 @@ class Program:
         # Parameters, their state and carried values, until a trace gives them a device.
         self.unplaced = dict(parameters or {})
         self.parameter_homes: dict[str, list[Place]] = {}
+        # Parameters that were needed before any step read them. The first that does may move them.
+        self._visitors: dict[str, int] = {}  # and their bytes
+        self._with_state: set[str] = set()  # that came with their optimizer's
+        self.moves = 0  # each outdates the plans that read visitors
         self.carried_homes: dict[str, Place] = {}
         self.instance_homes: dict[Hashable, Place] = {}
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
@@ -155,11 +165,22 @@ class Program:
             *self.instance_homes.values(),
         }
 
-    def lower(self, graph: Graph, outputs: Sequence[VarHandle], stages: int = 1) -> Lowered:
-        """Place a graph, and give the devices its code and the values that they lack."""
-        number = self.dispatcher.new_number()
-        lowered = interruptible(Lowered, number, graph, outputs, stages, self._lowering)
-        self._settle(lowered)
+    def lower(
+        self,
+        graph: Graph,
+        outputs: Sequence[VarHandle],
+        stages: int = 1,
+        lowering: Lowering | None = None,
+        evaluates: bool = False,
+    ) -> Lowered:
+        """Place a graph, and give the devices its code and the values that they lack.
+
+        With a `lowering` of its own, it has no say in where instances live, and if it only
+        `evaluates`, none in where parameters do.
+        """
+        number, lowering = self.dispatcher.new_number(), lowering or self._lowering
+        lowered = interruptible(Lowered, number, graph, outputs, stages, lowering)
+        self._settle(lowered, self.instance_homes if lowering is self._lowering else {})
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)
@@ -168,11 +189,57 @@ class Program:
         self._install(lowered, {*ranks})
         self._lowered.add(lowered)
         for name, readers in lowered.parameters.items():
-            if name in self.unplaced:
+            if name not in self.parameter_homes:
                 # What is never updated can stay on every device that reads it.
-                self.parameter_homes.setdefault(name, readers[:1] if self.trains else readers)
+                self.parameter_homes[name] = readers[:1] if self.trains else readers
+                if evaluates:
+                    self._visitors[name] = _bytes_of(self.unplaced[name])
         self._upload()
+        if not evaluates:
+            self._rehouse(lowered)
         return lowered
+
+    def _rehouse(self, lowered: Lowered) -> None:
+        """One visitor at a time, from the device that has gained most, so that none swells."""
+        gained: Counter[Place] = Counter()
+        routes = {
+            name: (self.parameter_homes[name][0], readers[0])
+            for name, readers in lowered.parameters.items()
+            if name in self._visitors
+        }
+        while routes:
+            name = max(routes, key=lambda n: gained[routes[n][0]] - gained[routes[n][1]])
+            old, new = routes.pop(name)
+            if old != new:
+                self._move(name, old, new)
+            size = self._visitors.pop(name)
+            gained[old] -= size
+            gained[new] += size
+
+    def _move(self, name: str, old: Place, new: Place) -> None:
+        def conclude(_: Replies) -> tuple[None, tuple[()]]:
+            self.parameter_homes[name] = [new]
+            self.moves += 1
+            return None, ()
+
+        plans = self.plan({}, len(self.placement.replicas))
+        move(plans, [name, state_name(name)] if name in self._with_state else [name], old, new)
+        self.run(Launch(self, plans, {}), conclude)
+
+    def build_lazies(self) -> None:
+        """Those that no trace has read yet too, on whichever devices have had the least."""
+        sizes = {
+            name: _bytes_of(value)
+            for name, value in self.unplaced.items()
+            if type(value) is Lazy and name not in self.parameter_homes
+        }
+        loads = dict.fromkeys(self.placement.replicas[0], 0)
+        for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            place = min(loads, key=loads.__getitem__)
+            loads[place] += sizes[name]
+            self._visitors[name] = sizes[name]
+            self.parameter_homes[name] = [place]
+        self._upload()
 
     def _install(self, lowered: Lowered, ranks: Collection[int]) -> None:
         codes = lowered.code
@@ -225,21 +292,24 @@ class Program:
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
             self.unplaced = {state_name(name): own for name, own in state.items()}
             self.unplaced |= {**parameters, **carried}
+            self._with_state = {*state}
             try:
                 for rank in self.dispatcher.living:
                     self.dispatcher.tell(rank, wire.FORGET, self.number)
+                if self.trains:  # while the checkpoint that they are made from is still there
+                    self.build_lazies()
                 self._upload()
             except DeviceLostError as error:
                 self._refusal = partial(DeviceLostError, *error.args)
                 raise
             self._refusal = None
 
-    def _settle(self, lowered: Lowered) -> None:
+    def _settle(self, lowered: Lowered, instance_homes: dict[Hashable, Place]) -> None:
         """Give the graph's instances and carried values their devices, for good."""
         if len(self.placement.replicas) > 1:
             _refuse_state(lowered)
         for state, segments in lowered.states.items():
-            home = self.instance_homes.setdefault(state, segments[0].place)
+            home = instance_homes.setdefault(state, segments[0].place)
             for segment in segments:
                 if segment.place != home:
                     op = next(op for op in segment.ops if op.state == state)
@@ -302,13 +372,17 @@ class Program:
             self._carried = carried
         return result, numbers
 
-    def read_parameters(self) -> dict[str, Any]:
+    def check_updates(self) -> None:
+        """Wait for the commits that were sent, and raise if one has failed."""
+        tags = {place.rank: (self.number, ()) for place in sorted(self._keepers())}
+        self.dispatcher.ask(wire.READ, tags, lambda _: None, self.number)
+
+    def read_parameters(self, names: Iterable[str]) -> dict[str, Any]:
         self.check_whole()
         values, owners = {}, defaultdict(list)
-        for name in self.parameter_names:
+        for name in names:
             if name in self.unplaced:
-                value = self.unplaced[name]
-                values[name] = np.asarray(value) if has_lazies(value) else owned(value)
+                values[name] = owned(self.unplaced[name])
             else:
                 owners[self.parameter_homes[name][0].rank].append(name)
 

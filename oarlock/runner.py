@@ -207,8 +207,10 @@ class Runner(Generic[T]):
     def _measure_blocks(self, args: tuple[Any, ...]) -> None:
         """Time the function in a program of its own, in which each block is a stage."""
         places, replicas = self._program.placement, len(self._program.placement.replicas)
+        lazy = self._parameters.lazy
+        arrays = self._program.read_parameters(self._parameters.specs.keys() - lazy.keys())
         made = self._rehearsal(
-            self._parameters.tree_of(self._program.unplaced),
+            self._parameters.tree_of(arrays | lazy),
             microbatches=self._setup.microbatches // replicas,
             replicas=replicas,
             placement=places.given,

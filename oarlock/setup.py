@@ -3,7 +3,8 @@
 import math
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.cluster import Cluster
@@ -28,6 +29,7 @@ class Setup:
     parameters: Parameters
     takes_parameters: bool
     cutter: Cutter
+    lowering: Lowering
     microbatches: int  # of all replicas
     shapes_only: bool
     tracing: "threading.RLock"
@@ -65,10 +67,18 @@ class Setup:
             parameters,
             trains or params is not None,
             Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training),
+            lowering,
             microbatches * replicas,
             shapes_only,
             threading.RLock(),
         )
+
+    def for_evaluation(self) -> "Setup":
+        """Before the loss has been cut and placed, one whose choices do not bind that."""
+        if self.cutter.stages:
+            return self
+        cutter, lowering = deepcopy((self.cutter, self.lowering))
+        return replace(self, cutter=cutter, lowering=lowering)
 
     def traces(
         self,
@@ -82,4 +92,4 @@ class Setup:
     ) -> Traces:
         parameters = self.parameters if self.takes_parameters else None
         manner = Manner(finish, convert, recomputed or Stages(), frozen, evaluates)
-        return Traces(function, parameters, self.program, self.cutter, manner)
+        return Traces(function, parameters, self.program, self.cutter, self.lowering, manner)

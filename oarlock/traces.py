@@ -18,6 +18,7 @@ from oarlock.graph.lower import Lowered
 from oarlock.graph.names import Namer
 from oarlock.graph.promotions import promotions
 from oarlock.graph.recompute import Stages, recompute
+from oarlock.graph.segments import Lowering
 from oarlock.graph.signature import Piece, Signature, SizeHistory
 from oarlock.graph.trace import Argument, Subject, Trace, trace
 from oarlock.graph.twin import Twin
@@ -79,11 +80,12 @@ class Traces:
         parameters: Parameters | None,
         program: Program,
         cutter: Cutter,
+        lowering: Lowering,
         manner: Manner,
     ) -> None:
         if not callable(function):
             raise BadTypeError(f"expected a function to trace, not {function!r}")
-        self.function, self.program = function, program
+        self.function, self.program, self._lowering = function, program, lowering
         self._parameters, self._cutter, self._manner = parameters, cutter, manner
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
@@ -175,11 +177,11 @@ class Traces:
 
     def _compile(self, form: _Form, subject: Subject, piece: Piece) -> Compiled:
         traced, analysis, joins = interruptible(self._checked_trace, subject, piece)
-        graph = traced.graph
+        graph, stages = traced.graph, traced.recorder.stages
         return Compiled(
             form,
             traced.signature,
-            self.program.lower(graph, graph.outputs, traced.recorder.stages),
+            self.program.lower(graph, graph.outputs, stages, self._lowering, subject.evaluates),
             traced.structure,
             [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves],
             joins,

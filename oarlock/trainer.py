@@ -1,7 +1,7 @@
 """Trainer: a loss differentiated, pipelined and minimised over devices."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -121,6 +121,8 @@ class Trainer(LossRunner[_Tickets]):
         self._rule = optimizer.for_devices()
         if shard_optimizer and not optimizer.elementwise:
             raise BadValueError("shard_optimizer needs an optimizer that says `elementwise = True`")
+        if isinstance(loss_scale, bool):
+            raise BadTypeError(f"loss_scale must be a number such as 2**15, not {loss_scale}")
         if loss_scale is not None and real_number("loss_scale", loss_scale) < 1:
             raise BadValueError(f"loss_scale must be at least 1, not {loss_scale}")
         state = len(optimizer.state_names) / (replicas if shard_optimizer else 1)
@@ -157,6 +159,7 @@ class Trainer(LossRunner[_Tickets]):
         self._sums = Accumulated(0)
         self._updates: Recent[tuple[Launch, _Update]] = Recent(MAX_PLANS)  # of sums
         self._evaluations: Recent[Any] = Recent(_MAX_EVALUATIONS)
+        self._evaluated_at = (0, 0)  # the stages and moves that those were made for
         self.metrics: dict[str, float] = {}  # of the last `step` or `accumulate`
         self.evaluation_metrics: dict[str, float] = {}  # of the last `evaluate` of the loss
 
@@ -186,7 +189,7 @@ class Trainer(LossRunner[_Tickets]):
                 return loss, self._verdict(prepared.tickets.update, lr, scale, replies)
 
             loss: float = self._run(batch, _STEP, conclude)
-            self._share()
+            self._finish_update()
             self._cluster._shell.note_step(monotonic() - start)
             return loss
 
@@ -213,6 +216,7 @@ class Trainer(LossRunner[_Tickets]):
             def plan() -> tuple[Launch, _Update]:
                 plans = self._program.plan({}, self._setup.microbatches)
                 recall_sums(plans, sums, self._buckets.of)
+                self._allow_overflow(plans)
                 update = self._plan_update(plans, sums.gradients)
                 return Launch(self._program, plans, {}), update
 
@@ -222,7 +226,7 @@ class Trainer(LossRunner[_Tickets]):
 
             launch, update = self._updates.obtain((sums.gradients, sums.tables), plan)
             self._program.run(launch, conclude)
-            self._share()
+            self._finish_update()
             self._cluster._shell.note_step(monotonic() - start)
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
@@ -243,12 +247,16 @@ class Trainer(LossRunner[_Tickets]):
             raise BadTypeError(f"fn must be a function, not {fn!r}")
 
         def make() -> LossEvaluation | FunctionEvaluation:
+            setup = self._setup.for_evaluation()
             if fn is None:
-                return LossEvaluation(self._setup, self._traces.function, self._reduction)
-            return FunctionEvaluation(self._setup, fn)
+                return LossEvaluation(setup, self._traces.function, self._reduction)
+            return FunctionEvaluation(setup, fn)
 
         with self._program.lock:
             self._share()
+            if self._evaluated_at != (layout := (self._cutter.stages, self._program.moves)):
+                self._evaluations.clear()
+                self._evaluated_at = layout
             # An evaluation keeps its function alive, and so that one's id its own.
             key = fn if isinstance(fn, Hashable) else id(fn)
             result = self._evaluations.obtain(key, make).run(batch, self._draw_key())
@@ -259,9 +267,10 @@ class Trainer(LossRunner[_Tickets]):
     def params(self) -> Any:
         """A copy of the parameter tree as it is now."""
         with self._program.lock:
-            self._program.check()
+            self._program.check_whole()
             self._share()
-            return self._parameters.tree_of(self._program.read_parameters())
+            self._program.build_lazies()
+            return self._parameters.tree_of(self._program.read_parameters(self._parameters.specs))
 
     def save(self, path: Location, *, extra: Any = None) -> None:
         """Write a checkpoint into a folder or at an fsspec URL. `extra` is any JSON data."""
@@ -272,10 +281,10 @@ class Trainer(LossRunner[_Tickets]):
             self._program.check_whole()
             self._refuse_sums("save")
             self._share()
+            self._program.build_lazies()
             facts = {"steps": self._steps, "seed": self._seed, "optimizer": optimizer}
             facts |= {"guard": asdict(self._guard), "extra": extra}
-            contents = saving.save(folder, self._program, self._buckets.of, facts)
-            loading.read_from_now_on(folder, contents, self._program.unplaced)
+            saving.save(folder, self._program, self._buckets.of, facts)
 
     def load(self, path: Location, *, missing_ok: bool = False) -> Any:
         """Go back to a checkpoint, or the newest of a `fit`, and return its `extra`.
@@ -346,6 +355,11 @@ class Trainer(LossRunner[_Tickets]):
     def _has_instances(self) -> bool:
         return bool(self._program.instance_homes)
 
+    def _finish_update(self) -> None:
+        if not self._rule.is_built_in:  # so that a failure is this step's, and not a later call's
+            self._program.check_updates()
+        self._share()
+
     def _share(self) -> None:
         """Complete a sharded update. It is a call of its own, and so can be given up and redone."""
         if (launch := self._unshared) is not None:
@@ -399,6 +413,7 @@ class Trainer(LossRunner[_Tickets]):
         for choice in choices.values():
             self._buckets.add(choice.compiled.lowered, self._program.parameter_homes)
         gradients = Gradients.of(Reduction(plans, bucket_of, whole=mode == _GRADIENTS))
+        self._allow_overflow(plans)
         if mode == _STEP:
             return _Tickets(readings, gradients, {}, self._plan_update(plans, gradients))
         if mode == _ACCUMULATE:
@@ -412,6 +427,10 @@ class Trainer(LossRunner[_Tickets]):
             for name in names
         }
         return _Tickets(readings, gradients, {} if self._shapes_only else tickets)
+
+    def _allow_overflow(self, plans: Plans) -> None:
+        for plan in plans.by_place.values():
+            plan.may_overflow = self.loss_scale is not None
 
     def _plan_update(self, plans: Plans, gradients: Gradients) -> _Update:
         plans.purpose, bucket_of = Purpose.STEP, self._buckets.of
@@ -433,7 +452,7 @@ def _chosen(frozen: Frozen, leaves: Sequence[tuple[str, str, Any]]) -> set[str]:
     """The names of the frozen parameters. A path stands for all that lies below it."""
     if callable(frozen):
         return {name for name, path, leaf in leaves if frozen(path, leaf)}
-    if not isinstance(frozen, Iterable | None):
+    if isinstance(frozen, Mapping) or not isinstance(frozen, Iterable | None):
         raise BadTypeError(f"frozen must be paths, or a function of (path, leaf), not {frozen!r}")
     names: set[str] = set()
     for root in [frozen] if isinstance(frozen, str) else frozen or ():

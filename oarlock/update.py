@@ -178,7 +178,7 @@ def _update_rows(
         rule.apply(table, sparse.to_dense(), state, step, lr, decay)
         return
     # In blocks, so that a row is still in the cache when it is written back.
-    blocks = 1 + grad.nbytes // _BLOCK_BYTES if array_module(grad) is np else 1
+    blocks = 1 + grad.nbytes // _BLOCK_BYTES if array_module(grad) is np and rule.elementwise else 1
     size = len(grad) // blocks + 1
     for start in range(0, len(grad), size):
         index = sparse.rows[start : start + size]

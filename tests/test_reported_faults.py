@@ -11,7 +11,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
+from oarlock.devices.place import DRIVER
 from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
+from oarlock.handles.transfer import TransferOpHandle
 from tests.processes import DEADLINE, Gate, Script, memfds, processes_of, running
 from tests.simulator.models import mlp as chain
 from tests.simulator.models import mlp_loss as chain_loss
@@ -379,6 +381,10 @@ def test_a_second_call_does_not_rescale_the_first_one(cluster):
     _, first = trainer.gradients(np.ones((8, 3)))
     _, second = trainer.gradients(np.ones((8, 7)))
     assert first + second == pytest.approx(2)
+    trainer.accumulate(np.ones((8, 3)))
+    trainer.accumulate(np.ones((8, 7)))
+    trainer.update()
+    assert trainer.params() == pytest.approx(1 - 0.1 * 2)
 
 
 @gpipe_and_1f1b
@@ -418,3 +424,47 @@ def test_a_skip_connection_goes_straight_to_its_reader(cluster, schedule):
         assert trainer.gradients(np.ones(2)) == pytest.approx((8, 4))
     first_plan = re.search(r"(?s)# plan of cpu:0(.*?)\n\n", trainer.explain())[1]
     assert "to cpu:2" in first_plan
+
+
+@gpipe_and_1f1b
+def test_only_activations_get_a_backward_edge(cluster, schedule):
+    def loss(weights, x, labels):
+        with ol.stage(0):
+            h, table, target = np.tanh(x @ weights[0]), np.cos(np.arange(3.0)), labels * 2
+        with ol.stage(1):
+            h, table, target = np.tanh(h @ weights[1]) * table, table + 1, target + table[0]
+        with ol.stage(2):
+            return np.mean((h @ weights[2] * table - target[:, None]) ** 2)
+
+    options = {"microbatches": 2, "schedule": schedule, "placement": [0, 1, 2]}
+    trainer = ol.Trainer(cluster, loss, layers(3), SGD, **options)
+    assert_plain_gradients(trainer, loss, layers(3), normal(4, 3), normal(4))
+    transfers = [op for op in trainer.graph.ops if isinstance(op, TransferOpHandle)]
+    edges = [(op.inputs[0].place, op.outputs[0].place) for op in transfers]
+    back = [(a.name, b.name) for a, b in edges if DRIVER not in (a, b) and a > b]
+    assert sorted(back) == [("cpu:1", "cpu:0"), ("cpu:2", "cpu:1")]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+def test_an_overflow_on_one_stage_skips_the_step_on_all(cluster, schedule):
+    def loss(weights, x, gain):
+        with ol.stage(0):  # the gain meets only this stage's gradient, in half precision
+            h = (x / gain * weights[0]).astype(np.float16).astype(float) * gain
+        with ol.stage(1):
+            h = h * weights[1]
+        with ol.stage(2):
+            return np.mean(h * weights[2])
+
+    options = {"microbatches": 2, "schedule": schedule, "placement": [0, 1, 2]}
+    x, weights = np.array([1.0, 3.0]), [1.0, 2.0, 4.0]
+    plain = ol.Trainer(cluster, loss, weights, SGD, **options)
+    trainer = ol.Trainer(cluster, loss, weights, SGD, loss_scale=1024, **options)
+    assert trainer.step(x, 1.0) == plain.step(x, 1.0) == 16
+    assert_allclose([trainer.params(), plain.params()], [[-0.6, 1.2, 3.6]] * 2)
+    assert np.isfinite(trainer.gradients(x, 1024.0)[1]).tolist() == [False, True, True]
+    assert np.isfinite(trainer.step(x, 1024.0))
+    assert (trainer.steps, trainer.skipped, trainer.loss_scale) == (1, 1, 512)
+    assert trainer.params() == plain.params()
+    assert trainer.step(x, 1.0) == plain.step(x, 1.0)
+    assert_allclose(trainer.params(), plain.params())

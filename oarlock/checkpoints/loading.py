@@ -13,7 +13,7 @@ from oarlock.checkpoints.shards import Json, ShardReader
 from oarlock.devices.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.values import Array, numbers_of
 from oarlock.guard import Guard
-from oarlock.handles.fused import UPDATES, state_name
+from oarlock.handles.fused import UPDATES
 from oarlock.lazy import Lazy
 from oarlock.parameters import Parameters, difference, type_of
 
@@ -86,12 +86,3 @@ def _joined(reader: ShardReader, stored: list[Json], like: Array) -> Array:
 def _concatenated(pieces: list[Any], shape: tuple[int, ...], dtype: Any) -> Array:
     flat = [np.asarray(piece, dtype).reshape(-1) for piece in pieces] or [np.zeros(0, dtype)]
     return (flat[0] if len(flat) == 1 else np.concatenate(flat)).reshape(shape)
-
-
-def read_from_now_on(folder: Folder, contents: Json, unplaced: dict[str, Any]) -> None:
-    """Point the Lazy values that no device has built yet at the checkpoint that they went into."""
-    reader = ShardReader(folder, contents["files"])
-    for name in [name for name, value in unplaced.items() if type(value) is Lazy]:
-        like = unplaced[name] = reader.lazy(contents["parameters"][name]["tensor"])
-        if stored := contents["state"].get(name):
-            unplaced[state_name(name)] = _state(reader, stored, [*stored["arrays"]], like)

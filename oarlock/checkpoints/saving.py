@@ -1,6 +1,5 @@
 """Saving: each device writes what it owns, and then the driver commits the manifest."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +17,6 @@ from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.values import numbers_of
 from oarlock.handles.fused import UPDATES, Bucket, state_name
-from oarlock.lazy import Lazy
 from oarlock.program import Launch, Program
 from oarlock.results import fetched
 
@@ -33,10 +31,9 @@ class _Share:
     # With the stretch of the flat state that is its own, if that is sharded.
     state: list[tuple[str, slice | None]] = field(default_factory=list)
     carried: list[str] = field(default_factory=list)
-    lazies: dict[str, Any] = field(default_factory=dict)  # that it builds just to write them
 
 
-def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> Json:
+def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> None:
     """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
     folder.make()
     manifest.check_replaceable(folder)
@@ -55,7 +52,6 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
         manifest.commit(folder, token)
     with suppress(CheckpointError):
         manifest.sweep(folder, keep=contents["files"])
-    return contents
 
 
 def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
@@ -70,12 +66,8 @@ def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]
 
 def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(_Share)
-    helpers = itertools.cycle(program.placement.replicas[0])
     for name in program.parameter_names:
         owner = DRIVER if name in program.unplaced else program.parameter_homes[name][0]
-        if type(program.unplaced.get(name)) is Lazy:
-            owner, keys = next(helpers), {name, state_name(name)} & program.unplaced.keys()
-            shares[owner].lazies |= {key: program.unplaced[key] for key in keys}
         shares[owner].parameters.append(name)
         if name not in program.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
             for replica, mirror in enumerate(program.placement.replicas):
@@ -124,7 +116,7 @@ def _write_on_device(
             "is not shared: a device does not see the folder that the driver sees. Use a file "
             "system that all nodes mount, or a URL such as s3://",
         )
-    main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main | share.lazies)
+    main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main)
 
 
 def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:

@@ -140,12 +140,12 @@ def test_losses_and_batches_that_are_refused(sim, loss, batch, message):
     assert (trainer.steps, trainer.params()) == (0, 1)
 
 
-def test_an_update_that_fails_on_a_device_is_never_passed_over(sim):
-    class Broken(ol.optim.SGD):
-        def update(self, *args):
-            raise MemoryError("no room for the state")
+def test_an_update_that_fails_on_a_device_is_never_passed_over(sim, monkeypatch):
+    def broken(*args):
+        raise MemoryError("no room for the state")
 
-    trainer = ol.Trainer(sim, lambda w, x: np.mean(x * w), 1.0, Broken(0.1))
+    monkeypatch.setattr(ol.optim.SGD, "update", broken)
+    trainer = ol.Trainer(sim, lambda w, x: np.mean(x * w), 1.0, ol.optim.SGD(0.1))
     trainer.step(X)
     for use in (lambda: trainer.step(X), trainer.params):
         with pytest.raises(ol.OpError, match="no room for the state"):
