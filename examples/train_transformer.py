@@ -56,6 +56,10 @@ def linear(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return x @ weight.astype(x.dtype)
 
 
+def silu(x: np.ndarray) -> np.ndarray:
+    return x / 2 * (1 + np.tanh(x / 2))  # x times its sigmoid, with no `exp` to overflow
+
+
 def attention(layer: Params, x: np.ndarray) -> np.ndarray:
     query, key, value = (
         part.reshape(-1, CONTEXT, HEADS, WIDTH // HEADS).swapaxes(1, 2)
@@ -80,7 +84,7 @@ class Loss:
         for stage, layer in enumerate(params["layers"]):
             with ol.stage(stage):
                 x = x + ol.dropout(attention(layer, normalize(x, layer["gains"][0])), self.dropout)
-                hidden = np.maximum(linear(normalize(x, layer["gains"][1]), layer["up"]), 0)
+                hidden = silu(linear(normalize(x, layer["gains"][1]), layer["up"]))
                 x = x + ol.dropout(linear(hidden, layer["down"]), self.dropout)
         with ol.stage(LAYERS - 1):
             # One table at both ends: its device adds up the gradients of the two.

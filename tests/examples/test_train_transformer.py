@@ -130,7 +130,7 @@ def torch_curve(torch, params, batches, steps):
             heads = (part.unflatten(-1, (example.HEADS, -1)).transpose(1, 2) for part in parts)
             mixed = f.scaled_dot_product_attention(*heads, is_causal=True)
             x = x + mixed.transpose(1, 2).flatten(2) @ p[at + "merge"]
-            x = x + f.relu(norm(x, p[at + "gains.1"]) @ p[at + "up"]) @ p[at + "down"]
+            x = x + f.silu(norm(x, p[at + "gains.1"]) @ p[at + "up"]) @ p[at + "down"]
         scores = f.linear(norm(x, p["gain"]), p["embedding"])
         return f.cross_entropy(scores.flatten(0, 1), text[:, 1:].flatten())
 
@@ -156,4 +156,5 @@ def test_200_steps_follow_pytorch(actors, params):
     with example.make_trainer(actors, NO_DROPOUT, params) as trainer:
         curve = [example.step(trainer, batches) for _ in range(200)]
     assert np.mean(expected[-20:]) < expected[0] - 1
-    np.testing.assert_allclose(curve, expected, rtol=0, atol=1e-3)
+    # So close only because the model is smooth: a ReLU's corner amplifies rounding.
+    np.testing.assert_allclose(curve, expected, rtol=0, atol=1e-4)
