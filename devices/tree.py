@@ -78,8 +78,10 @@ def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:
 def in_order_of(model: Any, tree: Any) -> Any:
     """`tree` with its dicts in the order of the model's, where they have the same keys."""
     kind = type(tree)
-    if kind is dict and type(model) is dict and tree.keys() == model.keys():
-        return {key: in_order_of(part, tree[key]) for key, part in model.items()}
+    if kind in _DICTS and type(model) in _DICTS and tree.keys() == model.keys():
+        ordered: Any = kind()
+        ordered.update((key, in_order_of(part, tree[key])) for key, part in model.items())
+        return ordered
     if kind in (tuple, list) and type(model) is kind and len(model) == len(tree):
         return kind(map(in_order_of, model, tree))
     return tree

@@ -10,7 +10,7 @@ from oarlock.devices.dispatcher import Replies
 from oarlock.graph.plans import Plans
 from oarlock.losses import LossRunner, Readings
 from oarlock.runner import Prepared
-from oarlock.setup import Setup
+from oarlock.setups import Setup
 from oarlock.traces import Choice
 
 

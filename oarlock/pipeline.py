@@ -15,7 +15,7 @@ from oarlock.graph.schedules.policy import Policy
 from oarlock.parameters import Parameters, difference
 from oarlock.program import Branch
 from oarlock.runner import Rehearsal, draw_key
-from oarlock.setup import Setup, StagePlaces
+from oarlock.setups import Setup, StagePlaces
 from oarlock.traces import Traces
 
 

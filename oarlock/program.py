@@ -1,10 +1,9 @@
 """A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
 
-import math
 import threading
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,11 +11,10 @@ from typing import Any
 from oarlock.building import build, has_lazies, move
 from oarlock.devices import wire
 from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
-from oarlock.devices.errors import DeviceLostError, OarlockError, TraceError, TraceValueError
+from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.interrupts import Held, interruptible
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Code
-from oarlock.devices.values import numbers_of
 from oarlock.graph.graph import Graph
 from oarlock.graph.lower import Lowered
 from oarlock.graph.plans import Homes, Plans, Ticket
@@ -24,11 +22,9 @@ from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.segments import Lowering
 from oarlock.graph.sketches import sketched
 from oarlock.graph.units import ordered_units
-from oarlock.handles.copy_cross_scope import passes_state
-from oarlock.handles.fused import state_name
 from oarlock.handles.spec import Spec, spec_of
 from oarlock.handles.var_handle import VarHandle
-from oarlock.lazy import Lazy
+from oarlock.holdings import Holdings
 from oarlock.results import fetched, owned
 
 Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
@@ -71,20 +67,6 @@ def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) ->
     return finalizer
 
 
-def _bytes_of(parameter: Any) -> int:
-    array = numbers_of(parameter)
-    return int(math.prod(array.shape) * array.dtype.itemsize)
-
-
-def _refuse_state(lowered: Lowered) -> None:
-    for op in lowered.graph.ops:
-        if passes_state(op):
-            raise TraceValueError(
-                "this passes state from each micro-batch to the next, and so needs replicas=1",
-                str(op.line),
-            )
-
-
 class Program:
     """Hold `lock` from `settled_carried` to `start`, so that calls see each other's effects."""
 
@@ -99,16 +81,7 @@ class Program:
         self.placement = lowering.placement
         self.trains = trains
         self._lowering = lowering
-        self.parameter_names = [*(parameters or ())]
-        # Parameters, their state and carried values, until a trace gives them a device.
-        self.unplaced = dict(parameters or {})
-        self.parameter_homes: dict[str, list[Place]] = {}
-        # Parameters that were needed before any step read them. The first that does may move them.
-        self._visitors: dict[str, int] = {}  # and their bytes
-        self._with_state: set[str] = set()  # that came with their optimizer's
-        self.moves = 0  # each outdates the plans that read visitors
-        self.carried_homes: dict[str, Place] = {}
-        self.instance_homes: dict[Hashable, Place] = {}
+        self.holdings = Holdings(parameters or {}, self.placement.replicas)
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
         self._open_scope()
 
@@ -143,7 +116,7 @@ class Program:
         news = dict(replaced := self.dispatcher.replaced[self._replacements :])
         if not news:
             return
-        for place in self._keepers():
+        for place in self.holdings.keepers(self._carried):
             if place.rank in news:
                 reason = f"{news[place.rank]}. It has been replaced, but without what it held"
                 self._refusal = partial(DeviceLostError, place.name, reason)
@@ -155,15 +128,6 @@ class Program:
             self._install(lowered, ranks)
         for launch in [*self.launches]:
             launch.install(ranks)
-
-    def _keepers(self) -> set[Place]:
-        placed = self.parameter_homes.keys() - self.unplaced.keys()
-        holders = {place for name in placed for place in self.parameter_homes[name]}
-        return {
-            *(mirror[place] for mirror in self.placement.replicas for place in holders),
-            *(place for name, place in self.carried_homes.items() if name in self._carried),
-            *self.instance_homes.values(),
-        }
 
     def lower(
         self,
@@ -180,7 +144,7 @@ class Program:
         """
         number, lowering = self.dispatcher.new_number(), lowering or self._lowering
         lowered = interruptible(Lowered, number, graph, outputs, stages, lowering)
-        self._settle(lowered, self.instance_homes if lowering is self._lowering else {})
+        self.holdings.house_state(lowered, binds_instances=lowering is self._lowering)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)
@@ -188,57 +152,24 @@ class Program:
             simulation.show_code(number, sketched(lowered))
         self._install(lowered, {*ranks})
         self._lowered.add(lowered)
-        for name, readers in lowered.parameters.items():
-            if name not in self.parameter_homes:
-                # What is never updated can stay on every device that reads it.
-                self.parameter_homes[name] = readers[:1] if self.trains else readers
-                if evaluates:
-                    self._visitors[name] = _bytes_of(self.unplaced[name])
+        self.holdings.house_parameters(lowered, self.trains, as_visitors=evaluates)
         self._upload()
-        if not evaluates:
-            self._rehouse(lowered)
+        for removal in () if evaluates else self.holdings.removals(lowered):
+            self._move(*removal)
         return lowered
 
-    def _rehouse(self, lowered: Lowered) -> None:
-        """One visitor at a time, from the device that has gained most, so that none swells."""
-        gained: Counter[Place] = Counter()
-        routes = {
-            name: (self.parameter_homes[name][0], readers[0])
-            for name, readers in lowered.parameters.items()
-            if name in self._visitors
-        }
-        while routes:
-            name = max(routes, key=lambda n: gained[routes[n][0]] - gained[routes[n][1]])
-            old, new = routes.pop(name)
-            if old != new:
-                self._move(name, old, new)
-            size = self._visitors.pop(name)
-            gained[old] -= size
-            gained[new] += size
-
-    def _move(self, name: str, old: Place, new: Place) -> None:
+    def _move(self, names: Sequence[str], old: Place, new: Place) -> None:
         def conclude(_: Replies) -> tuple[None, tuple[()]]:
-            self.parameter_homes[name] = [new]
-            self.moves += 1
+            self.holdings.note_move(names[0], new)
             return None, ()
 
         plans = self.plan({}, len(self.placement.replicas))
-        move(plans, [name, state_name(name)] if name in self._with_state else [name], old, new)
+        move(plans, names, old, new)
         self.run(Launch(self, plans, {}), conclude)
 
     def build_lazies(self) -> None:
-        """Those that no trace has read yet too, on whichever devices have had the least."""
-        sizes = {
-            name: _bytes_of(value)
-            for name, value in self.unplaced.items()
-            if type(value) is Lazy and name not in self.parameter_homes
-        }
-        loads = dict.fromkeys(self.placement.replicas[0], 0)
-        for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            place = min(loads, key=loads.__getitem__)
-            loads[place] += sizes[name]
-            self._visitors[name] = sizes[name]
-            self.parameter_homes[name] = [place]
+        """Those that no trace has read yet too."""
+        self.holdings.house_lazies()
         self._upload()
 
     def _install(self, lowered: Lowered, ranks: Collection[int]) -> None:
@@ -254,25 +185,18 @@ class Program:
 
     def _upload(self) -> None:
         """Move each value that has a home by now."""
-        homes = {name: [place] for name, place in self.carried_homes.items()} | self.parameter_homes
-        holders = {
-            key: [mirror[place] for mirror in self.placement.replicas for place in homes[name]]
-            for name in self.unplaced
-            if name in homes
-            for key in (name, state_name(name))
-            if key in self.unplaced
-        }
-        lazies = {key: value for key in holders if has_lazies(value := self.unplaced[key])}
+        holders, unplaced = self.holdings.uploads(), self.holdings.unplaced
+        lazies = {key: value for key in holders if has_lazies(value := unplaced[key])}
         for key in (key for key in holders if key not in lazies):
             for place in holders[key]:
-                value = [self.unplaced[key]]
+                value = [unplaced[key]]
                 self.dispatcher.tell(place.rank, wire.WRITE, (self.number, key), value)
         if lazies:
             plans = self.plan({}, len(self.placement.replicas))
             build(plans, lazies, holders)
             self.run(Launch(self, plans, {}))
         for key in holders:
-            del self.unplaced[key]
+            del unplaced[key]
 
     def run(self, launch: Launch, conclude: Conclude = lambda _: (None, None)) -> Any:
         """Plans that take no feeds, from start to result."""
@@ -290,9 +214,7 @@ class Program:
             self._meet_new_devices()
             self._refusal = partial(OarlockError, "this program is half loaded: load it again")
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
-            self.unplaced = {state_name(name): own for name, own in state.items()}
-            self.unplaced |= {**parameters, **carried}
-            self._with_state = {*state}
+            self.holdings.refill(parameters, state, carried)
             try:
                 for rank in self.dispatcher.living:
                     self.dispatcher.tell(rank, wire.FORGET, self.number)
@@ -303,28 +225,6 @@ class Program:
                 self._refusal = partial(DeviceLostError, *error.args)
                 raise
             self._refusal = None
-
-    def _settle(self, lowered: Lowered, instance_homes: dict[Hashable, Place]) -> None:
-        """Give the graph's instances and carried values their devices, for good."""
-        if len(self.placement.replicas) > 1:
-            _refuse_state(lowered)
-        for state, segments in lowered.states.items():
-            home = instance_homes.setdefault(state, segments[0].place)
-            for segment in segments:
-                if segment.place != home:
-                    op = next(op for op in segment.ops if op.state == state)
-                    raise TraceError(
-                        f"an instance of {op.label} lives on {home} but is called on "
-                        f"{segment.place}; give each device its own",
-                        str(op.line),
-                    )
-        for name, (segment, op) in [*lowered.carries.items(), *lowered.hands_on.items()]:
-            if name in self.parameter_names or "@" in name:
-                raise TraceError(
-                    f"{name!r} cannot be carried: it is a parameter's name, or has an @",
-                    str(op.line),
-                )
-            self.carried_homes.setdefault(name, segment.place)
 
     def settled_carried(self) -> Carried:
         """What the next call will find in the main scope."""
@@ -339,8 +239,8 @@ class Program:
         self, pieces: Mapping[int, Lowered], microbatches: int, policy: Policy = _IN_ORDER
     ) -> Plans:
         homes = Homes(
-            self.parameter_homes,
-            self.carried_homes,
+            self.holdings.parameter_homes,
+            self.holdings.carried_homes,
             frozenset(self._carried),
             self.placement.replicas,
         )
@@ -374,17 +274,18 @@ class Program:
 
     def check_updates(self) -> None:
         """Wait for the commits that were sent, and raise if one has failed."""
-        tags = {place.rank: (self.number, ()) for place in sorted(self._keepers())}
+        keepers = self.holdings.keepers(self._carried)
+        tags = {place.rank: (self.number, ()) for place in sorted(keepers)}
         self.dispatcher.ask(wire.READ, tags, lambda _: None, self.number)
 
     def read_parameters(self, names: Iterable[str]) -> dict[str, Any]:
         self.check_whole()
         values, owners = {}, defaultdict(list)
         for name in names:
-            if name in self.unplaced:
-                values[name] = owned(self.unplaced[name])
+            if name in self.holdings.unplaced:
+                values[name] = owned(self.holdings.unplaced[name])
             else:
-                owners[self.parameter_homes[name][0].rank].append(name)
+                owners[self.holdings.parameter_homes[name][0].rank].append(name)
 
         def read(replies: Replies) -> None:
             for rank, names in owners.items():
@@ -400,7 +301,7 @@ class Program:
             branch.close()
 
     def close(self) -> None:
-        self.closed, self.unplaced = True, {}
+        self.closed, self.holdings = True, Holdings({}, self.placement.replicas)
         self._close_branches()
         self.dispatcher.cancel_program(self.number)
         self._forget()

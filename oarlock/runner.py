@@ -24,7 +24,7 @@ from oarlock.graph.recorder import DRAW_KEY
 from oarlock.graph.schedules.policy import Policy
 from oarlock.handles.sizes import Size
 from oarlock.program import Carried, Launch
-from oarlock.setup import Setup
+from oarlock.setups import Setup
 from oarlock.traces import Choice, Traces
 
 MAX_PLANS = 64

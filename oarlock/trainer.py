@@ -47,7 +47,7 @@ from oarlock.optim import SGD, Optimizer
 from oarlock.program import Launch
 from oarlock.results import fetched
 from oarlock.runner import MAX_PLANS, Concluding, Prepared, Rehearsal, draw_key
-from oarlock.setup import Setup, StagePlaces
+from oarlock.setups import Setup, StagePlaces
 from oarlock.traces import Choice
 from oarlock.update import Gradients, commit_updates, fetch_squared_norms, share_parameters
 
@@ -254,7 +254,8 @@ class Trainer(LossRunner[_Tickets]):
 
         with self._program.lock:
             self._share()
-            if self._evaluated_at != (layout := (self._cutter.stages, self._program.moves)):
+            layout = self._cutter.stages, self._program.holdings.moves
+            if self._evaluated_at != layout:
                 self._evaluations.clear()
                 self._evaluated_at = layout
             # An evaluation keeps its function alive, and so that one's id its own.
@@ -353,7 +354,7 @@ class Trainer(LossRunner[_Tickets]):
 
     @property
     def _has_instances(self) -> bool:
-        return bool(self._program.instance_homes)
+        return bool(self._program.holdings.instance_homes)
 
     def _finish_update(self) -> None:
         if not self._rule.is_built_in:  # so that a failure is this step's, and not a later call's
@@ -411,7 +412,7 @@ class Trainer(LossRunner[_Tickets]):
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> _Tickets:
         readings, bucket_of = Readings.fetch(plans, choices), self._buckets.of
         for choice in choices.values():
-            self._buckets.add(choice.compiled.lowered, self._program.parameter_homes)
+            self._buckets.add(choice.compiled.lowered, self._program.holdings.parameter_homes)
         gradients = Gradients.of(Reduction(plans, bucket_of, whole=mode == _GRADIENTS))
         self._allow_overflow(plans)
         if mode == _STEP:

@@ -66,16 +66,17 @@ def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]
 
 def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(_Share)
-    for name in program.parameter_names:
-        owner = DRIVER if name in program.unplaced else program.parameter_homes[name][0]
+    holdings = program.holdings
+    for name in holdings.parameter_names:
+        owner = DRIVER if name in holdings.unplaced else holdings.parameter_homes[name][0]
         shares[owner].parameters.append(name)
-        if name not in program.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
+        if name not in holdings.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
             for replica, mirror in enumerate(program.placement.replicas):
                 shares[mirror[owner]].state.append((name, bucket.stretch(name, replica)))
         else:
             shares[owner].state.append((name, None))
     for name in program.settled_carried():
-        owner = DRIVER if name in program.unplaced else program.carried_homes[name]
+        owner = DRIVER if name in holdings.unplaced else holdings.carried_homes[name]
         shares[owner].carried.append(name)
     return dict(shares)
 
@@ -103,7 +104,7 @@ def _write_all(
             raise CheckpointError(cause.path, f"{cause.args[1]} (on {error.device})") from None
         raise CheckpointError(folder.url, f"cannot be saved: {error}") from error
     if DRIVER in shares:
-        parts.append(_write(folder, f"{token}-driver", shares[DRIVER], program.unplaced))
+        parts.append(_write(folder, f"{token}-driver", shares[DRIVER], program.holdings.unplaced))
     return parts
 
 

@@ -89,7 +89,6 @@ def test_dropout_is_new_in_each_batch_and_off_in_evaluation(sim, params, texts, 
     assert 0 < noted["accuracy"] < 1
 
 
-@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
 def test_half_precision_skips_what_overflows_and_then_follows_float32(cluster, params, texts):
     half = example.make_trainer(cluster, example.Loss(np.float16, dropout=0), params)
     full = example.make_trainer(cluster, NO_DROPOUT, params)
