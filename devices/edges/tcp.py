@@ -243,6 +243,7 @@ def _tune(control: socket.socket, bulk: socket.socket, lifeline: socket.socket) 
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         _set(connection, TCP_KEEPIDLE=60)
     control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _FRAME_BYTES)
+    _set(bulk, TCP_NOTSENT_LOWAT=1 << 18)  # so that bytes leave while they are still in the cache
     with suppress(AttributeError, OSError):
         # BBR paces by an estimate of the bandwidth, which bursts with pauses keep too low.
         if bulk.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
@@ -259,5 +260,5 @@ def _tune(control: socket.socket, bulk: socket.socket, lifeline: socket.socket) 
 
 def _set(connection: socket.socket, **options: int) -> None:
     for name, value in options.items():
-        if hasattr(socket, name):
+        with suppress(AttributeError, OSError):  # not every system has each
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
