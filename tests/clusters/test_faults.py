@@ -1,10 +1,13 @@
 """Faults on real hosts. The benchmark `hosts` times them, and also leaves a link cut for good."""
 
+import pytest
+
 from tests.clusters import training
 from tests.hosts import Host, Hosts
 from tests.processes import eventually
 
 
+@pytest.mark.timeout(600)  # it waits for Ray to give a node up
 def test_fit_survives_a_killed_actor_a_cut_link_and_a_killed_node(namespaces):
     def cut(host, pid):
         cut_off.append(pid)
