@@ -169,6 +169,13 @@ def numbers_of(value: Any) -> Array:
     return value.value if isinstance(value, SelectedRows) else value
 
 
+def scaled(value: Any, factor: float) -> Any:
+    """A new array or SelectedRows."""
+    if isinstance(value, SelectedRows):
+        return SelectedRows(value.rows.copy(), value.value * factor, value.height)
+    return array_module(value).asarray(value * factor)
+
+
 def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
     """Apply `function` to every array in a value: itself, a SelectedRows' two, or a tree's."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Apply, Load, Variables
-from oarlock.devices.values import SelectedRows, copied
+from oarlock.devices.values import copied, scaled
 from oarlock.graph.plans import Plans
 from oarlock.handles.fused import Bucket
 from oarlock.handles.gather import gather_parts
@@ -86,8 +86,7 @@ def _add(
             part += sums[name]
         sums[name] = part
     for name in map(rows_name, tables):
-        rows = main[name]
-        part = SelectedRows.unchecked(rows.rows.copy(), rows.value * scale, rows.height)
+        part = scaled(main[name], scale)
         sums[name] = gather_parts(sums[name], part).merged() if name in sums else part
 
 

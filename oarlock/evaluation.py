@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from oarlock import losses
+from oarlock.caches import Recent
 from oarlock.calls import Calls, Outputs, joins_of, read_outputs
 from oarlock.devices.dispatcher import Replies
 from oarlock.graph.plans import Plans
@@ -12,6 +13,8 @@ from oarlock.losses import LossRunner, Readings
 from oarlock.runner import Prepared
 from oarlock.setups import Setup
 from oarlock.traces import Choice
+
+_MAX_EVALUATIONS = 8
 
 
 class LossEvaluation(LossRunner[Readings]):
@@ -51,3 +54,31 @@ class FunctionEvaluation(Calls):
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Outputs:
         plans.change_nothing()
         return super()._complete(plans, choices, mode)
+
+
+class Evaluations:
+    """A Trainer's most recent ones, for as long as its stages and its parameters stay in place."""
+
+    def __init__(self, setup: Setup, loss: Callable[..., Any], reduction: str) -> None:
+        self._setup, self._loss, self._reduction = setup, loss, reduction
+        self._recent: Recent[LossEvaluation | FunctionEvaluation] = Recent(_MAX_EVALUATIONS)
+        self._layout = (0, 0)  # the stages and moves that those were made for
+
+    def of(self, fn: Callable[..., Any] | None) -> LossEvaluation | FunctionEvaluation:
+        """With no function, of the loss."""
+        layout = self._setup.cutter.stages, self._setup.program.holdings.moves
+        if self._layout != layout:
+            self.clear()
+            self._layout = layout
+        # An evaluation keeps its function alive, and so that one's id its own.
+        key = fn if isinstance(fn, Hashable) else id(fn)
+        return self._recent.obtain(key, partial(self._make, fn))
+
+    def _make(self, fn: Callable[..., Any] | None) -> LossEvaluation | FunctionEvaluation:
+        setup = self._setup.for_evaluation()
+        if fn is None:
+            return LossEvaluation(setup, self._loss, self._reduction)
+        return FunctionEvaluation(setup, fn)
+
+    def clear(self) -> None:
+        self._recent.clear()

@@ -1,16 +1,19 @@
 """A tree of parameters, as named arrays and back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oarlock.batches import as_value, without_numbers
 from oarlock.devices import tree
+from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
 from oarlock.graph.names import Namer
 from oarlock.handles.spec import Spec, spec_of
 from oarlock.lazy import Lazy
+
+Frozen = Callable[[str, Any], bool] | Iterable[str] | None
 
 
 class Parameters:
@@ -94,3 +97,19 @@ def _as_parameter(leaf: Any, trains: bool) -> Any:
         return leaf
     is_trainable_scalar = trains and isinstance(leaf, float | np.floating)
     return np.array(leaf) if is_trainable_scalar else as_value(leaf)
+
+
+def frozen_names(frozen: Frozen, leaves: Sequence[tuple[str, str, Any]]) -> set[str]:
+    """The names of the frozen parameters. A path stands for all that lies below it."""
+    if callable(frozen):
+        return {name for name, path, leaf in leaves if frozen(path, leaf)}
+    if isinstance(frozen, Mapping) or not isinstance(frozen, Iterable | None):
+        raise BadTypeError(f"frozen must be paths, or a function of (path, leaf), not {frozen!r}")
+    names: set[str] = set()
+    for root in [frozen] if isinstance(frozen, str) else frozen or ():
+        below = {name for name, path, _ in leaves if f"{path}.".startswith(f"{root}.")}
+        if not below:
+            known = ", ".join(path for _, path, _ in leaves[:8])
+            raise BadValueError(f"there is no parameter {root!r} to freeze; paths are like {known}")
+        names |= below
+    return names

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.cluster import Cluster
-from oarlock.devices.errors import BadTypeError, whole_number
+from oarlock.devices.errors import BadTypeError, ScheduleError, whole_number
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.recompute import Stages
 from oarlock.graph.schedules.policy import Policy
+from oarlock.graph.schedules.schedule import Schedule
 from oarlock.graph.segments import Lowering
 from oarlock.graph.stages import Placement
 from oarlock.parameters import Parameters
@@ -93,3 +94,34 @@ class Setup:
         parameters = self.parameters if self.takes_parameters else None
         manner = Manner(finish, convert, recomputed or Stages(), frozen, evaluates)
         return Traces(function, parameters, self.program, self.cutter, self.lowering, manner)
+
+
+def fitted(
+    schedule: Schedule,
+    cluster: Cluster,
+    microbatches: int,
+    replicas: int,
+    placement: StagePlaces,
+) -> tuple[int, StagePlaces]:
+    """A Schedule brings its own count of micro-batches and, if made by hand, its own placement."""
+    places = cluster._dispatcher.places
+    if microbatches not in (1, schedule.microbatches):
+        raise ScheduleError(
+            f"the schedule has {schedule.microbatches} micro-batches, not {microbatches}"
+        )
+    if len(schedule.actions) * replicas > len(places):
+        raise ScheduleError(
+            f"the schedule has {len(schedule.actions)} devices, but the cluster has {len(places)}"
+            + (f" for {replicas} replicas" if replicas > 1 else "")
+        )
+    if schedule.name is not None:
+        return schedule.microbatches, placement
+    if placement is not None:
+        given = Placement(places, placement).chosen
+        for stage, device in schedule.placement.items():
+            if given.get(stage) != places[device]:
+                raise ScheduleError(
+                    f"the schedule has stage {stage} on {places[device]}, but the placement has "
+                    f"it on {given.get(stage)}"
+                )
+    return schedule.microbatches, schedule.placement

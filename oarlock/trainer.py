@@ -1,14 +1,12 @@
 """Trainer: a loss differentiated, pipelined and minimised over devices."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from oarlock import losses
 from oarlock.accumulation import Accumulated, commit_sums, recall_sums
@@ -20,16 +18,14 @@ from oarlock.devices.dispatcher import Replies
 from oarlock.devices.errors import (
     BadTypeError,
     BadValueError,
-    CheckpointError,
     OarlockError,
-    ScheduleError,
     real_number,
     whole_number,
 )
 from oarlock.devices.interrupts import Held
 from oarlock.devices.plan import MAIN, Purpose
-from oarlock.devices.values import SelectedRows
-from oarlock.evaluation import FunctionEvaluation, LossEvaluation
+from oarlock.devices.values import scaled
+from oarlock.evaluation import Evaluations
 from oarlock.feed import Batches, Feed
 from oarlock.fitting import Fit, Progress, printed_progress
 from oarlock.graph.buckets import Buckets
@@ -39,23 +35,20 @@ from oarlock.graph.recompute import Stages
 from oarlock.graph.reduction import Reduction
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
-from oarlock.graph.stages import Placement
 from oarlock.guard import Guard
 from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.losses import LossRunner, Readings
 from oarlock.optim import SGD, Optimizer
+from oarlock.parameters import Frozen, frozen_names
 from oarlock.program import Launch
 from oarlock.results import fetched
 from oarlock.runner import MAX_PLANS, Concluding, Prepared, Rehearsal, draw_key
-from oarlock.setups import Setup, StagePlaces
+from oarlock.setups import Setup, StagePlaces, fitted
 from oarlock.traces import Choice
 from oarlock.update import Gradients, commit_updates, fetch_squared_norms, share_parameters
 
 _STEP, _GRADIENTS, _ACCUMULATE = "step", "gradients", "accumulate"
 _BUCKET_BYTES = 1 << 22
-_MAX_EVALUATIONS = 8
-
-Frozen = Callable[[str, Any], bool] | Iterable[str] | None
 
 
 class _Update(NamedTuple):
@@ -117,7 +110,7 @@ class Trainer(LossRunner[_Tickets]):
             _BUCKET_BYTES if bucket_bytes is None else whole_number("bucket_bytes", bucket_bytes, 0)
         )
         if isinstance(schedule, Schedule):
-            microbatches, placement = _fitted(schedule, cluster, microbatches, replicas, placement)
+            microbatches, placement = fitted(schedule, cluster, microbatches, replicas, placement)
         self._rule = optimizer.for_devices()
         if shard_optimizer and not optimizer.elementwise:
             raise BadValueError("shard_optimizer needs an optimizer that says `elementwise = True`")
@@ -137,7 +130,7 @@ class Trainer(LossRunner[_Tickets]):
             partial(losses.differentiated, reduction),
             losses.with_metrics,
             recomputed=training.recomputed,
-            frozen=_chosen(frozen, leaves),
+            frozen=frozen_names(frozen, leaves),
         )
         super().__init__(setup, traces, policy)
         self.deadline = deadline
@@ -158,8 +151,7 @@ class Trainer(LossRunner[_Tickets]):
         self._unshared: Launch | None = None
         self._sums = Accumulated(0)
         self._updates: Recent[tuple[Launch, _Update]] = Recent(MAX_PLANS)  # of sums
-        self._evaluations: Recent[Any] = Recent(_MAX_EVALUATIONS)
-        self._evaluated_at = (0, 0)  # the stages and moves that those were made for
+        self._evaluations = Evaluations(setup, loss, reduction)
         self.metrics: dict[str, float] = {}  # of the last `step` or `accumulate`
         self.evaluation_metrics: dict[str, float] = {}  # of the last `evaluate` of the loss
 
@@ -189,8 +181,7 @@ class Trainer(LossRunner[_Tickets]):
                 return loss, self._verdict(prepared.tickets.update, lr, scale, replies)
 
             loss: float = self._run(batch, _STEP, conclude)
-            self._finish_update()
-            self._cluster._shell.note_step(monotonic() - start)
+            self._finish_update(start)
             return loss
 
     def accumulate(self, *batch: Any) -> float:
@@ -226,8 +217,7 @@ class Trainer(LossRunner[_Tickets]):
 
             launch, update = self._updates.obtain((sums.gradients, sums.tables), plan)
             self._program.run(launch, conclude)
-            self._finish_update()
-            self._cluster._shell.note_step(monotonic() - start)
+            self._finish_update(start)
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
         """The loss and its gradients, as a tree like the parameters'. Changes nothing."""
@@ -235,7 +225,7 @@ class Trainer(LossRunner[_Tickets]):
         def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
             loss, scale = prepared.tickets.readings.read_loss(prepared, replies)
             scale, tickets = scale / self._loss_scale, prepared.tickets.fetched
-            grads = {name: _scaled(fetched(replies, t), scale) for name, t in tickets.items()}
+            grads = {name: scaled(fetched(replies, t), scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
         result: tuple[float, Any] = self._run(batch, _GRADIENTS, conclude)
@@ -246,21 +236,9 @@ class Trainer(LossRunner[_Tickets]):
         if fn is not None and not callable(fn):
             raise BadTypeError(f"fn must be a function, not {fn!r}")
 
-        def make() -> LossEvaluation | FunctionEvaluation:
-            setup = self._setup.for_evaluation()
-            if fn is None:
-                return LossEvaluation(setup, self._traces.function, self._reduction)
-            return FunctionEvaluation(setup, fn)
-
         with self._program.lock:
             self._share()
-            layout = self._cutter.stages, self._program.holdings.moves
-            if self._evaluated_at != layout:
-                self._evaluations.clear()
-                self._evaluated_at = layout
-            # An evaluation keeps its function alive, and so that one's id its own.
-            key = fn if isinstance(fn, Hashable) else id(fn)
-            result = self._evaluations.obtain(key, make).run(batch, self._draw_key())
+            result = self._evaluations.of(fn).run(batch, self._draw_key())
             if fn is None:
                 result, self.evaluation_metrics = result
             return result
@@ -294,14 +272,9 @@ class Trainer(LossRunner[_Tickets]):
         """
         folder = self._folder(path)
         self._program.check()
-        found = [folder] if manifest.exists(folder) else series.newest_first(folder)
-        if not found:
-            if folder.size("") is not None:  # so `missing_ok` would start afresh beside it
-                raise CheckpointError(folder.url, "is a file, but a checkpoint is a folder")
-            if missing_ok:
-                return None
-            raise CheckpointError(folder.url, f"is no checkpoint: it has no {manifest.MANIFEST}")
-        loaded = loading.load(found[0], self._parameters, self._optimizer.state_names)
+        if (found := series.find(folder, missing_ok)) is None:
+            return None
+        loaded = loading.load(found, self._parameters, self._optimizer.state_names)
         with self._program.lock:
             self._cluster._shell.revive()
             with Held():
@@ -356,10 +329,11 @@ class Trainer(LossRunner[_Tickets]):
     def _has_instances(self) -> bool:
         return bool(self._program.holdings.instance_homes)
 
-    def _finish_update(self) -> None:
+    def _finish_update(self, start: float) -> None:
         if not self._rule.is_built_in:  # so that a failure is this step's, and not a later call's
             self._program.check_updates()
         self._share()
+        self._cluster._shell.note_step(monotonic() - start)
 
     def _share(self) -> None:
         """Complete a sharded update. It is a call of its own, and so can be given up and redone."""
@@ -447,56 +421,3 @@ class Trainer(LossRunner[_Tickets]):
         super().close()
         self._evaluations.clear()
         self._updates.clear()
-
-
-def _chosen(frozen: Frozen, leaves: Sequence[tuple[str, str, Any]]) -> set[str]:
-    """The names of the frozen parameters. A path stands for all that lies below it."""
-    if callable(frozen):
-        return {name for name, path, leaf in leaves if frozen(path, leaf)}
-    if isinstance(frozen, Mapping) or not isinstance(frozen, Iterable | None):
-        raise BadTypeError(f"frozen must be paths, or a function of (path, leaf), not {frozen!r}")
-    names: set[str] = set()
-    for root in [frozen] if isinstance(frozen, str) else frozen or ():
-        below = {name for name, path, _ in leaves if f"{path}.".startswith(f"{root}.")}
-        if not below:
-            known = ", ".join(path for _, path, _ in leaves[:8])
-            raise BadValueError(f"there is no parameter {root!r} to freeze; paths are like {known}")
-        names |= below
-    return names
-
-
-def _scaled(gradient: Any, scale: float) -> Any:
-    if isinstance(gradient, SelectedRows):
-        return SelectedRows(gradient.rows.copy(), gradient.value * scale, gradient.height)
-    return np.asarray(gradient * scale)
-
-
-def _fitted(
-    schedule: Schedule,
-    cluster: Cluster,
-    microbatches: int,
-    replicas: int,
-    placement: StagePlaces,
-) -> tuple[int, StagePlaces]:
-    """A Schedule brings its own count of micro-batches and, if made by hand, its own placement."""
-    places = cluster._dispatcher.places
-    if microbatches not in (1, schedule.microbatches):
-        raise ScheduleError(
-            f"the schedule has {schedule.microbatches} micro-batches, not {microbatches}"
-        )
-    if len(schedule.actions) * replicas > len(places):
-        raise ScheduleError(
-            f"the schedule has {len(schedule.actions)} devices, but the cluster has {len(places)}"
-            + (f" for {replicas} replicas" if replicas > 1 else "")
-        )
-    if schedule.name is not None:
-        return schedule.microbatches, placement
-    if placement is not None:
-        given = Placement(places, placement).chosen
-        for stage, device in schedule.placement.items():
-            if given.get(stage) != places[device]:
-                raise ScheduleError(
-                    f"the schedule has stage {stage} on {places[device]}, but the placement has "
-                    f"it on {given.get(stage)}"
-                )
-    return schedule.microbatches, schedule.placement

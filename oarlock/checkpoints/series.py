@@ -4,6 +4,7 @@ import re
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
+from oarlock.devices.errors import CheckpointError
 
 
 def at_step(series: Folder, step: int) -> Folder:
@@ -18,6 +19,17 @@ def _steps(series: Folder) -> list[int]:
 def newest_first(series: Folder) -> list[Folder]:
     """Those that were completed."""
     return [*filter(manifest.exists, (at_step(series, step) for step in _steps(series)))]
+
+
+def find(folder: Folder, missing_ok: bool) -> Folder | None:
+    """The folder itself if it is a checkpoint, else the newest in it."""
+    if found := [folder] if manifest.exists(folder) else newest_first(folder):
+        return found[0]
+    if folder.size("") is not None:  # so `missing_ok` would start afresh beside it
+        raise CheckpointError(folder.url, "is a file, but a checkpoint is a folder")
+    if missing_ok:
+        return None
+    raise CheckpointError(folder.url, f"is no checkpoint: it has no {manifest.MANIFEST}")
 
 
 def prune(series: Folder, latest: int, keep: int) -> None:

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import oarlock as ol
 from tests.front_door.saved_runs import batch, bits, train, trainer_on, undisturbed, weights
+from tests.front_door.stateful import Count
 from tests.simulator.models import mlp, mlp_data, mlp_loss
 
 SGD = ol.optim.SGD(0.1)
@@ -38,14 +39,6 @@ def test_it_does_not_disturb_training(sim):
 
 
 def test_it_sees_carried_values_and_instances_but_changes_neither(cluster):
-    @ol.op(out=lambda x: x)
-    class Count:
-        calls = 0
-
-        def __call__(self, x):
-            self.calls += 1
-            return x * self.calls
-
     count = Count()
 
     def loss(w, x):

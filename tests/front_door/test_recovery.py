@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import oarlock as ol
 from oarlock.devices import watchdog
 from tests.front_door.saved_runs import batch, bits, train, trainer_on, undisturbed
+from tests.front_door.stateful import Count
 from tests.processes import DEADLINE, Gate, eventually, processes_of, running
 
 X = np.ones(2)
@@ -25,15 +26,6 @@ def running_sum(x):
     total = ol.carry("total", np.zeros(2)) + x
     ol.copy_cross_scope("total", total, to_main_scope=True)
     return total
-
-
-@ol.op(out=lambda x: x)
-class Count:
-    calls = 0
-
-    def __call__(self, x):
-        self.calls += 1
-        return x * self.calls
 
 
 def bystanders(cluster, device):

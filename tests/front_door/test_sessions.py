@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from tests.front_door.stateful import Count
 from tests.processes import DEADLINE, Gate, eventually
 from tests.simulator.models import timed_chain
 
@@ -79,14 +80,6 @@ def test_a_cancelled_call_is_undone_and_holds_up_no_other_session_meanwhile(acto
 
 
 def test_threads_may_each_have_a_session_with_a_growing_cache_and_an_instance(cluster):
-    @ol.op(out=lambda x: x)
-    class Count:
-        calls = 0
-
-        def __call__(self, x):
-            self.calls += 1
-            return x * self.calls
-
     count = Count()
 
     def fn(x):
