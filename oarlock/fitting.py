@@ -6,14 +6,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from oarlock.checkpoints import manifest, series
 from oarlock.checkpoints.folder import Folder, Location
-from oarlock.devices.errors import CheckpointError, DeviceLostError, StuckError
-from oarlock.feed import END, Feed
+from oarlock.devices.errors import (
+    BadTypeError,
+    CheckpointError,
+    DeviceLostError,
+    StuckError,
+    whole_number,
+)
+from oarlock.feed import END, Batches, Feed
 
 Progress = Callable[[int, float], object]  # of the count of updates, and the last loss
 _PRINT_SECONDS = 5.0
@@ -33,8 +39,28 @@ class Trainee(Protocol):
     def _check_shared(self, folder: Folder) -> None: ...
 
 
+def fit(
+    trainer: Trainee,
+    batches: Batches,
+    steps: int | None,
+    folder: Folder | None,
+    every: int,
+    keep: int | None,
+    restarts: int,
+    progress: bool | Progress,
+) -> list[float]:
+    steps = None if steps is None else whole_number("steps", steps, 0)
+    keep = None if keep is None else whole_number("keep", keep, 1)
+    every, restarts = whole_number("every", every, 1), whole_number("restarts", restarts, 0)
+    if not callable(progress) and not isinstance(progress, bool | None):
+        raise BadTypeError(f"progress must be True, False or a function, not {progress!r}")
+    feed = Feed(batches, steps, may_go_back=bool(folder and restarts))
+    with _printed_progress() if progress is True else nullcontext(progress or None) as report:
+        return _Fit(trainer, feed, folder, every, keep, restarts, report).run()
+
+
 @dataclass
-class Fit:
+class _Fit:
     trainer: Trainee
     feed: Feed
     folder: Folder | None
@@ -153,7 +179,7 @@ class Fit:
 
 
 @contextmanager
-def printed_progress() -> Iterator[Progress]:
+def _printed_progress() -> Iterator[Progress]:
     """Lines, which suit a job's log: for the first step, then every few seconds, and the last."""
     printed, count, pending = time.monotonic(), 0, None
 

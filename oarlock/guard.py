@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from oarlock.devices.errors import BadTypeError, BadValueError, real_number
+
 _CALM_STEPS = 2000  # in a row, after which the scale doubles
 _MOST_SCALE = 2.0**64
 
@@ -12,6 +14,16 @@ class Guard:
     loss_scale: float | None = None  # None if the loss is not scaled
     skipped: int = 0
     calm: int = 0
+
+    @classmethod
+    def starting_at(cls, loss_scale: float | None) -> "Guard":
+        if loss_scale is None:
+            return cls()
+        if isinstance(loss_scale, bool):
+            raise BadTypeError(f"loss_scale must be a number such as 2**15, not {loss_scale}")
+        if real_number("loss_scale", loss_scale) < 1:
+            raise BadValueError(f"loss_scale must be at least 1, not {loss_scale}")
+        return cls(float(loss_scale))
 
     def note_update(self) -> None:
         if self.loss_scale is not None:

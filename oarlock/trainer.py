@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-from oarlock import losses
-from oarlock.accumulation import Accumulated, commit_sums, recall_sums
-from oarlock.caches import Recent
+from oarlock import fitting, losses
+from oarlock.accumulation import Accumulated
 from oarlock.checkpoints import loading, manifest, saving, series
 from oarlock.checkpoints.folder import Folder, Location
 from oarlock.cluster import Cluster
@@ -23,47 +21,30 @@ from oarlock.devices.errors import (
     whole_number,
 )
 from oarlock.devices.interrupts import Held
-from oarlock.devices.plan import MAIN, Purpose
 from oarlock.devices.values import scaled
 from oarlock.evaluation import Evaluations
-from oarlock.feed import Batches, Feed
-from oarlock.fitting import Fit, Progress, printed_progress
+from oarlock.feed import Batches
+from oarlock.gradient_plans import ACCUMULATE, GRADIENTS, STEP, GradientPlanner, Tickets, Update
 from oarlock.graph.buckets import Buckets
 from oarlock.graph.cutting.cutter import AutoCut, Training
-from oarlock.graph.plans import Plans, Ticket
+from oarlock.graph.plans import Plans
 from oarlock.graph.recompute import Stages
-from oarlock.graph.reduction import Reduction
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
 from oarlock.guard import Guard
-from oarlock.handles.transfer import gradient_name, rows_name
-from oarlock.losses import LossRunner, Readings
+from oarlock.losses import LossRunner
 from oarlock.optim import SGD, Optimizer
 from oarlock.parameters import Frozen, frozen_names
 from oarlock.program import Launch
 from oarlock.results import fetched
-from oarlock.runner import MAX_PLANS, Concluding, Prepared, Rehearsal, draw_key
+from oarlock.runner import Concluding, Prepared, Rehearsal, draw_key
 from oarlock.setups import Setup, StagePlaces, fitted
 from oarlock.traces import Choice
-from oarlock.update import Gradients, commit_updates, fetch_squared_norms, share_parameters
 
-_STEP, _GRADIENTS, _ACCUMULATE = "step", "gradients", "accumulate"
 _BUCKET_BYTES = 1 << 22
 
 
-class _Update(NamedTuple):
-    squared_norms: list[Ticket]  # by device
-    sharing: Launch | None  # what must follow a sharded update
-
-
-class _Tickets(NamedTuple):
-    readings: Readings
-    gradients: Gradients
-    fetched: dict[str, Ticket]  # the gradients, for `gradients`
-    update: _Update | None = None
-
-
-class Trainer(LossRunner[_Tickets]):
+class Trainer(LossRunner[Tickets]):
     """Minimises `loss(params, *batch)`, a scalar or a `Mean`, as the plain call on the whole batch.
 
     `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
@@ -114,10 +95,7 @@ class Trainer(LossRunner[_Tickets]):
         self._rule = optimizer.for_devices()
         if shard_optimizer and not optimizer.elementwise:
             raise BadValueError("shard_optimizer needs an optimizer that says `elementwise = True`")
-        if isinstance(loss_scale, bool):
-            raise BadTypeError(f"loss_scale must be a number such as 2**15, not {loss_scale}")
-        if loss_scale is not None and real_number("loss_scale", loss_scale) < 1:
-            raise BadValueError(f"loss_scale must be at least 1, not {loss_scale}")
+        self._guard = Guard.starting_at(loss_scale)
         state = len(optimizer.state_names) / (replicas if shard_optimizer else 1)
         training, policy = Training(2 + state, Stages(recompute)), Policy(schedule)
         burst = size if replicas > 1 else math.inf
@@ -137,20 +115,16 @@ class Trainer(LossRunner[_Tickets]):
         self._optimizer, self._reduction = optimizer, reduction
         self._clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
         self._steps, self._seed = 0, whole_number("seed", seed, 0)
-        self._guard = Guard(None if loss_scale is None else float(loss_scale))
-        decays = {
-            name: bool(
-                (optimizer.decay is None or optimizer.decay(path, leaf)) and optimizer.weight_decay
-            )
-            for name, path, leaf in leaves
-        }
+        wanted = optimizer.decay or (lambda path, leaf: True)
+        decays = {n: bool(wanted(path, x) and optimizer.weight_decay) for n, path, x in leaves}
         # What is sent at one moment may as well be one bucket: each costs a message to each peer.
         limit = math.inf if bucket_bytes is None and replicas > 1 else size
         specs, shards = self._parameters.specs, bool(shard_optimizer and optimizer.state_names)
         self._buckets = Buckets(specs, decays, replicas, shards, limit)
+        clips, scales_loss = clip_norm is not None, loss_scale is not None
+        self._planner = GradientPlanner(setup, self._buckets, self._rule, clips, scales_loss)
         self._unshared: Launch | None = None
         self._sums = Accumulated(0)
-        self._updates: Recent[tuple[Launch, _Update]] = Recent(MAX_PLANS)  # of sums
         self._evaluations = Evaluations(setup, loss, reduction)
         self.metrics: dict[str, float] = {}  # of the last `step` or `accumulate`
         self.evaluation_metrics: dict[str, float] = {}  # of the last `evaluate` of the loss
@@ -175,24 +149,24 @@ class Trainer(LossRunner[_Tickets]):
             self._refuse_sums("step")
             lr, start = self._optimizer.rate(self._steps), monotonic()
 
-            def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
+            def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
                 loss, scale = self._read(prepared, replies)
                 assert prepared.tickets.update is not None
                 return loss, self._verdict(prepared.tickets.update, lr, scale, replies)
 
-            loss: float = self._run(batch, _STEP, conclude)
+            loss: float = self._run(batch, STEP, conclude)
             self._finish_update(start)
             return loss
 
     def accumulate(self, *batch: Any) -> float:
         """Add a batch's gradients to those that wait for `update`. Returns its loss."""
 
-        def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
+        def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
             loss, scale = self._read(prepared, replies)
             self._sums = self._sums.plus(prepared.tickets.gradients)
             return loss, (self._sums.number, scale)
 
-        loss: float = self._run(batch, _ACCUMULATE, conclude)
+        loss: float = self._run(batch, ACCUMULATE, conclude)
         return loss
 
     def update(self, scale: float = 1.0) -> None:
@@ -204,31 +178,24 @@ class Trainer(LossRunner[_Tickets]):
             if not sums.calls:
                 raise OarlockError("there are no gradients to update with: call accumulate first")
 
-            def plan() -> tuple[Launch, _Update]:
-                plans = self._program.plan({}, self._setup.microbatches)
-                recall_sums(plans, sums, self._buckets.of)
-                self._allow_overflow(plans)
-                update = self._plan_update(plans, sums.gradients)
-                return Launch(self._program, plans, {}), update
-
             def conclude(replies: Replies) -> Any:
                 self._sums = Accumulated(sums.number + 1)
                 return None, self._verdict(update, lr, scale, replies)
 
-            launch, update = self._updates.obtain((sums.gradients, sums.tables), plan)
+            launch, update = self._planner.update_with(sums)
             self._program.run(launch, conclude)
             self._finish_update(start)
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
         """The loss and its gradients, as a tree like the parameters'. Changes nothing."""
 
-        def conclude(prepared: Prepared[_Tickets], replies: Replies) -> Any:
+        def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
             loss, scale = prepared.tickets.readings.read_loss(prepared, replies)
             scale, tickets = scale / self._loss_scale, prepared.tickets.fetched
             grads = {name: scaled(fetched(replies, t), scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
-        result: tuple[float, Any] = self._run(batch, _GRADIENTS, conclude)
+        result: tuple[float, Any] = self._run(batch, GRADIENTS, conclude)
         return result
 
     def evaluate(self, *batch: Any, fn: Callable[..., Any] | None = None) -> Any:
@@ -297,7 +264,7 @@ class Trainer(LossRunner[_Tickets]):
         every: int = 100,
         keep: int | None = 3,
         restarts: int = 3,
-        progress: bool | Progress = True,
+        progress: bool | fitting.Progress = True,
     ) -> list[float]:
         """Take a step on each of `batches`, or on `steps` of them, and return the losses.
 
@@ -306,15 +273,8 @@ class Trainer(LossRunner[_Tickets]):
         resumes from there: at the start, and up to `restarts` times after a lost or stuck device.
         `progress` prints now and then, or is called with `trainer.steps` and the loss.
         """
-        steps = None if steps is None else whole_number("steps", steps, 0)
-        keep = None if keep is None else whole_number("keep", keep, 1)
-        every, restarts = whole_number("every", every, 1), whole_number("restarts", restarts, 0)
-        if not callable(progress) and not isinstance(progress, bool | None):
-            raise BadTypeError(f"progress must be True, False or a function, not {progress!r}")
         folder = None if checkpoint is None else self._folder(checkpoint)
-        feed = Feed(batches, steps, may_go_back=bool(folder and restarts))
-        with printed_progress() if progress is True else nullcontext(progress or None) as report:
-            return Fit(self, feed, folder, every, keep, restarts, report).run()
+        return fitting.fit(self, batches, steps, folder, every, keep, restarts, progress)
 
     def _folder(self, path: Location) -> Folder:
         if self._shapes_only:
@@ -346,13 +306,13 @@ class Trainer(LossRunner[_Tickets]):
         if self._sums.calls:
             raise OarlockError(f"accumulated gradients are waiting: call update before {what}")
 
-    def _run(self, batch: tuple[Any, ...], mode: str, conclude: Concluding[_Tickets]) -> Any:
+    def _run(self, batch: tuple[Any, ...], mode: str, conclude: Concluding[Tickets]) -> Any:
         with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
             self._share()
             self._loss_scale = self._guard.loss_scale or 1.0
             return self._call(batch, mode, conclude)
 
-    def _read(self, prepared: Prepared[_Tickets], replies: Replies) -> tuple[float, float]:
+    def _read(self, prepared: Prepared[Tickets], replies: Replies) -> tuple[float, float]:
         """The loss, and the factor that the gradients lack. It also takes the metrics."""
         readings = prepared.tickets.readings
         loss, scale = readings.read_loss(prepared, replies)
@@ -361,7 +321,7 @@ class Trainer(LossRunner[_Tickets]):
         return loss, scale / self._loss_scale
 
     def _verdict(
-        self, update: _Update, lr: float, scale: float, replies: Replies
+        self, update: Update, lr: float, scale: float, replies: Replies
     ) -> tuple[float, float] | None:
         """The numbers to update with, or None to skip the step."""
         square = sum(fetched(replies, ticket) for ticket in update.squared_norms)
@@ -383,41 +343,10 @@ class Trainer(LossRunner[_Tickets]):
         trainer = Trainer(self._cluster, self._traces.function, params, SGD(0), **options)
         return trainer, trainer.step
 
-    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> _Tickets:
-        readings, bucket_of = Readings.fetch(plans, choices), self._buckets.of
-        for choice in choices.values():
-            self._buckets.add(choice.compiled.lowered, self._program.holdings.parameter_homes)
-        gradients = Gradients.of(Reduction(plans, bucket_of, whole=mode == _GRADIENTS))
-        self._allow_overflow(plans)
-        if mode == _STEP:
-            return _Tickets(readings, gradients, {}, self._plan_update(plans, gradients))
-        if mode == _ACCUMULATE:
-            plans.purpose = Purpose.OTHER
-            commit_sums(plans, gradients, bucket_of)
-            return _Tickets(readings, gradients, {})
-        plans.change_nothing()
-        tickets = {
-            name: plans.fetch(bucket_of[name].owner, MAIN, slot(name))
-            for names, slot in ((gradients.dense, gradient_name), (gradients.sparse, rows_name))
-            for name in names
-        }
-        return _Tickets(readings, gradients, {} if self._shapes_only else tickets)
-
-    def _allow_overflow(self, plans: Plans) -> None:
-        for plan in plans.by_place.values():
-            plan.may_overflow = self.loss_scale is not None
-
-    def _plan_update(self, plans: Plans, gradients: Gradients) -> _Update:
-        plans.purpose, bucket_of = Purpose.STEP, self._buckets.of
-        norms = fetch_squared_norms(plans, gradients, bucket_of, self._clip_norm is not None)
-        commit_updates(plans, gradients, bucket_of, self._rule)
-        if sharded := [bucket for bucket in gradients.buckets(bucket_of) if bucket.is_sharded]:
-            sharing = self._program.plan({}, self._setup.microbatches)
-            share_parameters(sharing, sharded)
-            return _Update(norms, Launch(self._program, sharing, {}))
-        return _Update(norms, None)
+    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Tickets:
+        return self._planner.complete(plans, choices, mode)
 
     def close(self) -> None:
         super().close()
         self._evaluations.clear()
-        self._updates.clear()
+        self._planner.clear()
