@@ -26,7 +26,8 @@ from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import SGD, Optimizer
 
 _SQUARED_NORM = "@squared_norm"
-_BLOCK_BYTES = 1 << 16
+# A CPU updates this much at a time, so that each kernel finds the last one's result in the cache.
+_DENSE_BLOCK_BYTES, _ROWS_BLOCK_BYTES = 1 << 20, 1 << 16
 
 
 class Gradients(NamedTuple):
@@ -130,8 +131,15 @@ def _unknown_norm(main: Variables) -> None:
 
 
 def _finiteness(names: Sequence[str], main: Variables) -> None:
-    is_finite = all(np.isfinite(numbers_of(main[name])).all() for name in names)
+    is_finite = all(_is_finite(numbers_of(main[name])) for name in names)
     main[_SQUARED_NORM] = 0.0 if is_finite else math.nan
+
+
+def _is_finite(grad: Array) -> bool:
+    """BLAS is quickest to tell. But the squares of finite numbers may overflow too."""
+    is_for_blas = type(grad) is np.ndarray and grad.dtype.char in "fd"
+    with np.errstate(all="ignore"):
+        return (is_for_blas and math.isfinite(np.vdot(grad, grad))) or bool(np.isfinite(grad).all())
 
 
 def _squared_norm(names: Sequence[str], main: Variables) -> None:
@@ -153,10 +161,19 @@ def _update(
         return
     state = fused.state or {}
     for values, held, step in fused.runs(members):
-        grad, part = fused.gradients[values], {name: x[held] for name, x in state.items()}
-        if scale != 1:
-            grad *= scale
-        rule.apply(fused.values[values], grad, part, step, lr, decay)
+        run = fused.values[values], fused.gradients[values], *(x[held] for x in state.values())
+        for param, grad, *part in _blocks(run):
+            if scale != 1:
+                grad *= scale
+            rule.apply(param, grad, dict(zip(state, part, strict=True)), step, lr, decay)
+
+
+def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:
+    first = vectors[0]
+    if first.nbytes <= _DENSE_BLOCK_BYTES or array_module(first) is not np:
+        return [vectors]
+    size = _DENSE_BLOCK_BYTES // first.itemsize
+    return [[x[start : start + size] for x in vectors] for start in range(0, len(first), size)]
 
 
 def _keeps_to_rows(rule: Optimizer, bucket: Bucket) -> bool:
@@ -177,8 +194,8 @@ def _update_rows(
     if not _keeps_to_rows(rule, bucket):
         rule.apply(table, sparse.to_dense(), state, step, lr, decay)
         return
-    # In blocks, so that a row is still in the cache when it is written back.
-    blocks = 1 + grad.nbytes // _BLOCK_BYTES if array_module(grad) is np and rule.elementwise else 1
+    is_cut = array_module(grad) is np and rule.elementwise
+    blocks = 1 + grad.nbytes // _ROWS_BLOCK_BYTES if is_cut else 1
     size = len(grad) // blocks + 1
     for start in range(0, len(grad), size):
         index = sparse.rows[start : start + size]

@@ -96,3 +96,23 @@ def test_bad_settings(make):
     with pytest.raises(ol.OarlockError) as caught:
         make()
     assert isinstance(caught.value, ValueError | TypeError)
+
+
+def test_a_bucket_of_several_blocks_gets_the_bits_of_one_update(sim):
+    optimizer = ol.optim.AdamW(0.1)
+    param, grad = np.random.default_rng(0).normal(size=(2, 300_001))
+    trainer = ol.Trainer(sim, np.dot, param, optimizer)
+    state = {name: np.zeros_like(param) for name in optimizer.state_names}
+    for step in (1, 2):
+        trainer.step(ol.whole(grad))
+        optimizer.update(param, grad.copy(), state, step, 0.1, 0.01)
+    np.testing.assert_array_equal(trainer.params(), param)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("last", "moves"), [(1e30, True), (np.inf, False), (np.nan, False)])
+def test_a_gradient_is_finite_though_its_square_is_not(sim, last, moves):
+    start, sgd = np.ones(3, np.float32), ol.optim.SGD(1.0)
+    trainer = ol.Trainer(sim, np.dot, start, sgd)
+    trainer.step(ol.whole(np.array([1, 1, last], np.float32)))
+    assert trainer.params()[0] == (0 if moves else 1)
