@@ -5,6 +5,7 @@ import argparse
 from benchmarks import (
     all_reduce,
     bubbles,
+    chain,
     cuts,
     fused,
     hop,
@@ -17,11 +18,19 @@ from benchmarks import (
     simulator,
     sparse,
     steps,
+    stream,
     train,
 )
 from benchmarks.report import setting
 from oarlock.devices.ray_start import start_private
 
+# Each has a target against a peer, and a place in the plot.
+_HEADLINE = {
+    "hop": hop,
+    "stream": stream,
+    "chain": chain,
+    "train": train,
+}
 _WITHOUT_PEERS = {
     "sparse": sparse,
     "fused": fused,
@@ -35,8 +44,8 @@ _WITHOUT_PEERS = {
     "hosts": hosts,
     "kills": kills,
 }
-WORKLOADS = ["hop", "train", "memory", "all-reduce", *_WITHOUT_PEERS]
-CONTENDERS = list(dict.fromkeys([*hop.CONTENDERS, *train.CONTENDERS]))
+WORKLOADS = ["headline", *_HEADLINE, "memory", "all-reduce", *_WITHOUT_PEERS]
+CONTENDERS = list(dict.fromkeys(name for each in _HEADLINE.values() for name in each.CONTENDERS))
 _OBJECT_STORE_BYTES = 3 << 30  # the channels of one Compiled Graph take a third of it
 
 
@@ -66,10 +75,11 @@ def main() -> None:
     workloads, only = arguments.workloads or WORKLOADS, set(arguments.only)
     start_private(object_store_memory=_OBJECT_STORE_BYTES, log_to_driver=False)
     print(setting(), flush=True)
-    if "hop" in workloads and only & hop.CONTENDERS.keys():
-        print(f"\n{hop.report(only, arguments.rounds)}", flush=True)
-    if "train" in workloads and only & {*train.CONTENDERS, "floor"}:
-        print(f"\n{train.report(only, arguments.rounds)}", flush=True)
+    outcomes = {}
+    for name, workload in _HEADLINE.items():
+        if {name, "headline"} & set(workloads) and only & workload.CONTENDERS.keys():
+            outcomes[name] = workload.report(only, arguments.rounds)
+            print(f"\n## {name.capitalize()}\n\n{outcomes[name].text}", flush=True)
     if "memory" in workloads and "oarlock" in only:
         print(f"\n{memory.report()}", flush=True)
     if "all-reduce" in workloads and only & all_reduce.CONTENDERS.keys():

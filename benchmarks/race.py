@@ -4,7 +4,7 @@ import pkgutil
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ class Contender(NamedTuple):
         return pkgutil.resolve_name(self.entry)(*self.args)
 
 
+def among(contenders: Mapping[str, Contender], only: Collection[str]) -> dict[str, Contender]:
+    return {name: contender for name, contender in contenders.items() if name in only}
+
+
 def race(
     contenders: Mapping[str, Contender], sizes: Sequence[Size], rounds: int
 ) -> dict[str, Laps]:
@@ -52,7 +56,7 @@ def race(
         }
         for number in range(1, rounds + 1):
             for name in order:
-                _note(f"round {number} of {rounds}: {contenders[name].label}")
+                note(f"round {number} of {rounds}: {contenders[name].label}")
                 _wait_for_quiet()
                 with resident.get(name) or contenders[name].start() as run:
                     for size in sizes:
@@ -89,6 +93,13 @@ def milliseconds(
     return {contenders[name].label: [s * 1e3 for s in medians(laps[name])] for name in laps}
 
 
+def per_second(
+    contenders: Mapping[str, Contender], laps: Mapping[str, Laps]
+) -> dict[str, list[float]]:
+    """The medians as rates, by label."""
+    return {contenders[name].label: [1 / s for s in medians(laps[name])] for name in laps}
+
+
 def check_losses(laps: Mapping[str, Laps]) -> None:
     """Every step's loss must agree, far more closely than training has moved it."""
     for size in next(iter(laps.values())):
@@ -106,7 +117,7 @@ def _wait_for_quiet() -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while (cores := _busy_cores()) > _QUIET_CORES:
         if time.monotonic() > deadline:
-            _note(f"warning: idle contenders keep {cores:.2f} cores busy during this turn")
+            note(f"warning: idle contenders keep {cores:.2f} cores busy during this turn")
             return
 
 
@@ -127,5 +138,5 @@ def _cpu_seconds() -> dict[int, float]:
     return seconds
 
 
-def _note(text: str) -> None:
+def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

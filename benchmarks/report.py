@@ -18,7 +18,23 @@ class Target(NamedTuple):
     """How many times as fast as a peer Oarlock should be, at each size."""
 
     peer: str
-    ratios: Sequence[float]
+    ratios: Sequence[float | None]  # None where a size has no target
+
+
+class Standing(NamedTuple):
+    """Oarlock's speed over its main peer's in one case, and what it should be."""
+
+    case: str
+    ratio: float
+    target: float
+
+
+class Outcome(NamedTuple):
+    """A workload's tables, and its part of the plot."""
+
+    text: str
+    peer: str
+    standings: Sequence[Standing]
 
 
 class Ratio(NamedTuple):
@@ -40,24 +56,52 @@ def verdict(met: bool) -> str:
 
 
 def comparison(
-    unit: str, sizes: Sequence[str], times: Mapping[str, Sequence[float]], target: Target
+    unit: str,
+    sizes: Sequence[str],
+    figures: Mapping[str, Sequence[float]],
+    *targets: Target,
+    rates: bool = False,
 ) -> str:
-    """A table of each contender's times, and one of Oarlock's speed against the others."""
-    rows = [[label, *map(_figure, row)] for label, row in times.items()]
+    """A table of each contender's times, or `rates`, and one of Oarlock's speed against theirs."""
+    rows = [[label, *map(_figure, row)] for label, row in figures.items()]
     text = table([f"Median {unit}", *sizes], rows)
-    if OARLOCK not in times or len(times) == 1:
+    if not (ratios := _speeds(figures, rates)):
         return text
-    ratios = {
-        label: [theirs / ours for theirs, ours in zip(row, times[OARLOCK], strict=True)]
-        for label, row in times.items()
-        if label != OARLOCK
-    }
     rows = [[label, *map(_figure, row)] for label, row in ratios.items()]
-    if target.peer in ratios:
-        pairs = zip(ratios[target.peer], target.ratios, strict=True)
-        cells = [f"{wanted:g}, {verdict(ratio >= wanted)}" for ratio, wanted in pairs]
-        rows.append([f"Target against {target.peer}", *cells])
+    for target in targets:
+        if target.peer in ratios:
+            cells = [
+                "" if wanted is None else f"{wanted:.3g}, {verdict(ratio >= wanted)}"
+                for ratio, wanted in zip(ratios[target.peer], target.ratios, strict=True)
+            ]
+            rows.append([f"Target against {target.peer}", *cells])
     return f"{text}\n\n{table(['Oarlock is this many times as fast as', *sizes], rows)}"
+
+
+def outcome(
+    unit: str,
+    sizes: Sequence[str],
+    figures: Mapping[str, Sequence[float]],
+    *targets: Target,
+    rates: bool = False,
+) -> Outcome:
+    """The comparison, with the first target's peer as the main one."""
+    peer, wanted = targets[0]
+    ratios = _speeds(figures, rates).get(peer)
+    standings = list(map(Standing, sizes, ratios, wanted)) if ratios else []
+    return Outcome(comparison(unit, sizes, figures, *targets, rates=rates), peer, standings)
+
+
+def _speeds(figures: Mapping[str, Sequence[float]], rates: bool) -> dict[str, list[float]]:
+    """Oarlock's speed over each other contender's."""
+    return {
+        label: [
+            ours / theirs if rates else theirs / ours
+            for ours, theirs in zip(figures[OARLOCK], row, strict=True)
+        ]
+        for label, row in figures.items()
+        if label != OARLOCK and OARLOCK in figures
+    }
 
 
 def ratio_table(
@@ -91,7 +135,7 @@ def setting() -> str:
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
     hardware = f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB"
     versions = [f"Python {platform.python_version()}"]
-    for package in ["Oarlock", "NumPy", "Ray", "torch", "Dask"]:
+    for package in ["Oarlock", "NumPy", "Ray", "torch", "Dask", "transformers"]:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return f"{hardware}, {platform.system()}; {', '.join(versions)}."

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from benchmarks.race import Contender, milliseconds, race
+from benchmarks.race import Contender, among, milliseconds, race
 from benchmarks.report import OARLOCK, Target, comparison
 
 RANKS = 2
@@ -18,7 +18,7 @@ TARGET = Target(CONTENDERS["torch"].label, [1, 1])
 
 
 def report(only: Collection[str], rounds: int) -> str:
-    chosen = {name: contender for name, contender in CONTENDERS.items() if name in only}
+    chosen = among(CONTENDERS, only)
     times = milliseconds(chosen, race(chosen, list(SIZES.values()), rounds))
     return f"## All-reduce\n\n{comparison('ms a call', list(SIZES), times, TARGET)}"
 

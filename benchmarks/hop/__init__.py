@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.race import Contender, Lap, medians, race
-from benchmarks.report import OARLOCK, Target, comparison
+from benchmarks.race import Contender, Lap, among, medians, race
+from benchmarks.report import OARLOCK, Outcome, Target, outcome
 
 Array = NDArray[np.float32]
 Hop = Callable[[Array], Array]
@@ -23,14 +23,18 @@ CONTENDERS = {
     "dask": Contender("Dask", "benchmarks.hop.on_dask:start", polls=True),
     "floor": Contender("Floor: shared buffers and semaphores", "benchmarks.hop.floor:start"),
 }
-TARGET = Target(CONTENDERS["compiled"].label, [4, 4, 2, 1.2])
+TARGETS = [
+    Target(CONTENDERS["compiled"].label, [8, 7, 4, 1.5]),
+    *(Target(CONTENDERS[name].label, [1] * len(SIZES)) for name in ["actors", "torch", "dask"]),
+    Target(CONTENDERS["floor"].label, [1 / 3, None, None, None]),
+]
 
 
-def report(only: Collection[str], rounds: int) -> str:
-    chosen = {name: contender for name, contender in CONTENDERS.items() if name in only}
+def report(only: Collection[str], rounds: int) -> Outcome:
+    chosen = among(CONTENDERS, only)
     laps = race(chosen, list(SIZES.values()), rounds)
     times = {chosen[name].label: [s * 1e6 for s in medians(laps[name])] for name in chosen}
-    return f"## Hop\n\n{comparison('µs a round trip', list(SIZES), times, TARGET)}"
+    return outcome("µs a round trip", list(SIZES), times, *TARGETS)
 
 
 def measure(hop: Hop, nbytes: int) -> Lap:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.race import Contender, Lap, check_losses, in_blocks, milliseconds, race
-from benchmarks.report import OARLOCK, Target, comparison
+from benchmarks.race import Contender, Lap, among, check_losses, in_blocks, milliseconds, race
+from benchmarks.report import OARLOCK, Outcome, Target, outcome
 
 Array = NDArray[np.float32]
 
@@ -21,7 +21,7 @@ CONTENDERS = {
     "torch": Contender("torch.distributed.pipelining", "benchmarks.train.on_torch:start"),
     "numpy": Contender("NumPy by hand, one process", "benchmarks.train.by_hand:start"),
 }
-TARGET = Target(CONTENDERS["torch"].label, [3, 1.3, 1.0])
+TARGET = Target(CONTENDERS["torch"].label, [5, 1.6, 1.15])
 _FLOOR = "Floor: half of NumPy by hand, times 9/8"
 _FLOOR_SHARE = (MICROBATCHES + STAGES - 1) / MICROBATCHES / STAGES  # an even split, and the bubble
 
@@ -39,16 +39,16 @@ def problem(size: int) -> Problem:
     return Problem([w / size**0.5 for w in noise], x, np.tanh(x))
 
 
-def report(only: Collection[str], rounds: int) -> str:
+def report(only: Collection[str], rounds: int) -> Outcome:
     needed = {*only, "numpy"} if "floor" in only else only
-    chosen = {name: contender for name, contender in CONTENDERS.items() if name in needed}
+    chosen = among(CONTENDERS, needed)
     laps = race(chosen, list(BLOCK_STEPS), rounds)
     check_losses(laps)
     times = milliseconds(chosen, laps)
     if "floor" in only:
         times[_FLOOR] = [ms * _FLOOR_SHARE for ms in times[CONTENDERS["numpy"].label]]
     sizes = [f"{size} \N{MULTIPLICATION SIGN} {size}" for size in BLOCK_STEPS]
-    return f"## Train\n\n{comparison('ms a step', sizes, times, TARGET)}"
+    return outcome("ms a step", sizes, times, TARGET)
 
 
 def measure(step: Callable[[], float], size: int, finish: Callable[[], object]) -> Lap:
