@@ -1,14 +1,16 @@
 """What a message is, and how values look on the way."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
+import msgpack
 import numpy as np
 from numpy import ndarray
 
-from oarlock.devices.errors import BadTypeError
+from oarlock.devices.errors import BadTypeError, OarlockError
 from oarlock.devices.values import NUMBERS, Array, SelectedRows
 
 # What a message is. Plain integers, since an enum takes microseconds to pickle.
@@ -43,7 +45,7 @@ class Message(NamedTuple):
     sender: int
     kind: int
     call: int
-    tag: Any  # built-in types only
+    tag: Any  # numbers, text, bytes, and tuples of them
     values: list[Any]  # read-only; pass each through `opened`
 
 
@@ -122,19 +124,38 @@ def withdraw(items: list[Any], pool: Pool | None) -> None:
             withdraw(item[-1], pool)
 
 
-def decode(items: list[Any], reader: PoolReader | None = None) -> list[Any]:
+def decode(items: Sequence[Any], reader: PoolReader | None = None) -> list[Any]:
     values = []
     for item in items:
         if type(item) is tuple:
             form, dtype, shape, data = item
-            if form == ARRAY:
-                item = ndarray(shape, DTYPES[dtype], data)
-            elif form == SHARED and reader is not None:
+            if form == SHARED and reader is not None:
                 item = reader.array(data, shape, DTYPES[dtype])
             elif form == SPARSE:
                 rows, value = decode(data, reader)
                 item = SelectedRows.unchecked(rows, value, shape)
+            elif type(data) is not bytes:  # NumPy would allocate whatever the shape says
+                raise FrameError("a value in a message has no bytes")
+            elif form == ARRAY:
+                item = ndarray(shape, DTYPES[dtype], data)
             else:
                 item = Pickled(data) if form == OBJECT else ndarray((), DTYPES[dtype], data)[()]
         values.append(item)
     return values
+
+
+class FrameError(OarlockError, OSError):
+    """What came over an edge is no message."""
+
+
+def packer() -> Callable[[Any], bytes]:
+    """Turns a message's fields into a frame. It serves one thread, and keeps its largest buffer."""
+    pack: Callable[[Any], bytes] = msgpack.Packer(
+        default=lambda number: (OBJECT, 0, (), pickled(number).data),  # a complex or huge one
+        unicode_errors="surrogatepass",
+    ).pack
+    return pack
+
+
+# It checks every length against the frame's own, which marshal and pickle do not.
+unpacked = partial(msgpack.unpackb, use_list=False, unicode_errors="surrogatepass")

@@ -6,7 +6,6 @@ write to it is atomic, so senders need no lock that a dead one could leave held.
 
 import fcntl
 import io
-import marshal
 import os
 import select
 from collections import deque
@@ -18,7 +17,7 @@ import numpy as np
 
 from oarlock.devices.edges.pool import Pool, PoolReader, open_peer_file
 from oarlock.devices.place import Place
-from oarlock.devices.wire import Message, decode, encode, withdraw
+from oarlock.devices.wire import FrameError, Message, decode, encode, packer, unpacked, withdraw
 
 _FRAME_BYTES = select.PIPE_BUF - 2  # the most that is written atomically, less the length
 _new = tuple.__new__  # a NamedTuple's own is written in Python
@@ -69,14 +68,18 @@ class Inbox:
             end = start + (frames[end] << 8 | frames[end + 1])
             if end == start:
                 continue
-            sender, kind, call, tag, items = marshal.loads(frames[start:end])
-            reader = readers[sender]
             try:
+                if end > filled:
+                    raise ValueError("it is cut short")
+                sender, kind, call, tag, items = unpacked(frames[start:end])
                 if kind is None:
-                    _, kind, call, tag, items = marshal.loads(decode(items, reader)[0])
-                messages.append(_new(Message, (sender, kind, call, tag, decode(items, reader))))
+                    _, kind, call, tag, items = unpacked(decode(items, readers[sender])[0])
+                values = decode(items, readers[sender]) if items else []
+                messages.append(_new(Message, (sender, kind, call, tag, values)))
             except _PEER_GONE:  # and its memory with it
                 continue
+            except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+                raise FrameError(f"a frame in the inbox is damaged: {error}") from error
         return messages
 
     def close(self) -> None:
@@ -96,6 +99,7 @@ class SharedEdge:
         self._rank, self._bell = here.rank, bell
         self._backlog: deque[bytes] = deque()  # frames that wait for room in the pipe
         self._framed = 0
+        self._pack = packer()
         self.pool = Pool(f"{here} -> {there}")
         self.reader = PoolReader(inbox.pid)
         self.fd = inbox.open()
@@ -106,11 +110,11 @@ class SharedEdge:
 
     def send(self, kind: int, call: int, tag: Any, values: Sequence[Any]) -> bool:
         """Says whether some of it waits for `flush`."""
-        items = encode(values, self.pool)
-        frame = marshal.dumps((self._rank, kind, call, tag, items))
-        if len(frame) > _FRAME_BYTES:
-            frame = self._spilt(frame, items)
-        self._framed += (size := len(frame))
+        items = encode(values, self.pool) if values else []
+        frame = self._pack((self._rank, kind, call, tag, items))
+        if (size := len(frame)) > _FRAME_BYTES:
+            size = len(frame := self._spilt(frame, items))
+        self._framed += size
         frame = size.to_bytes(2) + frame
         try:
             if not self._backlog:
@@ -123,12 +127,13 @@ class SharedEdge:
 
     def _spilt(self, frame: bytes, items: list[Any]) -> bytes:
         """A frame with no kind, whose one value is a frame that is too long for the pipe."""
+        self._pack = packer()
         try:
             outer = encode([np.frombuffer(frame, np.uint8)], self.pool)
         except BaseException:
             withdraw(items, self.pool)
             raise
-        return marshal.dumps((self._rank, None, 0, None, outer))
+        return self._pack((self._rank, None, 0, None, outer))
 
     def flush(self) -> bool:
         try:
@@ -154,7 +159,7 @@ class SharedEdge:
             os.close(bell)
 
     def send_aside(self, kind: int, tag: Any) -> None:
-        frame = marshal.dumps((self._rank, kind, 0, tag, []))
+        frame = packer()((self._rank, kind, 0, tag, []))
         with suppress(BlockingIOError, BrokenPipeError):
             os.write(self.fd, len(frame).to_bytes(2) + frame)
 

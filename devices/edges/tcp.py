@@ -7,7 +7,6 @@
   while the other lanes are full, without mistaking a busy peer for a dead one.
 """
 
-import marshal
 import queue
 import socket
 import threading
@@ -22,7 +21,7 @@ import numpy as np
 from oarlock.devices.edges.arena import Arena
 from oarlock.devices.place import Place
 from oarlock.devices.values import Array
-from oarlock.devices.wire import Message, decode, encode
+from oarlock.devices.wire import Message, decode, encode, packer, unpacked
 
 LANES = 3
 _SILENT_SECONDS = 6  # after which a link counts as cut
@@ -53,7 +52,7 @@ class Lane:
         if self._rest:
             data = memoryview(self._rest + data)
         while len(data) >= (end := 4 + int.from_bytes(data[:4])):
-            frames.append(marshal.loads(data[4:end]) if end > 4 else None)
+            frames.append(unpacked(data[4:end]) if end > 4 else None)
             data = data[end:]
         self._rest = bytes(data)
         return frames
@@ -110,6 +109,7 @@ class TcpEdge:
         self.failure: Exception | None = None
         self._peer, self._wake = there.rank, wake
         self._backlog = bytearray()
+        self._pack = packer()
         self.frames: deque[Any] = deque()  # that wait for a large message, or behind one
         self._outgoing: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
         self._arrived: deque[Message] = deque()
@@ -117,7 +117,7 @@ class TcpEdge:
 
     def send(self, kind: int, call: int, tag: Any, values: Sequence[Any]) -> bool:
         """Says whether some of it waits for `flush`."""
-        frame = marshal.dumps((kind, call, tag, encode(values, self.pool)))
+        frame = self._pack((kind, call, tag, encode(values, self.pool)))
         self.bytes_sent += len(frame)
         if self.pool.arrays or len(frame) > _FRAME_BYTES:
             self._send_large(frame)
@@ -130,7 +130,9 @@ class TcpEdge:
         arrays, self.pool.arrays = self.pool.arrays, []
         sizes = [array.nbytes for array in arrays]
         self.bytes_sent += sum(sizes)
-        head = marshal.dumps((frame, sizes))
+        head = self._pack((frame, sizes))
+        if len(head) > _FRAME_BYTES:
+            self._pack = packer()
         self._start(self._write_large)
         self._outgoing.put([len(head).to_bytes(8) + head, *arrays])
 
@@ -192,9 +194,9 @@ class TcpEdge:
 
     def _read_large(self) -> bool:
         size = int.from_bytes(self._fill(bytearray(8)))
-        frame, sizes = marshal.loads(self._fill(bytearray(size)))
+        frame, sizes = unpacked(self._fill(bytearray(size)))
         delivery = _Delivery(self._fill(self._arena.empty((n,), np.uint8, n)) for n in sizes)
-        kind, call, tag, items = marshal.loads(frame)
+        kind, call, tag, items = unpacked(frame)
         self._arrived.append(Message(self._peer, kind, call, tag, decode(items, delivery)))
         self._wake()
         return True
@@ -213,7 +215,7 @@ class TcpEdge:
             self.lifeline.socket.send(_EMPTY_FRAME)
 
     def send_aside(self, kind: int, tag: Any) -> None:
-        frame = marshal.dumps((kind, tag))
+        frame = packer()((kind, tag))
         with suppress(OSError):
             self.lifeline.socket.send(len(frame).to_bytes(4) + frame)
 

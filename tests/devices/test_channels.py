@@ -104,7 +104,21 @@ def test_arrays_keep_their_dtype_shape_and_values(ends, rows):
 
 
 def test_other_values_keep_their_type(ends):
-    values = [None, True, 3, 1 << 80, 2.5, 1j, "", "long" * 5000, b"bytes", (), (0, "f8", (), b"")]
+    values = [
+        "\udc80",
+        -(1 << 63) - 1,
+        None,
+        True,
+        3,
+        1 << 80,
+        2.5,
+        1j,
+        "",
+        "long" * 5000,
+        b"bytes",
+        (),
+        (0, "f8", (), b""),
+    ]
     values += [np.float32(1.5), np.float64(1.5), np.bool_(True), np.timedelta64(3, "s")]
     values += [[1, {"a": {2}}], range(3)]
     for value in values:
@@ -120,10 +134,10 @@ def test_objects_arrive(ends):
 
 
 def test_a_message_keeps_its_fields_however_many_values_it_has(ends):
-    ends.second.send(TO, EVENT, 7, ("tag", [1]), [np.full(i, i) for i in range(300)])
+    ends.second.send(TO, EVENT, 7, ("tag", (1,)), [np.full(i, i) for i in range(300)])
     (message,) = ends.read(1)
     assert (message.sender, message.kind, message.call) == (1, EVENT, 7)
-    assert message.tag == ("tag", [1])
+    assert message.tag == ("tag", (1,))
     assert [value.tolist() for value in message.values] == [[i] * i for i in range(300)]
 
 
