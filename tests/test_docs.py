@@ -1,31 +1,43 @@
-import re
-from pathlib import Path
+"""If the code has changed and a page has not, `python -m tests.manual` rewrites it."""
 
-import numpy as np
+import re
+
 import pytest
 
 import oarlock as ol
+from tests import manual
+from tests.manual import DOCS
 
-DOCS = Path(__file__).parent.parent / "docs"
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+PAGES = sorted(DOCS.glob("*.md"))
 
 
-@pytest.mark.parametrize("page", sorted(filter(examples, DOCS.glob("*.md"))), ids=lambda p: p.name)
-def test_the_examples_on_a_page_hold(page, capsys):
-    code = "\n".join(examples(page))
-    with ol.Simulator(2) as cluster:
-        exec(code, {"np": np, "ol": ol, "cluster": cluster})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", code, re.MULTILINE)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_and_it_shows_the_true_output_and_signatures(page):
+    assert page.read_text("utf-8") == manual.refreshed(page), "run `python -m tests.manual`"
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    assert [
-        name for name in (*ol.__all__, *ol.optim.__all__, *ol.testing.__all__) if name not in manual
-    ] == []
+def test_the_page_on_the_api_has_every_public_name_method_and_command():
+    modules = {"": ol, "optim.": ol.optim, "random.": ol.random, "testing.": ol.testing}
+    names = {prefix + name for prefix, module in modules.items() for name in module.__all__}
+    names |= {f"oarlock {command}" for command in manual.COMMANDS}
+    for kind in (ol.Cluster, ol.Simulator, ol.Pipeline, ol.Trainer):
+        own = set(dir(kind)) - set(dir(ol.Cluster) if kind is ol.Simulator else ())
+        names |= {f"{kind.__name__}.{name}" for name in own if not name.startswith("_")}
+    listed = manual.entries((DOCS / "api.md").read_text("utf-8"))
+    assert names - {*listed} == {"optim", "random", "testing"}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", words).lower().replace(" ", "-") for words in headings]
+
+    for page in [*PAGES, DOCS.parent / "README.md"]:
+        prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+        for file, anchor in re.findall(r"]\(([\w./-]*)#?([\w-]*)\)", prose):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
 def test_the_tests_on_the_page_about_testing_pass(pytester):

@@ -1,4 +1,4 @@
-"""Writes docs/numpy.md from the table: `python -m tests.graph.numpy_page`."""
+"""The text of docs/numpy.md, made from the table."""
 
 import ast
 import textwrap
@@ -25,7 +25,7 @@ OPENING = """\
 
 A test runs each of these against NumPy, for values, shapes and dtypes: with sizes that change,
 sizes of 1 and 0, no axes, six dtypes, and a batch that is cut. Gradients are checked against finite
-differences. This page is made from that test's table, by `python -m tests.graph.numpy_page`.
+differences. This page is made from that test's table, by `python -m tests.manual`.
 
 Operators trace too, as do slices, integer arrays and masks as indices, `out=`, and `where=` and
 `initial=` of ufuncs and reductions. Functions that make an array from nothing trace with `like=x`,
@@ -72,7 +72,3 @@ def text():
             if names := ", ".join(f"`{name}`" for at, name in sorted(keys) if at == space):
                 lines.append(textwrap.fill(f"**{kind}:** {names}", 104) + "\n")
     return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(text())

@@ -1,6 +1,6 @@
 """Every traced NumPy function, method and operator, in one-line uses.
 
-docs/numpy.md is made from this file, by `python -m tests.graph.numpy_page`.
+docs/numpy.md is made from this file, by `python -m tests.manual`.
 """
 
 import copy

@@ -120,7 +120,7 @@ def test_the_table_uses_every_rule_and_ufunc():
 
 
 def test_the_manual_lists_the_table():
-    assert numpy_page.PAGE.read_text() == numpy_page.text(), "python -m tests.graph.numpy_page"
+    assert numpy_page.PAGE.read_text() == numpy_page.text(), "python -m tests.manual"
 
 
 def test_complex_numbers(sim):
