@@ -22,8 +22,9 @@ class Folder:
         url = str(location) if hasattr(location, "protocol") else os.fsdecode(location)
         if not url:
             raise BadValueError("a checkpoint's path is empty")
+        self.is_local = "://" not in url
         # A device has another working directory.
-        self.url = url if "://" in url else os.path.abspath(os.path.expanduser(url))
+        self.url = os.path.abspath(os.path.expanduser(url)) if self.is_local else url
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.url,)
@@ -33,7 +34,7 @@ class Folder:
 
     def path_of(self, name: str) -> str:
         # In a chain such as `simplecache::s3://runs`, the first link with a path has ours.
-        end = self.url.find("::", self.url.find("://")) if "://" in self.url else -1
+        end = -1 if self.is_local else self.url.find("::", self.url.find("://"))
         own, rest = (self.url, "") if end < 0 else (self.url[:end], self.url[end:])
         return posixpath.join(own, name) + rest if name else self.url
 
@@ -41,7 +42,7 @@ class Folder:
     def _opened(self) -> tuple[Any, str]:
         import fsspec  # only here, since it takes a while
 
-        if "://" not in self.url:
+        if self.is_local:
             return fsspec.filesystem("file"), self.url
         system, root = fsspec.core.url_to_fs(self.url)
         system.invalidate_cache()  # of listings, which other processes outdate

@@ -56,20 +56,30 @@ def load(folder: Folder, ours: Parameters, state_names: Sequence[str]) -> Loaded
         carried = {name: reader.value(x) for name, x in contents["carried"].items()}
         if taken := [name for name in carried if name in parameters or "@" in name]:
             raise ValueError(f"no carried value can have the name {taken[0]!r}")
-        steps, seed = (whole_number(name, contents[name], 0) for name in ("steps", "seed"))
+        steps, seed = _count("steps", contents["steps"]), whole_number("seed", contents["seed"], 0)
         guard = contents.get("guard", {})
-        counts = {name: whole_number(name, guard.get(name, 0), 0) for name in ("skipped", "calm")}
+        counts = {name: _count(name, guard.get(name, 0)) for name in ("skipped", "calm")}
         scale = guard.get("loss_scale") and real_number("loss_scale", guard["loss_scale"])
+        if scale and scale < 1:
+            raise ValueError(f"the loss_scale {scale} is below 1")
         reader.check_the_rest()
         extra = contents["extra"]
         return Loaded(parameters, state, carried, steps, seed, extra, Guard(scale, **counts))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(path, f"is malformed: {error!r}") from error
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # np.dtype alone raises four kinds
+        raise CheckpointError(path, f"is malformed: {error!r:.300}") from error
+
+
+def _count(name: str, value: Any) -> int:
+    if (count := whole_number(name, value, 0)) >= 1 << 62:
+        raise ValueError(f"{name} is too large to count on from")
+    return count
 
 
 def _state(reader: ShardReader, stored: Json, names: Sequence[str], like: Array) -> dict[str, Any]:
     arrays = {name: _joined(reader, stored["arrays"][name], like) for name in names}
-    return arrays | {UPDATES: whole_number("updates", stored["updates"], 0)}
+    return arrays | {UPDATES: _count("updates", stored["updates"])}
 
 
 def _joined(reader: ShardReader, stored: list[Json], like: Array) -> Array:

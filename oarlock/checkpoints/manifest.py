@@ -13,6 +13,7 @@ import numpy as np
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json
 from oarlock.devices.errors import BadTypeError, CheckpointError
+from oarlock.devices.limits import within_the_stack
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "oarlock-checkpoint", 1
@@ -24,20 +25,25 @@ def new_token() -> str:
     return secrets.token_hex(8)
 
 
-def json_data(value: Any, where: str = "extra") -> Any:
+@within_the_stack()
+def json_data(extra: Any) -> Any:
     """A copy in JSON's types. Whatever would come back as something else is refused."""
+    return _json_data(extra, "extra")
+
+
+def _json_data(value: Any, where: str) -> Any:
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [json_data(item, f"{where}[{n}]") for n, item in enumerate(value)]
+        return [_json_data(item, f"{where}[{n}]") for n, item in enumerate(value)]
     if not isinstance(value, dict):
         raise BadTypeError(f"extra must be JSON data, but {where} is a {type(value).__name__}")
     for key in value:
         if not isinstance(key, str):
             raise BadTypeError(f"JSON's keys are strings, but {where} has the key {key!r}")
-    return {key: json_data(item, f"{where}[{key!r}]") for key, item in value.items()}
+    return {key: _json_data(item, f"{where}[{key!r}]") for key, item in value.items()}
 
 
 def exists(folder: Folder) -> bool:
@@ -61,14 +67,32 @@ def draft(folder: Folder, token: str, contents: Json) -> None:
     folder.write(f"{token}-manifest", f"{text}\n".encode())
 
 
+def check_mark(folder: Folder, token: str) -> None:
+    if folder.size(f"{token}-mark") is None:
+        raise CheckpointError(
+            folder.url, "was saved into or cleared by another trainer, and so this save gave way"
+        )
+
+
 def commit(folder: Folder, token: str) -> None:
+    check_mark(folder, token)
     folder.rename(f"{token}-manifest", MANIFEST)
 
 
 def sweep(folder: Folder, keep: Collection[str] = (), token: str = "") -> None:
-    """Remove what saves have written, or one save has. Other files stay."""
-    for name in folder.names():
-        if _OURS.fullmatch(name) and name.startswith(token) and name not in keep:
+    """Remove what saves have written, or one save has, except the checkpoint. Other files stay.
+
+    Some may be of a save that still runs. That cannot commit once its mark and then its draft are
+    gone, so the manifest that is read after that names all that must stay.
+    """
+    names = [name for name in folder.names() if _OURS.fullmatch(name) and name.startswith(token)]
+    for save in sorted({name.partition("-")[0] for name in names}):
+        folder.remove(f"{save}-mark")
+        folder.remove(f"{save}-manifest")
+    # By the text, so that even a damaged manifest keeps its files.
+    listed = folder.read(MANIFEST) if exists(folder) else b""
+    for name in names:
+        if name.endswith(".safetensors") and name not in keep and name.encode() not in listed:
             folder.remove(name)
 
 
@@ -88,9 +112,10 @@ def read(folder: Folder) -> Json:
     for name in files if isinstance(files, dict) else ():
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise fault(f"names the file {name!r}, which lies outside its folder")
-    if manifest.pop("sha256", None) != _checksum(manifest) or version != VERSION:
-        raise fault("is damaged: its checksum is wrong")
-    return manifest
+    with suppress(RecursionError):
+        if manifest.pop("sha256", None) == _checksum(manifest) and version == VERSION:
+            return manifest
+    raise fault("is damaged: its checksum is wrong")
 
 
 def _is_ours(manifest: Any) -> bool:

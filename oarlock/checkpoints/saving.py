@@ -1,8 +1,8 @@
 """Saving: each device writes what it owns, and then the driver commits the manifest."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -37,31 +37,43 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
     """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
     folder.make()
     manifest.check_replaceable(folder)
-    token = manifest.new_token()
-    try:
+    with _marked(folder) as token:
         parts = _write_all(folder, token, program, _shares(program, buckets), Purpose.SAVE)
         contents = _joined(parts)
         for name, file in contents["files"].items():
             check_size(folder, name, file)
         manifest.draft(folder, token, facts | contents)
-    except BaseException:
-        with suppress(CheckpointError):
-            manifest.sweep(folder, token=token)
-        raise
-    with Held():
-        manifest.commit(folder, token)
+        with Held():
+            manifest.commit(folder, token)
     with suppress(CheckpointError):
         manifest.sweep(folder, keep=contents["files"])
 
 
 def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
     """Raise unless the devices that would write see the folder that the driver sees."""
-    token, shares = manifest.new_token(), {p: _Share() for p in _shares(program, buckets)}
+    shares = {place: _Share() for place in _shares(program, buckets)}
     folder.make()
-    try:
+    with _marked(folder) as token:
         _write_all(folder, token, program, shares, Purpose.OTHER)
-    finally:
-        folder.remove(f"{token}-mark")
+    folder.remove(f"{token}-mark")
+
+
+@contextmanager
+def _marked(folder: Folder) -> Iterator[str]:
+    """A new token, whose files go if the block fails."""
+    token, is_marked = manifest.new_token(), False
+    try:
+        folder.write(f"{token}-mark", b"")
+        is_marked = True
+        yield token
+    except BaseException as error:
+        try:
+            if is_marked and isinstance(error, CheckpointError):
+                manifest.check_mark(folder, token)  # which would be the real cause
+        finally:
+            with suppress(CheckpointError):
+                manifest.sweep(folder, token=token)
+        raise
 
 
 def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
@@ -84,7 +96,6 @@ def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Sha
 def _write_all(
     folder: Folder, token: str, program: Program, shares: Mapping[Place, _Share], why: Purpose
 ) -> list[Json]:
-    folder.write(f"{token}-mark", b"")
     plans = program.plan({}, len(program.placement.replicas))
     plans.purpose, tickets = why, []
     for place in sorted(shares.keys() - {DRIVER}):

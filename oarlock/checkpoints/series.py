@@ -12,7 +12,8 @@ def at_step(series: Folder, step: int) -> Folder:
 
 
 def _steps(series: Folder) -> list[int]:
-    found = (re.fullmatch(r"step-([0-9]{8,})", name) for name in series.names())
+    """Only names as `at_step` writes them, or a step could count twice."""
+    found = (re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,18})", name) for name in series.names())
     return sorted((int(match[1]) for match in found if match), reverse=True)
 
 

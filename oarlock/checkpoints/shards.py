@@ -1,18 +1,20 @@
 """Values as tensors in safetensors files, and the JSON that says where each one lies."""
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from oarlock.checkpoints.folder import Folder
-from oarlock.devices.errors import CheckpointError
+from oarlock.devices.errors import CheckpointError, whole_number
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import NUMBERS, Array, SelectedRows, is_array, on_host
 from oarlock.graph.names import Namer
-from oarlock.lazy import Lazy, read_tensor
+from oarlock.lazy import Lazy, open_safetensors, read_tensor
 
 Json = dict[str, Any]
 
@@ -90,16 +92,23 @@ class ShardReader:
     def __init__(self, folder: Folder, files: Mapping[str, Json]) -> None:
         self._folder, self._files = folder, files
         self._tensors: dict[str, dict[str, Array]] = {}
+        self._late: defaultdict[str, list[tuple[str, Lazy]]] = defaultdict(list)  # by file
 
     def check_the_rest(self) -> None:
         """Without holding them."""
         for name in self._files.keys() - self._tensors.keys():
             check_size(self._folder, name, self._files[name])
             _check_digest(self._folder, name, self._files[name], self._folder.sha256(name))
+        for name, tensors in self._late.items() if self._folder.is_local else ():
+            header = open_safetensors(self._folder.path_of(name))
+            for key, tensor in tensors:
+                _check_type(key, header[key], tensor.shape, tensor.dtype)
 
     def lazy(self, stored: Json) -> Lazy:
         make = _LateTensor(self._folder, self._files[stored["file"]], stored)
-        return Lazy(stored["shape"], stored["dtype"], make)
+        tensor = Lazy(stored["shape"], stored["dtype"], make)
+        self._late[stored["file"]].append((stored["key"], tensor))
+        return tensor
 
     def value(self, stored: Json) -> Any:
         match stored["kind"]:
@@ -113,7 +122,8 @@ class ShardReader:
                 rows, value = self.tensor(stored["rows"]), self.tensor(stored["tensor"])
                 return SelectedRows(rows, value, stored["height"])
             case "offsets":
-                return Offsets([*map(self.tensor, stored["levels"])], stored["rows"])
+                rows = whole_number("rows", stored["rows"], 0)
+                return Offsets.checked([*map(self.tensor, stored["levels"])], rows)
             case "json":
                 return stored["value"]
             case "list" | "tuple" | "dict" as kind:
@@ -123,7 +133,8 @@ class ShardReader:
     def tensor(self, stored: Json) -> Array:
         if (name := stored["file"]) not in self._tensors:
             self._tensors[name] = _read(self._folder, name, self._files[name])
-        return _typed(self._tensors[name][stored["key"]], stored)
+        # Each only once, or a short manifest could ask for any amount of memory.
+        return _typed(self._tensors[name].pop(stored["key"]), stored)
 
 
 @dataclass(frozen=True)
@@ -134,7 +145,7 @@ class _LateTensor:
 
     def __call__(self) -> Array:
         name, key = self.stored["file"], self.stored["key"]
-        if "://" in self.folder.url:
+        if not self.folder.is_local:
             return _typed(_read(self.folder, name, self.facts)[key], self.stored)
         check_size(self.folder, name, self.facts)
         return _typed(read_tensor(self.folder.path_of(name), key), self.stored)
@@ -142,9 +153,15 @@ class _LateTensor:
 
 def _typed(array: Array, stored: Json) -> Array:
     dtype = np.dtype(stored["dtype"])
-    if array.dtype not in (dtype, np.uint8):
-        raise ValueError(f"{stored['key']!r} is {array.dtype}, and not {dtype}")
+    _check_type(stored["key"], array, stored["shape"], dtype)
     return array.reshape(-1).view(dtype).reshape(stored["shape"])
+
+
+def _check_type(key: str, found: Array, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+    size = math.prod(whole_number("a size", size, 0) for size in shape)
+    is_as_long = found.size * found.dtype.itemsize == size * dtype.itemsize
+    if found.dtype not in (dtype, np.uint8) or not is_as_long:
+        raise ValueError(f"{key!r} is {found.dtype} {found.shape}, and not {dtype} {shape}")
 
 
 def _check_digest(folder: Folder, name: str, facts: Json, digest: str) -> None:
