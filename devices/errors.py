@@ -1,7 +1,9 @@
 """Every error that Oarlock raises, and the checks of numbers that arguments share."""
 
 import math
+import operator
 from numbers import Real
+from typing import Any
 
 
 class OarlockError(Exception):
@@ -111,11 +113,16 @@ class DeadlockError(OarlockError):
         return f"a deadlock, {self.args[0]}"
 
 
-def whole_number(name: str, value: object, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     """Check an argument that counts or numbers something."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TraceError:
+        raise
+    except TypeError:
+        number = None
+    if number is None:
         raise BadTypeError(f"{name} must be an integer, not {value!r}")
-    number: int = value.__index__()
     if number < least:
         raise BadValueError(f"{name} must be at least {least}, not {number}")
     return number
@@ -124,6 +131,14 @@ def whole_number(name: str, value: object, least: int) -> int:
 def real_number(name: str, value: object, below: float = math.inf) -> float:
     if not isinstance(value, Real):
         raise BadTypeError(f"{name} must be a number, not {value!r}")
-    if not 0 <= float(value) < below:
+    if not 0 <= (number := as_float(value)) < below:
         raise BadValueError(f"{name} must be at least 0 and below {below}, not {value!r}")
-    return float(value)
+    return number
+
+
+def as_float(value: Real) -> float:
+    """An integer that is too large for a float is infinite."""
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf

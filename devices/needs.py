@@ -13,6 +13,7 @@ from oarlock.devices.place import Place, find_place
 PerDevice = Mapping[Any, Any] | Sequence[Mapping[str, Any] | None] | None
 
 A_TRACE = 0.001  # of a resource: Ray refuses a request for none
+LEAST = 0.0001  # that Ray can count
 _ROUNDING = 1e-9
 
 
@@ -59,6 +60,9 @@ def pins(places: Sequence[Place], resources: PerDevice, labels: PerDevice) -> li
         if not all(isinstance(value, str) for value in selector.values()):
             raise BadTypeError(f"a label's value must be a string, as it is not in {selector!r}")
         checked = {name: real_number(f"the resource {name}", n) for name, n in asked.items()}
+        for name, amount in checked.items():
+            if 0 < amount < LEAST:
+                raise BadValueError(f"the resource {name} must be at least {LEAST}, not {amount}")
         if checked.get("CPU") == 0:  # which still replaces the default
             checked["CPU"] = A_TRACE
         found.append(Need({name: n for name, n in checked.items() if n}, dict(selector)))
@@ -84,7 +88,7 @@ def _each(what: str, given: PerDevice, places: Sequence[Place]) -> list[Mapping[
 
 def shortage(needs: Sequence[Need], nodes: Collection[Node]) -> list[Need]:
     """Some needs that these nodes cannot meet together even when idle; none if they perhaps can."""
-    kinds = [need for number, need in enumerate(needs) if need not in needs[:number]]
+    kinds = list({repr(need): need for need in needs}.values())
     homes = [{node.id for node in nodes if kind.times_on(node)} for kind in kinds]
     for kind in kinds:
         if sum(map(kind.times_on, nodes)) < needs.count(kind):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from oarlock.devices import limits
 from oarlock.devices.errors import BadValueError
 
 
@@ -25,6 +26,7 @@ DRIVER = Place(-1, "driver")
 
 def places(cpu: int, gpu: int = 0) -> tuple[Place, ...]:
     """A cluster's devices, CPUs first."""
+    limits.DEVICES.check(cpu + gpu)
     names = [f"cpu:{i}" for i in range(cpu)] + [f"gpu:{i}" for i in range(gpu)]
     return tuple(Place(rank, name) for rank, name in enumerate(names))
 

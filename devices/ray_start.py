@@ -90,7 +90,7 @@ def _names_ray_in_use(address: str) -> bool:
         return host == host_in_use or host_in_use == ray.util.get_node_ip_address()
     try:
         return socket.gethostbyname(host) == host_in_use
-    except OSError:
+    except (OSError, UnicodeError):
         return False
 
 

@@ -11,7 +11,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from oarlock.devices import ray_start
+from oarlock.devices import limits, ray_start
 from oarlock.devices.errors import BadValueError, OarlockError
 from oarlock.devices.needs import Need, Node, describe, shortage
 
@@ -45,6 +45,8 @@ class Reservation:
         here = nodes[ray.get_runtime_context().get_node_id()]
         if (lacking := shortage(self._needs, nodes.values())) and not expects_nodes:
             self._refuse_unless_it_can_grow(lacking)
+        if ray_start.is_private():  # where they may outnumber the cores
+            limits.PRIVATE_DEVICES.check(len(self._needs))
         roomy = [node for node in nodes.values() if not shortage(self._needs, [node])]
         beside = {"ray.io/node-id": here.id} if here in roomy else {}  # nodes may share an address
         if roomy and len(nodes) > 1:

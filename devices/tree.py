@@ -9,6 +9,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from oarlock.devices import limits
+
 _DICTS = (dict, OrderedDict, defaultdict)
 
 
@@ -30,7 +32,10 @@ class Leaf:
 def flatten(tree: Any, whole: type = Leaf) -> tuple[list[Any], Structure]:
     """`whole` is one more dataclass that counts as a leaf."""
     leaves: list[Any] = []
-    return leaves, _take_apart(tree, leaves, whole)
+    try:
+        return leaves, _take_apart(tree, leaves, whole)
+    except RecursionError:
+        raise limits.too_deep("a tree") from None
 
 
 def _take_apart(tree: Any, leaves: list[Any], whole: type) -> Structure:

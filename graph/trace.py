@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices import tree
 from oarlock.devices.errors import MixedDtypesError, TraceError, TraceTypeError, TraceValueError
+from oarlock.devices.limits import LimitError, within_the_stack
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.generators import UNSEEDED, progress
 from oarlock.graph.graph import Graph
@@ -100,11 +101,13 @@ def _first_difference(graph: Graph, twin: Graph) -> Line | None:
 
 
 def _trace_or_pin(subject: Subject, piece: Piece) -> Trace:
-    try:
-        return _trace_once(subject, piece, pin_sizes=False)
-    except Exception:
-        pass  # the code may need its sizes to be real integers; if not, it fails again
-    with blaming_the_user(subject.line):
+    with blaming_the_user(subject.line), within_the_stack():
+        try:
+            return _trace_once(subject, piece, pin_sizes=False)
+        except LimitError:
+            raise
+        except Exception:
+            pass  # the code may need its sizes to be real integers; if not, it fails again
         return _trace_once(subject, piece, pin_sizes=True)
 
 

@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from oarlock.devices import wire
+from oarlock.devices import limits, wire
 from oarlock.devices.dispatcher import Replies
 from oarlock.devices.edges.handshake import checked_ports
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
 from oarlock.devices.interrupts import Held
-from oarlock.devices.needs import PerDevice, pins
+from oarlock.devices.needs import LEAST, PerDevice, pins
 from oarlock.devices.place import Place, places
 from oarlock.devices.scope import Scope
 from oarlock.devices.simulator.simulation import Simulation
@@ -96,11 +96,12 @@ class Cluster:
         devices = places(whole_number("cpu", cpu, 0), whole_number("gpu", gpu, 0))
         if not devices:
             raise BadValueError("a Cluster needs a device: pass cpu=N or gpu=N")
-        if not 0 < real_number("gpu_share", gpu_share) <= 1:
-            raise BadValueError(f"gpu_share must be above 0 and at most 1, not {gpu_share}")
+        if not LEAST <= (gpu_share := real_number("gpu_share", gpu_share)) <= 1:
+            raise BadValueError(f"gpu_share must be from {LEAST} to 1, not {gpu_share}")
         if address is not None and not isinstance(address, str):
             raise BadTypeError(f"address must be a string, not {address!r}")
-        threads = None if threads is None else whole_number("threads", threads, 1)
+        if threads is not None:
+            threads = limits.THREADS.check(whole_number("threads", threads, 1))
         timeout = real_number("timeout", timeout)
         pinned, ports = pins(devices, resources, labels), checked_ports(ports)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.cluster import Cluster
+from oarlock.devices import limits
 from oarlock.devices.errors import BadTypeError, ScheduleError, whole_number
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.recompute import Stages
@@ -57,8 +58,10 @@ class Setup:
         dispatcher, trains = cluster._dispatcher, training is not None
         dispatcher.check()
         shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
-        parameters = Parameters(params, trains, shapes_only)
+        with limits.within_the_stack():
+            parameters = Parameters(params, trains, shapes_only)
         places = Placement(dispatcher.places, placement, replicas, policy.device_of)
+        limits.MICROBATCHES.check(microbatches * replicas)
         lowering = Lowering(places, policy.splits, burst)
         program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
         cluster._programs.add(program)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from oarlock.cluster import Cluster
+from oarlock.devices import limits
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.devices.place import DRIVER, Place, find_place, places
 from oarlock.devices.simulator.faults import When
@@ -34,7 +35,7 @@ class Simulator(Cluster):
         shapes_only: bool = False,
     ) -> None:
         count, gpu = whole_number("devices", devices, 1), whole_number("gpu", gpu, 0)
-        if gpu > count:
+        if gpu > limits.DEVICES.check(count):
             raise BadValueError(f"gpu={gpu} is more than the {count} devices")
         if topology is None:
             chips = [Chip()] * (count - gpu) + [replace(Chip(), gpu=True)] * gpu

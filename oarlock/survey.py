@@ -88,10 +88,10 @@ def _name(node: dict[str, Any]) -> str:
 
 def _join(address: str | None) -> None:
     host, _, port = (address or "").rpartition(":")
-    if port.isdigit() and "://" not in host:
+    if port.isdecimal() and "://" not in host:
         try:  # Ray would keep trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        except (OSError, OverflowError) as error:
+        except (OSError, OverflowError, ValueError) as error:
             raise OarlockError(f"nothing answers at {address}: {error}") from error
     try:
         ray_start.ensure_ray(address)

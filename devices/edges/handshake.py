@@ -35,7 +35,8 @@ def checked_ports(ports: Any = None) -> Ports | None:
     source = "ports"
     if ports is None and (text := os.environ.get("OARLOCK_PORTS")):
         source = f"OARLOCK_PORTS={text}, which should look like 20000-20099,"
-        ports = [int(part) if part.strip().isdecimal() else part for part in text.split("-")]
+        parts = map(str.strip, text.split("-"))
+        ports = [int(part) if part.isdecimal() and len(part) < 20 else part for part in parts]
     if ports is None:
         return None
     if isinstance(ports, range) and ports.step == 1:

@@ -6,15 +6,17 @@ from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Any
 
-from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.errors import BadTypeError, BadValueError, as_float, whole_number
 from oarlock.devices.simulator.sketch import Work
+
+_EXTREME = 1e100
 
 
 def checked_number(name: str, value: Any, *, may_be_zero: bool) -> float:
     """A time, which may be 0, or a rate or a size, which may be infinite."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise BadTypeError(f"{name} must be a number, not {value!r}")
-    number = float(value)
+    number = as_float(value)
     if not (0 <= number < math.inf if may_be_zero else number > 0):
         wanted = "finite and at least 0" if may_be_zero else "above 0"
         raise BadValueError(f"{name} must be {wanted}, not {value!r}")
@@ -25,6 +27,8 @@ def _check_numbers(owner: Any, times: Sequence[str], rates: Sequence[str] = ()) 
     for name in (*times, *rates):
         label = f"{type(owner).__name__}'s {name}"
         number = checked_number(label, getattr(owner, name), may_be_zero=name in times)
+        if number > _EXTREME if name in times else number < 1 / _EXTREME:
+            raise BadValueError(f"{label} is {number:g}, which would make the times overflow")
         object.__setattr__(owner, name, number)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number
 
 KINDS = ("F", "B", "W", "BW")
+_MOST = 1e290  # so that no sum over a schedule overflows
 
 
 class Action(NamedTuple):
@@ -42,7 +43,7 @@ class Costs:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            number = real_number(f"Costs' {field.name}", getattr(self, field.name))
+            number = real_number(f"Costs' {field.name}", getattr(self, field.name), _MOST)
             object.__setattr__(self, field.name, number)
 
     @property

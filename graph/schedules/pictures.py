@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from math import frexp, ldexp
 
 from oarlock.graph.schedules.actions import Action, Rows
 
@@ -43,8 +44,11 @@ def listing(rows: Rows, marked: Iterable[tuple[int, int]] = ()) -> str:
 def grid(slots: Slots, busy: str = "-", idle: str = ".") -> str:
     """Time runs to the right. `busy` fills a long action, and `idle` a wait."""
     label = _labeller([action for action, _, _ in row] for row in slots)
+    # In a unit near the length, so that no scale overflows. A power of two rounds nothing.
+    _, power = frexp(max(end for row in slots for _, _, end in row))
+    slots = [[(a, ldexp(start, -power), ldexp(end, -power)) for a, start, end in r] for r in slots]
     lasting = [(len(label(a)) + 1, end - start) for row in slots for a, start, end in row]
-    longest = max(time for _, time in lasting) or 1
+    longest = max(1e-100, *(time for _, time in lasting))
     scale = max(width / max(time, longest / _MOST_STRETCH) for width, time in lasting)
     length = max(end for row in slots for _, _, end in row)
     scale = min(scale, _MOST_STRETCH * sum(width for width, _ in lasting) / (length or 1))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
+from oarlock.devices import limits
 from oarlock.devices.errors import BadTypeError, ScheduleError, real_number, whole_number
 from oarlock.graph.schedules import pictures
 from oarlock.graph.schedules.actions import EVEN, KINDS, Action, Costs, StageCosts, by_stage
@@ -118,6 +119,7 @@ class Recipe(NamedTuple):
 
     def made(self) -> Schedule:
         name, devices, microbatches, chunks, costs, memory = self
+        _check_size(devices * chunks, microbatches)
         if name == AUTO:
             rows = searched(devices, microbatches, costs or [EVEN] * (devices * chunks), memory)
         else:
@@ -125,6 +127,10 @@ class Recipe(NamedTuple):
         made = Schedule.__new__(Schedule)
         made._take(rows, self)
         return made
+
+
+def _check_size(stages: int, microbatches: int) -> None:
+    limits.PASSES.check(limits.STAGES.check(stages) * limits.MICROBATCHES.check(microbatches))
 
 
 def checked_name(name: Any) -> str:
@@ -156,6 +162,7 @@ def schedule(
     chunks = usual_chunks(name) if chunks is None else whole_number("chunks", chunks, 1)
     if name != AUTO and chunks % (FAMILIES[name].chunks or 1):
         raise ScheduleError(f"{name} goes out and back, and so needs even chunks, not {chunks}")
+    _check_size(devices * chunks, microbatches)
     each = None if costs is None else tuple(by_stage(costs, devices * chunks))
     if memory is not None and memory != float("inf"):
         memory = real_number("memory", memory)

@@ -81,7 +81,8 @@ class _Search:
             own = self._costs[device * self._chunks : (device + 1) * self._chunks]
             forward = sum(cost.forward for cost in own)
             away += 2 * own[-1].comm if counts else 0
-            more = math.ceil(away / forward - tolerance + 1e-9) if forward else self._microbatches
+            fitting = away / forward - tolerance + 1e-9 if forward else math.inf
+            more = math.ceil(fitting) if fitting < math.inf else self._microbatches
             counts.append(max(1 + more, counts[-1]) if counts else 1)
             away = max(away + forward, counts[-1] * forward) + sum(cost.backward for cost in own)
         return counts[::-1]
