@@ -5,6 +5,7 @@ import os
 import re
 import traceback
 from concurrent.futures import CancelledError
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import oarlock as ol
 from oarlock.devices.place import DRIVER
 from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
 from oarlock.handles.transfer import TransferOpHandle
+from tests.graph.tables import differences
 from tests.processes import DEADLINE, Gate, Script, memfds, processes_of, running
 from tests.simulator.models import mlp as chain
 from tests.simulator.models import mlp_loss as chain_loss
@@ -31,20 +33,10 @@ def layers(count):
     return [normal(3, 3, seed=i) for i in range(count)]
 
 
-def numerical_gradients(loss, weights, *batch):
-    stacked = np.array(weights)
-    grads = np.zeros_like(stacked)
-    for index in np.ndindex(stacked.shape):
-        nudge = np.zeros_like(stacked)
-        nudge[index] = 1e-6
-        grads[index] = (loss(stacked + nudge, *batch) - loss(stacked - nudge, *batch)) / 2e-6
-    return grads
-
-
 def assert_plain_gradients(trainer, loss, weights, *batch):
     value, grads = trainer.gradients(*batch)
     assert value == pytest.approx(loss(weights, *batch))
-    assert_allclose(grads, numerical_gradients(loss, weights, *batch), atol=1e-7)
+    assert_allclose(grads, differences(lambda w: loss(w, *batch), np.array(weights)), atol=1e-7)
 
 
 def relay(x):
@@ -343,7 +335,7 @@ def test_lengths_may_change_within_a_step_and_between_steps(cluster, schedule):
     for lengths in ([5, 17, 1, 9], [2, 2, 30, 5]):
         pieces = [normal(2, length, 3, seed=length) for length in lengths]
         assert trainer.step(ol.Microbatches(pieces)) == pytest.approx(whole(weights, pieces))
-        weights = weights - 0.1 * numerical_gradients(whole, weights, pieces)
+        weights = weights - 0.1 * differences(partial(whole, pieces=pieces), weights)
         assert_allclose(trainer.params(), weights, atol=1e-6)
 
 

@@ -11,21 +11,15 @@ import pytest
 import oarlock as ol
 from oarlock.devices.simulator.device import SimulatedDevice
 from tests.graph.tables import trainer_of
+from tests.simulator.models import mlp
 
 STAGES, MICROBATCHES = 3, 4
 PARAMS, X = [np.eye(2)] * STAGES, np.ones((8, 2))
 FREE = ol.Topology(segment_time=0, message_time=0, link=ol.Link(0, math.inf))
 
 
-def forward(params, x):
-    for stage, weight in enumerate(params):
-        with ol.stage(stage):
-            x = np.tanh(x @ weight)
-    return x
-
-
 def loss(params, x):
-    return np.mean(forward(params, x))
+    return np.mean(mlp(params, x))
 
 
 def profiled(cluster, steps=1, **options):
@@ -149,7 +143,7 @@ def test_a_user_s_names_stay_text(sim, tmp_path):
 
 
 def test_profiles_may_overlap_and_outlive_a_program(cluster):
-    pipe = ol.Pipeline(cluster, forward, PARAMS)
+    pipe = ol.Pipeline(cluster, mlp, PARAMS)
     with cluster.profile() as outer:
         pipe(X)
         with cluster.profile() as inner:
@@ -179,7 +173,7 @@ def test_a_failed_call_keeps_the_laps_that_it_finished(cluster):
 
 
 def test_a_lost_device_has_no_track(sim, tmp_path):
-    pipe = ol.Pipeline(sim, forward, PARAMS)
+    pipe = ol.Pipeline(sim, mlp, PARAMS)
     with sim.profile() as profile:
         pipe(X)
         sim.kill(1)
@@ -197,7 +191,7 @@ def test_a_device_reads_no_clock_outside_a_profile(monkeypatch):
     reads = []
     monkeypatch.setattr(SimulatedDevice, "clock", lambda self: reads.append(self) or self.time)
     with ol.Simulator(STAGES) as sim:
-        pipe = ol.Pipeline(sim, forward, PARAMS)
+        pipe = ol.Pipeline(sim, mlp, PARAMS)
         pipe(X)
         assert not reads
         with sim.profile():

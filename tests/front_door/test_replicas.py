@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oarlock as ol
 from tests.front_door.test_trainer import random_model
 from tests.oracles import bytes_sent
+from tests.simulator.models import mlp
 
 SGD, ADAM = ol.optim.SGD(0.1), ol.optim.Adam(0.1)
 rng = np.random.default_rng(0)
@@ -18,10 +19,7 @@ WEIGHTS = {f"layer{i}": rng.normal(size=(3, 3)) for i in range(2)}
 
 
 def chain(weights, x):
-    for stage, w in enumerate(weights.values()):
-        with ol.stage(stage):
-            x = np.tanh(x @ w)
-    return x
+    return mlp(weights.values(), x)
 
 
 def chain_loss(weights, x):
