@@ -1,4 +1,4 @@
-"""A NumPy function that has no rule, as one op with no gradient."""
+"""Ops that run in host memory: a NumPy function that has no rule, and a ufunc that CuPy lacks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ import numpy as np
 from oarlock.devices import tree
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import is_array, on_host, read_only
+from oarlock.handles.derivatives import GRADIENTS
+from oarlock.handles.elementwise import Ufunc
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
 from oarlock.handles.sizes import data_size
 from oarlock.handles.spec import Spec
@@ -77,3 +79,27 @@ class Foreign(Primitive):
 
     def crossing(self, *specs: Spec) -> Crossing | None:
         return Crossing.MIX if self.mixes_rows else None
+
+
+def cupy_has(ufunc: np.ufunc, specs: Sequence[Spec]) -> bool:
+    """With NumPy's result type. It has those of SciPy that have a gradient, for plain floats."""
+    name, types = ufunc.__name__, {spec.dtype.char for spec in specs if not spec.weak}
+    if getattr(np, name, None) is ufunc:
+        takes_no_complex = name.startswith("logical") and any(s.dtype.kind == "c" for s in specs)
+        return name != "spacing" and not takes_no_complex
+    is_real = all(spec.dtype.kind != "c" for spec in specs)
+    return name in GRADIENTS and is_real and types in ({"f"}, {"d"})
+
+
+def ufunc_on_host(*values: Any, ufunc: np.ufunc) -> Any:
+    results = ufunc(*[on_host(x) if is_array(x) else x for x in values])
+    return results if ufunc.nout == 1 else list(map(np.asarray, results))
+
+
+class HostUfunc(Ufunc):
+    def __init__(self, ufunc: np.ufunc) -> None:
+        super().__init__(ufunc)
+        self.writes_anywhere, self.overwrites = False, range(0)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.on_device(emit.call(ufunc_on_host, *args, ufunc=self.ufunc))

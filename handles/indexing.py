@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.devices.errors import BadTypeError, BadValueError
-from oarlock.devices.values import Array, array_module
+from oarlock.devices.values import Array, array_module, map_arrays, on_host
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import arange, zeros
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
@@ -214,8 +214,17 @@ def assign(x: Array, index: Any, value: Array) -> Array:
 
 
 def add_at(x: Array, index: Any, value: Array) -> Array:
+    if type(x) is not np.ndarray and x.dtype.char not in "efdiIlL":  # CuPy's atomics take no other
+        return ufunc_at(x, index, value, "add")
     array_module(x).add.at(x, index, value)
     return x
+
+
+def ufunc_at(x: Array, index: Any, value: Array, name: str) -> Array:
+    """In host memory: CuPy has few of these, and its maximum and minimum drop a NaN."""
+    target, index, value = map_arrays(on_host, (x, index, value))
+    getattr(np, name).at(target, index, value)
+    return array_module(x).asarray(target)
 
 
 @dataclass(eq=False, repr=False)
@@ -257,11 +266,6 @@ class SetItem(Indexing):
         writes = arange(math.prod(picked.shape)).reshape(picked.shape)
         stayed = bind(SetItem(self.index), zeros(g.shape, np.intp), writes, *operands)
         return np.where(bind(GetItem(self.index), stayed, *operands) == writes, picked, 0)
-
-
-def ufunc_at(x: Array, index: Any, value: Array, name: str) -> Array:
-    getattr(array_module(x), name).at(x, index, value)
-    return x
 
 
 @dataclass(eq=False, repr=False)

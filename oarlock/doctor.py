@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 _TO_JOIN = "Run this on a node, with the cluster's token, or give the dashboard's URL as --address."
 _SAME_EVERYWHERE = ("Python", "numpy", "oarlock", "cloudpickle")  # pickles pass between them
+_OLDEST = {
+    "numpy": ([2, 1], "Install 2.1 or later there, or submit jobs with --pip 'numpy>=2.1'."),
+    "cupy": ([14, 2], "Install the extra cuda12 or cuda13 there, which brings 14.2 or later."),
+}
 
 
 @dataclass(frozen=True)
@@ -155,11 +159,10 @@ def _of_software(machines: Sequence["Machine"]) -> Iterator[Finding]:
             remedy = "Install the same everywhere: code and values pass between the nodes."
             releases = {tuple(version.split(".")[:2]) for version, _ in groups}
             yield Finding(len(releases) > 1, f"{package} differs: {listed}", remedy)
-    numpys = {name: facts["versions"].get("numpy") for name, facts in known.items()}
-    for version, names in _grouped(numpys):
-        if [int(part) for part in version.split(".")[:2]] < [2, 1]:
-            remedy = "Install 2.1 or later there, or submit jobs with --pip 'numpy>=2.1'."
-            yield Finding(True, f"numpy {version} on {names} is too old", remedy)
+    for package, (oldest, remedy) in _OLDEST.items():
+        for version, names in _grouped({n: f["versions"].get(package) for n, f in known.items()}):
+            if [int(part) for part in version.split(".")[:2]] < oldest:
+                yield Finding(True, f"{package} {version} on {names} is too old", remedy)
 
 
 def _of_links(machines: Sequence["Machine"]) -> Iterator[Finding]:

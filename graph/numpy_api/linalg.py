@@ -10,6 +10,7 @@ from oarlock.graph.numpy_api.common import array, cast, is_traced, many_axes, ro
 from oarlock.handles.bind import bind
 from oarlock.handles.linalg import Linalg
 from oarlock.handles.sizes import describe, may_equal
+from oarlock.handles.spec import broadcast_shapes
 
 
 def _applied(name: str, a: Any, **options: Any) -> Any:
@@ -53,9 +54,12 @@ def _pinv(a: Any, rcond: Any = None) -> Any:
 @traces(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Any:
     a, b = array(a), array(b)
-    return (
-        bind(Linalg("solve"), a, b[:, None])[..., 0] if b.ndim == 1 else bind(Linalg("solve"), a, b)
-    )
+    if b.ndim == 1:
+        return _solve(a, b[:, None])[..., 0]
+    stacks = a.spec.shape[:-2], b.spec.shape[:-2]
+    if stacks[0] != stacks[1] and min(a.ndim, b.ndim) > 1:  # CuPy does not broadcast them
+        a, b = (np.broadcast_to(x, broadcast_shapes(*stacks) + x.spec.shape[-2:]) for x in (a, b))
+    return bind(Linalg("solve"), a, b)
 
 
 def _is_square(a: Any) -> bool:

@@ -13,6 +13,7 @@ from oarlock.graph.numpy_api.reductions import log_sum_exp
 from oarlock.graph.traced import FUNCTIONS, Traced
 from oarlock.handles.bind import bind, bind_all
 from oarlock.handles.elementwise import Ufunc
+from oarlock.handles.foreign import HostUfunc, cupy_has
 from oarlock.handles.indexing import UfuncAt
 from oarlock.handles.op_handle import one_or_all
 from oarlock.handles.spec import spec_of
@@ -85,7 +86,8 @@ def elementwise(ufunc: np.ufunc, *args: Any, dtype: Any = None, order: str = "K"
         wanted = (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)
         given = (*(_spec(x).promotes_as for x in operands), *[None] * ufunc.nout)
         operands = list(map(cast, operands, ufunc.resolve_dtypes(given, signature=wanted)))
-    results = bind_all(Ufunc(ufunc), *operands)
+    kind = Ufunc if cupy_has(ufunc, [_spec(x) for x in operands]) else HostUfunc
+    results = bind_all(kind(ufunc), *operands)
     if results[0].dtype.kind in "iu" and int in map(type, operands):
         try:  # on no elements, for NumPy to say whether the numbers fit
             ufunc(*(x if type(x) is int else np.zeros(0, _spec(x).dtype) for x in operands))

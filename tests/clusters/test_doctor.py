@@ -80,6 +80,7 @@ def survey(versions=None, missing=None, nice=0, node=None, **whole):
         ({"versions": {"Python": "3.12.1"}}, True, "3.11.7 on the driver, a; 3.12.1 on b", "same"),
         ({"versions": {"numpy": "2.3.2"}}, False, "numpy differs", "same"),
         ({"versions": {"numpy": "1.26.4"}}, True, "numpy 1.26.4 on b is too old", "--pip"),
+        ({"versions": {"cupy": "13.6.0"}}, True, "cupy 13.6.0 on b is too old", "14.2"),
         ({"versions": {"oarlock": "4567cdef"}}, True, "oarlock differs", "same"),
         ({"missing": {"oarlock": "absent"}}, True, "oarlock is unusable on b", "oarlock submit"),
         ({"missing": {"cupy": "no driver"}}, True, "cupy is unusable on b: no driver", "cuda12"),

@@ -4,10 +4,12 @@ import sys
 
 import numpy as np
 import pytest
+from scipy import special
 
 import oarlock as ol
 from oarlock.devices import tree
 from oarlock.devices.cuda import CudaBackend
+from tests.graph.tables import assert_same, run
 
 rng = np.random.default_rng(0)
 PARAMS = {"table": rng.normal(size=(9, 4)), "w": rng.normal(size=(4, 4)), "gain": np.array(1.5)}
@@ -59,6 +61,31 @@ def test_ops_get_device_arrays_and_gather_and_carry_cross_kinds(mixed):
     assert module.endswith("cupy")
     np.testing.assert_array_equal(rows.to_dense(), [2, 0, 4])
     np.testing.assert_array_equal(mixed.devices[1].scope["total"], [2, 2])
+
+
+def scattered(ufunc, x, values):
+    x = x.copy()
+    ufunc.at(x, [0, 0, 2], values)
+    return x
+
+
+NOT_IN_CUPY = [
+    lambda x: np.spacing(x),
+    lambda x: (np.logical_or(x * 1j, False), np.logical_not(x * 1j)),
+    lambda x: (special.erf(x * 1j), special.erf(x.astype(np.float16)), special.xlogy(x, 1j)),
+    lambda x: (special.wrightomega(x), *special.sici(x[1]), special.zeta(2, x + 1)),
+    lambda x: (scattered(np.add, x * 1j, x), scattered(np.add, x.astype(np.int8), 100)),
+    lambda x: (scattered(np.multiply, x, x + 2), scattered(np.maximum, x, x + np.nan)),
+    lambda x: np.linalg.solve(np.eye(3) + x / 9, x[:, None, None] * np.ones((3, 2))),
+    lambda x: np.linalg.solve(np.eye(3) + x[:, None, None], x),
+]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_what_cupy_lacks_runs_on_a_gpu_all_the_same(mixed):
+    x = np.arange(3.0)
+    for fn in NOT_IN_CUPY:
+        assert_same(run(mixed, fn, x, placement=[1]), fn(x))
 
 
 def test_without_cupy_the_error_names_the_extra(monkeypatch):
