@@ -18,44 +18,18 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.devices import limits
 from oarlock.devices.edges.arena import Arena
-from oarlock.devices.place import Place
+from oarlock.devices.edges.lane import EMPTY_FRAME, FRAME_BYTES, damaged, framed, sealed, unsealed
+from oarlock.devices.edges.lane import Lane as Lane
+from oarlock.devices.errors import OarlockError
+from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.values import Array
-from oarlock.devices.wire import Message, decode, encode, packer, unpacked
+from oarlock.devices.wire import LOST, Message, decode, encode, packer, unpacked
 
 LANES = 3
 _SILENT_SECONDS = 6  # after which a link counts as cut
-_FRAME_BYTES = 1 << 18  # the most on the control lane
-_EMPTY_FRAME = bytes(4)
 _new = tuple.__new__
-
-
-class Lane:
-    """Frames on a socket that never blocks."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.socket = connection
-        self.fd = connection.fileno()
-        self._buffer = memoryview(bytearray(1 << 17))
-        self._rest = b""
-
-    def read(self) -> list[Any]:
-        """The whole frames that have come, with None for an empty one. Raises OSError if broken."""
-        try:
-            count = self.socket.recv_into(self._buffer)
-        except BlockingIOError:
-            return []
-        if not count:
-            raise ConnectionError("the other end closed it")
-        data, frames = self._buffer[:count], []
-        if self._rest:
-            data = memoryview(self._rest + data)
-        while len(data) >= (end := 4 + int.from_bytes(data[:4])):
-            frames.append(unpacked(data[4:end]) if end > 4 else None)
-            data = data[end:]
-        self._rest = bytes(data)
-        return frames
 
 
 class _Outbox:
@@ -78,6 +52,7 @@ class _Outbox:
 
     def publish(self, array: Array) -> int:
         if self._unsent.pop(id(array), None) is not array:
+            limits.MESSAGE_BYTES.check(array.nbytes)
             array, source = self.arena.empty(array.shape, array.dtype, array.nbytes), array
             array[...] = source
         self.arrays.append(array)
@@ -107,7 +82,7 @@ class TcpEdge:
         self.pool, self._arena = _Outbox(f"{here} -> {there}"), Arena(f"{there} -> {here}")
         self.bytes_sent = 0
         self.failure: Exception | None = None
-        self._peer, self._wake = there.rank, wake
+        self._here, self._peer, self._wake = here, there.rank, wake
         self._backlog = bytearray()
         self._pack = packer()
         self.frames: deque[Any] = deque()  # that wait for a large message, or behind one
@@ -119,22 +94,23 @@ class TcpEdge:
         """Says whether some of it waits for `flush`."""
         frame = self._pack((kind, call, tag, encode(values, self.pool)))
         self.bytes_sent += len(frame)
-        if self.pool.arrays or len(frame) > _FRAME_BYTES:
+        if self.pool.arrays or len(frame) > FRAME_BYTES:
             self._send_large(frame)
-            self._backlog += _EMPTY_FRAME
+            self._backlog += EMPTY_FRAME
         else:
-            self._backlog += len(frame).to_bytes(4) + frame
+            self._backlog += framed(frame)
         return self.flush()
 
     def _send_large(self, frame: bytes) -> None:
         arrays, self.pool.arrays = self.pool.arrays, []
         sizes = [array.nbytes for array in arrays]
         self.bytes_sent += sum(sizes)
-        head = self._pack((frame, sizes))
-        if len(head) > _FRAME_BYTES:
+        limits.MESSAGE_BYTES.check(limits.FRAME_BYTES.check(len(frame)) + sum(sizes))
+        head = self._pack((frame, [*map(sealed, sizes)]))
+        if len(head) > FRAME_BYTES:
             self._pack = packer()
         self._start(self._write_large)
-        self._outgoing.put([len(head).to_bytes(8) + head, *arrays])
+        self._outgoing.put([sealed(len(head)).to_bytes(8) + head, *arrays])
 
     def flush(self) -> bool:
         try:
@@ -149,11 +125,11 @@ class TcpEdge:
         """What has come on a lane that is ready, as far as it is whole."""
         try:
             frames = lane.read()
-        except OSError as error:
-            self.failure = self.failure or error
+            if lane is self.lifeline:
+                return [self._message((kind, 0, tag, ())) for kind, tag in frames]
+        except Exception as error:
+            self._break(error)
             return []
-        if lane is self.lifeline:
-            return [Message(self._peer, kind, 0, tag, []) for kind, tag in frames]
         self.frames += frames
         return self.in_order()
 
@@ -161,8 +137,12 @@ class TcpEdge:
         frames, messages = self.frames, []
         while frames:
             if frames[0] is not None:
-                kind, call, tag, items = frames[0]
-                messages.append(_new(Message, (self._peer, kind, call, tag, decode(items))))
+                try:
+                    messages.append(self._message(frames[0]))
+                except Exception as error:
+                    self._break(error)
+                    frames.clear()
+                    break
             elif self._arrived:
                 messages.append(self._arrived.popleft())
             else:
@@ -171,6 +151,22 @@ class TcpEdge:
             frames.popleft()
         return messages
 
+    def _message(self, frame: Any, delivery: _Delivery | None = None) -> Message:
+        kind, call, tag, items = frame
+        if type(kind) is not int or type(call) is not int:
+            raise ValueError("it has no kind or no number")
+        return _new(Message, (self._peer, kind, call, tag, decode(items, delivery)))
+
+    def _break(self, error: Exception) -> None:
+        """Nothing after a damaged frame can be trusted."""
+        if not isinstance(error, OSError | MemoryError | limits.LimitError):
+            error = damaged(error)
+        if self.failure is None:
+            if self._peer == DRIVER.rank and isinstance(error, OarlockError):
+                # Or the driver would only see the connection close.
+                self.send_aside(LOST, (self._here.rank, f"it cannot read the driver: {error}"))
+            self.failure = error
+
     def _start(self, task: Callable[[], bool]) -> None:
         def repeat() -> None:
             # A task is one message, so that none stays in a variable while the next is awaited.
@@ -178,7 +174,7 @@ class TcpEdge:
                 while task():
                     pass
             except Exception as error:  # or the message would be awaited for ever
-                self.failure = self.failure or error
+                self._break(error)
                 self._wake()
 
         if task.__name__ not in self._threads:
@@ -193,11 +189,13 @@ class TcpEdge:
         return parts is not None
 
     def _read_large(self) -> bool:
-        size = int.from_bytes(self._fill(bytearray(8)))
-        frame, sizes = unpacked(self._fill(bytearray(size)))
+        size = limits.MESSAGE_BYTES.check(unsealed(int.from_bytes(self._fill(bytearray(8)))))
+        # Like an arena's, this memory is taken only as the bytes come.
+        frame, lengths = unpacked(self._fill(np.empty(size, np.uint8)))
+        sizes = [*map(unsealed, lengths)]
+        limits.MESSAGE_BYTES.check(sum(sizes))
         delivery = _Delivery(self._fill(self._arena.empty((n,), np.uint8, n)) for n in sizes)
-        kind, call, tag, items = unpacked(frame)
-        self._arrived.append(Message(self._peer, kind, call, tag, decode(items, delivery)))
+        self._arrived.append(self._message(unpacked(frame), delivery))
         self._wake()
         return True
 
@@ -212,12 +210,12 @@ class TcpEdge:
 
     def ring(self) -> None:
         with suppress(OSError):
-            self.lifeline.socket.send(_EMPTY_FRAME)
+            self.lifeline.socket.send(EMPTY_FRAME)
 
     def send_aside(self, kind: int, tag: Any) -> None:
         frame = packer()((kind, tag))
         with suppress(OSError):
-            self.lifeline.socket.send(len(frame).to_bytes(4) + frame)
+            self.lifeline.socket.send(framed(frame))
 
     def trim(self) -> None:
         self.pool.arena.trim()
@@ -244,7 +242,7 @@ def _tune(control: socket.socket, bulk: socket.socket, lifeline: socket.socket) 
         # On the first two, this only keeps a firewall from forgetting them.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         _set(connection, TCP_KEEPIDLE=60)
-    control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _FRAME_BYTES)
+    control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, FRAME_BYTES)
     _set(bulk, TCP_NOTSENT_LOWAT=1 << 18)  # so that bytes leave while they are still in the cache
     with suppress(AttributeError, OSError):
         # BBR paces by an estimate of the bandwidth, which bursts with pauses keep too low.
