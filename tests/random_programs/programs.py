@@ -1,0 +1,196 @@
+"""A whole program: its inputs, its statements on their stages, and its results or its loss."""
+
+import linecache
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.random_programs import operators, prelude
+from tests.random_programs.statements import fixed_tail, write_statement
+from tests.random_programs.writer import ROWS, Draft, Unfit, Writer, indented
+
+
+@dataclass
+class Program:
+    """`source` defines `params(data)`, `batch(data)` and `fn(p, *batch)`."""
+
+    name: str
+    source: str
+    stages: int  # 0 if it marks none
+    parameters: list
+    reduction: str | None  # if it is a loss
+    row_axes: list | None  # of its results, if they depend on the cut
+    has_state: bool
+    precision: np.dtype
+    is_large: bool
+
+    def has(self, *names):
+        return any(f"{name}(" in self.source for name in names)
+
+    def load(self, **overrides):
+        filename = f"<{self.name}>"
+        linecache.cache[filename] = 0, None, self.source.splitlines(keepends=True), filename
+        namespace = vars(prelude) | {"__name__": "__main__"} | overrides
+        exec(compile(self.source, filename, "exec"), namespace)
+        return namespace
+
+
+def random_program(random, name):
+    trains, is_large = random.random() < 0.55, random.random() < 0.12
+    floats = random.choice([["f64"]] * 4 + [["f32"], ["f32", "f64"], ["f32", "f16"][: 2 - trains]])
+    # The large ones give messages of more than 1 KiB, and weights of more than 64 KiB.
+    widths = [130, 130, 136, 3] if is_large else random.choice([[3], [2, 3, 4], [0, 1, 1, 2, 3, 5]])
+    draft = Draft(random, floats, widths, random.choice([0, 1, 2, 2, 3, 3, 4, 4, 6]), trains)
+    w = Writer(draft)
+    _take_arguments(w)
+    _write_body(w)
+    _hand_on(w)
+    reduction, row_axes = (_return_loss(w), []) if trains else (None, _return_results(w))
+    parameters = "".join(f"    '{key}': {made},\n" for key, made in draft.parameters.items())
+    arguments = "".join(f"    {made},  # {key}\n" for key, made in draft.arguments.items())
+    parts = [
+        "\n".join(draft.definitions),
+        "def params(data):\n" + indented(f"return {{\n{parameters}}}"),
+        "def batch(data):\n" + indented(f"return [\n{arguments}]"),
+        w.function("fn", ["p", *draft.arguments]),
+    ]
+    source = "\n\n".join(filter(None, parts)) + "\n"
+    return Program(
+        name,
+        source,
+        1 + max(map(int, re.findall(r"ol.stage\((\d)", source)), default=-1),
+        [*draft.parameters],
+        reduction,
+        row_axes if draft.follows_cut else None,
+        draft.has_state,
+        draft.precision,
+        is_large,
+    )
+
+
+def _take_arguments(w):
+    draft = w.draft
+
+    def take(source):
+        x = w.adopt(draft.argument(source))
+        if draft.trains and x.dtype.kind == "f" and w.chance(0.7):  # so that gradients go far
+            w.let(f"{x} {w.one_of('*', '+')} {draft.parameter(fixed_tail(x), 1.0)}")
+            w.values.remove(x)
+
+    def dense(dtype, *rests):
+        take(f"data.array((data.rows, {w.one_of(*rests)}), {dtype})")
+
+    first, width = f"{w.one_of(*draft.widths) or 1}", w.one_of(*draft.widths)
+    dense(w.one_of(*draft.floats), first, first, f"data.length, {first}")
+    if w.chance(0.4):
+        dense(w.one_of(*draft.floats), "", width, "data.length", f"2, {width}")
+    if w.chance(0.5):
+        dense(w.one_of("int", "int", "np.int32", "np.uint8", "bool"), "", "", 2, "data.length")
+    if w.chance(0.25):
+        depth = w.one_of(1, 1, 1, 2)
+        row = w.one_of((), (width,), (width,), (width,), f"(data.length, {width})")
+        take(f"data.ragged({depth}, {row}, {w.one_of(*draft.floats)})")
+        if w.chance(0.3):
+            take(f"data.ragged({depth}, (), int)")
+    if w.chance(0.15):
+        take(f"ol.whole(data.array(({first},), {w.one_of(*draft.floats)}))")
+    if w.chance(0.2):
+        draft.argument("data.number()")
+
+
+def _write_body(w):
+    count, stages = w.random.randint(2, w.one_of(8, 8, 16)), w.draft.stages
+    marks = w.one_of("in order", "in order", "anywhere", "some")
+    is_stateful, trips_at = w.chance(0.15), w.random.randrange(count * 12)
+    for number in range(count):
+        if stages and marks == "in order":
+            w.stage = number * stages // count
+        elif stages and w.chance(0.6):
+            w.stage = w.one_of(*range(stages), *[None] * stages * (marks == "some"))
+        if number == trips_at:
+            write_statement(w, {operators.trip: 1})
+        if is_stateful and w.chance(0.25):
+            write_statement(w, operators.STATEFUL)
+        write_statement(w)
+
+
+def _hand_on(w):
+    for name, like in w.draft.handed_on:
+        alike = [v for v in w.values if v.dims == like.dims and v.dtype.kind == "f"]
+        if alike:
+            to_main = w.one_of("", ", to_main_scope=True", ", to_main_scope=True")
+            w.note(f"ol.copy_cross_scope('{name}', np.sin({w.one_of(*alike)}.sum(0)){to_main})")
+
+
+def _ends(w, where):
+    """The latest values that nothing reads, and a few others."""
+    fitting = [v for v in w.values if where(v)]
+    unused = [v for v in fitting if not v.is_used][-4:]
+    return unused + w.random.choices(fitting, k=w.one_of(0, 1) if unused else 1)
+
+
+def _return_results(w):
+    if w.draft.follows_cut:
+        ends = _ends(w, lambda v: v.rows)
+        w.note(f"return [{', '.join(v.data for v in ends)}]")
+        return [v.row_axis for v in ends]
+    results = [_over_rows(w, v) if v.rows and w.chance(0.3) else v.name for v in _ends(w, bool)]
+    named = ", ".join(f"'y{n}': {result}" for n, result in enumerate(results))
+    w.note(f"return {w.one_of(', '.join(results), f'{{{named}}}')}")
+    return None
+
+
+def _over_rows(w, v):
+    """Something that the micro-batches' results must be combined for."""
+    x, axis = v.data, w.one_of(v.row_axis, None)
+    forms = [f"{x}.sum({axis})", f"2 * {x}.sum({axis}) - np.sum({x} * {x}, {axis})"]
+    forms += [f"np.max({x}, {axis}, initial=0)", f"np.sum({x} > 0.137)"]
+    if not v.is_ragged:
+        forms += [f"{x}.mean({axis})", f"{x}.mean({axis}) + 1", f"{x}.min({axis})"]
+    if v.row_axis == 0:
+        forms += [f"{x}[{operators.per_row(v)}{'.data' * bool(v.depth)} > 0.137]"]
+        forms += [f"np.tensordot({x}, {x}, (0, 0))"] * (len(v.dims) < 3)
+    labels = [y for y in w.values if y.dims == (ROWS,) == v.dims[:1] and y.dtype.kind == "i"]
+    if labels and v.dtype.kind == "f":
+        part = f"ol.SelectedRows({w.one_of(*labels)} % 4, {x}, 4)"
+        forms += [f"ol.gather([{part}, {part}]).to_dense()"] * 3
+    form = w.one_of(*forms)
+    try:
+        w.draft.run(form)
+    except Unfit:
+        return v.name
+    return form
+
+
+def _return_loss(w):
+    ends = _ends(w, lambda v: v.dtype.kind == "f" or not v.is_used)
+    if not any(v.rows for v in ends):
+        ends.append(w.one_of(*(v for v in w.values if v.rows)))
+    scale = w.draft.parameter((), 1.0)
+    rows, fixed = [v for v in ends if v.rows], [v for v in ends if not v.rows]
+    way = w.one_of("mean", "mean", "sum", "ol.Mean")
+    if any(v.is_ragged for v in rows) and way == "mean":
+        way = w.one_of("sum", "ol.Mean")
+
+    def term(v, how):
+        x = v.data if v.dtype.kind == "f" else f"{v.data}.astype(f64)"
+        x = w.one_of("np.sin({})", "np.cos({} + 1)", "{} ** 2 / 9", "{}").format(x)
+        if how == "mean" and any(0 in size for size in v.dims):
+            return f"np.mean(np.sum({x}, {tuple(v.free_axes)}))"
+        return f"np.{how}({x})"
+
+    if w.chance(0.15) and not w.draft.follows_cut:
+        noted = w.one_of(*rows)
+        w.note(f"ol.metric('m', {term(noted, 'sum' if noted.is_ragged else 'mean')})")
+    total = f"({' + '.join(term(v, 'mean' if way == 'mean' else 'sum') for v in rows)}) * {scale}"
+    penalty = "".join(f" + {term(v, 'sum')}" for v in fixed)
+    if way == "ol.Mean":
+        counted = w.one_of(*rows)
+        count = w.one_of(f"{counted}.shape[{counted.row_axis}]", f"np.sum({counted.data} != 0.137)")
+        w.note(f"return ol.Mean({total}, {count}){penalty}")
+    elif way == "sum" and fixed:  # to which a term that has no rows may not be added
+        w.note(f"return {total} * np.cos(0{penalty})")
+    else:
+        w.note(f"return {total}{penalty}")
+    return "sum" if way == "sum" else "mean"

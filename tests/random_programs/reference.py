@@ -1,0 +1,180 @@
+"""What a program must give: its plain call, that call's slopes, and the textbook's updates."""
+
+import copy
+import itertools
+import types
+import warnings
+
+import numpy as np
+
+import oarlock as ol
+from oarlock.batches import as_plain, map_values
+from oarlock.handles.draw import draw
+from oarlock.runner import draw_key
+
+
+class Undefined(Exception):
+    """The plain call has no answer for this batch, as for the maximum of no rows."""
+
+
+class Reference:
+    """Runs a program in this process. It stands in for `ol`, to give the plain call a state.
+
+    With `widened` it computes in float64 throughout.
+    """
+
+    def __init__(self, program, pieces, widened=False):
+        self._program, self._pieces = program, 1 if program.row_axes is None else pieces
+        self.state = {}  # the carried values and tallies from the calls that were kept
+        self.step = 0  # of the draws
+        self.metrics = {}
+        self.random = types.SimpleNamespace(uniform=self._uniform)
+        self._held, self._replayed = [], None
+        floats = dict.fromkeys(["f16", "f32"], np.float64) if widened else {}
+        self._fn = program.load(ol=self, Tally=self._tally, **floats)["fn"]
+
+    def __getattr__(self, name):
+        return getattr(ol, name)
+
+    def __call__(self, params, batch, replays=False):
+        """With `replays`, what gets no gradient is as it was in the last call without."""
+        self._replayed = iter(self._held) if replays else None
+        self._held = self._held if replays else []
+        self._next, self._kept = dict(self.state), dict(self.state)
+        results, rows = [], []
+        try:
+            with warnings.catch_warnings(action="error", category=RuntimeWarning):
+                for offset, count, piece in _cut(batch, self._pieces):
+                    self._offset = offset
+                    self._last, self._draws = dict(self._next), itertools.count()
+                    results.append(self._fn(*copy.deepcopy((params, *as_plain(piece)))))
+                    rows.append(count)
+                return self._joined(results, rows)
+        except (ArithmeticError, ValueError, IndexError, RuntimeWarning) as error:
+            raise Undefined from error
+
+    def keep(self):
+        self.state, self.step = self._kept, self.step + 1
+
+    def _joined(self, results, rows):
+        if isinstance(results[0], ol.Mean):
+            return sum(float(r.total) for r in results) / sum(float(r.count) for r in results)
+        if self._program.reduction:
+            weights = np.divide(rows, sum(rows)) if self._program.reduction == "mean" else 1
+            return float(np.sum(np.array(results, float) * weights))
+        if self._program.row_axes is None:
+            return results[0]
+        return [*map(np.concatenate, zip(*results, strict=True), self._program.row_axes)]
+
+    def switch(self, index, fns, *xs):
+        """A branch that no row takes must still suit the shapes, since it is traced."""
+        for fn in fns if self._replayed is None else ():
+            held, self._held = self._held, []
+            fn(*copy.deepcopy([x.data if isinstance(index, ol.LoDTensor) else x for x in xs]))
+            self._held = held
+        return ol.switch(index, fns, *xs)
+
+    def cond(self, mask, true_fn, false_fn, *xs):
+        return self.switch(mask == 0, [true_fn, false_fn], *xs)
+
+    def stop_gradient(self, x):
+        if self._replayed is not None:
+            return copy.deepcopy(next(self._replayed))
+        self._held.append(copy.deepcopy(x))
+        return x
+
+    def carry(self, name, init):
+        return self.stop_gradient(self._last.get(name, init))
+
+    def copy_cross_scope(self, name, value, to_main_scope=False):
+        self._next[name] = value
+        if to_main_scope:
+            self._kept[name] = value
+
+    def _tally(self):
+        def count(x):
+            self._next[count] = self._kept[count] = self._next.get(count, 0) + 1
+            return x + self._next[count] % 3
+
+        return count
+
+    def metric(self, name, value):
+        self.metrics[name] = float(value)
+
+    def row_offset(self):
+        return self._offset
+
+    def _uniform(self, shape, dtype):
+        key, rows = draw_key(0, self.step), [self._offset + np.arange(shape[0])]
+        number = next(self._draws)
+        return draw(np, key, rows, number=number, shape=shape, axes=(0,), dtype=np.dtype(dtype))
+
+    def dropout(self, x, rate):
+        return x * (self._uniform(x.shape, np.float32) >= rate) * (1 / (1 - rate))
+
+
+def _cut(batch, pieces):
+    """Each micro-batch that has rows, after its first row's number and its count of them."""
+    rows = len(batch[0])
+    parts = [part for part in np.array_split(np.arange(rows), pieces) if len(part)]
+    if len(parts) < 2:
+        return [(0, rows, batch)]
+    return [(int(p[0]), len(p), [_rows_of(x, p[0], p[-1] + 1) for x in batch]) for p in parts]
+
+
+def _rows_of(x, start, stop):
+    if not isinstance(x, ol.LoDTensor):
+        return x[start:stop] if isinstance(x, np.ndarray) else x
+    lod = []
+    for level in x.lod:
+        lod.append([offset - level[start] for offset in level[start : stop + 1]])
+        start, stop = level[start], level[stop]
+    return ol.LoDTensor(x.data[start:stop], lod)
+
+
+def map_floats(function, value):
+    def mapped(x):
+        return function(x) if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x
+
+    return map_values(mapped, value)
+
+
+def slope(reference, params, batch, name, direction, step):
+    """By central differences, around the reference's last call."""
+    rises = [
+        reference(params | {name: params[name] + sign * step * direction}, batch, replays=True)
+        for sign in (1, -1)
+    ]
+    return (rises[0] - rises[1]) / (2 * step)
+
+
+class Optimizer:
+    """PyTorch's SGD, Adam and AdamW, as its manual gives them."""
+
+    def __init__(self, rule, clip_norm):
+        self._rule, self._clip_norm = rule, clip_norm
+        self._means, self._squares, self._steps = {}, {}, 0
+
+    def updated(self, params, gradients):
+        self._steps += 1
+        norm = np.sqrt(sum(np.sum(np.square(g, dtype=float)) for g in gradients.values()))
+        scale = min(1, self._clip_norm / (norm + 1e-6)) if self._clip_norm else 1
+        return {
+            name: np.asarray(self._moved(name, w, gradients[name] * scale), w.dtype)
+            for name, w in params.items()
+        }
+
+    def _moved(self, name, w, g):
+        rule, mean = self._rule, self._means.get(name, 0)
+        if isinstance(rule, ol.optim.AdamW):
+            w = w * (1 - rule.lr * rule.weight_decay)
+        else:
+            g = g + rule.weight_decay * w
+        if isinstance(rule, ol.optim.SGD):
+            self._means[name] = rule.momentum * mean + g
+            return w - rule.lr * self._means[name]
+        first, second = rule.betas
+        mean = self._means[name] = first * mean + (1 - first) * g
+        square = self._squares[name] = second * self._squares.get(name, 0) + (1 - second) * g * g
+        mean, square = mean / (1 - first**self._steps), square / (1 - second**self._steps)
+        return w - rule.lr * mean / (np.sqrt(square) + rule.eps)
