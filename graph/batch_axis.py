@@ -75,6 +75,8 @@ class BatchAnalysis:
             is_fixed = op.pure and all(t.kind in INDEPENDENT and not t.power for t in tags)
             if not (tags and is_fixed) or any(op.symbols()) or self.twin.growing_axes(var):
                 return _own(var)
+        if not op.pure and var.spec and var.spec.batch_axes:
+            tags[: len(op.inputs)] = map(self._trusted, op.inputs)
         for kind in (Kind.MIXED, Kind.LOST):
             for tag in tags:
                 if tag.kind is kind:
@@ -90,6 +92,14 @@ class BatchAnalysis:
         if tag.why and tag.line is None:
             tag = replace(tag, line=op.line)
         return self._unless_carrying(var, tag)
+
+    def _trusted(self, var: VarHandle) -> Tag:
+        """An object has no axes, but an op that declares rows of it has found the batch's again."""
+        tag = self.tags[var]
+        if var.spec is not None or tag.kind is not Kind.LOST:
+            return tag
+        self.assumed.append(tag)
+        return Tag(Kind.ROWS)
 
     def _of_draw(self, op: Draw, var: VarHandle) -> Tag:
         axes = var.spec.batch_axes if var.spec else []

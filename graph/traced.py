@@ -143,7 +143,7 @@ class Traced(StandIn):
             self._memory.writes += 1
         else:
             base, key = self._base
-            base[key] = new.ravel() if base.ndim == 1 and type(key[0]) is slice else new
+            base[key] = new.ravel() if base.ndim == 1 and [*map(type, key)] == [slice] else new
         self._seen = self._memory.writes
 
     def copy(self, order: str = "C") -> "Traced":
@@ -198,7 +198,7 @@ class Traced(StandIn):
         return self.spec.ndim
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if LoDTensor in map(type, args):
+        if LoDTensor in map(type, (*args, *kwargs.get("out", ()))):
             return NotImplemented
         return FUNCTIONS[np.ufunc](ufunc, method, *args, **kwargs)
 

@@ -59,9 +59,9 @@ class Reshape(_Rearrangement):
 
     def code(self, emit: Emitter, *args: str) -> str:
         shape, spec = self.shape, self.outputs[0].spec
-        if spec is not None and hint(math.prod(spec.shape)) is None:  # -1 fails on no rows
+        if spec is not None and None in map(hint, spec.shape):  # -1 fails on no rows
             shape = tuple(
-                n if type(n) is int else d for d, n in zip(shape, spec.shape, strict=True)
+                d if hint(n) is None else n for d, n in zip(shape, spec.shape, strict=True)
             )
         return emit.call(f"{args[0]}.reshape", emit.literal(shape))
 

@@ -1,0 +1,51 @@
+"""The kinds of fault that random programs have found, each at its smallest."""
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from tests.oracles import assert_as_plain, ragged
+from tests.random_programs.prelude import pack, unpack
+
+X = np.arange(10.0).reshape(5, 2)
+
+
+def test_rows_that_an_op_declares_of_an_object_are_the_batchs(sim):
+    def fn(x):
+        rows = unpack(pack(x), x)
+        return rows.sum(), rows.mean(0), rows.max()
+
+    assert_as_plain(sim, fn, X, want=(np.float64(90), np.array([8.0, 10]), np.float64(18)))
+    pipe = ol.Pipeline(sim, fn, microbatches=2)
+    pipe(X)
+    assert "unchecked: the batch axis cannot be followed through pack" in pipe.explain()
+    with pytest.raises(ol.TraceError, match="mixes rows"):
+        ol.Pipeline(sim, lambda x: unpack(pack(x), x)[::-1], microbatches=2)(X)
+
+
+def test_a_ufunc_of_arrays_writes_into_a_lod_tensor(sim):
+    def fn(x):
+        y = x * 0
+        np.add(x.data, 1, out=y)
+        return y
+
+    lod = [[0, 2, 2, 5]]
+    assert_as_plain(sim, fn, ol.LoDTensor(X, lod), want=ol.LoDTensor(X + 1, lod))
+
+
+def test_a_reshape_with_minus_one_suits_a_micro_batch_of_empty_sequences(sim):
+    with ol.Pipeline(sim, lambda x: x.reshape(x.shape[0], -1, 2), microbatches=2) as pipe:
+        for width in (0, 1, 2, 3):  # which becomes a symbol once it has changed
+            x = ragged(np.random.default_rng(0), [3, 0], width, 4)
+            np.testing.assert_array_equal(pipe(x).data, x.data.reshape(3, 2 * width, 2))
+
+
+@pytest.mark.parametrize("key", [(slice(None), None), (slice(None, None, -1), None, None), ()])
+def test_a_write_goes_through_any_view_of_a_vector(sim, key):
+    def fn(x):
+        y = x * 1
+        view = y[key]
+        view += 1
+        return y
+
+    assert_as_plain(sim, fn, X[0], cuts=[(1, 1)], want=X[0] + 1)
