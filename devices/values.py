@@ -43,11 +43,40 @@ def is_foreign(value: object) -> bool:
     return hasattr(type(value), "__dlpack__") and not is_array(value)
 
 
-def from_foreign(value: Any) -> Array:
-    """An array on the same memory: NumPy's if that is the host's, else CuPy's."""
-    value = value.detach() if hasattr(value, "detach") else value  # PyTorch exports no graph
-    is_on_host = value.__dlpack_device__()[0] in (1, 3)  # plain or pinned
-    return (np if is_on_host else importlib.import_module("cupy")).from_dlpack(value)
+def as_array(value: Any) -> Array:
+    """Anything array-like as a plain array in native byte order, perhaps on the same memory."""
+    if array_module(value) is not np:
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
+    if is_foreign(value):
+        return _from_tensor(value)
+    array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "to_numpy"):
+        # pandas gives objects for a table with columns of floats and of booleans.
+        is_numbers = all(isinstance(cell, (*NUMBERS, np.number, np.bool)) for cell in array.flat)
+        return np.array(array.tolist()).reshape(array.shape) if is_numbers else array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_tensor(tensor: Any) -> Array:
+    """One on a GPU stays there if CuPy is in use."""
+    if hasattr(tensor, "resolve_neg"):  # PyTorch exports no graph, and would drop a pending sign
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    try:
+        stays = "cupy" in sys.modules and hasattr(tensor, "__cuda_array_interface__")
+        if hasattr(tensor, "__array__") and not stays:
+            return np.asarray(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
+        is_on_host = tensor.__dlpack_device__()[0] in (1, 3)  # plain or pinned
+        return (np if is_on_host else importlib.import_module("cupy")).from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        what = f"{type(tensor).__name__} of {getattr(tensor, 'dtype', 'unknown dtype')}"
+        raise BadTypeError(f"a {what} cannot become an array: {error}") from error
+
+
+def is_array_like(value: object) -> bool:
+    """Whether it calls itself an array, as a list or a number does not."""
+    return is_foreign(value) or (hasattr(value, "__array__") and not isinstance(value, np.generic))
 
 
 def take_rows(array: Array, index: Array) -> Array:
@@ -124,10 +153,9 @@ class SelectedRows:
         return super().__new__(cls)
 
     def __init__(self, rows: Array, value: Array, height: int) -> None:
-        xp = array_module(value)
         self.height = whole_number("height", height, 0)
-        self.value = xp.asarray(value)
-        ids = xp.asarray(rows)
+        self.value = as_array(value)
+        ids = array_module(self.value).asarray(as_array(rows))
         if ids.size and ids.dtype.kind not in "iu":
             raise BadTypeError(f"rows must be integers, not {ids.dtype}")
         if ids.ndim != 1 or self.value.shape[:1] != ids.shape:

@@ -7,6 +7,7 @@ from oarlock.handles.line import is_users, package_of
 from oarlock.handles.spec import Spec
 
 AS_OP = "or move this code into an @ol.op"
+NO_MATRIX = "np.matrix cannot be traced, since `*` is its matrix product; write `@`, or np.multiply"
 
 _LOGSUMEXP = "np.logaddexp.reduce(x, axis, keepdims=True)"
 _WINDOWS = "np.lib.stride_tricks.sliding_window_view(x, window_shape, axis)"
@@ -28,6 +29,8 @@ _ATTRIBUTES = {
 
 
 def for_attribute(name: str, owner: object) -> str:
+    if _called_by_the_user() == ("numpy", "asmatrix"):
+        return NO_MATRIX
     instead = f"Write {_ATTRIBUTES[name]}" if name in _ATTRIBUTES else "Use a NumPy function"
     return f"the attribute `{name}` of {owner!r} cannot be traced. {instead}, {AS_OP}"
 
@@ -48,6 +51,7 @@ def for_contents(spec: Spec) -> str:
         "  np.concatenate([t, t])       for np.r_[t, t]\n"
         "  np.full(shape, t, like=t)    for np.full(shape, t)\n"
         "  np.asarray(C, like=t)[t]     for C[t]\n"
+        "  np.eye(k, like=t)[t]         for np.eye(k)[t]\n"
         "  C = ol.zeros(shape, dtype)   before C[i] = t\n"
         f"{AS_OP}"
     )

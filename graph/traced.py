@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.devices.errors import TraceError, whole_number
 from oarlock.devices.values import NUMBERS, SelectedRows
-from oarlock.graph.advice import AS_OP, for_attribute, for_contents
+from oarlock.graph.advice import AS_OP, NO_MATRIX, for_attribute, for_contents
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import Full, SizeValue
 from oarlock.handles.elementwise import PYTHON_OPERATORS, PythonArithmetic
@@ -49,6 +49,8 @@ def _is_weak(value: Any) -> bool:
 def _operate(ufunc: Any, *args: Any) -> Any:
     if getattr(args[-1], "__array_ufunc__", True) is None:
         return NotImplemented
+    if ufunc is np.multiply and np.matrix in map(type, args):
+        raise TraceError(NO_MATRIX)
     if ufunc in PYTHON_OPERATORS and all(map(_is_weak, args)):
         if ufunc is np.power and type(args[1]) is int and args[1] < 0:
             return 1 / args[0] if args[1] == -1 else args[0] ** float(args[1])  # as Python does
@@ -78,6 +80,13 @@ def _arithmetic(ufunc: Any) -> tuple[Any, Any, Any]:
     return _forward(ufunc), lambda self, other: self._operate(ufunc, other, self), in_place
 
 
+def _unassignable(name: str, instead: str) -> Any:
+    def refuse(*_: Any) -> NoReturn:
+        raise TraceError(f"`{name}` of a traced array cannot be assigned; write `{instead}`")
+
+    return property(lambda self: ATTRIBUTES[name](self), refuse)
+
+
 def _method(function: Any) -> Any:
     return lambda self, *args, **kwargs: FUNCTIONS[function](self, *args, **kwargs)
 
@@ -86,6 +95,7 @@ class Traced(StandIn):
     """An array or number that does not exist yet. A write makes it stand for a new version."""
 
     __slots__ = ("_base", "_handle", "_memory", "_recorder", "_seen")
+    __array_priority__ = __pandas_priority__ = 10_000  # so that `table * traced` comes here
 
     def __init__(self, recorder: "Recorder", var: VarHandle) -> None:
         self._recorder = recorder
@@ -171,8 +181,9 @@ class Traced(StandIn):
                 + (
                     "Declare them with @ol.op(out=ol.Spec(shape, dtype))"
                     if producer
-                    else "For Python to use it, pass it as ol.static(v). A Spec stands for an "
-                    "array only on a Simulator with shapes_only=True"
+                    else "Pass it as an array, or arrays in a plain dict; for Python to use it, "
+                    "as ol.static(v). A Spec stands for an array only on a Simulator with "
+                    "shapes_only=True"
                 )
             )
         return self._handle.spec
@@ -226,6 +237,8 @@ class Traced(StandIn):
     __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
     __neg__, __pos__ = _forward(np.negative), _forward(np.positive)
     __abs__, __invert__ = _forward(np.absolute), _forward(np.invert)
+    real = _unassignable("real", "z = x + 1j * z.imag")
+    imag = _unassignable("imag", "z = z.real + 1j * y")
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
 from oarlock.handles.bind import bind
+from oarlock.handles.creation import adopted
 from oarlock.handles.op_handle import Emitter, OpHandle, Primitive
 from oarlock.handles.spec import Spec
 
@@ -67,7 +68,7 @@ def _named_leaves(name: str, value: Any) -> tuple[list[tuple[str, Any]], tree.St
     if not isinstance(name, str):
         raise BadTypeError(f"a carried value's name must be a string, not {name!r}")
     leaves, structure = tree.flatten(value)
-    return list(zip(tree.paths(structure, name), leaves, strict=True)), structure
+    return list(zip(tree.paths(structure, name), map(adopted, leaves), strict=True)), structure
 
 
 def carry(name: str, init: Any) -> Any:

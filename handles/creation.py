@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadValueError
-from oarlock.devices.values import Array
+from oarlock.devices.values import Array, as_array, is_array_like
 from oarlock.handles.bind import bind
 from oarlock.handles.op_handle import Emitter, Primitive
 from oarlock.handles.shapes import broadcast_onto
@@ -93,10 +93,16 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(as_dim, [shape] if is_one else shape))
 
 
+def adopted(value: Any) -> Any:
+    """Another library's tensor or table as an array. Anything else stays as it is."""
+    is_ours = isinstance(value, StandIn) or tree.flatten(value)[1] is not None
+    return as_array(value) if is_array_like(value) and not is_ours else value
+
+
 def from_list(what: str, value: Any) -> Any:
-    """Nested lists, of traced numbers too, as an array. Anything else stays as it is."""
+    """Nested lists, of traced numbers too, as an array. Anything else is `adopted`."""
     if not isinstance(value, list | tuple):
-        return value
+        return adopted(value)
     if any(isinstance(leaf, StandIn) for leaf in tree.flatten(value)[0]):
         return np.stack([from_list(what, item) for item in value])
     try:

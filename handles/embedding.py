@@ -8,7 +8,7 @@ import numpy as np
 from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.devices.values import Array, SelectedRows, array_module, check_rows, take_rows
 from oarlock.handles.bind import bind
-from oarlock.handles.creation import from_list, zeros
+from oarlock.handles.creation import adopted, from_list, zeros
 from oarlock.handles.indexing import OPERAND, SetItem
 from oarlock.handles.lod_tensor import LoDTensor
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
@@ -60,7 +60,7 @@ def embedding(table: Array, ids: Any) -> Any:
     """
     if isinstance(ids, LoDTensor):
         return LoDTensor.of(embedding(table, ids.data), ids.offsets)
-    ids = from_list("ids", ids)
+    table, ids = adopted(table), from_list("ids", ids)
     op = Embedding()
     op.infer(array_spec("the table", table), array_spec("ids", ids))  # in a plain call too
     return bind(op, table, ids)

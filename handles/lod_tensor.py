@@ -16,7 +16,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, MixedDtypesError, TraceError
 from oarlock.devices.offsets import Offsets, starts_of
-from oarlock.devices.values import Array, array_module, concatenate, is_array
+from oarlock.devices.values import Array, array_module, as_array, concatenate
 from oarlock.handles import rowwise
 from oarlock.handles.bind import bind
 from oarlock.handles.offsets import (
@@ -182,7 +182,7 @@ def joined_rows(arrays: list[Array]) -> Array:
 
 def _as_array(value: Any) -> Array:
     try:
-        return value if isinstance(value, StandIn | Spec) or is_array(value) else np.asarray(value)
+        return value if isinstance(value, StandIn | Spec) else as_array(value)
     except ValueError:
         raise BadValueError(
             f"{reprlib.repr(value)} has rows of different lengths. For sequences within sequences, "

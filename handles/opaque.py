@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import reprlib
 import zlib
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -18,10 +19,10 @@ from oarlock.devices.values import (
     Array,
     SelectedRows,
     array_module,
+    as_array,
     copied,
-    from_foreign,
     is_array,
-    is_foreign,
+    is_array_like,
     read_only,
 )
 from oarlock.devices.wire import pickled
@@ -137,8 +138,7 @@ class _Kernel:
             return value
         if type(value) in (bool, int, float) and np.result_type(value, dtype) == dtype:
             value = dtype.type(value)
-        value = _adopted(value)
-        array = value if type(value) is Offsets else array_module(value).asarray(value)
+        array = value if type(value) is Offsets else as_array(_adopted(value))
         fits = len(shape) == array.ndim and all(
             size in (None, actual) for size, actual in zip(shape, array.shape, strict=True)
         )
@@ -148,7 +148,7 @@ class _Kernel:
                 + (
                     f"{array.dtype} of shape {array.shape}"
                     if array.dtype != object
-                    else repr(value)
+                    else reprlib.repr(value)
                 )
             )
         return array
@@ -159,12 +159,17 @@ def _leaves_like(model: Any, value: Any) -> list[Any]:
 
 
 def _adopted(value: Any) -> Any:
-    return from_foreign(value).copy() if is_foreign(value) else value
+    return as_array(value).copy() if _is_another_kind(value) else value
+
+
+def _is_another_kind(value: Any) -> bool:
+    is_plain = type(value) is array_module(value).ndarray and value.dtype.isnative
+    return not is_plain and is_array_like(value)
 
 
 def _plain_result(declared: _Declared, result: Any) -> Any:
     """What `out` declares is arrays in a plain call too, though another library made them."""
-    has_tensors = declared.out is not None and any(map(is_foreign, tree.flatten(result)[0]))
+    has_tensors = declared.out is not None and any(map(_is_another_kind, tree.flatten(result)[0]))
     return tree.map_leaves(_adopted, result) if has_tensors else result
 
 
@@ -254,6 +259,11 @@ class _Gradient:
         for arg, grad in zip(numbered, grads, strict=False):
             leaves = tree.flatten(arg)[0]
             given = [None] * len(leaves) if grad is None else _leaves_like(arg, grad)
+            if len(given) != len(leaves):
+                raise BadValueError(
+                    f"{self.name}'s grad gives {len(given)} values for an argument of "
+                    f"{len(leaves)}. A list is not taken for an array"
+                )
             found |= {n: v for n, v in zip(leaves, given, strict=True) if type(n) is _Number}
         if missing := [i for i in self.chosen if i not in found]:
             raise BadValueError(
@@ -269,8 +279,7 @@ class _Number(int):
 
 def _like(value: Array, grad: Array | None) -> Array:
     xp = array_module(value)
-    grad = from_foreign(grad) if is_foreign(grad) else grad
-    return xp.zeros_like(value) if grad is None else xp.asarray(grad, value.dtype)
+    return xp.zeros_like(value) if grad is None else xp.asarray(as_array(grad), value.dtype)
 
 
 def _apply(

@@ -14,7 +14,7 @@ from numpy import ndarray
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceValueError
 from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import from_foreign, is_foreign, on_host
+from oarlock.devices.values import as_array, is_array, is_array_like, on_host
 from oarlock.handles.line import user_line
 from oarlock.handles.lod_tensor import LoDTensor
 from oarlock.handles.spec import Spec, spec_of
@@ -74,15 +74,8 @@ def _is_static(leaf: Any) -> bool:
 
 
 def as_value(leaf: Any) -> Any:
-    """Anything array-like as a plain NumPy array in native byte order; the rest as it is."""
-    if isinstance(leaf, np.ma.MaskedArray):
-        raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
-    if is_foreign(leaf) and (hasattr(leaf, "detach") or not hasattr(leaf, "__array__")):
-        leaf = from_foreign(leaf)
-    if isinstance(leaf, np.generic) or not hasattr(leaf, "__array__"):
-        return leaf
-    array = on_host(leaf)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    """Anything array-like as a plain NumPy array; the rest as it is."""
+    return on_host(as_array(leaf)) if is_array_like(leaf) or is_array(leaf) else leaf
 
 
 def map_values(function: Callable[[Any], Any], args: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.errors import BadTypeError, BadValueError
-from oarlock.devices.values import Array, on_host
+from oarlock.devices.values import Array, as_array, on_host
 from oarlock.handles.spec import Spec
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
@@ -43,7 +43,8 @@ class Lazy:
         self.make = make
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        array = on_host(self.make(*(self.shape, self.dtype)[: _arguments_needed(self.make)]))
+        made = self.make(*(self.shape, self.dtype)[: _arguments_needed(self.make)])
+        array = on_host(as_array(made))
         fits = array.dtype == self.dtype or np.can_cast(array.dtype, self.dtype, "same_kind")
         if array.shape != self.shape or not fits:
             raise BadValueError(

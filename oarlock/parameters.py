@@ -8,7 +8,7 @@ import numpy as np
 from oarlock.batches import as_value, without_numbers
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError, BadValueError
-from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
+from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied, is_array_like
 from oarlock.graph.names import Namer
 from oarlock.handles.spec import Spec, spec_of
 from oarlock.lazy import Lazy
@@ -34,6 +34,8 @@ class Parameters:
         self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
         self._numbers = {names[n]: n for n in arrays}
         self.specs = {name: type_of(self._leaves[i]) for name, i in self._numbers.items()}
+        if trains:
+            _check_trainable(dict(zip(paths, self._leaves, strict=True)))
         self.lazy = {n: x for n, i in self._numbers.items() if type(x := self._leaves[i]) is Lazy}
 
     def take_arrays(self) -> dict[str, Any]:
@@ -69,6 +71,21 @@ class Parameters:
             for leaf in self._leaves
         ]
         return self.tree_of({**zeros, **gradients}, others)
+
+
+def _check_trainable(leaves: Mapping[str, Any]) -> None:
+    """Arrays in what is no tree would be part of the trace, and silently stay as they are."""
+    advice = "Put float arrays in a plain dict, list, tuple or dataclass"
+    for path, leaf in leaves.items():
+        if isinstance(leaf, Mapping | list | tuple):
+            contents = list(leaf.values() if isinstance(leaf, Mapping) else leaf)
+            if any(map(is_array_like, tree.flatten(contents)[0])):
+                what = f"{path or 'params'} is a {type(leaf).__name__}"
+                raise BadTypeError(f"{what}, whose arrays would not be trained. {advice}")
+    types = [(type_of(leaf), leaf) for leaf in leaves.values() if leaf is not None]
+    if types and all(spec is None or spec.dtype.kind in "biuO" for spec, _ in types):
+        found = ", ".join(sorted({str(spec or type(leaf).__name__) for spec, leaf in types})[:4])
+        raise BadTypeError(f"there is nothing to train among the parameters ({found}). {advice}")
 
 
 def type_of(parameter: Any) -> Spec | None:

@@ -1,15 +1,17 @@
 """A function's traces, and which of them each micro-batch runs."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oarlock.batches import STATIC, WHOLE, Batch, Layout
 from oarlock.caches import Recent
 from oarlock.devices import tree
-from oarlock.devices.errors import BadTypeError
+from oarlock.devices.errors import BadTypeError, TraceTypeError, TraceValueError
 from oarlock.devices.interrupts import interruptible
+from oarlock.devices.values import NUMBERS
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.cutting.cutter import Cutter
 from oarlock.graph.generators import generators_of
@@ -130,7 +132,9 @@ class Traces:
             history.observe(piece.carried.items())
             choice = self._find(form, piece)
             if choice is None:
-                compiled = self._compile(form, self._subject(batch, layout, piece, history), piece)
+                subject = self._subject(batch, layout, piece, history)
+                with _advice_on_lists(batch, layout):
+                    compiled = self._compile(form, subject, piece)
                 if oldest := self._compiled.add(compiled, compiled):
                     self._forgotten.add(oldest.lowered)
                 sizes = compiled.signature.match(piece)
@@ -204,3 +208,20 @@ class Traces:
             recorder.stages = self._cutter.stages
         recompute(graph, self._manner.recomputed, recorder.stages)
         return traced, analysis, joins
+
+
+@contextmanager
+def _advice_on_lists(batch: Batch, layout: Layout) -> Iterator[None]:
+    """A list is a tree, though people take it for an array, and a DataLoader for a tuple."""
+    try:
+        yield
+    except (TraceValueError, TraceTypeError) as error:
+        problem, advice = error.args[0], ""
+        listed = set(tree.leaves_in(batch.structure, list))
+        kinds = [arg and arg.kind for arg in batch.structure.children] if batch.structure else []
+        if kinds == [list] and "required positional argument" in problem:
+            advice = ". The batch is a list; `map` and `fit` unpack only a tuple"
+        elif layout.cut and any(type(batch.values[leaf]) in NUMBERS for leaf in listed):
+            advice = ". A list of numbers is not cut: make it an array"
+        error.args = (problem + advice, *error.args[1:])
+        raise

@@ -1,5 +1,6 @@
 """What all of NumPy's functions do with their arguments."""
 
+import reprlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from oarlock.devices import tree
 from oarlock.devices.errors import TraceError
-from oarlock.devices.values import NUMBERS, is_array
+from oarlock.devices.values import NUMBERS, as_array, is_array
 from oarlock.graph.recorder import current_recorder
 from oarlock.graph.traced import FUNCTIONS, Traced, TracedSize
 from oarlock.handles.bind import bind, tracer
@@ -39,10 +40,10 @@ def operand(x: Any) -> Any:
         return x
     if isinstance(x, list | tuple) and any(isinstance(v, Traced) for v in tree.flatten(x)[0]):
         return FUNCTIONS[np.stack](x)
-    value = np.asarray(x)
+    value = as_array(x)
     if value.dtype == object:
         advice = ", which needs a Simulator with shapes_only=True" * isinstance(x, Spec)
-        raise TypeError(f"expected an array or a number, not {x!r}{advice}")
+        raise TypeError(f"expected an array or a number, not {reprlib.repr(x)}{advice}")
     return value[()] if value.ndim == 0 else value
 
 

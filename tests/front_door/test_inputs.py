@@ -1,0 +1,203 @@
+"""Values and names as people really pass them give the clean result, or an error with the cause."""
+
+import collections
+import enum
+import json
+import re
+import subprocess
+from xml.dom import minidom
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from tests.graph.tables import run, trainer_of
+
+X = np.arange(12.0).reshape(4, 3) % 2 * [0.5, 1, -3]
+ONES = np.ones((4, 3))
+
+
+def torch():
+    return pytest.importorskip("torch", reason="needs PyTorch")
+
+
+def pandas():
+    return pytest.importorskip("pandas", reason="needs pandas")
+
+
+def memory_mapped(folder):
+    np.save(folder / "a b.npy", X)
+    return np.load(folder / "a b.npy", mmap_mode="r")
+
+
+FORMS = {
+    "memory-mapped": memory_mapped,
+    "unaligned": lambda _: np.ndarray(X.shape, float, b"?" + X.tobytes(), 1),
+    "fortran": lambda _: np.asfortranarray(X),
+    "strided": lambda _: X[::-1].repeat(2, 1)[::-1, ::2],
+    "big-endian": lambda _: X.astype(">f8"),
+    "matrix": lambda _: X.view(np.matrix),
+    "table": lambda _: pandas().DataFrame(X, index=[3, 1, 2, 0]),
+    "nullable table": lambda _: pandas().DataFrame(X).astype("Float64"),
+    "table with booleans": lambda _: pandas().DataFrame(X).astype({1: bool}),
+    "tensor with a graph": lambda _: torch().tensor(X.T.copy(), requires_grad=True).T,
+    "tensor with a pending sign": lambda _: (torch().tensor(-X) * 1j).conj().imag,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_any_array_like_is_taken_for_its_array_at_every_door(sim, tmp_path, form):
+    value = FORMS[form](tmp_path)
+    given = ol.op(lambda x: value, out=lambda x: x)
+    doors = {
+        "argument": run(sim, np.positive, value, microbatches=2),
+        "parameter": run(sim, np.positive, params=value),
+        "lazy": run(sim, np.positive, params=ol.Lazy(X.shape, float, lambda: value)),
+        "constant": run(sim, lambda x: np.where(x > 0, value, 0), ONES),
+        "table": run(sim, lambda ids: ol.embedding(value, ids), np.arange(4)),
+        "carried": run(sim, lambda x: x * ol.carry("first", value), ONES),
+        "op": run(sim, given, ONES),
+        "plain op": given(ONES),
+        "sequences": ol.LoDTensor.from_sequences([value]).data,
+        "rows": ol.SelectedRows(range(4), value, 4).to_dense(),
+    }
+    for door, got in doors.items():
+        assert type(got) is np.ndarray, door
+        np.testing.assert_array_equal(got, X, door, strict=True)
+
+    tilted = ol.op(lambda w: w, out=lambda w: w, grad=lambda g, w: value)
+    trainer = trainer_of(sim, lambda w, x: tilted(w).sum() * x.mean(), value)
+    trainer.step(ONES)
+    np.testing.assert_allclose(trainer.params(), 0.9 * X, strict=True)
+    np.testing.assert_array_equal(run(sim, np.positive, value), X)  # it is still the caller's
+
+
+def test_a_table_may_stand_left_of_a_traced_value(sim):
+    table = pandas().DataFrame(X)
+    got = run(sim, lambda x: (table - x, table[1].to_frame() * x), ONES)
+    np.testing.assert_array_equal(got, [X - 1, X[:, 1:2] * ONES])
+
+
+@pytest.mark.parametrize(
+    ("convert", "cause"), [("bfloat16", "Tensor of torch.bfloat16"), ("to_sparse", "to_dense")]
+)
+def test_a_tensor_that_numpy_cannot_hold_is_named(sim, convert, cause):
+    with pytest.raises(ol.OarlockError, match=cause):
+        run(sim, np.sin, getattr(torch().ones(2), convert)())
+
+
+def test_a_mask_is_never_dropped(sim):
+    masked = np.ma.masked_less(X, 0)
+    for attempt in (
+        lambda: run(sim, ol.op(lambda x: masked, out=lambda x: x), X),
+        lambda: run(sim, np.sin, params=ol.Lazy(X.shape, float, lambda: masked)),
+        lambda: ol.SelectedRows(range(4), masked, 4),
+        lambda: ol.LoDTensor(masked, [[0, 4]]),
+    ):
+        with pytest.raises(ol.OarlockError, match="would lose its mask"):
+            attempt()
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_product_written_as_a_star_is_refused(sim):
+    matrix = np.eye(3).view(np.matrix)
+    for fn in (lambda x: x * matrix, lambda x: matrix * x):
+        with pytest.raises(ol.TraceError, match="is its matrix product"):
+            run(sim, fn, X[:3])
+    np.testing.assert_array_equal(run(sim, lambda x: x @ matrix, X), X)
+
+
+def test_parameters_that_would_never_be_trained_are_refused(tmp_path, sim):
+    class Model:
+        def __init__(self):
+            self.w = ONES
+
+    np.savez(tmp_path / "w.npz", w=ONES)
+    with np.load(tmp_path / "w.npz") as saved:
+        for params, cause in [
+            (saved, "params is a NpzFile"),
+            ({"b": 1.0, "inner": collections.UserDict(w=[ONES])}, "inner is a UserDict"),
+            (Model(), r"nothing to train among the parameters \(Model\)"),
+            ({"w": np.array([1, 2]), "heads": 2}, r"\(int, int64\[2\]\)"),
+        ]:
+            with pytest.raises(TypeError, match=cause):
+                trainer_of(sim, np.mean, params)
+        assert run(sim, lambda p, x: (p["w"] * x).sum(), X, params=saved) == X.sum()
+
+
+def test_a_list_is_a_tree_and_its_errors_say_so(sim):
+    def loss(w, x, y):
+        return np.mean((x @ w - y) ** 2)
+
+    w, labels = np.ones(3), [1, 0, 2, 1]
+    assert trainer_of(sim, loss, w).step(X.tolist(), labels) == loss(w, X, labels)
+    trainer = trainer_of(sim, loss, w, microbatches=2)
+    with pytest.raises(ol.TraceError, match="A list of numbers is not cut: make it an array"):
+        trainer.step(X, labels)
+    with pytest.raises(ol.TraceError, match="unpack only a tuple"):
+        trainer.fit([[X, np.array(labels)]])
+    with pytest.raises(ol.TraceError, match="Pass it as an array"):
+        trainer.step(X, range(4))
+    listed = ol.op(lambda w: w, out=lambda w: w, grad=lambda g, w: [g.tolist()])
+    with pytest.raises(ol.OpError, match="A list is not taken for an array"):
+        trainer_of(sim, lambda w, x: np.mean(x @ listed(w)), w).step(X)
+
+
+def test_a_part_of_a_complex_array_cannot_be_assigned(sim):
+    def fn(x):
+        z = x * 1j
+        z.real = x
+
+    with pytest.raises(ol.TraceError, match=re.escape("write `z = x + 1j * z.imag`")):
+        run(sim, fn, X)
+
+
+def test_the_way_to_one_hot_rows_works(sim):
+    labels = np.array([2, 0, 1, 2])
+    with pytest.raises(ol.TraceError, match=re.escape("np.eye(k, like=t)[t]")):
+        run(sim, lambda t: np.eye(3)[t], labels)
+    got = run(sim, lambda t: np.eye(3, like=t)[t], labels, microbatches=2)
+    np.testing.assert_array_equal(got, np.eye(3)[labels])
+
+
+NAMES = ["a'b\"", "a.b", "é", "e\u0301", "a\n1/0", "a\r1/0", "", "\\", "{x}%s", "<b>&amp;", "\0"]
+NAMES += ["__metadata__", "xp", "main", "class", "0"]
+KEYS = [*NAMES, "a@state", 0, 1.5, None, (1, "a"), b"x", enum.Enum("Layer", "FIRST").FIRST]
+
+
+def named_loss(params, batch):
+    with ol.stage(0):
+        parts = [batch[key] @ params[key] * (1 + i) for i, key in enumerate(KEYS)]
+    with ol.stage(1):
+        for i, name in enumerate(NAMES):
+            function = lambda x: x / 2  # noqa: E731
+            function.__name__ = name
+            parts[i] = ol.op(function, out=lambda x: x, grad=lambda g, x: g / 2)(parts[i])
+            ol.metric(name, np.mean(parts[i]))
+        return np.mean(sum(parts))
+
+
+def test_names_stay_names_in_code_files_and_pictures(sim, tmp_path):
+    params = {key: np.full(3, float(i)) for i, key in enumerate(KEYS)}
+    batch = dict.fromkeys(KEYS, X)
+    trainer = trainer_of(sim, named_loss, params, microbatches=2)
+    with sim.profile() as profile:
+        assert trainer.step(batch) == pytest.approx(named_loss(params, batch))
+    assert list(trainer.metrics) == NAMES
+
+    folder = tmp_path / "run [1] #é %20*"
+    trainer.save(folder, extra={'é\n"': np.int64(1)})
+    other = trainer_of(sim, named_loss, params)
+    assert other.load(folder) == {'é\n"': 1}
+    for i, key in enumerate(KEYS):
+        slope = (1 + i) / (2 if i < len(NAMES) else 1)
+        np.testing.assert_allclose(other.params()[key], i - 0.1 * slope * X.mean(0))
+
+    profile.save(folder / "a b.json")
+    assert json.loads((folder / "a b.json").read_bytes())["traceEvents"]
+    try:
+        svg = subprocess.check_output(["dot", "-Tsvg"], input=trainer.graph.dot().encode())
+    except FileNotFoundError:
+        pytest.skip("the rest needs Graphviz")
+    texts = minidom.parseString(svg).getElementsByTagName("text")
+    assert {"<b>&amp;", "a'b\"", "\\"} <= {text.firstChild.data for text in texts}
