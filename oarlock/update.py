@@ -19,6 +19,8 @@ from oarlock.devices.values import (
     put_rows,
     take_rows,
 )
+from oarlock.graph.kernels.in_place import run_as_kernel
+from oarlock.graph.kernels.kernel import kernels_are_wanted
 from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.reduction import Reduction, share_chunks
 from oarlock.handles.fused import UPDATES, Bucket, Fused, state_name
@@ -95,7 +97,9 @@ def commit_updates(
     dense = set(gradients.dense)
     for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
-        commit(bucket, bucket, partial(_update, rule, bucket, None if members.all() else members))
+        as_kernel = bucket.owner.is_gpu and rule.is_built_in and kernels_are_wanted()
+        task = partial(_update, rule, bucket, None if members.all() else members, as_kernel)
+        commit(bucket, bucket, task)
     for name in gradients.sparse:
         bucket = bucket_of[name]
         rows = [rows_name(name)] if _keeps_to_rows(rule, bucket) else []
@@ -148,7 +152,13 @@ def _squared_norm(names: Sequence[str], main: Variables) -> None:
 
 
 def _update(
-    rule: Optimizer, bucket: Bucket, members: Array | None, main: Variables, lr: float, scale: float
+    rule: Optimizer,
+    bucket: Bucket,
+    members: Array | None,
+    as_kernel: bool,
+    main: Variables,
+    lr: float,
+    scale: float,
 ) -> None:
     fused: Fused = main[bucket.name]
     fused.count_update(members)
@@ -160,12 +170,18 @@ def _update(
             rule.apply(numbers_of(main[name]), grad, own, int(own.pop(UPDATES)), lr, decay)
         return
     state = fused.state or {}
+
+    def change(step: int, grad: Array, param: Array, *part: Array) -> None:
+        if scale != 1:
+            grad *= scale
+        rule.apply(param, grad, dict(zip(state, part, strict=True)), step, lr, decay)
+
     for values, held, step in fused.runs(members):
-        run = fused.values[values], fused.gradients[values], *(x[held] for x in state.values())
-        for param, grad, *part in _blocks(run):
-            if scale != 1:
-                grad *= scale
-            rule.apply(param, grad, dict(zip(state, part, strict=True)), step, lr, decay)
+        grad = fused.gradients[values]
+        kept = [fused.values[values], *(x[held] for x in state.values())]
+        if not (as_kernel and run_as_kernel(partial(change, step), grad, kept)):
+            for block in _blocks([grad, *kept]):
+                change(step, *block)
 
 
 def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:

@@ -1,0 +1,58 @@
+"""The generated kernels on a real GPU. tests/kernels has the same cases on an emulated one."""
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.graph.kernels.in_place import run_as_kernel
+from oarlock.graph.kernels.source import OPTIONS
+from tests.devices.conftest import real_cupy
+from tests.kernels import cases
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    real_cupy()
+    with ol.Cluster(cpu=0, gpu=1) as cluster:
+        yield cluster
+
+
+def test_cupy_compiles_them_so_that_the_other_tests_do_not_run_the_ops_one_by_one():
+    real_cupy().RawKernel(cases.translation_unit(), "generated0", OPTIONS).compile()
+
+
+def test_a_launch_is_not_declined():
+    def change(step, total):
+        total += 2.0 * step
+
+    cupy = real_cupy()
+    step, total = cupy.arange(2000.0)[::-2], cupy.ones(1000)
+    assert run_as_kernel(change, step, [total])
+    np.testing.assert_array_equal(total.get(), 1 + 2 * np.arange(2000.0)[::-2])
+
+
+@pytest.mark.parametrize("dtype", cases.DTYPES)
+def test_every_entry_of_the_table(gpu, dtype):
+    cases.check_table(gpu, dtype)
+
+
+def test_rows_of_odd_sizes_with_nans(gpu):
+    cases.check_rows(gpu, [(131, 2), (9, 33), (2, 1031), (5, 3, 2, 7), (300,), (700, 50257)])
+
+
+def test_sums_repeat_bit_for_bit(gpu):
+    pipe, x = ol.Pipeline(gpu, cases.softmax), cases.normal(4096, 1000)
+    np.testing.assert_array_equal(pipe(x), pipe(x))
+
+
+def test_strides_broadcasts_and_numbers(gpu):
+    cases.check(gpu, cases.strided, cases.normal(3, 5, 1500), cases.normal(2, 1499), 0.1)
+
+
+def test_a_model_trains_as_on_a_cpu(gpu):
+    cases.check_model(gpu)
+
+
+@pytest.mark.parametrize("name", cases.OPTIMIZERS)
+def test_an_update_has_a_cpus_bits(gpu, name):
+    cases.check_optimizer(gpu, name)

@@ -1,0 +1,23 @@
+import pytest
+
+import oarlock as ol
+from oarlock.devices.simulator import cupy
+from tests.kernels import emulator
+
+
+@pytest.fixture
+def launches(monkeypatch, caplog):
+    """Simulated GPUs get a RawKernel. These are the sources of what it has launched."""
+    if emulator.why_not():
+        pytest.skip(emulator.why_not())
+    monkeypatch.setattr(cupy, "RawKernel", emulator.RawKernel, raising=False)
+    monkeypatch.setattr(emulator.RawKernel, "launches", [])
+    monkeypatch.setattr(emulator.RawKernel, "in_place", [])
+    yield emulator.RawKernel.launches
+    assert not [r.getMessage() for r in caplog.get_records("call") if "compiled" in r.msg]
+
+
+@pytest.fixture
+def gpu():
+    with ol.Simulator(1, gpu=1) as cluster:
+        yield cluster
