@@ -36,5 +36,6 @@ lint: setup
 gpt2: .venv/.peers
 	$(BIN)/python examples/gpt2_generate.py --check $(ARGS)
 
+# make bench ARGS='headline --plot docs/speed.svg' measures only what is in the plot.
 bench: .venv/.peers
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(or $(ARGS),--plot docs/speed.svg)

@@ -1,13 +1,16 @@
 """The command line. Tables go to standard output as Markdown, and progress to standard error."""
 
 import argparse
+from pathlib import Path
 
 from benchmarks import (
     all_reduce,
     bubbles,
     chain,
+    compiling,
     cuts,
     fused,
+    gpt2,
     hop,
     hosts,
     kills,
@@ -17,19 +20,26 @@ from benchmarks import (
     schedules,
     simulator,
     sparse,
+    starting,
     steps,
     stream,
     train,
+    transformer,
 )
+from benchmarks.race import note
 from benchmarks.report import setting
 from oarlock.devices.ray_start import start_private
 
-# Each has a target against a peer, and a place in the plot.
+# By name, the title and the module of each workload that is in the plot.
 _HEADLINE = {
-    "hop": hop,
-    "stream": stream,
-    "chain": chain,
-    "train": train,
+    "hop": ("Hop", hop),
+    "stream": ("Stream", stream),
+    "chain": ("Chain", chain),
+    "train": ("Train", train),
+    "transformer": ("Transformer", transformer),
+    "gpt2": ("GPT-2", gpt2),
+    "compile": ("Compile", compiling),
+    "start": ("Start", starting),
 }
 _WITHOUT_PEERS = {
     "sparse": sparse,
@@ -45,7 +55,7 @@ _WITHOUT_PEERS = {
     "kills": kills,
 }
 WORKLOADS = ["headline", *_HEADLINE, "memory", "all-reduce", *_WITHOUT_PEERS]
-CONTENDERS = list(dict.fromkeys(name for each in _HEADLINE.values() for name in each.CONTENDERS))
+CONTENDERS = list(dict.fromkeys(n for _, each in _HEADLINE.values() for n in each.CONTENDERS))
 _OBJECT_STORE_BYTES = 3 << 30  # the channels of one Compiled Graph take a third of it
 
 
@@ -61,12 +71,15 @@ def parse_arguments() -> argparse.Namespace:
         help=f"some of {','.join(CONTENDERS)}",
     )
     parser.add_argument("--rounds", type=int, default=4, help="turns for each contender")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the headline workloads")
     arguments = parser.parse_args()
     for given, known in [(arguments.workloads, WORKLOADS), (arguments.only, CONTENDERS)]:
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
     if arguments.rounds < 1:
         parser.error(f"--rounds must be at least 1, not {arguments.rounds}")
+    if arguments.plot and not arguments.plot.parent.is_dir():
+        parser.error(f"--plot needs a folder that exists, not {arguments.plot.parent}")
     return arguments
 
 
@@ -76,10 +89,16 @@ def main() -> None:
     start_private(object_store_memory=_OBJECT_STORE_BYTES, log_to_driver=False)
     print(setting(), flush=True)
     outcomes = {}
-    for name, workload in _HEADLINE.items():
+    for name, (title, workload) in _HEADLINE.items():
         if {name, "headline"} & set(workloads) and only & workload.CONTENDERS.keys():
-            outcomes[name] = workload.report(only, arguments.rounds)
-            print(f"\n## {name.capitalize()}\n\n{outcomes[name].text}", flush=True)
+            outcomes[title] = workload.report(only, arguments.rounds)
+            print(f"\n## {title}\n\n{outcomes[title].text}", flush=True)
+    if arguments.plot and any(outcome.standings for outcome in outcomes.values()):
+        from benchmarks.plot import draw  # needs matplotlib
+
+        draw(outcomes, arguments.plot)
+    elif arguments.plot:
+        note(f"{arguments.plot} is not written, since no headline workload ran beside its peer")
     if "memory" in workloads and "oarlock" in only:
         print(f"\n{memory.report()}", flush=True)
     if "all-reduce" in workloads and only & all_reduce.CONTENDERS.keys():

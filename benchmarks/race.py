@@ -1,10 +1,12 @@
 """Contenders take turns in rounds, so that the machine's drift hits all alike."""
 
+import multiprocessing
 import pkgutil
 import statistics
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ class Lap(NamedTuple):
 
     seconds: float  # the median
     results: Sequence[Any] = ()  # of each step, such as its loss
+    memory: Sequence[Any] = ()  # of each process
 
 
 Size = int | str  # a number, or the name of a case
@@ -32,7 +35,8 @@ Laps = dict[Size, list[Lap]]  # by size, one for each round
 class Contender(NamedTuple):
     label: str
     entry: str  # "module:function", imported late so that only the chosen peers need be installed
-    polls: bool = False  # it takes CPU time while idle, so it lives only during its own turns
+    # It lives only during its own turns: it takes CPU time while idle, or its memory is measured.
+    fresh: bool = False
     args: tuple[Any, ...] = ()  # for the entry
 
     def start(self) -> AbstractContextManager[Run]:
@@ -52,7 +56,7 @@ def race(
         resident = {
             name: nullcontext(stack.enter_context(contender.start()))
             for name, contender in contenders.items()
-            if not contender.polls
+            if not contender.fresh
         }
         for number in range(1, rounds + 1):
             for name in order:
@@ -110,6 +114,11 @@ def check_losses(laps: Mapping[str, Laps]) -> None:
         for name, curve in curves.items():
             message = f"the losses of {name} differ at size {size}"
             np.testing.assert_allclose(curve, reference, rtol=0, atol=fall / 200, err_msg=message)
+
+
+def in_a_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def _wait_for_quiet() -> None:

@@ -32,25 +32,25 @@ PEAK_RATE, WARM_UP_STEPS = 4e-3, 30
 REPORTS = 10
 
 
-def initial_params(rng: np.random.Generator) -> Params:
+def initial_params(rng: np.random.Generator, width: int = WIDTH) -> Params:
     def matrix(rows: int, columns: int, scale: float) -> np.ndarray:
         return scale * rng.standard_normal((rows, columns), np.float32)
 
     def layer() -> Params:
-        scale = WIDTH**-0.5
+        scale = width**-0.5
         return {
-            "query": matrix(WIDTH, WIDTH, scale),
-            "key": matrix(WIDTH, WIDTH, scale),
-            "value": matrix(WIDTH, WIDTH, scale),
-            "merge": matrix(WIDTH, WIDTH, scale / 4),
-            "up": matrix(WIDTH, 4 * WIDTH, scale),
-            "down": matrix(4 * WIDTH, WIDTH, scale / 8),
+            "query": matrix(width, width, scale),
+            "key": matrix(width, width, scale),
+            "value": matrix(width, width, scale),
+            "merge": matrix(width, width, scale / 4),
+            "up": matrix(width, 4 * width, scale),
+            "down": matrix(4 * width, width, scale / 8),
         }
 
     return {
-        "embedding": matrix(BYTES, WIDTH, 0.5),
+        "embedding": matrix(BYTES, width, 0.5),
         "layers": [layer(), layer()],
-        "readout": matrix(WIDTH, BYTES, 0.02),
+        "readout": matrix(width, BYTES, 0.02),
     }
 
 
@@ -71,12 +71,12 @@ def position_bias(length: int) -> np.ndarray:
 
 
 def attention(layer: Params, x: np.ndarray) -> np.ndarray:
-    rows, length, _ = x.shape
+    rows, length, width = x.shape
     query, key, value = (
         (x @ layer[name]).reshape(rows, length, HEADS, -1).swapaxes(1, 2)
         for name in ("query", "key", "value")
     )
-    scores = query @ key.mT / math.sqrt(WIDTH // HEADS) + position_bias(length)
+    scores = query @ key.mT / math.sqrt(width // HEADS) + position_bias(length)
     weights = np.exp(below_max(scores))
     mixed = weights @ value / weights.sum(axis=-1, keepdims=True)
     return mixed.swapaxes(1, 2).reshape(x.shape) @ layer["merge"]

@@ -9,6 +9,7 @@ The first run downloads about 350 MB. `--check` compares the tokens and the logi
 """
 
 import argparse
+import bisect
 import json
 import math
 import sys
@@ -25,6 +26,7 @@ import oarlock as ol
 Weights = dict[str, np.ndarray]  # under the checkpoint's own names
 Tokens = list[int]
 
+MODEL = "distilbert/distilgpt2"
 STAGES, CHUNK, TOLERANCE = 3, 64, 1e-3
 PROMPTS = [
     "The best way to cross a river is",
@@ -39,6 +41,7 @@ class GPT2(NamedTuple):
 
     layers: int
     heads: int
+    cuts: tuple[int, ...] = ()  # how many layers come before each stage but the first
 
     def __call__(self, weights: Weights, ids: np.ndarray) -> np.ndarray:
         with ol.stage(0):
@@ -47,11 +50,11 @@ class GPT2(NamedTuple):
             ol.copy_cross_scope("read", positions[-1] + 1, to_main_scope=True)
             x = weights["wte.weight"][ids] + weights["wpe.weight"][positions]
         for i in range(self.layers):
-            with ol.stage(i * STAGES // self.layers):
+            with ol.stage(bisect.bisect(self.cuts, i)):
                 normed = layer_norm(weights, f"h.{i}.ln_1", x)
                 x = x + attention(weights, f"h.{i}.attn", normed, self.heads)
                 x = x + mlp(weights, f"h.{i}.mlp", layer_norm(weights, f"h.{i}.ln_2", x))
-        with ol.stage(STAGES - 1):
+        with ol.stage(len(self.cuts)):
             # The embedding table is the output layer too, so the first and last stage both read it.
             return weights["wte.weight"] @ layer_norm(weights, "ln_f", x[-1])
 
@@ -93,11 +96,28 @@ def mlp(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
     return linear(weights, f"{name}.c_proj", gelu)
 
 
-def load(cluster: ol.Cluster, folder: Path) -> ol.Pipeline:
+def balanced_cuts(config: dict[str, int], stages: int) -> tuple[int, ...]:
+    """A token's time goes into reading weights, and the output layer weighs several layers."""
+    layers, output = config["n_layer"], config["vocab_size"] / (12 * config["n_embd"])
+    # The output layer is never divided, so it may be more than its share.
+    share = min((layers + output) / stages, layers / max(stages - 1, 1))
+    return tuple(round(stage * share) for stage in range(1, stages))
+
+
+def download(model: str = MODEL) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        folder = Path(hf_hub_download(model, name)).parent
+    return folder
+
+
+def load(cluster: ol.Cluster, folder: Path, stages: int = STAGES) -> ol.Pipeline:
     config = json.loads((folder / "config.json").read_text())
     stored = ol.open_safetensors(folder / "model.safetensors")  # reads only the names and shapes
     weights = {name.removeprefix("transformer."): lazy for name, lazy in stored.items()}
-    return ol.Pipeline(cluster, GPT2(config["n_layer"], config["n_head"]), weights)
+    model = GPT2(config["n_layer"], config["n_head"], balanced_cuts(config, stages))
+    return ol.Pipeline(cluster, model, weights)
 
 
 def in_chunks(ids: Tokens) -> ol.Microbatches:
@@ -165,18 +185,16 @@ def check(pipe: ol.Pipeline, folder: Path, prompts: Sequence[Tokens], count: int
 
 
 def main() -> None:
-    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     parser = argparse.ArgumentParser(description="Generate text with GPT-2 over three devices.")
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="or openai-community/gpt2")
+    parser.add_argument("--model", default=MODEL, help="or openai-community/gpt2")
     parser.add_argument("--tokens", type=int, default=20, help="how many to add (default: 20)")
     parser.add_argument("--check", action="store_true", help="compare with transformers")
     args = parser.parse_args()
 
-    for name in ("config.json", "model.safetensors", "tokenizer.json"):
-        folder = Path(hf_hub_download(args.model, name)).parent
+    folder = download(args.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompts = [tokenizer.encode(prompt).ids for prompt in args.prompts]
     context = json.loads((folder / "config.json").read_text())["n_positions"]

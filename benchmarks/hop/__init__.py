@@ -17,10 +17,10 @@ SIZES = {"64 B": 64, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "32 MiB": 32 << 20}
 LARGEST = max(SIZES.values())
 CONTENDERS = {
     "oarlock": Contender(OARLOCK, "benchmarks.hop.on_oarlock:start"),
-    "compiled": Contender("Ray Compiled Graphs", "benchmarks.hop.on_ray:compiled", polls=True),
+    "compiled": Contender("Ray Compiled Graphs", "benchmarks.hop.on_ray:compiled", fresh=True),
     "actors": Contender("Ray actor calls", "benchmarks.hop.on_ray:actor_calls"),
     "torch": Contender("torch.distributed, Gloo", "benchmarks.hop.on_torch:start"),
-    "dask": Contender("Dask", "benchmarks.hop.on_dask:start", polls=True),
+    "dask": Contender("Dask", "benchmarks.hop.on_dask:start", fresh=True),
     "floor": Contender("Floor: shared buffers and semaphores", "benchmarks.hop.floor:start"),
 }
 TARGETS = [

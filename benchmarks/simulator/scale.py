@@ -1,15 +1,14 @@
 """How long the simulator takes on many devices, from its start to the end of the first step."""
 
-import multiprocessing
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 import oarlock as ol
 from benchmarks.memory import resident_mib
+from benchmarks.race import in_a_fresh_process
 from benchmarks.report import table, verdict
 from benchmarks.simulator import models
 
@@ -20,20 +19,15 @@ WIDTH, HEADS, LENGTH, WORDS = 8192, 64, 2048, 50_000
 
 
 def report() -> str:
-    seconds, gib, _ = _in_a_fresh_process(with_numbers)
+    seconds, gib, _ = in_a_fresh_process(_measured, with_numbers)
     name = f"Real numbers: {STAGES} stages, {MICROBATCHES} micro-batches"
     rows = [[name, f"{seconds:.1f}", f"{gib:.2f}", "", f"5 s, {verdict(seconds < 5)}"]]
     for layout in LAYOUTS:
-        seconds, gib, answer = _in_a_fresh_process(with_shapes, *layout)
+        seconds, gib, answer = in_a_fresh_process(_measured, with_shapes, *layout)
         name = "Shapes: {} stages x {} replicas, {} micro-batches, {} layers".format(*layout)
         target = f"60 s and 2 GiB, {verdict(seconds < 60 and gib < 2)}"
         rows.append([name, f"{seconds:.1f}", f"{gib:.2f}", answer, target])
     return table(["One training step", "Seconds", "Peak GiB", "Its answer", "Target"], rows)
-
-
-def _in_a_fresh_process(run: Callable[..., str], *args: int) -> tuple[float, float, str]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measured, run, *args).result()
 
 
 def _measured(run: Callable[..., str], *args: int) -> tuple[float, float, str]:

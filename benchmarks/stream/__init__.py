@@ -16,7 +16,7 @@ STAGES, LENGTH = 4, 16
 SOURCES = {"From a list": list, "From a generator": lambda items: (item for item in items)}
 CONTENDERS = {
     "oarlock": Contender(OARLOCK, "benchmarks.stream.on_oarlock:start"),
-    "compiled": Contender("Ray Compiled Graphs", "benchmarks.stream.on_ray:start", polls=True),
+    "compiled": Contender("Ray Compiled Graphs", "benchmarks.stream.on_ray:start", fresh=True),
     "floor": Contender(
         "Floor: rings and semaphores, item by item", "benchmarks.stream.floor:start"
     ),

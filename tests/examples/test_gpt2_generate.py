@@ -81,6 +81,14 @@ def test_a_device_holds_the_weights_and_the_cache_of_its_own_layer(sim, folder):
         assert scope[f"h.{i}.attn.keys"].shape == (MODEL.heads, 4, WIDTH // MODEL.heads)
 
 
+@pytest.mark.parametrize(
+    ("layers", "stages", "cuts"), [(6, 1, ()), (6, 2, (6,)), (6, 3, (3, 6)), (12, 3, (6, 12))]
+)
+def test_the_cuts_weigh_the_output_layer_as_about_five_others(layers, stages, cuts):
+    config = {"n_layer": layers, "vocab_size": 50257, "n_embd": 768}
+    assert gpt2.balanced_cuts(config, stages) == cuts
+
+
 def test_a_new_length_does_not_trace_again(sim, folder, monkeypatch):
     traces, call = [], gpt2.GPT2.__call__
     monkeypatch.setattr(gpt2.GPT2, "__call__", lambda *args: traces.append(1) or call(*args))
