@@ -58,14 +58,14 @@ class DeviceActor:
         """Until the driver says stop, or pause."""
         channel, worker = self._channel, self._worker
         with Sentry(channel, worker, self._report):
+            next_trim = 0.0
             for pause in worker.serve():
                 if pause is None:
-                    channel.trim()
-                    if worker.step is None:
-                        channel.wait(TRIM_SECONDS, eagerly=True)
-                    else:
-                        start = monotonic()
-                        channel.wait(TRIM_SECONDS, eagerly=True)
+                    if (start := monotonic()) > next_trim:
+                        channel.trim()
+                        next_trim = monotonic() + TRIM_SECONDS
+                    channel.wait(TRIM_SECONDS, True)
+                    if worker.step is not None:
                         self._waited += monotonic() - start
                 worker.accept(channel.receive())
 

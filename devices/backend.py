@@ -26,9 +26,12 @@ class Backend:
     on_host = True
     clock: Callable[[], float] = time.monotonic  # when all that it was given has been done
 
-    def arrived(self, value: Any) -> Any:
-        """A value from a message, as kernels take it."""
-        return opened(value) if type(value) is Pickled else value
+    def arrived(self, values: list[Any]) -> list[Any]:
+        """A message's values, as kernels take them."""
+        for value in values:
+            if type(value) is Pickled:
+                return [*map(opened, values)]
+        return values
 
     def to_device(self, value: Any) -> Any:
         return value

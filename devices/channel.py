@@ -13,6 +13,9 @@ from oarlock.devices.wire import Message
 class Channel(ABC):
     """One process's end of all its edges. Messages between two ends arrive in order."""
 
+    # While set, `send` may keep a message for `flush` or `receive`, so that several go as one.
+    is_corked = False
+
     @abstractmethod
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
         """Never blocks. The values may be overwritten afterwards; the dead receive nothing."""
@@ -24,6 +27,9 @@ class Channel(ABC):
     @abstractmethod
     def receive(self) -> list[Message]:
         """The messages that have arrived."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Send what was kept back."""
 
     def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
         """An array to compute into, which `send` may then deliver without a copy."""

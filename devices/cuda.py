@@ -55,8 +55,8 @@ class CudaBackend(Backend):
     def reset_peak_memory(self) -> None:
         self.xp.get_default_memory_pool().free_all_blocks()
 
-    def arrived(self, value: Any) -> Any:
-        return self.to_device(super().arrived(value))
+    def arrived(self, values: list[Any]) -> list[Any]:
+        return [*map(self.to_device, super().arrived(values))]
 
     def to_device(self, value: Any) -> Any:
         if isinstance(value, np.generic):

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 from oarlock.devices import interrupts, wire
 from oarlock.devices.channel import Channel
@@ -34,7 +35,8 @@ Replies = dict[int, Message]  # by rank
 Conclude = Callable[[Replies], tuple[Any, Sequence[Any] | None]]
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     """What the calls of one plan have in common."""
 
     kind: int
@@ -78,7 +80,7 @@ class Dispatcher:
         self.watchdog = Watchdog(places, channel.ring)
         self.replaced: list[tuple[int, str]] = []  # each rank that has a new device, and why
         self._channel = channel
-        self._is_mending = False
+        self._is_mending = self._has_held = False
         self._is_paused = False  # the devices, until they have new edges
         self._calls: dict[int, Call] = {}
         self._lost: dict[int, str] = {}
@@ -162,8 +164,10 @@ class Dispatcher:
             for rank in ranks:
                 self._channel.send(rank, wire.FORGET, 0, number)
 
-    def start(self, job: Job, values: Mapping[int, Sequence[Any]], conclude: Conclude) -> Call:
-        """Send each device its values, as one call."""
+    def start(
+        self, job: Job, values: Mapping[int, Sequence[Any]], conclude: Conclude, hold: bool = False
+    ) -> Call:
+        """Send each device its values, as one call. With `hold` they may wait for `flush`."""
         while len(self._calls) >= MAX_IN_FLIGHT:
             with self.lock:
                 oldest = next(iter(self._calls.values()), None)
@@ -175,15 +179,26 @@ class Dispatcher:
                 self._send_forgets()
             number = self.new_number()
             call = self._calls[number] = Call(number, job, conclude)
+            channel, kind = self._channel, job.kind
+            channel.is_corked = hold
+            self._has_held |= hold
             try:
                 for rank, tag in job.tags.items():
-                    self._channel.send(rank, job.kind, number, tag, values[rank])
+                    channel.send(rank, kind, number, tag, values[rank])
             except BaseException as error:
+                channel.is_corked = False
                 self._end(call, error)
                 raise
+            channel.is_corked = False
             if not job.tags:
                 self._conclude(call)
         return call
+
+    def flush(self) -> None:
+        if self._has_held and not self.closed:
+            with Held(), self.lock:
+                self._has_held = False
+                self._channel.flush()
 
     def result(self, call: Call) -> Any:
         """Wait for a call, or give it up on Ctrl-C."""
@@ -311,27 +326,30 @@ class Dispatcher:
         try:
             messages = self._channel.receive()
         except OSError as lost:  # replies are lost, so their calls would never end
-            for call in list(self._calls.values()):
-                self._end(call, lost)
+            for pending in list(self._calls.values()):
+                self._end(pending, lost)
             return
         for message in messages:
             sender, kind, number, tag, values = message
-            if kind == wire.LOST:
-                self._lost.setdefault(*tag)
-                self._end_those_of(tag[0])
-            elif kind == wire.STATUS:
-                self.watchdog.answers[sender] = tag
-            elif number not in self._calls:
-                if self._pings.get(sender) == number:  # else it has ended early
-                    self.watchdog.suspects.discard(sender)
+            if (call := self._calls.get(number)) is None:
+                self._take_notice(message)
             elif kind == wire.FAILED:
                 error = values[0] if values else Failure(*tag).error(self.places[sender].name)
-                self._end(self._calls[number], error)
+                self._end(call, error)
             else:
-                call = self._calls[number]
                 call.replies[sender] = message
                 if len(call.replies) == call.job.repliers:
                     self._conclude(call)
+
+    def _take_notice(self, message: Message) -> None:
+        """Of what is for no call. A reply to one that has ended early is dropped."""
+        if message.kind == wire.LOST:
+            self._lost.setdefault(*message.tag)
+            self._end_those_of(message.tag[0])
+        elif message.kind == wire.STATUS:
+            self.watchdog.answers[message.sender] = message.tag
+        elif self._pings.get(message.sender) == message.call:
+            self.watchdog.suspects.discard(message.sender)
 
     def _end_those_of(self, lost: int) -> None:
         for call in [call for call in self._calls.values() if lost in call.job.tags]:

@@ -124,9 +124,15 @@ class ProcessChannel(Channel):
             if to == self._place.rank:
                 self._own.append(Message(to, kind, call, tag, [*values]))
                 self._inbox.wake()
-        elif edge.send(kind, call, tag, values) and edge not in self._blocked:
+        elif edge.send(kind, call, tag, values, self.is_corked) and edge not in self._blocked:
             self._blocked.add(edge)
-            self._inbox.wake()  # a thread that waits must now wait for room too
+            if not self.is_corked:
+                self._inbox.wake()  # a thread that waits must now wait for room too
+
+    def flush(self) -> None:
+        self._blocked = {edge for edge in self._blocked if edge.flush()}
+        if self._blocked:
+            self._inbox.wake()
 
     def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
         return self._edges[to].pool.empty(shape, dtype, nbytes)
@@ -137,8 +143,11 @@ class ProcessChannel(Channel):
             poll = self._new_poll()
             for edge in list(self._blocked):
                 poll.register(edge.fd, select.POLLOUT | select.POLLIN * (edge.fd in self._lanes))
-        if not (eagerly and self.spinner and self.spinner.sees(poll)):
-            poll.poll(None if timeout is None else timeout * 1000)
+        milliseconds = None if timeout is None else timeout * 1000
+        if eagerly and self.spinner:
+            self.spinner.wait(poll, milliseconds)
+        else:
+            poll.poll(milliseconds)
 
     def receive(self) -> list[Message]:
         if self._blocked:

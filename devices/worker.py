@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
 from types import FrameType
 from typing import Any
 
@@ -41,6 +42,7 @@ from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
 Pause = Instruction | None
 _VERDICT = Wait("the driver's verdict", MAIN, ())
+_LOOK_SECONDS = 0.001  # for which segments follow each other without a look for messages
 
 
 class Worker:
@@ -64,11 +66,11 @@ class Worker:
         self._events: dict[tuple[int, str], list[Any]] = {}  # by call and name
         self._aborted: set[int] = set()
         self._ahead: dict[int, ProgramScope] = {}  # by the call whose verdict each awaits
-        self._is_up_to_date = False  # no segment has run since the last look for messages
+        self._next_look = 0.0
         self.finished = 0  # calls are numbered in the order in which every device takes them
 
     def accept(self, messages: Iterable[Message]) -> None:
-        self._is_up_to_date = True
+        self._next_look = monotonic() + _LOOK_SECONDS
         for message in messages:
             _, kind, call, tag, values = message
             if kind <= wire.LAST_COMMAND:
@@ -124,81 +126,86 @@ class Worker:
 
     def _call(self, command: Message) -> Iterator[Pause]:
         _, _, call, number, feeds = command
-        events, aborted, arrived = self._events, self._aborted, self._backend.arrived
-        plan = step = None
+        events, aborted, backend = self._events, self._aborted, self._backend
         stepwise, watch = self._stepwise, self._stopwatch
-        voted = False
+        plan = program = step = None
+        is_clean = False  # it has taken every message of this call
         try:
             plan = self._plans.get(number) or self._load(number)
             program = self._programs[plan.program]
             while program.undecided is not None:
                 yield None
-            scopes = program.open(plan, [*map(arrived, feeds)])
+            scopes = program.open(plan, backend.arrived(feeds) if feeds else feeds)
             feeds.clear()  # the scopes free each feed after its last reader
-            main, is_quiet = scopes[MAIN], plan.may_overflow
-            apply = _quiet(self._backend.apply) if is_quiet else self._backend.apply
+            main = scopes[MAIN]
             self.current = call, plan, scopes
             for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
                 self.step = step
                 if stepwise:
                     yield step
                 if type(step) is Run:
-                    if not self._is_up_to_date:
+                    if not stepwise and monotonic() > self._next_look:
                         yield step
-                    self._is_up_to_date = False
                     if call in aborted:
                         return
                     segment = self._modules[step.code].segments[step.segment]
-                    (_quiet(segment) if is_quiet else segment)(scopes[step.microbatch], main)
+                    segment = _quiet(segment) if plan.may_overflow else segment
+                    segment(scopes[step.microbatch], main)
                 elif type(step) is Send:
                     self._send(call, step, scopes[step.microbatch])
                 elif type(step) is Wait:
-                    while (call, step.event) not in events:
+                    while (key := (call, step.event)) not in events:
                         if call in aborted:
                             return
                         yield None
-                    scope, values = scopes[step.microbatch], events.pop((call, step.event))
+                    scope, values = scopes[step.microbatch], backend.arrived(events.pop(key))
                     for name in reversed(step.names):
-                        scope[name] = arrived(values.pop())
+                        scope[name] = values.pop()
                 elif type(step) is Apply:
-                    apply(step, main)
+                    (_quiet(backend.apply) if plan.may_overflow else backend.apply)(step, main)
             step = None
             if plan.replies:
                 self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
-            # Other programs' calls need not wait for the verdict on a commit that can be undone.
-            goes_ahead = plan.purpose is Purpose.CALL and plan.commit
-            while plan.commit and not goes_ahead and (call, VERDICT) not in events:
-                if call in aborted:
-                    return
-                self.step = _VERDICT
-                yield None
-            voted = True
-            if goes_ahead:
-                program.commit_ahead(call, plan)
-            for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
-                self.step = step
-                yield step
-                apply(step, main, *events.get((call, VERDICT), ()))
+            if plan.commit:
+                yield from self._commit(call, plan, program)
+            else:
+                is_clean = True
         except GeneratorExit:
             raise
         except BaseException as error:  # an op's sys.exit() must not end the device
-            if voted and plan:
-                self._programs[plan.program].damage = Failure.of(error)
-            else:
-                self._fail(call, error, step)
+            self._fail(call, error, step)
         finally:
-            self.step = None
-            if plan is not None and plan.program in self._programs:
-                self._end(call, plan, self._programs[plan.program])
-            self._finish(call)
+            self.step, self.finished = None, call
+            if plan and program:
+                program.sweep(plan)
+            if aborted or not is_clean:
+                self._drop_messages(call)
 
-    def _end(self, call: int, plan: Plan, program: ProgramScope) -> None:
-        program.sweep(plan)
-        if program.undecided == call:
-            if call in self._aborted or (call, VERDICT) in self._events:
-                program.decide(call not in self._aborted)
-            else:
-                self._ahead[call] = program
+    def _commit(self, call: int, plan: Plan, program: ProgramScope) -> Iterator[Pause]:
+        # Other programs' calls need not wait for the verdict on a commit that can be undone.
+        goes_ahead, key = plan.purpose is Purpose.CALL, (call, VERDICT)
+        while not goes_ahead and key not in self._events:
+            if call in self._aborted:
+                return
+            self.step = _VERDICT
+            yield None
+        if goes_ahead:
+            program.commit_ahead(call, plan)
+        apply = _quiet(self._backend.apply) if plan.may_overflow else self._backend.apply
+        watch = self._stopwatch
+        try:
+            for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
+                self.step = step
+                yield step
+                apply(step, program.scope.variables, *self._events.get(key, ()))
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            program.damage = Failure.of(error)
+        if goes_ahead and (call in self._aborted or key in self._events):
+            program.decide(call not in self._aborted)
+        elif goes_ahead:
+            self._ahead[call] = program
 
     def _load(self, number: int) -> Plan:
         """Unpickle a plan and its code only now, so that a failure has a call to belong to."""
@@ -230,9 +237,8 @@ class Worker:
         failure = error.failure if isinstance(error, Damaged) else failure
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
 
-    def _finish(self, call: int) -> None:
-        """Drop the messages of this call, and of earlier ones that never reached us."""
-        self.finished = call
+    def _drop_messages(self, call: int) -> None:
+        """Those of this call, and of earlier ones that never reached us."""
         if self._aborted:
             self._aborted -= {number for number in self._aborted if number <= call}
         if self._events:
@@ -264,12 +270,13 @@ class Worker:
                 self._answer(command)
             except Exception as error:
                 self._fail(command.call, error)
-            self._finish(command.call)
+            self.finished = command.call
+            self._drop_messages(command.call)
 
     def _write(self, command: Message) -> None:
         program, name = command.tag
         try:
-            value = self._backend.arrived(command.values[0])
+            (value,) = self._backend.arrived(command.values)
             self._programs[program].scope[name] = copied(value) if self._backend.on_host else value
         except Exception as error:
             self._programs[program].damage = Failure.of(error)

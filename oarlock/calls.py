@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from oarlock.traces import OUTPUT, Choice, Compiled
 # How long a source may take before the results are looked after. On a simulator that would change
 # what a seed replays, and so takes a source that really blocks.
 _PATIENCE_SECONDS, _SIMULATED_PATIENCE_SECONDS = 0.002, 0.1
+_HOLD_SECONDS = 0.0005  # for which a stream's call may wait for others to go with it
 _READY = (list, tuple, range, np.ndarray)
 
 
@@ -57,32 +59,50 @@ class Calls(Runner[Outputs]):
         """If dropped, it lets its calls finish, so that what they carry depends on no race."""
         calls: deque[Call] = deque()
         patience = _SIMULATED_PATIENCE_SECONDS if self._dispatcher.simulation else _PATIENCE_SECONDS
-        failure, is_late = None, False
+        dispatcher, failure = self._dispatcher, None
         with closing(Source(batches, may_block)) as source:
             while True:
                 try:
-                    batch = source.take((0 if is_late else patience) if calls else None)
-                    if batch is END:
+                    if not self._top_up(calls, source, window, patience):
                         break
-                    with Held():
-                        if is_late := batch is LATER:
-                            self._dispatcher.take_turn(calls[0], longest=patience)
-                        else:
-                            args = tuple(batch) if isinstance(batch, tuple) else (batch,)
-                            calls.append(self._start(args, None, read_outputs))
                 except Exception as error:  # the results before a bad item are still good
                     failure = error
                     break
+                finally:
+                    dispatcher.flush()
+                if len(calls) < window:  # the source is late
+                    with Held():
+                        dispatcher.take_turn(calls[0], longest=patience)
                 while calls and (len(calls) >= window or calls[0].done):
-                    yield self._oldest_result(calls)
+                    yield self._result(calls.popleft())
         while calls:
-            yield self._oldest_result(calls)
+            yield self._result(calls.popleft())
         if failure is not None:
             raise failure
 
-    def _oldest_result(self, calls: deque[Call]) -> Any:
+    def _top_up(self, calls: deque[Call], source: Source, window: int, patience: float) -> bool:
+        """Start calls until the window is full or the source late. Says whether it has more.
+
+        Calls that start in quick succession reach a device as one write, and so wake it once.
+        """
+        flushed = monotonic()
+        while room := window - len(calls):
+            batch = source.take(room, patience if calls else None)
+            if batch is END or batch is LATER:
+                return batch is LATER
+            args = tuple(batch) if isinstance(batch, tuple) else (batch,)
+            with Held():
+                calls.append(self._start(args, None, read_outputs, room > 1))
+            if monotonic() - flushed > _HOLD_SECONDS or not source.has_next:
+                self._dispatcher.flush()
+                flushed = monotonic()
+        return True
+
+    def _result(self, call: Call) -> Any:
+        if call.done and call.error is None:
+            return call.result
         with Held():
-            return self._dispatcher.result(calls.popleft())
+            return self._dispatcher.result(call)
 
     def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Outputs:
         first, *others = traces = [choice.compiled for choice in choices.values()]

@@ -253,14 +253,14 @@ class Program:
         feeds: Mapping[int, Sequence[Any]],
         conclude: Conclude,
         carried: Carried | None,
+        hold: bool = False,
     ) -> Call:
         """`feeds` are by rank. `carried` is what a commit leaves, if that is new.
 
         `conclude` must refer to `launch`, which then lasts until the call has ended.
         """
         if carried is None:
-            return self.dispatcher.start(launch.job, feeds, conclude)
-
+            return self.dispatcher.start(launch.job, feeds, conclude, hold)
         self._retyping = self.dispatcher.start(
             launch.job, feeds, partial(self._retype, conclude, carried)
         )

@@ -148,7 +148,9 @@ class Runner(Generic[T]):
         with Held():
             return self._dispatcher.result(self._start(args, mode, conclude))
 
-    def _start(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Call:
+    def _start(
+        self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T], hold: bool = False
+    ) -> Call:
         if self._shapes_only:
             args = map_values(without_numbers, args)
         shapes, values = key_and_values(args)
@@ -159,6 +161,7 @@ class Runner(Generic[T]):
             prepared = self._last
             if prepared is None or prepared.key != key:
                 prepare = partial(self._prepare, key, args, mode, carried)
+                self._dispatcher.flush()
                 with self._setup.tracing:
                     prepared = self._last = self._prepared.obtain(key, prepare)
             feeds = prepared.fixed_feeds.copy()
@@ -175,7 +178,7 @@ class Runner(Generic[T]):
                 for position in positions:
                     feed[position] *= self._loss_scale
             conclusion = partial(conclude, prepared)
-            return program.start(prepared.launch, feeds, conclusion, prepared.carried)
+            return program.start(prepared.launch, feeds, conclusion, prepared.carried, hold)
 
     @collector_paused()
     def _prepare(

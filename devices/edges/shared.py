@@ -97,7 +97,7 @@ class SharedEdge:
 
     def __init__(self, here: Place, there: Place, inbox: Pipe, bell: Pipe) -> None:
         self._rank, self._bell = here.rank, bell
-        self._backlog: deque[bytes] = deque()  # frames that wait for room in the pipe
+        self._backlog: deque[bytes] = deque()  # writes that wait, each of whole frames
         self._framed = 0
         self._pack = packer()
         self.pool = Pool(f"{here} -> {there}")
@@ -108,7 +108,7 @@ class SharedEdge:
     def bytes_sent(self) -> int:
         return self._framed + self.pool.bytes_sent
 
-    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any]) -> bool:
+    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any], hold: bool) -> bool:
         """Says whether some of it waits for `flush`."""
         items = encode(values, self.pool) if values else []
         frame = self._pack((self._rank, kind, call, tag, items))
@@ -116,14 +116,18 @@ class SharedEdge:
             size = len(frame := self._spilt(frame, items))
         self._framed += size
         frame = size.to_bytes(2) + frame
-        try:
-            if not self._backlog:
-                os.write(self.fd, frame)
-                return False
-        except (BlockingIOError, BrokenPipeError):
-            pass
-        self._backlog.append(frame)
-        return self.flush()
+        backlog = self._backlog
+        if not backlog:
+            try:
+                if not hold:
+                    os.write(self.fd, frame)
+                    return False
+            except (BlockingIOError, BrokenPipeError):
+                pass
+        elif len(backlog[-1]) + size <= _FRAME_BYTES:
+            frame = backlog.pop() + frame
+        backlog.append(frame)
+        return hold or self.flush()
 
     def _spilt(self, frame: bytes, items: list[Any]) -> bytes:
         """A frame with no kind, whose one value is a frame that is too long for the pipe."""

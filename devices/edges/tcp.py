@@ -90,7 +90,7 @@ class TcpEdge:
         self._arrived: deque[Message] = deque()
         self._threads: dict[str, threading.Thread] = {}  # started when first needed
 
-    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any]) -> bool:
+    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any], hold: bool) -> bool:
         """Says whether some of it waits for `flush`."""
         frame = self._pack((kind, call, tag, encode(values, self.pool)))
         self.bytes_sent += len(frame)
@@ -99,7 +99,7 @@ class TcpEdge:
             self._backlog += EMPTY_FRAME
         else:
             self._backlog += framed(frame)
-        return self.flush()
+        return hold or self.flush()
 
     def _send_large(self, frame: bytes) -> None:
         arrays, self.pool.arrays = self.pool.arrays, []

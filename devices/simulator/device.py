@@ -44,8 +44,8 @@ class _MeteredBackend(Backend):
         ledger = self._device.ledger  # which may not have been told yet that the last call is over
         self._device.peak = ledger.total - ledger.passing
 
-    def arrived(self, value: Any) -> Any:
-        return self._real.arrived(value)
+    def arrived(self, values: list[Any]) -> list[Any]:
+        return self._real.arrived(values)
 
     def to_device(self, value: Any) -> Any:
         return self._real.to_device(value)
