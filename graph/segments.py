@@ -1,15 +1,17 @@
 """Cutting a graph into segments, and putting a transfer on every edge between two devices."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from oarlock.devices.place import DRIVER, Place
 from oarlock.graph.graph import Graph
-from oarlock.graph.ordering import in_order
+from oarlock.graph.ordering import CircularError, in_order
 from oarlock.graph.stages import Placement, assign_stages
 from oarlock.graph.weight_pass import weight_ops, with_own_names
 from oarlock.handles.op_handle import OpHandle
@@ -49,6 +51,8 @@ class Lowering(NamedTuple):
     splits: bool = False  # the backward pass into B and W
     # A segment ends once it has given more bytes of gradients than this, so that they can be sent.
     burst: float = math.inf
+    # Of a schedule made by hand: when the F and the B of each stage come on their device.
+    turns: Mapping[tuple[str, int], int] = {}
 
 
 @dataclass
@@ -82,6 +86,9 @@ def place_graph(
     backward = "B" if lowering.splits else "BW"
     kinds = ["W" if id(op) in weights else backward if op.backward else "F" for op in ops]
     segments = _segments(ops, kinds, assigned, places, lowering.burst)
+    segments = _in_turn(segments, lowering.turns) if lowering.turns else segments
+    _chain(segments)
+    _measure_depths(segments)
     copier = _Copier(readers)
     for segment in segments:
         segment.ops = [new for op in segment.ops for new in copier.copy(op, segment)]
@@ -184,9 +191,20 @@ def _segments(
             op, {s: places[s] for is_backward, s in readers - {key} if is_backward == backward}
         )
     drafts.sort(key=lambda d: (d.segment.backward, d.segment.kind == "W", d.settled))
-    segments = [draft.segment for draft in drafts]
-    _chain(segments)
-    _measure_depths(segments)
+    return [draft.segment for draft in drafts]
+
+
+def _in_turn(segments: list[Segment], turns: Mapping[tuple[str, int], int]) -> list[Segment]:
+    """Reorder each pass, so that independent stages of one device go as the schedule has them."""
+    numbers = {segment: number for number, segment in enumerate(segments)}
+    after = {numbers[s]: [numbers[other] for other in s.after] for s in segments}
+    rows: defaultdict[tuple[Place, str], list[int]] = defaultdict(list)
+    for segment in sorted(segments, key=lambda s: turns.get((s.kind[0], s.stage), 0)):
+        rows[segment.place, segment.kind].append(numbers[segment])
+    for earlier, later in (pair for row in rows.values() for pair in itertools.pairwise(row)):
+        after[later].append(earlier)
+    with suppress(CircularError):  # which ordering the units shows in the schedule's own terms
+        return [segments[number] for number in in_order(after, int, str)]
     return segments
 
 

@@ -62,7 +62,7 @@ class Setup:
             parameters = Parameters(params, trains, shapes_only)
         places = Placement(dispatcher.places, placement, replicas, policy.device_of)
         limits.MICROBATCHES.check(microbatches * replicas)
-        lowering = Lowering(places, policy.splits, burst)
+        lowering = Lowering(places, policy.splits, burst, policy.turns)
         program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
         cluster._programs.add(program)
         return cls(

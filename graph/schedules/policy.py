@@ -55,6 +55,13 @@ class Policy:
         return _made(Recipe(self.name, devices, microbatches, chunks, tuple(estimates) or None))
 
     @property
+    def turns(self) -> dict[tuple[str, int], int]:
+        """If made by hand: the place of each stage's F and B in the first micro-batch."""
+        rows = self.by_hand.actions if self.by_hand else ()
+        firsts = ((n, a) for row in rows for n, a in enumerate(row) if a.microbatch == 0)
+        return {(a.kind[0], a.stage): n for n, a in firsts if a.kind != "W"}
+
+    @property
     def wants_estimates(self) -> bool:
         return self._given is None and self.name == AUTO
 

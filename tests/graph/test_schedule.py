@@ -486,3 +486,26 @@ def test_activation_memory_grows_with_the_micro_batches_under_gpipe_only(route):
 
     assert peak("1f1b", 24) < 1.25 * peak("1f1b", 6)
     assert peak("gpipe", 24) > 3 * peak("gpipe", 6)
+
+
+@pytest.mark.parametrize("backward", [["BW"], ["B", "W"]], ids=" ".join)
+@pytest.mark.parametrize("turns", ["12 12", "12 21", "21 12", "21 21"])
+def test_independent_stages_of_one_device_take_any_turns_by_hand(sim, turns, backward):
+    def diamond(weights, x):
+        with ol.stage(0):
+            h = np.tanh(x @ weights[0])
+        with ol.stage(1):
+            left = np.tanh(h @ weights[1] + h)
+        with ol.stage(2):
+            right = np.sin(h @ weights[2] * h)
+        with ol.stage(3):
+            return np.mean(left * right @ weights[3])
+
+    def row(forward, back):
+        passes = [("F", stage) for stage in forward] + [(k, s) for k in backward for s in back]
+        return [ol.Action(kind, int(stage), m) for m in range(2) for kind, stage in passes]
+
+    weights, x = list(np.random.default_rng(0).normal(size=(4, 3, 3))), np.eye(4, 3)
+    schedule, sgd = ol.Schedule([row("03", "30"), row(*turns.split())]), ol.optim.SGD(0)
+    found = ol.Trainer(sim, diamond, weights, sgd, schedule=schedule).gradients(x)[1]
+    np.testing.assert_allclose(found, ol.Trainer(sim, diamond, weights, sgd).gradients(x)[1])
