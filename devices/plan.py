@@ -173,6 +173,7 @@ class Plan:
     commit: list[Apply] = field(default_factory=list)
     temporaries: list[str] = field(default_factory=list)  # in the main scope, for this call only
     may_overflow: bool = False  # as scaled gradients do, so that NumPy is not to warn of it
+    is_brief: bool = False  # it is one segment of cheap ops, which cannot block
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain tuples pickle several times as fast, and a plan may have thousands of steps."""

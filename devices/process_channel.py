@@ -143,11 +143,8 @@ class ProcessChannel(Channel):
             poll = self._new_poll()
             for edge in list(self._blocked):
                 poll.register(edge.fd, select.POLLOUT | select.POLLIN * (edge.fd in self._lanes))
-        milliseconds = None if timeout is None else timeout * 1000
-        if eagerly and self.spinner:
-            self.spinner.wait(poll, milliseconds)
-        else:
-            poll.poll(milliseconds)
+        if not (eagerly and self.spinner and self.spinner.sees(poll)):
+            poll.poll(None if timeout is None else timeout * 1000)
 
     def receive(self) -> list[Message]:
         if self._blocked:

@@ -10,31 +10,32 @@ _SOON = 0.01  # Ray's own threads take the core less often than this
 
 
 class Spinner:
-    """Rests when looking does harm, and longer each time that soon happens again.
+    """Rests when looking is in vain, and longer each time that soon happens again.
 
-    Yielding to a busy rival costs a whole time slice, where a sleeper would be woken at once. And
-    two virtual cores may share a real one: then what is awaited comes just after the looking ends.
+    It may then do harm. Yielding to a busy rival costs a whole time slice, where a sleeper would be
+    woken at once. And two virtual cores may share a real one, so that it slows what it waits for.
     """
 
     def __init__(self) -> None:
         self._resumes = 0.0
         self._rest = _SHORTEST_REST
+        self._has_missed = False
 
-    def wait(self, poll: "select.poll", milliseconds: float | None) -> None:
+    def sees(self, poll: "select.poll") -> bool:
+        """Whether something became ready within the moment."""
         now = monotonic()
         if now < self._resumes:
-            poll.poll(milliseconds)
-            return
+            return False
         deadline = now + _SECONDS
         while now < deadline:
             if poll.poll(0):
-                return
+                self._has_missed = False
+                return True
             sched_yield()
             now = monotonic()
-        if now < deadline + _SECONDS:
-            poll.poll(milliseconds)
-            if (now := monotonic()) > deadline + _SECONDS / 2:
-                return
-        is_crowded = deadline < self._resumes + _SOON
-        self._rest = min(4 * self._rest, _LONGEST_REST) if is_crowded else _SHORTEST_REST
-        self._resumes = now + self._rest
+        if self._has_missed or now > deadline + _SECONDS:
+            is_again = deadline < self._resumes + _SOON
+            self._rest = min(4 * self._rest, _LONGEST_REST) if is_again else _SHORTEST_REST
+            self._resumes = now + self._rest
+        self._has_missed = True
+        return False

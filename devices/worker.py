@@ -42,7 +42,7 @@ from oarlock.devices.wire import VERDICT, Message, Pickled, opened
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
 Pause = Instruction | None
 _VERDICT = Wait("the driver's verdict", MAIN, ())
-_LOOK_SECONDS = 0.001  # for which segments follow each other without a look for messages
+_LOOK_SECONDS = 0.0003  # for which segments follow each other without a look for messages
 
 
 class Worker:
@@ -138,6 +138,9 @@ class Worker:
             scopes = program.open(plan, backend.arrived(feeds) if feeds else feeds)
             feeds.clear()  # the scopes free each feed after its last reader
             main = scopes[MAIN]
+            # What a run of brief calls sends goes as one write, at the next look or wait.
+            is_in_run = plan.is_brief and bool(self._commands) and self._commands[0].tag == number
+            self._channel.is_corked = is_in_run
             self.current = call, plan, scopes
             for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
                 self.step = step
@@ -175,7 +178,7 @@ class Worker:
         except BaseException as error:  # an op's sys.exit() must not end the device
             self._fail(call, error, step)
         finally:
-            self.step, self.finished = None, call
+            self.step, self.finished, self._channel.is_corked = None, call, False
             if plan and program:
                 program.sweep(plan)
             if aborted or not is_clean:

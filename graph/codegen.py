@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.plan import Code, Origin
 from oarlock.devices.wire import DTYPE_NUMBERS, SMALL_BYTES
+from oarlock.graph.accumulating import with_products_accumulated
 from oarlock.graph.names import Identifiers
 from oarlock.graph.segments import Segment
 from oarlock.graph.weight_pass import is_freed
@@ -23,6 +25,10 @@ class DeviceWriter:
     """Writes the functions of one device. It is the `Emitter` that ops are given."""
 
     def __init__(self, segments: Sequence[Segment], names: Identifiers) -> None:
+        segments = [
+            s if s.place.is_gpu else replace(s, ops=with_products_accumulated(s.ops))
+            for s in segments
+        ]
         self.out: str | None = None
         self.sizes: dict[str, None] = {}  # the symbols that the driver must send
         self.in_place: dict[int, VarHandle] = {}  # by an op's id, the input that it writes into
@@ -32,6 +38,7 @@ class DeviceWriter:
         self._numbers: dict[str, Any] = {}
         self._lines: list[str] = []
         self._blame: dict[int, Origin] = {}
+        self._origin = cache(lambda label, line: Origin(label, str(line)))
         self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
         self._segment_of = {id(op): segment for segment in segments for op in segment.ops}
         # Within the segment being written:
@@ -72,6 +79,14 @@ class DeviceWriter:
         named = [f"{key}={self.literal(value)}" for key, value in constants.items()]
         return f"{name}({', '.join([*args, *named])})"
 
+    def ufunc(self, ufunc: np.ufunc, *args: str) -> str:
+        """A name of its own, and `out` by position, each save a small op a sixth of its time."""
+        name = ufunc.__name__
+        if self._is_gpu and getattr(np, name, None) is ufunc:
+            return self.call(f"xp.{name}", *args, *[f"out={self.out}"] * bool(self.out))
+        keyword = "out=" if self._is_gpu or ufunc in (np.maximum, np.minimum) else ""
+        return self.call(ufunc, *args, *[f"{keyword}{self.out}"] * bool(self.out))
+
     def on_device(self, source: str) -> str:
         return f"to_device({source})" if self._is_gpu else source
 
@@ -88,7 +103,7 @@ class DeviceWriter:
     def _write(self, statement: str, op: OpHandle | None = None) -> None:
         self._lines.append(f"    {statement}")
         if op is not None and op.line is not None:
-            self._blame[len(self._lines)] = Origin(op.label, str(op.line))
+            self._blame[len(self._lines)] = self._origin(op.label, op.line)
 
     def _body(self, name: str, body: Body, segment: Segment) -> None:
         """As a segment of its own, which ends in an op that returns."""
@@ -105,7 +120,7 @@ class DeviceWriter:
         self._local, self._local_sizes = set(arguments), set()
         last_here = {var: op for op in segment.ops for var in _reads(op)}
         for op in segment.ops:
-            for var in _reads(op):
+            for var in (reads := _reads(op)):
                 self._load(var, segment)
             self._statement(op, segment)
             results = [] if isinstance(op, TransferOpHandle) else op.outputs
@@ -115,7 +130,7 @@ class DeviceWriter:
                     self._write(f"micro[{self._names[var]!r}] = {self._names[var]}")
             dead = [
                 self._names[var]
-                for var in dict.fromkeys([*_reads(op), *results])
+                for var in dict.fromkeys([*reads, *results])
                 if last_here.get(var, op) is op and is_freed(var)
             ]
             if dead and op is not segment.ops[-1]:
@@ -179,9 +194,9 @@ class DeviceWriter:
         spec = op.outputs[0].spec
         if spec is None or not spec.ndim or spec.dtype.char not in "fd" or not op.is_uniform:
             return None
-        if not 1e-4 <= var.value < 1e9:
-            return None  # its name would not tell what it is
-        name = f"{spec.dtype}_{var.value}"
+        if not (1e-30 < abs(var.value) < 1e9 or repr(var.value) in ("0", "0.0")):
+            return None  # converting it could warn
+        name = f"float{8 * spec.dtype.itemsize}_{var.value}".replace("-", "minus")
         return self._entry(self._numbers.setdefault(name, np.array(var.value, spec.dtype)), name)
 
     def _channel_buffer(self, op: OpHandle) -> str | None:
@@ -214,7 +229,7 @@ class DeviceWriter:
                 and all(reader.fresh for reader in var.readers)
                 and spec is not None
                 and spec.ndim
-                and spec == op.outputs[0].spec
+                and (spec is op.outputs[0].spec or spec == op.outputs[0].spec)
             ):
                 self.in_place[id(op)] = var
                 return self._names[var]

@@ -1,6 +1,7 @@
 """The graph: op handles joined by versioned VarHandles."""
 
 from collections.abc import Iterable, Sequence
+from operator import indexOf
 from typing import Any
 
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
@@ -139,7 +140,7 @@ class Graph:
     def rewire(self, op: OpHandle, inputs: Sequence[VarHandle]) -> None:
         for old, new in zip(op.inputs, inputs, strict=True):
             if old is not new:
-                old.readers.pop([*map(id, old.readers)].index(id(op)))
+                old.readers.pop(indexOf(map(id, old.readers), id(op)))
                 new.readers.append(op)
         op.inputs = inputs
 
@@ -181,8 +182,18 @@ class Graph:
         del self.ops[start:]
         return ops
 
-    def live_ops(self, outputs: Iterable[VarHandle]) -> list[OpHandle]:
+    def live_ops(self, outputs: Sequence[VarHandle]) -> list[OpHandle]:
         """The ops that `outputs` need or that have effects, each after those it waits for."""
+        needed, live = set(outputs), []
+        for op in reversed(self.ops):
+            if not (op.pure and needed.isdisjoint(op.outputs) and needed.isdisjoint(op.signals)):
+                live.append(op)
+                needed.difference_update(op.outputs, op.signals)
+                needed.update(op.inputs, op.waits)
+        # What is still needed has no producer, unless an op was added after one that reads it.
+        return self._reordered(outputs) if any(var.producer for var in needed) else live[::-1]
+
+    def _reordered(self, outputs: Sequence[VarHandle]) -> list[OpHandle]:
         numbers = {id(op): number for number, op in enumerate(self.ops)}
         after: dict[int, list[int]] = {}
         pending = [var.producer for var in outputs] + [op for op in self.ops if not op.pure]
@@ -192,8 +203,6 @@ class Graph:
                 producers = [v.producer for v in (*op.inputs, *op.waits) if v.producer is not None]
                 after[numbers[id(op)]] = [numbers[id(producer)] for producer in producers]
                 pending += producers
-        if all(earlier < number for number in after for earlier in after[number]):
-            return [self.ops[number] for number in sorted(after)]
         return [self.ops[n] for n in in_order(after, int, lambda n: repr(self.ops[n]))]
 
     def dot(self) -> str:

@@ -11,6 +11,7 @@ from oarlock.handles.sizes import symbols
 from oarlock.handles.transfer import TransferOpHandle
 from oarlock.handles.var_handle import VarHandle
 
+_NO_NAME = re.compile(r"[^A-Za-z0-9]+")
 _BUILT_IN = (
     "abs",
     "bool",
@@ -49,8 +50,8 @@ class Identifiers(Namer):
     def __init__(self, graph: Graph, reserved: Iterable[str]) -> None:
         ops = [inner for op in graph.ops for inner in op.with_sub_graphs()]
         results = (var for op in ops for var in op.outputs)
-        shapes = tuple(var.spec.shape for var in (*graph.vars, *results) if var.spec)
-        sizes = [*symbols(shapes), *(symbol for op in ops for symbol in op.symbols())]
+        shapes = {id(v.spec): v.spec.shape for v in (*graph.vars, *results) if v.spec}
+        sizes = [*symbols((*shapes.values(),)), *(symbol for op in ops for symbol in op.symbols())]
         super().__init__([*_BUILT_IN, *reserved, *(symbol.name for symbol in sizes)])
         self._names: dict[VarHandle, str] = {}
         self._entries: dict[int, tuple[str, object]] = {}  # holding the object keeps its id its own
@@ -68,7 +69,7 @@ class Identifiers(Namer):
         return name
 
     def _fresh(self, text: str) -> str:
-        name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+        name = _NO_NAME.sub("_", text).strip("_")
         return self.unique(name if name[:1].isalpha() else f"v{name}")
 
     def of_entry(self, value: object, text: str) -> str:

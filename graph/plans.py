@@ -138,7 +138,15 @@ class Plans:
         for replica, mirror in enumerate(self.replicas):
             for plan in filter(None, map(self.by_place.get, mirror.values())):
                 plan.microbatches, plan.purpose = self._turns(replica), self.purpose
+        for place, plan in self.by_place.items():
+            plan.is_brief = self._is_brief(place) and not plan.commit
         return dict(sorted(self.by_place.items()))
+
+    def _is_brief(self, place: Place) -> bool:
+        if self._microbatches != 1 or len(self.pieces) != 1 or self.purpose is not Purpose.CALL:
+            return False
+        segments = self.pieces[0].on.get(place, [])
+        return len(segments) == 1 and all(op.pure and not op.costly for op in segments[0].ops)
 
     def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
         fetches = self.by_place[place].fetches

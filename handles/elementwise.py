@@ -2,8 +2,9 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,35 +15,56 @@ from oarlock.devices.values import Array, copied
 from oarlock.handles.bind import bind
 from oarlock.handles.derivatives import GRADIENTS, STEPWISE
 from oarlock.handles.op_handle import Emitter, Primitive, one_or_all
-from oarlock.handles.spec import Spec, StandIn, broadcast_shapes, keeps_sums, result_type, spec_of
+from oarlock.handles.sizes import Symbol, symbols
+from oarlock.handles.spec import (
+    Spec,
+    StandIn,
+    broadcast_shapes,
+    keeps_sums,
+    result_type,
+    spec_like,
+    spec_of,
+)
 
 _TRANSCENDENTAL = re.compile(r"arc|cbrt|cos|erf|exp|hypot|log(?!ical)|power|sin|tan")
 _ADDS = {"add": (0, 1), "subtract": (0, 1), "negative": (0,), "positive": (0,)}
 _SCALES = {"multiply": (1, 1), "divide": (1, -1), "reciprocal": (-1,)}
 
 
+@lru_cache(512)
+def _traits(ufunc: np.ufunc) -> dict[str, Any]:
+    name, is_single = ufunc.__name__, ufunc.nout == 1
+    return {
+        "writes_anywhere": is_single,
+        "overwrites": range(ufunc.nin if is_single else 0),
+        "is_transcendental": bool(_TRANSCENDENTAL.match(name)),
+        "differentiable": name not in STEPWISE,
+        "adds": _ADDS.get(name, ()),
+        "scales": _SCALES.get(name, ()),
+        "is_uniform": {"ff->f", "dd->d"} <= {*ufunc.types},
+    }
+
+
 class Ufunc(Primitive):
     """Any element-wise ufunc, NumPy's or another library's."""
 
     fresh = True
+    is_uniform: bool  # a floating result has the dtype that both inputs are converted to
 
     def __init__(self, ufunc: np.ufunc) -> None:
         self.ufunc = ufunc
-        name = ufunc.__name__
-        self.writes_anywhere = ufunc.nout == 1
-        self.overwrites = range(ufunc.nin if ufunc.nout == 1 else 0)
-        self.is_transcendental = bool(_TRANSCENDENTAL.match(name))
-        self.differentiable = name not in STEPWISE
-        self.adds, self.scales = _ADDS.get(name, ()), _SCALES.get(name, ())
+        vars(self).update(_traits(ufunc))
 
     @property
     def label(self) -> str:
         return self.ufunc.__name__
 
     @property
-    def is_uniform(self) -> bool:
-        """Whether a floating result has the dtype that both inputs are converted to."""
-        return "ff->f" in self.ufunc.types and "dd->d" in self.ufunc.types
+    def recipe(self) -> Hashable:
+        return self.ufunc if type(self) is Ufunc and self.ufunc.nout == 1 else None
+
+    def symbols(self) -> Sequence[Symbol]:
+        return symbols(self.branch_rows)
 
     def infer(self, *specs: Spec) -> Spec | list[Spec]:
         given = [spec.promotes_as for spec in specs]
@@ -51,13 +73,11 @@ class Ufunc(Primitive):
         except TypeError as error:
             dtypes = " and ".join(str(spec.dtype) for spec in specs)
             raise BadTypeError(f"{self.label} does not take {dtypes}: {error}") from None
-        shape = broadcast_shapes(*(spec.shape for spec in specs))
-        return [Spec(shape, dtype) for dtype in loop[len(specs) :]]
+        shape = broadcast_shapes(*[spec.shape for spec in specs])
+        return [spec_like(specs, shape, dtype) for dtype in loop[len(specs) :]]
 
     def code(self, emit: Emitter, *args: str) -> str:
-        is_numpys = getattr(np, self.label, None) is self.ufunc
-        out = [f"out={emit.out}"] if emit.out else []
-        return emit.call(f"xp.{self.label}" if is_numpys else self.ufunc, *args, *out)
+        return emit.ufunc(self.ufunc, *args)
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol, Self
 
+import numpy as np
+
 from oarlock.devices.errors import BadValueError, TraceError
 from oarlock.devices.place import Place
 from oarlock.devices.values import Array, copied, read_only
@@ -47,6 +49,9 @@ class Emitter(Protocol):
 
     def call(self, function: str | Callable[..., Any], *args: str, **constants: Any) -> str:
         """Source for a call, of a name such as `xp.tanh` or of a picklable kernel."""
+
+    def ufunc(self, ufunc: np.ufunc, *args: str) -> str:
+        """Source for a call of a ufunc, which writes into `out` if there is one."""
 
     def on_device(self, source: str) -> str:
         """Source for a value that the user's code may have left in host memory."""
@@ -158,6 +163,11 @@ class OpHandle:
         return type(self).__name__.removesuffix("OpHandle")
 
     @property
+    def recipe(self) -> Hashable:
+        """Equal for ops that make the same one result from the same inputs. None says nothing."""
+        return None
+
+    @property
     def label_and_line(self) -> str:
         return (
             f"{self.label}{' (backward)' * self.backward} at {self.line}"
@@ -214,6 +224,11 @@ class Primitive(OpHandle):
 
     pure = True
     costly = False
+
+    def detached(self) -> Self:
+        op = object.__new__(type(self))  # a tenth of the time that `copy` takes
+        vars(op).update(vars(self), inputs=(), outputs=(), waits=(), signals=())
+        return op
 
 
 class AlongAxes(Primitive):

@@ -1,6 +1,7 @@
 """The matrix product, from which every other product is composed."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,13 @@ class MatMul(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         a, b = (var.spec for var in self.inputs)
         flat = a is not None and b is not None and a.ndim > b.ndim == 2
-        out = [f"out={emit.out}"] if emit.out else []
-        return emit.call(stack_times_matrix if flat else "xp.matmul", *args, *out)
+        if flat:
+            return emit.call(stack_times_matrix, *args, *[f"out={emit.out}"] * bool(emit.out))
+        return emit.ufunc(np.matmul, *args)
+
+    @property
+    def recipe(self) -> Hashable:
+        return np.matmul
 
     def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
         return 2 * math.prod(result) * shapes[0][-1]

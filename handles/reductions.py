@@ -1,6 +1,6 @@
 """Ops that work along axes: reductions, running totals and orderings."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,10 @@ class Reduce(Primitive):
     @property
     def label(self) -> str:
         return self.method
+
+    @property
+    def recipe(self) -> Hashable:
+        return self.method, self.axes, self.keepdims, str(self.dtype), self.may_be_empty
 
     @property
     def combines_by(self) -> Crossing:

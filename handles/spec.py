@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -97,12 +98,12 @@ class Spec(Leaf):
         one = np.ones((), self.dtype)
         return one.item() if self.weak else one
 
-    @property
+    @cached_property
     def promotes_as(self) -> Any:
         """What NumPy's promotion takes for this type: a dtype, or Python's own number type."""
         return type(self.example) if self.weak and self.dtype != bool else self.dtype
 
-    @property
+    @cached_property
     def batch_axes(self) -> list[int]:
         return [i for i, dim in enumerate(self.shape) if type(dim) is Size and batch_symbol(dim)]
 
@@ -121,6 +122,10 @@ class Spec(Leaf):
         )
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         if self.weak:
             return type(self.example).__name__
         if self.depth is not None:
@@ -145,6 +150,14 @@ def spec_of(value: Any) -> Spec | None:
     if isinstance(value, Offsets):
         return offsets_spec(value.shape[0], value.depth)
     return _NUMBER_SPECS.get(type(value))
+
+
+def spec_like(specs: Sequence[Spec], shape: Shape, dtype: np.dtype[Any]) -> Spec:
+    """An array's type: if it can be, one of `specs`, which has worked out its properties."""
+    for spec in specs:
+        if spec.shape is shape and spec.dtype is dtype and not spec.weak and spec.is_dense:
+            return spec
+    return Spec(shape, dtype)
 
 
 def array_spec(what: str, value: Any) -> Spec:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from oarlock.devices.blas import add_product
 from oarlock.handles.elementwise import Identity
 from oarlock.handles.op_handle import Emitter, OpHandle
 from oarlock.handles.sizes import hint
@@ -44,3 +45,16 @@ class AccumulateOpHandle(OpHandle):
         if self.is_sparse:
             return f"main[{emit.literal(rows_name(self.parameter))}].append({args[0]})"
         return f"main[{emit.literal(gradient_name(self.parameter))}] += {args[0]}"
+
+
+@dataclass(eq=False, repr=False)
+class AccumulateProduct(OpHandle):
+    """A matrix product and the Accumulate that alone reads it, or its transpose, as one."""
+
+    parameter: str
+    is_transposed: bool
+    fresh = True
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        total = f"main[{emit.literal(gradient_name(self.parameter))}]{'.T' * self.is_transposed}"
+        return emit.call(add_product, total, *args)

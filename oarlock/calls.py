@@ -28,6 +28,7 @@ from oarlock.traces import OUTPUT, Choice, Compiled
 # what a seed replays, and so takes a source that really blocks.
 _PATIENCE_SECONDS, _SIMULATED_PATIENCE_SECONDS = 0.002, 0.1
 _HOLD_SECONDS = 0.0005  # for which a stream's call may wait for others to go with it
+_MOST_LIGHT_CALLS = 128
 _READY = (list, tuple, range, np.ndarray)
 
 
@@ -48,18 +49,22 @@ class Calls(Runner[Outputs]):
     def map(self, batches: Iterable[Any], *, in_flight: int | None = None) -> Iterator[Any]:
         """The results in order, with up to `in_flight` calls running. A tuple is unpacked.
 
-        An iterator is advanced on a thread, so that results come while it blocks; unless
-        `in_flight` is 1.
+        By default that is two for each device, and grows to 128 while the calls are light. An
+        iterator is advanced on a thread, so that results come while it blocks; unless it is 1.
         """
-        default = 2 * len(self._dispatcher.places)
-        window = whole_number("in_flight", default if in_flight is None else in_flight, 1)
-        return self._stream(iter(batches), window > 1 and not isinstance(batches, _READY), window)
+        least = 2 * len(self._dispatcher.places)
+        least = whole_number("in_flight", least if in_flight is None else in_flight, 1)
+        most = max(least, _MOST_LIGHT_CALLS) if in_flight is None else least
+        may_block = least > 1 and not isinstance(batches, _READY)
+        return self._stream(iter(batches), may_block, least, most)
 
-    def _stream(self, batches: Iterator[Any], may_block: bool, window: int) -> Iterator[Any]:
+    def _stream(
+        self, batches: Iterator[Any], may_block: bool, least: int, most: int
+    ) -> Iterator[Any]:
         """If dropped, it lets its calls finish, so that what they carry depends on no race."""
         calls: deque[Call] = deque()
         patience = _SIMULATED_PATIENCE_SECONDS if self._dispatcher.simulation else _PATIENCE_SECONDS
-        dispatcher, failure = self._dispatcher, None
+        dispatcher, failure, window, given = self._dispatcher, None, least, 0
         with closing(Source(batches, may_block)) as source:
             while True:
                 try:
@@ -75,6 +80,9 @@ class Calls(Runner[Outputs]):
                         dispatcher.take_turn(calls[0], longest=patience)
                 while calls and (len(calls) >= window or calls[0].done):
                     yield self._result(calls.popleft())
+                    given += 1
+                is_light = self._last is not None and self._last.is_light
+                window = min(least + given // 4, most) if is_light else least
         while calls:
             yield self._result(calls.popleft())
         if failure is not None:
@@ -86,7 +94,7 @@ class Calls(Runner[Outputs]):
         Calls that start in quick succession reach a device as one write, and so wake it once.
         """
         flushed = monotonic()
-        while room := window - len(calls):
+        while (room := window - len(calls)) > 0:
             batch = source.take(room, patience if calls else None)
             if batch is END or batch is LATER:
                 return batch is LATER

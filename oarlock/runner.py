@@ -1,8 +1,9 @@
 """What Pipeline and Trainer share: from a call's arguments to plans that are running."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
 from oarlock.batches import Batch, Layout, key_and_values, map_values, without_numbers
@@ -29,6 +30,7 @@ from oarlock.traces import Choice, Traces
 
 MAX_PLANS = 64
 MAX_LAYOUTS = 512
+_LIGHT_SIZE = 1024  # elements
 _REHEARSALS = 3  # of which a profile takes the median
 _SEED_GAP = 0x9E3779B97F4A7C15  # so that no two seeds' steps meet
 
@@ -72,6 +74,15 @@ class Prepared(Generic[T]):
                 else:
                     sizes = {size_feed(symbol): n for symbol, n in self.choices[m].sizes.items()}
                     feeds[position] = sizes[name]
+
+    @cached_property
+    def is_light(self) -> bool:
+        """Whether the call has no effects, and takes next to no time or memory."""
+        if not all(plan.is_brief for plan in self.launch.plans.values()):
+            return False
+        ((compiled, sizes),) = self.choices.values()
+        specs = [var.spec and var.spec.at(sizes) for var in compiled.lowered.graph.vars]
+        return all(s and None not in s.shape and math.prod(s.shape) <= _LIGHT_SIZE for s in specs)
 
     def join(self, output: int) -> Join:
         return next(iter(self.choices.values())).compiled.joins[output]

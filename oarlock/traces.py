@@ -22,6 +22,7 @@ from oarlock.graph.promotions import promotions
 from oarlock.graph.recompute import Stages, recompute
 from oarlock.graph.segments import Lowering
 from oarlock.graph.signature import Piece, Signature, SizeHistory
+from oarlock.graph.simplify import simplify
 from oarlock.graph.trace import Argument, Subject, Trace, trace
 from oarlock.graph.twin import Twin
 from oarlock.handles.line import Line
@@ -206,6 +207,7 @@ class Traces:
             joins = self._manner.finish(traced, analysis)
         if recorder.is_cut_automatically:
             recorder.stages = self._cutter.stages
+        simplify(graph)
         recompute(graph, self._manner.recomputed, recorder.stages)
         return traced, analysis, joins
 

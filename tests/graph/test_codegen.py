@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ X = np.arange(6.0).reshape(3, 2)
 def test_a_chain_reuses_one_buffer(sim):
     pipe = ol.Pipeline(sim, lambda x: np.sum(np.exp(np.sin(x) * 2) + 1))
     pipe(X)
-    assert pipe.explain().count("out=v") == 3
+    assert len(re.findall(r"\((v\d+), (?:\w+, )?\1\)", pipe.explain())) == 3
 
 
 def test_a_buffer_is_not_reused_while_anything_else_refers_to_it(cluster):

@@ -1,0 +1,47 @@
+"""Taking needless work out of a traced graph. Ops that lose their readers are dropped later."""
+
+from collections.abc import Hashable
+
+from oarlock.devices.values import NUMBERS
+from oarlock.graph.graph import Graph
+from oarlock.graph.stages import assign_stages
+from oarlock.handles.elementwise import Ufunc
+from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.shapes import Broadcast
+from oarlock.handles.var_handle import VarHandle
+
+
+def simplify(graph: Graph) -> None:
+    """Within each pass of a stage, compute nothing twice, and leave broadcasting to the ufuncs."""
+    ops = graph.live_ops(graph.outputs)
+    firsts: dict[Hashable, VarHandle] = {}
+    same: dict[VarHandle, VarHandle] = {}
+    for op, stage in zip(ops, assign_stages(ops), strict=True):
+        op.stage = stage  # or it might follow its new inputs elsewhere
+        inputs = [same.get(var, var) for var in op.inputs]
+        graph.rewire(op, _unbroadcast(op, inputs) if type(op) is Ufunc else inputs)
+        if op.sub_scope or op.errstate or op.signals or (recipe := op.recipe) is None:
+            continue
+        (result,) = op.outputs
+        first = firsts.setdefault((recipe, stage, op.backward, *map(_identity, inputs)), result)
+        if first is not result and first.spec == result.spec:
+            same[result] = first
+            if result in graph.activation_gradients:
+                graph.activation_gradients.add(first)
+
+
+def _identity(var: VarHandle) -> Hashable:
+    """A number is a new constant each time that it is written. Its text tells 0.0 from -0.0."""
+    return repr(var.value) if type(var.value) in NUMBERS else var
+
+
+def _unbroadcast(op: OpHandle, inputs: list[VarHandle]) -> list[VarHandle]:
+    """`inputs`, with what was broadcast to another's shape as it was before."""
+    for number, var in enumerate(inputs):
+        maker = var.producer
+        if type(maker) is Broadcast and (maker.stage, maker.backward) == (op.stage, op.backward):
+            source, others = maker.inputs[0], inputs[:number] + inputs[number + 1 :]
+            shapes = [other.spec.shape for other in others if other.spec]
+            if maker.shape in shapes and source.spec and not source.spec.weak:
+                return [*inputs[:number], source, *inputs[number + 1 :]]
+    return inputs

@@ -1,0 +1,89 @@
+"""A stream of small items, whose calls are drawn, sent and passed on several at a time."""
+
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import oarlock as ol
+from tests.processes import DEADLINE
+
+
+def three_stages(x):
+    for stage in range(3):
+        with ol.stage(stage):
+            x = x + 1
+    return x
+
+
+@pytest.mark.parametrize("size", [2, 2000])
+def test_a_source_may_write_every_item_into_one_array(cluster, size):
+    def items():
+        buffer = np.empty(size)
+        for i in range(300):
+            buffer[:] = i
+            yield buffer
+
+    results = [*ol.Pipeline(cluster, three_stages).map(items())]
+    assert_array_equal(results, np.arange(300)[:, None] + np.full(size, 3))
+
+
+def ahead(pipe, item, count):
+    """How many more items have been drawn than results given, at most."""
+    drawn = []
+    stream = pipe.map(drawn.append(1) or item for _ in itertools.count())
+    return max(len(drawn) - given for given, _ in zip(range(count), stream, strict=False))
+
+
+def test_only_light_calls_run_further_ahead(sim):
+    least, small = 2 * len(sim.devices), np.ones(2)
+    assert least < ahead(ol.Pipeline(sim, np.sin), small, 100) <= least + 25
+    assert ahead(ol.Pipeline(sim, np.sin), np.ones(2000), 40) == least
+    assert ahead(ol.Pipeline(sim, ol.op(lambda x: x)), small, 40) == least
+
+
+def test_a_failure_in_a_run_comes_after_the_results_before_it(cluster):
+    def lookup(table, ids):
+        with ol.stage(0):
+            rows = table[ids]
+        with ol.stage(1):
+            return rows * 2
+
+    pipe, results = ol.Pipeline(cluster, lookup, np.arange(50.0)), []
+    with pytest.raises(ol.OpError, match="out of bounds"):
+        results.extend(pipe.map([np.array([i]) for i in range(90)], in_flight=64))
+    assert_array_equal(np.ravel(results), 2 * np.arange(50))
+    assert pipe(np.array([3])) == 6
+
+
+def test_a_source_is_not_drawn_past_an_item_that_cannot_start(sim):
+    items = iter([*[np.ones(2)] * 5, np.ones(3), "next"])
+    with pytest.raises(ol.TraceError):
+        list(ol.Pipeline(sim, lambda x: x + np.ones(2)).map(items, in_flight=16))
+    assert next(items) == "next"
+
+
+def test_nothing_is_kept_back_while_the_source_waits_for_a_result(actors):
+    seen = threading.Semaphore(0)
+
+    def items():
+        for _ in range(10):
+            yield from [np.ones(2)] * 5
+            assert all(seen.acquire(timeout=DEADLINE) for _ in range(5))
+
+    assert len([seen.release() for _ in ol.Pipeline(actors, three_stages).map(items())]) == 50
+
+
+def test_a_device_keeps_nothing_back_while_an_op_blocks(actors, tmp_path):
+    @ol.op
+    def after_the_last_result(i):
+        while i and not (tmp_path / str(i - 1)).exists():
+            time.sleep(0.001)
+        return i
+
+    for i in ol.Pipeline(actors, after_the_last_result).map(range(6)):
+        (tmp_path / str(i)).touch()
+    assert len([*tmp_path.iterdir()]) == 6
