@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from oarlock.devices import wire
 from oarlock.devices.channel import Channel
 from oarlock.devices.edges.handshake import Endpoint, Listener, Ports, dial
+from oarlock.devices.edges.lane import Lane
 from oarlock.devices.edges.pool import PoolReader
 from oarlock.devices.edges.shared import Inbox, Pipe, SharedEdge
-from oarlock.devices.edges.tcp import LANES, Lane, TcpEdge
+from oarlock.devices.edges.tcp import LANES, TcpEdge
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.spin import Spinner

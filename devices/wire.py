@@ -10,6 +10,7 @@ import msgpack
 import numpy as np
 from numpy import ndarray
 
+from oarlock.devices import limits
 from oarlock.devices.errors import BadTypeError, OarlockError
 from oarlock.devices.values import NUMBERS, Array, SelectedRows
 
@@ -57,9 +58,11 @@ class Pickled(NamedTuple):
 
 def pickled(value: Any) -> Pickled:
     try:
-        return Pickled(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        data = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (TypeError, pickle.PicklingError) as error:
         raise BadTypeError(f"what goes to another process must be picklable: {error}") from error
+    limits.FRAME_BYTES.check(len(data))
+    return Pickled(data)
 
 
 def opened(value: Any) -> Any:

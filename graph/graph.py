@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from operator import indexOf
 from typing import Any
 
+from oarlock.devices import limits
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.graph.dot import dot
 from oarlock.graph.ordering import in_order
@@ -122,6 +123,7 @@ class Graph:
 
     def link(self, op: OpHandle) -> None:
         """Take in an op whose edges are set."""
+        limits.OPS.check(len(self.ops) + 1)
         for var in (*op.inputs, *op.waits):
             var.readers.append(op)
         for var in (*op.outputs, *op.signals):

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from oarlock.batches import Batch, Layout, key_and_values, map_values, without_numbers
 from oarlock.caches import Recent
+from oarlock.devices import limits
 from oarlock.devices.collector import collector_paused
 from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import (
@@ -192,6 +193,7 @@ class Runner(Generic[T]):
             return program.start(prepared.launch, feeds, conclusion, prepared.carried, hold)
 
     @collector_paused()
+    @limits.within_the_stack()
     def _prepare(
         self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
     ) -> Prepared[T]:

@@ -126,3 +126,24 @@ def test_a_private_ray_starts_no_more_devices_than_fit_into_memory(actors, monke
     monkeypatch.setattr(limits, "PRIVATE_DEVICES", limits.PRIVATE_DEVICES._replace(most=2))
     with pytest.raises(ValueError, match="limit is 2 devices on a private Ray"):
         ol.Cluster(cpu=3)
+
+
+def test_a_loop_without_end_is_refused_at_its_line(sim, monkeypatch):
+    monkeypatch.setattr(limits, "OPS", limits.OPS._replace(most=100))
+
+    def endless(x):
+        while True:
+            x = x + 1
+
+    with pytest.raises(ol.TraceError, match=r"(?s)limit is 100 ops.*x = x \+ 1"):
+        ol.Pipeline(sim, endless)(X)
+
+
+def test_a_message_past_the_limit_is_refused_and_the_program_goes_on(actors, monkeypatch):
+    pipe = ol.Pipeline(actors, ol.op(lambda x: len(str(x))))
+    with pytest.raises(ValueError, match="bytes in a message"):
+        pipe(np.broadcast_to(0.0, 1 << 45))
+    monkeypatch.setattr(limits, "FRAME_BYTES", limits.FRAME_BYTES._replace(most=10**5))
+    with pytest.raises(ValueError, match="not arrays of numbers"):
+        pipe(bytes(10**5))
+    assert pipe(b"") == 3

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from oarlock.devices import limits
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.values import Array
 from oarlock.devices.wire import SMALL_BYTES
@@ -95,6 +96,7 @@ class Pool:
                 if not (block.backed and self._map[block.start]) and block.array() is None:
                     break
             else:
+                limits.MESSAGE_BYTES.check(nbytes)
                 block = self._new_block(power)
             if block.backed < nbytes:
                 # Fails cleanly where a write to an unbacked page would die of SIGBUS.

@@ -78,7 +78,9 @@ class Inbox:
                 messages.append(_new(Message, (sender, kind, call, tag, values)))
             except _PEER_GONE:  # and its memory with it
                 continue
-            except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            except OSError:  # of the memory, and not of the frame
+                raise
+            except Exception as error:
                 raise FrameError(f"a frame in the inbox is damaged: {error}") from error
         return messages
 

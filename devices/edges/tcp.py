@@ -20,8 +20,15 @@ import numpy as np
 
 from oarlock.devices import limits
 from oarlock.devices.edges.arena import Arena
-from oarlock.devices.edges.lane import EMPTY_FRAME, FRAME_BYTES, damaged, framed, sealed, unsealed
-from oarlock.devices.edges.lane import Lane as Lane
+from oarlock.devices.edges.lane import (
+    EMPTY_FRAME,
+    FRAME_BYTES,
+    Lane,
+    damaged,
+    framed,
+    sealed,
+    unsealed,
+)
 from oarlock.devices.errors import OarlockError
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.values import Array

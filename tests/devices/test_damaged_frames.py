@@ -1,10 +1,11 @@
 """A damaged frame is read as some message, or breaks its edge with a reason."""
 
+import os
 import select
 import socket
 import threading
 import tracemalloc
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from unittest import mock
 
 import msgpack
@@ -15,6 +16,7 @@ import oarlock as ol
 from oarlock.devices import limits, wire
 from oarlock.devices.edges import tcp
 from oarlock.devices.edges.lane import EMPTY_FRAME, framed, sealed
+from oarlock.devices.edges.shared import Inbox, SharedEdge
 from oarlock.devices.place import DRIVER, Place
 from tests.damage import chances, damaged, disfigure
 from tests.devices.test_channels import TO, Ends, connected
@@ -81,7 +83,7 @@ def little_memory():
     yield
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1 << 25
+    assert peak < 1 << 27  # a frame may claim all of a pool, which has half that
 
 
 def test_any_damage_on_any_lane(streams, little_memory):
@@ -129,3 +131,19 @@ def test_the_driver_hears_why_an_edge_broke(reader):
         notice = ends.read(1)[0]
         assert (notice.kind, notice.tag[0]) == (wire.LOST, 0)
         assert "a frame is damaged" in notice.tag[1]
+
+
+def test_any_damage_in_a_pipe(little_memory):
+    for chance in chances(100):
+        with ExitStack() as stack:
+            inbox = stack.enter_context(closing(Inbox()))
+            edge = stack.enter_context(closing(SharedEdge(DEVICE, DRIVER, inbox.pipe, inbox.pipe)))
+            edge.send(wire.REPLY, 1, None, chance.choice([SMALL, LARGE, SMALL * 50]))
+            sound = os.read(inbox.fd, 1 << 16)
+            frame = disfigured(sound[2:], chance)
+            said = chance.choice([damaged(sound, chance), len(frame).to_bytes(2) + frame])
+            os.write(edge.fd, said)
+            with suppress(wire.FrameError):
+                inbox.read({0: edge.reader})
+            edge.send(wire.REPLY, 2, None, LARGE)
+            assert [message.call for message in inbox.read({0: edge.reader})] == [2]
