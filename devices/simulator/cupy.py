@@ -53,12 +53,28 @@ def _root(array: Any) -> Any:
     return array
 
 
+def _refuse_what_cupy_lacks(name: str, function: Any, values: Any) -> None:
+    ufunc = getattr(function, "__self__", function)
+    if isinstance(ufunc, np.ufunc):
+        if name == "at":
+            lacks = ufunc is np.multiply or values[0].dtype.char not in "efdiIlL"
+        elif name.startswith(("logical", "erf")):
+            lacks = any(map(np.iscomplexobj, values))
+        else:
+            lacks = name in ("spacing", "_zeta")
+        if lacks:
+            raise TypeError(f"CuPy has no {ufunc.__name__}{'.at' * (name == 'at')} for these types")
+    if name == "solve" and values[1].ndim > 1 and values[0].shape[:-1] != values[1].shape[:-1]:
+        raise ValueError("CuPy's solve does not broadcast")
+
+
 def _launch(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     read: list[ndarray] = []
     written: list[ndarray] = []
     values = _unwrapped(args, read, name)
     settings = {k: _unwrapped(v, written if k == "out" else read, name) for k, v in options.items()}
     written += read[:1] if name in _WRITE_THEIR_FIRST else []
+    _refuse_what_cupy_lacks(name, function, values)
     known = {id(_root(x._values)): x._memory for x in (*read, *written)}
     fresh: list[ndarray] = []
     result = _wrapped(function(*values, **settings), known, fresh)
