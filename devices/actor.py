@@ -8,7 +8,7 @@ import ray
 from threadpoolctl import threadpool_limits
 
 from oarlock.devices.backend import ProcessBackend
-from oarlock.devices.cuda import CudaBackend
+from oarlock.devices.gpu.backend import CudaBackend
 from oarlock.devices.metrics import Total
 from oarlock.devices.place import Place
 from oarlock.devices.process_channel import TRIM_SECONDS, ProcessChannel
@@ -40,10 +40,10 @@ class DeviceActor:
         threads = 1 if place.is_gpu else threads or max(1, around.cores // around.cpu_devices)
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
-        backend = CudaBackend() if place.is_gpu else ProcessBackend()
         node, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
         self._place, self._waited = place, 0.0
         self._channel = channel = ProcessChannel(place, node, host, around.cores >= around.devices)
+        backend = CudaBackend(place, channel) if place.is_gpu else ProcessBackend()
         self._worker = Worker(place, channel, backend)
         self._totals = [
             Total("waiting_seconds", "Time spent waiting in calls.", place, lambda: self._waited),

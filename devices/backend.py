@@ -1,17 +1,18 @@
-"""The array back end of a CPU device, and the interface that `cuda` gives a GPU."""
+"""The array back end of a CPU device, and the interface that `gpu` gives a GPU."""
 
 import ctypes
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock.devices.wire import Pickled, opened
+from oarlock.devices.place import Place
+from oarlock.devices.wire import Message, Pickled, opened
 
 if TYPE_CHECKING:
     from oarlock.devices.plan import Apply
@@ -25,6 +26,17 @@ class Backend:
     xp: Any = np
     on_host = True
     clock: Callable[[], float] = time.monotonic  # when all that it was given has been done
+
+    def to_peer(self, peer: Place, values: list[Any]) -> list[Any]:
+        """What to send another device, so that it gets these values."""
+        return values
+
+    def receive(self, messages: Iterable[Message]) -> Iterable[Message]:
+        """Sees each message as it comes, and may keep those that are its own."""
+        return messages
+
+    def forget_peers(self) -> None:
+        """The edges are about to be made anew."""
 
     def arrived(self, values: list[Any]) -> list[Any]:
         """A message's values, as kernels take them."""

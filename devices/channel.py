@@ -35,6 +35,9 @@ class Channel(ABC):
         """An array to compute into, which `send` may then deliver without a copy."""
         return np.empty(shape, dtype)
 
+    @abstractmethod
+    def shares_memory_with(self, rank: int) -> bool: ...
+
     def ring(self, rank: int) -> None:  # noqa: B027
         """Have a device send its STATUS, even from the middle of an op."""
 

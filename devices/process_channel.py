@@ -176,6 +176,9 @@ class ProcessChannel(Channel):
             reason = f"its connection with {self._place} broke: {edge.failure}"
             self.send(DRIVER.rank, wire.LOST, 0, (rank, reason))
 
+    def shares_memory_with(self, rank: int) -> bool:
+        return rank in self._readers
+
     def ring(self, rank: int) -> None:
         if rank in self._edges:
             self._edges[rank].ring()

@@ -38,6 +38,9 @@ REPLY = 15
 FAILED = 16
 LOST = 17  # `tag` is a rank, and the reason
 STATUS = 18  # what the sender is doing, since the driver rang
+# Between GPUs:
+SLOT_TRIAL = 19  # a Shipment of nothing
+SLOT_DRAINED = 20  # `tag` is the slot's number, and the handle of an event
 
 VERDICT = "verdict"  # a COMMIT's tag: the event that it records
 
@@ -56,6 +59,18 @@ class Pickled(NamedTuple):
     data: bytes
 
 
+class Shipment(NamedTuple):
+    """In place of a message's values, whose arrays lie in a slot on the sender's GPU."""
+
+    slot: int
+    size: int
+    memory: bytes  # its IPC handle
+    filled: bytes  # that of an event
+    extent: int  # how much of the slot is in use
+    nbytes: int  # of the arrays alone
+    data: bytes  # the values, pickled
+
+
 def pickled(value: Any) -> Pickled:
     try:
         data = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -70,7 +85,7 @@ def opened(value: Any) -> Any:
 
 
 # On the way a value is itself if it is PLAIN, else a tuple that starts with one of these.
-ARRAY, SCALAR, OBJECT, SHARED, SPARSE = range(5)
+ARRAY, SCALAR, OBJECT, SHARED, SPARSE, SHIPPED = range(6)
 PLAIN = frozenset({*NUMBERS, str, type(None)})
 # The dtypes that travel as bytes, by number. Looking one up is far quicker than naming it.
 DTYPES = [np.dtype(code) for code in "?bhilBHILefdFD"]
@@ -110,6 +125,8 @@ def encode(values: Sequence[Any], pool: Pool | None = None) -> list[Any]:
                 items.append((SCALAR, DTYPE_NUMBERS[value.dtype], (), value.tobytes()))
             elif kind is SelectedRows and value.value.dtype in DTYPE_NUMBERS:
                 items.append((SPARSE, 0, value.height, encode([value.rows, value.value], pool)))
+            elif kind is Shipment:
+                items.append((SHIPPED, 0, (), (*value,)))
             else:
                 items.append((OBJECT, 0, (), (value if kind is Pickled else pickled(value)).data))
     except BaseException:
@@ -137,6 +154,8 @@ def decode(items: Sequence[Any], reader: PoolReader | None = None) -> list[Any]:
             elif form == SPARSE:
                 rows, value = decode(data, reader)
                 item = SelectedRows.unchecked(rows, value, shape)
+            elif form == SHIPPED:
+                item = Shipment(*data)
             elif type(data) is not bytes:  # NumPy would allocate whatever the shape says
                 raise FrameError("a value in a message has no bytes")
             elif form == ARRAY:

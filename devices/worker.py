@@ -71,7 +71,7 @@ class Worker:
 
     def accept(self, messages: Iterable[Message]) -> None:
         self._next_look = monotonic() + _LOOK_SECONDS
-        for message in messages:
+        for message in messages if self._backend.on_host else self._backend.receive(messages):
             _, kind, call, tag, values = message
             if kind <= wire.LAST_COMMAND:
                 self._commands.append(message)
@@ -118,6 +118,7 @@ class Worker:
                 return
             elif kind == wire.PAUSE:
                 commands.popleft()
+                self._backend.forget_peers()
                 return
             elif self._ahead and kind == wire.SHOW:
                 yield None
@@ -226,7 +227,8 @@ class Worker:
         if rank == self._rank:
             self._events[call, step.event] = values
         else:
-            self._channel.send(rank, wire.EVENT, call, step.event, self._backend.to_host(values))
+            values = self._backend.to_peer(step.to, values)
+            self._channel.send(rank, wire.EVENT, call, step.event, values)
 
     def _reply(self, call: int, tag: Any, values: list[Any]) -> None:
         self._channel.send(DRIVER.rank, wire.REPLY, call, tag, self._backend.to_host(values))

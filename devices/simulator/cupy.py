@@ -11,22 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from oarlock.devices.simulator.streams import (
-    Device,
-    Event,
-    Memory,
-    Stream,
-    current_gpu,
-    get_current_stream,
-)
-
-cuda = types.SimpleNamespace(
-    Device=Device,
-    Event=Event,
-    Stream=Stream,
-    get_current_stream=get_current_stream,
-    runtime=types.SimpleNamespace(deviceSynchronize=Device().synchronize),
-)
+from oarlock.devices.simulator import cuda
+from oarlock.devices.simulator.streams import Memory, Stream, current_gpu
 
 _WRITE_THEIR_FIRST = {"__setitem__", "at", "fill", "copyto", "put"}
 _TAKE_HOST_ARRAYS = {"__getitem__", "__setitem__", "array", "asarray"}
@@ -92,9 +78,15 @@ def _wrapped(result: Any, known: dict[int, Memory], fresh: list["ndarray"]) -> A
         return result
     values = np.asarray(result)
     if id(_root(values)) in known:
-        return ndarray(values, known[id(_root(values))])
-    fresh.append(ndarray(values, Memory(current_gpu().current, values.nbytes)))
+        return _on(values, known[id(_root(values))])
+    fresh.append(_on(values, Memory(current_gpu().current, values.nbytes)))
     return fresh[-1]
+
+
+def _on(values: Any, memory: Memory) -> "ndarray":
+    array = object.__new__(ndarray)
+    array._values, array._memory = values, memory
+    return array
 
 
 class _Kernel:
@@ -111,8 +103,9 @@ class _Kernel:
 class ndarray(NDArrayOperatorsMixin):
     array_module = sys.modules[__name__]
 
-    def __init__(self, values: Any, memory: Memory) -> None:
-        self._values, self._memory = values, memory
+    def __init__(self, shape: Any, dtype: Any, memptr: cuda.MemoryPointer) -> None:
+        self._values: Any = np.ndarray(shape, dtype, memptr.mem.values, memptr.offset)
+        self._memory: Memory = memptr.mem
 
     def __array_namespace__(self, api_version: str | None = None) -> types.ModuleType:
         return self.array_module
@@ -156,10 +149,10 @@ class ndarray(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(self._values)
 
-    def get(self, stream: Stream | None = None, blocking: bool = True) -> Any:
+    def get(self, stream: Stream | None = None, *, out: Any = None, blocking: bool = True) -> Any:
         gpu = current_gpu()
         with stream or gpu.current as chosen:
-            host = gpu.download(self._memory, self._values)
+            host = gpu.download(self._memory, self._values, out)
         if blocking:
             chosen.synchronize()
         return host

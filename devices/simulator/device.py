@@ -2,13 +2,13 @@
 
 import contextvars
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oarlock.devices import wire
 from oarlock.devices.backend import Backend
-from oarlock.devices.cuda import CudaBackend
+from oarlock.devices.gpu.backend import CudaBackend
 from oarlock.devices.interrupts import interruptible
 from oarlock.devices.place import Place
 from oarlock.devices.plan import MAIN, Apply, Instruction, Origin, Run, Send, Variables, Wait, doing
@@ -43,6 +43,12 @@ class _MeteredBackend(Backend):
     def reset_peak_memory(self) -> None:
         ledger = self._device.ledger  # which may not have been told yet that the last call is over
         self._device.peak = ledger.total - ledger.passing
+
+    def to_peer(self, peer: Place, values: list[Any]) -> list[Any]:
+        return self._real.to_peer(peer, values)
+
+    def receive(self, messages: Iterable[wire.Message]) -> Iterable[wire.Message]:
+        return self._real.receive(messages)
 
     def arrived(self, values: list[Any]) -> list[Any]:
         return self._real.arrived(values)
@@ -89,17 +95,20 @@ class SimulatedDevice(Host):
         self._host = Thread(place.name)
         self._gpu: streams.Gpu | None = None
         self._context = contextvars.Context()
-        real = self._context.run(self._backend)
         channel = SimulatedChannel(place.rank, world.network)
+        self._real = real = self._context.run(self._backend, channel)
         self._worker = Worker(place, channel, _MeteredBackend(self, real), stepwise=True)
         self._loop: Iterator[Instruction | None] = self._worker.serve()
 
-    def _backend(self) -> Backend:
+    def _backend(self, channel: SimulatedChannel) -> Backend:
         if not self.chip.gpu or self._world.shapes_only:
             return Backend()
         self._gpu = streams.Gpu(self._host, self._found)
         streams.running.set(self._gpu)
-        return CudaBackend(cupy)
+        return CudaBackend(self.place, channel, cupy)
+
+    def forget_peers(self) -> None:
+        self._context.run(self._real.forget_peers)
 
     def clock(self) -> float:
         self._end_wait()  # taking the message is a part of the wait, and not of what follows

@@ -10,12 +10,12 @@ from oarlock.devices.plan import ORIGIN, Origin
 from oarlock.devices.simulator import cupy
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.values import Hollow, SelectedRows
-from oarlock.devices.wire import Pickled
+from oarlock.devices.wire import Pickled, Shipment
 
 
 def nbytes_of(value: Any) -> int:
     kind = type(value)
-    if kind is Hollow or kind is np.ndarray:
+    if kind is Hollow or kind is np.ndarray or kind is Shipment:
         return int(value.nbytes)
     if kind is list:
         return sum(map(nbytes_of, value))

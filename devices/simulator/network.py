@@ -115,9 +115,13 @@ class SimulatedChannel(Channel):
     def send(self, to: int, kind: int, call: int, tag: Any, values: Sequence[Any] = ()) -> None:
         world = self._world
         with world.lock:
-            stamp = world.hosts[self._rank].sending(kind, call, tag, values)
+            host, is_aside = world.hosts[self._rank], kind in (wire.SLOT_TRIAL, wire.SLOT_DRAINED)
+            stamp = None if is_aside else host.sending(kind, call, tag, values)
             copies = [*values] if world.shapes_only else decode(encode(values))
             self._network.send(to, Message(self._rank, kind, call, tag, copies), stamp)
+
+    def shares_memory_with(self, rank: int) -> bool:
+        return self._world.topology.node_of(rank) == self._world.topology.node_of(self._rank)
 
     def wait(self, timeout: float | None, eagerly: bool = False) -> None:
         self._world.run_until_mail()

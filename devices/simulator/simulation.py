@@ -267,6 +267,8 @@ class Simulation:
                 new = self.devices[rank] = SimulatedDevice(old.place, old.chip, self)
                 self.hosts[rank], new.time = new, self.driver.time
                 self.network.renew(rank)
+            for device in self.devices:
+                device.forget_peers()
             dispatcher.mended(dispatcher.lost)
 
     def report(self) -> Report:

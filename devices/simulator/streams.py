@@ -120,9 +120,10 @@ class Gpu:
         launched, self.launched = self.launched, {}
         self.wait(launched)
 
-    def download(self, memory: Memory, values: Any) -> Any:
+    def download(self, memory: Memory, values: Any, out: Any) -> Any:
         """An array that holds nonsense until the host has waited for the current stream."""
-        host = np.full(values.shape, np.nan if values.dtype.kind in "fc" else 1, values.dtype)
+        host = np.empty(values.shape, values.dtype) if out is None else out
+        host[...] = np.nan if values.dtype.kind in "fc" else 1
         self._downloads.append(
             (self.launch("a download", [(memory, values)], []), host, values.copy())
         )
@@ -154,6 +155,10 @@ class Stream(Thread):
         self.freed: dict[int, list[Access]] = {}  # by size
         self._outer: list[Stream] = []
 
+    @property
+    def ptr(self) -> "Stream":
+        return self
+
     def use(self) -> "Stream":
         self.gpu.current = self
         return self
@@ -178,8 +183,15 @@ class Stream(Thread):
 
 
 class Event:
-    def __init__(self, block: bool = False, disable_timing: bool = False) -> None:
+    def __init__(
+        self, block: bool = False, disable_timing: bool = False, interprocess: bool = False
+    ) -> None:
         self.knows: Knowledge = {}
+        self.is_shareable = interprocess and disable_timing
+
+    @property
+    def ptr(self) -> "Event":
+        return self
 
     def record(self, stream: Stream | None = None) -> None:
         self.knows = dict((stream or current_gpu().current).knows)
@@ -189,6 +201,8 @@ class Event:
 
 
 class Device:
+    id = 0
+
     def synchronize(self) -> None:
         current_gpu().synchronize()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices.cuda import CudaBackend
+from oarlock.devices.gpu.backend import CudaBackend
 from oarlock.devices.plan import Send, Wait
 from oarlock.devices.values import map_arrays
 from oarlock.graph.codegen import DeviceWriter
