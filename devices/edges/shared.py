@@ -110,7 +110,9 @@ class SharedEdge:
     def bytes_sent(self) -> int:
         return self._framed + self.pool.bytes_sent
 
-    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any], hold: bool) -> bool:
+    def send(
+        self, kind: int, call: int, tag: Any, values: Sequence[Any], hold: bool = False
+    ) -> bool:
         """Says whether some of it waits for `flush`."""
         items = encode(values, self.pool) if values else []
         frame = self._pack((self._rank, kind, call, tag, items))

@@ -97,7 +97,9 @@ class TcpEdge:
         self._arrived: deque[Message] = deque()
         self._threads: dict[str, threading.Thread] = {}  # started when first needed
 
-    def send(self, kind: int, call: int, tag: Any, values: Sequence[Any], hold: bool) -> bool:
+    def send(
+        self, kind: int, call: int, tag: Any, values: Sequence[Any], hold: bool = False
+    ) -> bool:
         """Says whether some of it waits for `flush`."""
         frame = self._pack((kind, call, tag, encode(values, self.pool)))
         self.bytes_sent += len(frame)
