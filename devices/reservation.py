@@ -64,6 +64,11 @@ class Reservation:
         """Ray would leave the request pending for ever."""
         if not ray_start.has_autoscaler():
             offers = "".join(f"\n  {node}" for node in living_nodes().values())
+            if any("GPU" in need.resources for need in lacking):
+                offers += (
+                    "\nA GPU device needs an NVIDIA card, which `gpu_share` divides among several, "
+                    "and Oarlock's extra cuda12 or cuda13"
+                )
             raise BadValueError(
                 f"asked for {describe(lacking)}, which can never fit on this cluster:{offers}"
             )

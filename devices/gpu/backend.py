@@ -27,10 +27,12 @@ def _imported_cupy() -> Any:
     try:
         import cupy
         import cupyx
-    except ImportError as error:
+
+        cupy.cuda.runtime.getDeviceCount()  # which raises if the driver is missing or too old
+    except (ImportError, RuntimeError) as error:
         raise OarlockError(
-            f"a GPU device needs CuPy ({error}): install Oarlock with its extra cuda12 or "
-            "cuda13, whichever matches the driver"
+            f"a GPU device needs a working CuPy ({error}): install Oarlock with its extra "
+            "cuda12 or cuda13, whichever matches the driver"
         ) from None
     cupyx.seterr(linalg="raise")  # or a singular matrix would give nonsense
     return cupy
