@@ -34,7 +34,7 @@ class Case:
         return "".join(f"# {line}\n" for line in lines) + imports + self.program.source
 
     def check(self):
-        """Any error is a fault, a TraceError too: all that is written here is promised to work."""
+        """Any error is a fault, a TraceError too: all but reckless programs must work."""
         try:
             bits = self._run(self.setting.simulator)
             if self.setting.repeats and not self.setting.kill:
@@ -50,5 +50,15 @@ class Case:
         with nullcontext(self._actors) if self._actors else ol.Simulator(**simulator) as cluster:
             run = (TrainerCheck if self.program.reduction else PipelineCheck)(self, cluster)
             with run.runner:
-                run.check()
+                try:
+                    run.check()
+                except (ol.TraceError, AssertionError) as error:
+                    if not self.program.is_reckless:
+                        raise
+                    if isinstance(error, ol.TraceError):
+                        self.counts["reckless programs refused"] += 1
+                    elif "unchecked:" in run.runner.explain():
+                        self.counts["reckless programs said to be unchecked"] += 1
+                    else:
+                        raise
         return [pickle.dumps(np.asarray(x).tolist()) for x in tree.flatten(run.seen)[0]]

@@ -39,7 +39,7 @@ def opaque(w):
     elif way == "packed" and not w.draft.trains:
         w.let(f"unpack(pack({x}), {x})")
     else:
-        w.let(*((f"same({x})", x) if way == "same" else (f"sine({x})",)))
+        w.let(f"same({x})" if way == "same" else f"sine({x})")
 
 
 def _result(w, like):
@@ -212,7 +212,7 @@ def mix_rows(w):
 
 def trip(w):
     x = w.pick(where=lambda v: v.rows and not v.depth)
-    w.let(f"trip({x}, {w.draft.argument('data.alarm()')})", x)
+    w.let(f"trip({x}, {w.draft.argument('data.alarm()')})")
 
 
 # These make the result depend on the cut, so only some programs have them.

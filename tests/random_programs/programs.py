@@ -2,11 +2,13 @@
 
 import linecache
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from tests.random_programs import operators, prelude
+from tests.random_programs.reckless import RECKLESS
 from tests.random_programs.statements import fixed_tail, write_statement
 from tests.random_programs.writer import ROWS, Draft, Unfit, Writer, indented
 
@@ -24,6 +26,7 @@ class Program:
     has_state: bool
     precision: np.dtype
     is_large: bool
+    is_reckless: bool  # so that it may be refused
 
     def has(self, *names):
         return any(f"{name}(" in self.source for name in names)
@@ -37,6 +40,12 @@ class Program:
 
 
 def random_program(random, name):
+    while True:
+        with suppress(Unfit):  # as when no value with rows is left to return
+            return _written(random, name)
+
+
+def _written(random, name):
     trains, is_large = random.random() < 0.55, random.random() < 0.12
     floats = random.choice([["f64"]] * 4 + [["f32"], ["f32", "f64"], ["f32", "f16"][: 2 - trains]])
     # The large ones give messages of more than 1 KiB, and weights of more than 64 KiB.
@@ -44,7 +53,8 @@ def random_program(random, name):
     draft = Draft(random, floats, widths, random.choice([0, 1, 2, 2, 3, 3, 4, 4, 6]), trains)
     w = Writer(draft)
     _take_arguments(w)
-    _write_body(w)
+    others = w.one_of(*[None] * 5, operators.STATEFUL, RECKLESS)
+    is_reckless = _write_body(w, others) and others is RECKLESS
     _hand_on(w)
     reduction, row_axes = (_return_loss(w), []) if trains else (None, _return_results(w))
     parameters = "".join(f"    '{key}': {made},\n" for key, made in draft.parameters.items())
@@ -66,6 +76,7 @@ def random_program(random, name):
         draft.has_state,
         draft.precision,
         is_large,
+        is_reckless,
     )
 
 
@@ -99,10 +110,11 @@ def _take_arguments(w):
         draft.argument("data.number()")
 
 
-def _write_body(w):
+def _write_body(w, others):
+    """Returns whether it has any of the `others` among its statements."""
     count, stages = w.random.randint(2, w.one_of(8, 8, 16)), w.draft.stages
     marks = w.one_of("in order", "in order", "anywhere", "some")
-    is_stateful, trips_at = w.chance(0.15), w.random.randrange(count * 12)
+    has_others, trips_at = False, w.random.randrange(count * 12)
     for number in range(count):
         if stages and marks == "in order":
             w.stage = number * stages // count
@@ -110,9 +122,10 @@ def _write_body(w):
             w.stage = w.one_of(*range(stages), *[None] * stages * (marks == "some"))
         if number == trips_at:
             write_statement(w, {operators.trip: 1})
-        if is_stateful and w.chance(0.25):
-            write_statement(w, operators.STATEFUL)
+        if others and w.chance(1.5 / count):
+            has_others |= write_statement(w, others)
         write_statement(w)
+    return has_others
 
 
 def _hand_on(w):
@@ -127,7 +140,7 @@ def _ends(w, where):
     """The latest values that nothing reads, and a few others."""
     fitting = [v for v in w.values if where(v)]
     unused = [v for v in fitting if not v.is_used][-4:]
-    return unused + w.random.choices(fitting, k=w.one_of(0, 1) if unused else 1)
+    return unused + [w.one_of(*fitting)] * (not unused or w.chance(0.5))
 
 
 def _return_results(w):

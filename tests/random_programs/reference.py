@@ -81,7 +81,7 @@ class Reference:
         if self._replayed is not None:
             return copy.deepcopy(next(self._replayed))
         self._held.append(copy.deepcopy(x))
-        return x
+        return copy.deepcopy(x)
 
     def carry(self, name, init):
         return self.stop_gradient(self._last.get(name, init))

@@ -1,6 +1,7 @@
 """The statements of NumPy that a program is made of. Each treats every row by itself."""
 
 import re
+from contextlib import suppress
 
 from tests.random_programs.writer import LENGTH, ONE, ROWS, Unfit, is_fixed
 
@@ -14,11 +15,10 @@ def statement(weight):
 
 def write_statement(w, choices=WEIGHTS):
     for _ in range(50):
-        try:
-            return w.random.choices([*choices], [*choices.values()])[0](w)
-        except Unfit:
-            continue
-    return None
+        with suppress(Unfit):
+            w.random.choices([*choices], [*choices.values()])[0](w)
+            return True
+    return False
 
 
 def axis_of(w, x):
@@ -65,6 +65,7 @@ _UNARY = """
     -(-x); x - x; x + x; x.copy(); np.zeros_like(x); np.ones_like(x) + x; np.full_like(x, 2)
     0.5 * x * (1 + np.tanh(0.8 * (x + 0.04 * x**3))); (np.exp(1j * x) * (2 - 1j)).real + 0
     (x * x + 1) ** -0.5; 2 ** np.sin(x); np.copysign(x * x, -0.0) + np.copysign(x, 0.0)
+    ol.stop_gradient(x); ol.stop_gradient(x) * x
 """
 _BINARY = """
     x + y; y + x; x - y; y - x; x * y; y * x; x / (1 + y * y); y / (2 + np.sin(x)); x * y + y
@@ -75,7 +76,7 @@ _WHOLE = """
     x + y; x * y; x - y; x // 2; x % 3; x & y; x | y; x ^ y; ~x; x == y; x > y; x << 1; x / 2
     np.maximum(x, y); np.logical_not(x); x * 1; x * 1.0; x * True; x + 0.0; x + 0
 """
-_ALONG = """
+ALONG = """
     np.cumsum(x, A); np.flip(x, A) * 1; np.roll(x, 1, A); np.sort(x, A); np.diff(x, axis=A)
     np.repeat(x, 2, A); np.take(x, [0, -1, 0], A); np.cumprod(np.cos(x), A)
     np.exp(x - np.logaddexp.reduce(x, A, keepdims=True)); x - x.max(A, keepdims=True)
@@ -85,26 +86,26 @@ _ALONG = """
 """
 
 
-def _filled(w, table, **parts):
+def filled(w, table, **parts):
     form = w.one_of(*re.split(r"\s*[;\n]\s*", table.strip()))
     return re.sub(r"\b[xyA]\b", lambda match: str(parts[match[0]]), form)
 
 
 @statement(12)
 def unary(w):
-    w.let(_filled(w, _UNARY, x=w.pick()))
+    w.let(filled(w, _UNARY, x=w.pick()))
 
 
 @statement(14)
 def binary(w):
     x = w.pick()
-    w.let(_filled(w, _BINARY, x=x, y=partner(w, x, w.one_of("f", "f", "f", "f", ANY))))
+    w.let(filled(w, _BINARY, x=x, y=partner(w, x, w.one_of("f", "f", "f", "f", ANY))))
 
 
 @statement(3)
 def whole_numbers(w):
     x = w.pick("biu")
-    w.let(_filled(w, _WHOLE, x=x, y=partner(w, x, "biu")))
+    w.let(filled(w, _WHOLE, x=x, y=partner(w, x, "biu")))
 
 
 @statement(2)
@@ -177,7 +178,7 @@ def reduce(w):
 @statement(6)
 def along(w):
     x = w.pick()
-    w.let(_filled(w, _ALONG, x=x, A=axis_of(w, x)))
+    w.let(filled(w, ALONG, x=x, A=axis_of(w, x)))
 
 
 @statement(4)
@@ -209,7 +210,7 @@ def view(w):
     order = w.random.sample(range(len(x.dims)), len(x.dims))
     forms = [f"{x}.T", f"{x}.T.T", f"np.transpose({x}, {order})", f"{x}.reshape({x}.shape)"]
     forms += [f"np.expand_dims({x}, {w.random.randint(0, len(order))})", f"{x}[..., None]"]
-    forms += [f"np.broadcast_to({x}[..., None], (*{x}.shape, 2))", f"ol.stop_gradient({x})"]
+    forms += [f"np.broadcast_to({x}[..., None], (*{x}.shape, 2))"]
     if ONE in x.dims:
         forms += [f"np.squeeze({x}, {x.dims.index(ONE)})"]
     if x.row_axis == 0 and all(is_fixed(size) or size == LENGTH for size in x.dims[1:]):
