@@ -293,7 +293,8 @@ class Traced(StandIn):
         return ATTRIBUTES[name](self)
 
     def _trace_selected_rows(self, rows: Any, value: Any, height: Any) -> Any:
-        return bind(MakeSelectedRows(whole_number("height", height, 0)), rows, value)
+        made = bind(MakeSelectedRows(whole_number("height", height, 0)), rows, value)
+        return made.as_view_of(value) if isinstance(value, Traced) else made
 
     def __repr__(self) -> str:
         return f"Traced({self._handle.spec or 'object'})"

@@ -13,6 +13,7 @@ class TracedRows(Traced):
     """A SelectedRows that does not exist yet."""
 
     __slots__ = ()
+    _is_scalar = False
 
     @property
     def spec(self) -> Spec:
@@ -28,7 +29,7 @@ class TracedRows(Traced):
 
     @property
     def value(self) -> Any:
-        return bind(SelectedRowsMember("value"), self)
+        return bind(SelectedRowsMember("value"), self).as_view_of(self)
 
     def merged(self) -> Any:
         return bind(SelectedRowsMember("merged()"), self)

@@ -4,6 +4,7 @@ Once Python has the number of rows, it may turn up in any constant or branch. So
 traced again on the whole batch's rows, as the plain call would run, and the two are compared.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,8 +52,9 @@ class Twin:
         graph, whole = traced.graph, twin.graph
         if _labels(whole) == _labels(graph):
             self.verdict = None
-            self._vars.update(zip(graph.vars, whole.vars, strict=False))
-            self._ops.update(zip(map(id, _all_ops(graph)), _all_ops(whole), strict=True))
+            pairs = zip(_all_ops(graph), _all_ops(whole), strict=True)
+            if not all(self._pair(*ops) for ops in pairs):
+                self.verdict = replace(tags.USES_ROW_COUNT, line=line)
         elif _labels(whole, _OPTIONAL) != _labels(graph, _OPTIONAL):
             # A draw for each row would be the same in every micro-batch.
             draws_alike = _labels(whole).count("Draw") == _labels(graph).count("Draw")
@@ -60,6 +62,19 @@ class Twin:
             if not (self.loops or piece.total == rows or self._knows_offset):
                 self.verdict = replace(tags.USES_ROW_COUNT, line=line)
         self._vars.update(zip(graph.outputs, whole.outputs, strict=False))
+
+    def _pair(self, op: OpHandle, twin: OpHandle) -> bool:
+        """By their ops, since the traces need not have equally many constants.
+
+        False if one constant stands for two different ones.
+        """
+        self._ops[id(op)] = twin
+        for edges in zip(_edges(op), _edges(twin), strict=True):
+            for ours, theirs in zip(*edges, strict=False):
+                known = self._vars.setdefault(ours, theirs)
+                if known is not theirs and not identical(known.value, theirs.value):
+                    return False
+        return True
 
     def of(self, op: OpHandle) -> OpHandle:
         return self._ops.get(id(op), op)
@@ -112,6 +127,11 @@ def _whole(subject: Subject, piece: Piece, ratio: float) -> Piece:
 
 def _all_ops(graph: Graph) -> list[OpHandle]:
     return [inner for op in graph.ops for inner in op.with_sub_graphs()]
+
+
+def _edges(op: OpHandle) -> list[Sequence[VarHandle]]:
+    body = op.sub_graph
+    return [op.inputs, op.outputs, *((body.arguments, body.results) if body else ())]
 
 
 def _labels(graph: Graph, ignored: tuple[type, ...] = ()) -> list[str]:

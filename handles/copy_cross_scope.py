@@ -9,6 +9,7 @@ from typing import Any
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadTypeError
+from oarlock.devices.values import copied
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import adopted
 from oarlock.handles.op_handle import Emitter, OpHandle, Primitive
@@ -28,7 +29,7 @@ class CarryOpHandle(Primitive):
         return f"{self.name}@carry"
 
     def run(self, *values: Any) -> Any:
-        return values[0]
+        return copied(values[0])  # or a write to it would change `init`
 
     def infer(self, *specs: Spec | None) -> Spec | None:
         return self.spec

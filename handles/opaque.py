@@ -168,9 +168,8 @@ def _is_another_kind(value: Any) -> bool:
 
 
 def _plain_result(declared: _Declared, result: Any) -> Any:
-    """What `out` declares is arrays in a plain call too, though another library made them."""
-    has_tensors = declared.out is not None and any(map(_is_another_kind, tree.flatten(result)[0]))
-    return tree.map_leaves(_adopted, result) if has_tensors else result
+    """What `out` declares is arrays of their own, in a plain call as on a device."""
+    return result if declared.out is None else copied(tree.map_leaves(_adopted, result))
 
 
 class OpaqueOpHandle(OpHandle):

@@ -49,3 +49,23 @@ def test_a_write_goes_through_any_view_of_a_vector(sim, key):
         return y
 
     assert_as_plain(sim, fn, X[0], cuts=[(1, 1)], want=X[0] + 1)
+
+
+def test_the_whole_batchs_trace_may_have_more_constants(sim):
+    ones = np.ones(2)
+
+    def fn(x):
+        again = ones if len(x) < 5 else ones.copy()
+        return (x * ones + again) * 3, x.sum(0) / len(x)
+
+    assert_as_plain(sim, fn, X, want=(3 * X + 3, X.mean(0)))
+
+
+def test_a_constant_that_depends_on_the_rows_in_only_one_of_its_uses_is_refused(sim):
+    ones = np.ones(2)
+
+    def fn(x):
+        return x * (ones if len(x) < 5 else ones * 2) + ones
+
+    with pytest.raises(ol.TraceError, match="uses the number of rows"):
+        ol.Pipeline(sim, fn, microbatches=2)(X)
