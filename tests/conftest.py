@@ -15,6 +15,7 @@ def pytest_collection_modifyitems(items):
     # The first worker gets the head of the list, so the others need not start a Ray of their own.
     items.sort(key=uses_actors, reverse=True)
     gc.freeze()  # or every full collection walks all the modules and tests
+    gc.set_threshold(20_000, 5, 5)  # by default, collecting takes a twelfth of a test's time
 
 
 @pytest.fixture

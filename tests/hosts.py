@@ -122,6 +122,7 @@ class Hosts:
             f"--resources={json.dumps(resources or {})}",
             "--labels=" + ",".join(f"{key}={value}" for key, value in (labels or {}).items()),
             f"--object-store-memory={300 << 20}",
+            "--include-log-monitor=false",  # each process of Ray's takes a second to start
         ]
         if self._hosts:
             options.append(f"--address={self.address}")

@@ -11,13 +11,19 @@ PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check",
 OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index"]
 GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
 
-# Follows the example: the devices, too, must have imported the installed copy.
+# Follows the example. The devices must find the script's neighbour, and the installed copy.
 WHERE = """
-import sys, oarlock
+import oarlock
+from neighbour import where
 
-with oarlock.Cluster(cpu=1) as cluster:
-    where = oarlock.op(lambda _: sys.modules["oarlock.devices.worker"].__file__)
-    print(oarlock.Pipeline(cluster, where)(0), oarlock.__file__, sep="\\n")
+cluster = oarlock.connect()
+print(cluster, oarlock.Pipeline(cluster, oarlock.op(where))(0), oarlock.__file__, sep="\\n")
+"""
+NEIGHBOUR = """
+import sys
+
+def where(_):
+    return sys.modules["oarlock.devices.worker"].__file__
 """
 
 
@@ -25,7 +31,7 @@ def run(*command, cwd, **variables):
     # A hook's GIT_DIR would point git at the checkout.
     env = {k: v for k, v in environment(**variables).items() if not k.startswith("GIT_")}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
     return done.stdout
 
 
@@ -75,9 +81,12 @@ def test_a_wheel_and_a_git_url_install_the_same_copy_and_it_runs_the_readme(tmp_
 
     example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
     assert example, "the README has no Python example"
-    (tmp_path / "example.py").write_text(example[1] + WHERE)
-    output = run(site / "bin/oarlock", "run", "example.py", cwd=tmp_path, PYTHONPATH=site)
-    assert output.splitlines()[-2:] == [
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/neighbour.py").write_text(NEIGHBOUR)
+    (tmp_path / "job/example.py").write_text(example[1] + WHERE)
+    command = [site / "bin/oarlock", "run", "--cpu", "1", "job/example.py"]
+    assert run(*command, cwd=tmp_path, PYTHONPATH=site).splitlines()[-3:] == [
+        "Cluster(cpu:0)",
         str(site / "oarlock/devices/worker.py"),
         str(site / "oarlock/__init__.py"),
     ]

@@ -16,7 +16,7 @@ from oarlock.devices.place import DRIVER
 from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
 from oarlock.handles.transfer import TransferOpHandle
 from tests.graph.tables import differences
-from tests.processes import DEADLINE, Gate, Script, memfds, processes_of, running
+from tests.processes import DEADLINE, Gate, memfds, processes_of, running
 from tests.simulator.models import mlp as chain
 from tests.simulator.models import mlp_loss as chain_loss
 
@@ -166,32 +166,6 @@ def test_a_pipeline_need_not_fill(cluster, schedule, microbatches):
         cluster, chain_loss, weights, SGD, microbatches=microbatches, schedule=schedule
     ) as trainer:
         assert_plain_gradients(trainer, chain_loss, weights, normal(10, 3))
-
-
-def test_ctrl_c_ends_a_long_wait_and_a_new_cluster_works(tmp_path):
-    source = """
-        import sys
-        import numpy as np, oarlock as ol
-        from tests.processes import Gate, memfds, processes_of, running
-
-        with ol.Cluster(cpu=1) as cluster:
-            actors = processes_of(cluster)
-            try:
-                ol.Pipeline(cluster, Gate(sys.argv[1]).op)(np.ones(10_000))
-            except KeyboardInterrupt:
-                print("interrupted")
-        print(running(actors), memfds())
-        with ol.Cluster(cpu=1) as cluster:
-            print(ol.Pipeline(cluster, lambda x: x + 1)(np.ones(1)))
-    """
-    with Script(source, tmp_path) as script:
-        assert Gate(tmp_path).reached(), script.errors()
-        script.interrupt()
-        assert script.line(seconds=5) == "interrupted"
-        assert script.line() == "[] {}"
-        assert script.line() == "[2.]"
-        assert script.status() == 0
-        assert "Traceback" not in script.errors()
 
 
 def test_dropped_programs_leave_nothing_on_the_devices(cluster):

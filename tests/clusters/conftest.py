@@ -24,7 +24,7 @@ def namespaces():
         (pytest.fail if os.environ.get("OARLOCK_REQUIRE_HOSTS") else pytest.skip)(reason)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")  # idle, they would still take a tenth of a core
 def hosts(namespaces):
     """Two hosts of two CPUs each, which tests leave alive. `hosts[0]` is the head."""
     with Hosts(dashboard=True) as hosts:

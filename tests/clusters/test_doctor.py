@@ -1,5 +1,6 @@
 """`oarlock doctor`: on real clusters, and its judgement of made-up surveys."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -42,7 +43,7 @@ def test_two_hosts_are_described_and_a_closed_port_and_a_private_folder_are_foun
     about_other = done.stdout.partition(f"\n{other.name} ({other.ip})\n")[2].partition("\n\n")[0]
     assert "of 2, GPU 0 of 0, disk 2 of 2" in about_other
     assert "rack=b" in about_other
-    assert "nice 15" in done.stdout
+    assert f"nice {min(os.nice(0) + 15, 19)}" in done.stdout
     assert "no token" not in done.stdout
     link, path = faults(done.stdout)
     assert link.startswith(f"host2 ({other.ip}) cannot be reached from the driver, host1")

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
@@ -90,19 +89,29 @@ def bare_python(tmp_path):
     return folder / "bin/python"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def oarlock(hosts):
-    """Runs the command on the host that is not the head."""
+    """Runs commands beside the head, all in one Python: each would take seconds to import Ray."""
+    source = """
+        import json, sys
+        from typer.testing import CliRunner
+        from oarlock.cli import app
 
-    def run(*arguments, **variables):
-        variables = {"RAY_API_SERVER_ADDRESS": hosts.jobs_address} | variables
-        return hosts[1].run([OARLOCK, *arguments], timeout=100, **variables)
+        for line in sys.stdin:
+            done = CliRunner().invoke(app, json.loads(line), catch_exceptions=False)
+            print(json.dumps([done.exit_code, done.stdout, done.stderr]))
+    """
 
-    return run
+    def run(*arguments):
+        print(json.dumps([*map(str, arguments)]), file=script.process.stdin, flush=True)
+        return subprocess.CompletedProcess(arguments, *json.loads(script.line(100)))
+
+    with hosts[1].script(source, RAY_API_SERVER_ADDRESS=hosts.jobs_address) as script:
+        yield run
 
 
 def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
-    hosts, oarlock, bare_python, tmp_path
+    hosts, bare_python, tmp_path
 ):
     folder, checkpoint = tmp_path / "project", hosts.shared / "submitted"
     (folder / "src").mkdir(parents=True)
@@ -112,7 +121,8 @@ def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
 
     options = ["--cpu", 3, "--folder", folder, "--python", bare_python]
     options += ["--env", f"CHECKPOINT={checkpoint}", "--env", "NOTE=a=b c"]
-    done = oarlock("submit", *options, folder / "src/my job.py", *ARGUMENTS, PYTHONPATH=None)
+    command = [OARLOCK, "submit", *options, folder / "src/my job.py", *ARGUMENTS]
+    done = hosts[1].run(command, 100, PYTHONPATH=None, RAY_API_SERVER_ADDRESS=hosts.jobs_address)
     assert done.returncode == 7, done.stdout + done.stderr
     assert done.stderr.splitlines()[-1].endswith("failed with status 7")
     (result,) = (line for line in done.stdout.splitlines() if line.startswith("RESULT "))
@@ -136,14 +146,11 @@ def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
 
 def test_a_job_outlives_ctrl_c_and_is_stopped_gently(hosts, oarlock, tmp_path):
     (tmp_path / "linger.py").write_text(LINGER)
-    # The option counts for more than the variable, which is not so in Ray's client.
-    elsewhere = {"RAY_API_SERVER_ADDRESS": "http://127.0.0.1:1"}
-    address = ["--address", hosts.jobs_address]
-    job = oarlock(
-        "submit", *address, "--no-wait", tmp_path / "linger.py", **elsewhere
-    ).stdout.strip()
+    job = oarlock("submit", "--no-wait", tmp_path / "linger.py").stdout.strip()
 
-    with hosts[1].command([OARLOCK, "logs", *address, "--follow", job]) as follower:
+    # The option counts for more than the variable, which is not so in Ray's client.
+    follow = [OARLOCK, "logs", "--address", hosts.jobs_address, "--follow", job]
+    with hosts[1].command(follow, RAY_API_SERVER_ADDRESS="http://127.0.0.1:1") as follower:
         while follower.line() != "started":
             pass
         follower.interrupt()
@@ -159,14 +166,13 @@ def test_a_job_outlives_ctrl_c_and_is_stopped_gently(hosts, oarlock, tmp_path):
 
 
 def test_a_failed_request_gives_one_line(hosts, oarlock):
-    cases = {
-        "no Jobs API answers": (["jobs", "--address", "http://127.0.0.1:1"], {}),
-        "no token that": (["jobs"], {"RAY_AUTH_TOKEN": "0" * 64}),
-        "there is no job '../jobs'": (["stop", "../jobs"], {}),
+    stranger = {"RAY_API_SERVER_ADDRESS": hosts.jobs_address, "RAY_AUTH_TOKEN": "0" * 64}
+    answers = {
+        "no Jobs API answers": oarlock("jobs", "--address", "http://127.0.0.1:1"),
+        "no token that": hosts[1].run([OARLOCK, "jobs"], 100, **stranger),
+        "there is no job '../jobs'": oarlock("stop", "../jobs"),
     }
-    with ThreadPoolExecutor() as threads:
-        answers = threads.map(lambda case: oarlock(*case[0], **case[1]), cases.values())
-    for expected, done in zip(cases, answers, strict=True):
+    for expected, done in answers.items():
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (125, "", 1), done.stderr
         assert expected in done.stderr
 

@@ -61,39 +61,47 @@ def test_importing_and_simulating_load_neither_ray_nor_cupy():
         assert script.line() == "[]"
 
 
-def test_ctrl_c_ends_every_kind_of_wait_and_the_program_goes_on(tmp_path):
+def test_ctrl_c_ends_every_kind_of_wait_and_the_program_goes_on_or_closes(tmp_path):
     source = """
         import sys
         import numpy as np, oarlock as ol
-        from tests.processes import Gate
+        from tests.processes import Gate, memfds, processes_of, running
 
-        x = np.ones(2)
+        x = np.ones(10_000)
         waits = [lambda p: p(x), lambda p: p.submit(x).result(), lambda p: list(p.map([x] * 3))]
         with ol.Cluster(cpu=1) as cluster:
-            for wait, folder in zip(waits, sys.argv[1:]):
+            actors = processes_of(cluster)
+            for wait, folder in zip([*waits, waits[0]], sys.argv[1:]):
                 pipe = ol.Pipeline(cluster, Gate(folder).op)
                 try:
                     wait(pipe)
                 except KeyboardInterrupt:
                     print("interrupted")
-                print(pipe(2 * x))
+                if folder != sys.argv[-1]:
+                    print(pipe(2 * x)[0])
+        print(running(actors), memfds())
+        with ol.Cluster(cpu=1) as cluster:
+            print(ol.Pipeline(cluster, lambda x: x + 1)(np.ones(1)))
     """
-    folders = [tmp_path / name for name in ("call", "future", "map")]
+    folders = [tmp_path / name for name in ("call", "future", "map", "never opened")]
     for folder in folders:
         folder.mkdir()
     with Script(source, *folders) as script:
-        for gate in map(Gate, folders):
+        for gate in (gates := [*map(Gate, folders)]):
             assert gate.reached(), script.errors()
             script.interrupt()
             assert script.line(seconds=5) == "interrupted"
-            gate.open()
-            assert script.line() == "[2. 2.]"
+            if gate is not gates[-1]:
+                gate.open()
+                assert script.line() == "2.0"
+        assert script.line() == "[] {}"
+        assert script.line() == "[2.]"
         assert script.status() == 0
         assert "Traceback" not in script.errors()
 
 
 @pytest.mark.parametrize("make", ["ol.Simulator(2)", "ol.Cluster(cpu=2)"])
-def test_a_step_interrupted_at_any_moment_applies_everywhere_or_nowhere(make):
+def test_an_interrupted_step_applies_everywhere_or_nowhere_and_a_kill_leaves_no_process(make):
     source = f"""
         import numpy as np, oarlock as ol
         from tests.devices.test_lifecycle import counter
@@ -118,49 +126,10 @@ def test_a_step_interrupted_at_any_moment_applies_everywhere_or_nowhere(make):
             counts = script.line().split()
             assert len(counts) == 4
             assert len(set(counts)) == 1
-
-
-@pytest.mark.parametrize("ending", ["exit", "kill"])
-def test_a_private_ray_ends_with_a_program_that_left_work_running(tmp_path, ending):
-    source = """
-        import sys
-        import numpy as np, oarlock as ol
-        from tests.processes import Gate
-
-        pipe = ol.Pipeline(ol.Cluster(cpu=2), Gate(sys.argv[1]).op)
-        future = pipe.submit(np.ones(10_000))
-        input()
-    """
-    with Script(source, tmp_path) as script:
-        assert Gate(tmp_path).reached(), script.errors()
         started = script.descendants()
-        assert any("raylet" in command for command in running(started))
-        if ending == "exit":
-            script.proceed()
-            assert script.status() == 0
-            assert "Traceback" not in script.errors()
-        else:
-            script.process.kill()
+        assert any("raylet" in command for command in running(started)) == ("Cluster" in make)
+        script.process.kill()
         assert eventually(lambda: not running(started), 20), running(started)
-
-
-def test_a_private_ray_outlives_the_thread_that_started_it():
-    source = """
-        import time
-        from concurrent.futures import ThreadPoolExecutor
-        import numpy as np, oarlock as ol
-
-        with ThreadPoolExecutor(1) as pool:
-            cluster = pool.submit(ol.Cluster, cpu=1).result()
-        time.sleep(0.5)  # for the kernel to signal the thread's children
-        print(ol.Pipeline(cluster, lambda x: x + 1)(np.ones(1)))
-        input()
-    """
-    with Script(source) as script:
-        assert script.line() == "[2.]"
-        assert any("raylet/raylet" in command for command in running(script.descendants()))
-        script.proceed()
-        assert script.status() == 0
 
 
 def test_calls_end_with_their_ray_and_none_is_started_in_its_place():

@@ -1,4 +1,4 @@
-"""The private Ray keeps to this machine."""
+"""The private Ray keeps to this machine, and lasts as long as its program."""
 
 import ipaddress
 from types import SimpleNamespace
@@ -6,29 +6,45 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.processes import Script, running
+from tests.processes import Gate, Script, eventually, running
 
 
 @pytest.fixture(scope="module")
 def private(tmp_path_factory):
-    """What a program with a private Ray had started and opened, and the home folder that it had."""
+    """What a program had started and opened. It began on a thread, and left work running."""
     source = """
+        import sys, time
+        from concurrent.futures import ThreadPoolExecutor
         import numpy as np, oarlock as ol
+        from tests.processes import Gate
 
-        with ol.Cluster(cpu=1) as cluster:
-            print(ol.Pipeline(cluster, lambda x: x + 1)(np.ones(1)))
-            input()
+        with ThreadPoolExecutor(1) as pool:
+            cluster = pool.submit(ol.Cluster, cpu=1).result()
+        time.sleep(0.5)  # for the kernel to signal the thread's children
+        future = ol.Pipeline(cluster, Gate(sys.argv[1]).op).submit(np.ones(10_000))
+        input()
     """
-    home = tmp_path_factory.mktemp("home")
-    with Script(source, HOME=home) as script:
-        assert script.line() == "[2.]"
-        processes = [script.process, *script.descendants()]
-        pids = {process.pid for process in processes}
+    home, gate = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("gate")
+    with Script(source, gate, HOME=home) as script:
+        assert Gate(gate).reached(), script.errors()
+        started = script.descendants()
+        pids = {process.pid for process in (script.process, *started)}
         sockets = [s for s in psutil.net_connections("inet") if s.pid in pids]
-        commands = running(processes[1:])
+        seen = SimpleNamespace(home=home, sockets=sockets, commands=running(started))
         script.proceed()
-        assert script.status() == 0
-    return SimpleNamespace(home=home, sockets=sockets, commands=commands)
+        seen.status, seen.errors = script.status(), script.errors()
+        eventually(lambda: not running(started), 20)
+        seen.survivors = running(started)
+    return seen
+
+
+def test_it_outlives_the_thread_that_started_it(private):
+    assert any("raylet/raylet" in command for command in private.commands)
+
+
+def test_it_ends_with_a_program_that_left_work_running(private):
+    assert (private.status, private.survivors) == (0, [])
+    assert "Traceback" not in private.errors
 
 
 def is_loopback(address):

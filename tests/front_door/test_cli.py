@@ -1,4 +1,4 @@
-"""`oarlock run` and `oarlock schedule`."""
+"""`oarlock run` and `oarlock schedule`. The test of packaging runs a script on real actors."""
 
 import json
 import subprocess
@@ -24,10 +24,10 @@ print(cluster, cluster is ol.connect(), ol.Pipeline(cluster, lambda x: x + 1)(np
 
 @pytest.fixture
 def run(tmp_path):
-    def launch(source, *options, args=(), script="my script.py", command=(OARLOCK,)):
+    def launch(source, *options, args=(), command=(OARLOCK,)):
         (tmp_path / "my script.py").write_text(source)
         return subprocess.run(
-            [*command, "run", *options, script, *args],
+            [*command, "run", *options, "my script.py", *args],
             capture_output=True,
             text=True,
             cwd=tmp_path,
@@ -41,16 +41,7 @@ def run(tmp_path):
 def test_sim_gives_a_simulator(run):
     done = run(CONNECT, "--sim", "3", command=(sys.executable, "-m", "oarlock"))
     assert done.stdout == "Simulator(cpu:0, cpu:1, cpu:2) True [2.]\n", done.stderr
-
-
-def test_cpu_gives_actors_that_can_import_the_scripts_neighbours(run, tmp_path):
-    (tmp_path / "job").mkdir()
-    (tmp_path / "job/neighbour.py").write_text("def negate(x):\n    return -x\n")
-    use = "from neighbour import negate\nprint(ol.Pipeline(cluster, ol.op(negate))(np.ones(1)))"
-    (tmp_path / "job/main.py").write_text(CONNECT + use)
-    done = run("", "--cpu", "1", script="job/main.py")
-    assert (done.returncode, done.stdout) == (0, "Cluster(cpu:0) True [2.]\n[-1.]\n"), done.stderr
-    assert "Traceback" not in done.stderr
+    assert done.returncode == 0
 
 
 @pytest.mark.parametrize("first", ["--help", "--"])
@@ -61,27 +52,35 @@ def test_arguments_arrive_unchanged(run, first):
     assert json.loads(done.stdout) == ["__main__", "my script.py", *args]
 
 
-@pytest.mark.parametrize(("source", "status"), [("", 0), ("raise SystemExit(7)", 7), ("1 / 0", 1)])
+@pytest.mark.parametrize(("source", "status"), [("raise SystemExit(7)", 7), ("1 / 0", 1)])
 def test_the_status_is_the_scripts(run, source, status):
     done = run(source)
     assert done.returncode == status
     assert ("ZeroDivisionError" in done.stderr) == (status == 1)
 
 
-def test_a_missing_script_is_named(run):
-    done = run("", script="absent.py")
-    assert done.returncode == 2
-    assert "absent.py" in done.stderr
-    assert "Traceback" not in done.stderr
+@pytest.fixture
+def refusal(monkeypatch):
+    """What `oarlock run` says, when it does not get as far as the script."""
+    monkeypatch.setattr("os.execve", lambda *_: pytest.fail("the script was started"))
+
+    def invoke(*args):
+        done = CliRunner().invoke(app, ["run", *args], catch_exceptions=False)
+        assert done.exit_code == 2
+        return done.output
+
+    return invoke
+
+
+def test_a_missing_script_is_named(refusal):
+    assert "absent.py" in refusal("absent.py")
 
 
 @pytest.mark.parametrize(
     "options", ["--sim 2 --cpu 2", "--sim 2 --address local", "--sim 0", "--cpu 0", "--cpu two"]
 )
-def test_bad_options_are_refused_before_the_script_runs(run, options):
-    done = run("print('ran')", *options.split())
-    assert (done.returncode, done.stdout) == (2, "")
-    assert options.split()[0] in done.stderr
+def test_bad_options_are_refused_before_the_script_runs(refusal, options):
+    assert options.split()[0] in refusal(*options.split(), __file__)
 
 
 def schedule(*args):
