@@ -15,7 +15,7 @@ from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.routing import Route
 from oarlock.handles.shapes import Reshape, Transpose
 from oarlock.handles.signals import Windows
-from oarlock.handles.sizes import symbols
+from oarlock.handles.sizes import Shape, symbols
 from oarlock.handles.spec import Spec
 from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.var_handle import Source, VarHandle
@@ -110,9 +110,10 @@ class Evaluator:
         ]
         makers = [var.producer for var in counted if var.producer and var.producer.sub_graph]
         values = dict.fromkeys([*values_of([*ops, *makers]), *counted])
-        self._vars = [var for var in values if var.spec is not None]
         self.undeclared = [var for var in values if var.spec is None]
-        shapes = tuple(var.spec.shape for var in self._vars if var.spec)
+        known: dict[Shape, int] = {}  # most values share their shape with others
+        self._numbers = {v: known.setdefault(v.spec.shape, len(known)) for v in values if v.spec}
+        shapes = (*known,)
         guards = tuple(inner.branch_rows for op in ops for inner in op.with_sub_graphs())
         self.symbols = sorted({symbol.name for symbol in symbols((shapes, guards))})
         self._code = compile(repr(shapes), "<shapes>", "eval")
@@ -122,7 +123,7 @@ class Evaluator:
             shapes = eval(self._code, {}, sizes)
         except ZeroDivisionError:  # by a size of a branch that has no rows
             shapes = eval(self._code, {}, {k: v or 1 for k, v in sizes.items()})
-        return dict(zip(self._vars, shapes, strict=True))
+        return {var: shapes[number] for var, number in self._numbers.items()}
 
 
 def bytes_symbol(var: VarHandle) -> str:

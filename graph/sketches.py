@@ -170,7 +170,7 @@ class SegmentSketch:
         found: list[tuple[str, str, int | None]] = []
         for symbol in self._evaluator.symbols:
             found += [(symbol, size_feed(symbol), None), (symbol, symbol, None)]
-        for op in self._ops:
+        for op in self._ops if self.depends_on_data else ():
             is_sent = isinstance(op, TransferOpHandle)
             for var in (*op.inputs, *op.outputs):
                 name = names.outgoing(var) if is_sent and var.producer is op else names[var]
