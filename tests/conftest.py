@@ -5,15 +5,15 @@ import gc
 import pytest
 
 
-def uses_actors(item):
+def is_slow_to_start(item):
     params = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names = [*item.fixturenames, *(str(p) for p in params if isinstance(p, str | tuple))]
-    return "actors" in names or "cpu" in names
+    return not {"actors", "cpu", "torch"}.isdisjoint(names)
 
 
 def pytest_collection_modifyitems(items):
-    # The first worker gets the head of the list, so the others need not start a Ray of their own.
-    items.sort(key=uses_actors, reverse=True)
+    # The first worker gets the head of the list, so the others need no Ray and no PyTorch.
+    items.sort(key=is_slow_to_start, reverse=True)
     gc.freeze()  # or every full collection walks all the modules and tests
     gc.set_threshold(20_000, 5, 5)  # by default, collecting takes a twelfth of a test's time
 
@@ -27,3 +27,9 @@ def sim(simulator):
 def actors(oarlock_clusters):
     """Four real Ray actors, shared by all tests that leave them alive."""
     return oarlock_clusters.get("cpu", 4)
+
+
+@pytest.fixture
+def torch():
+    """Here, so that collecting the tests does not wait for the import."""
+    return pytest.importorskip("torch", reason="needs PyTorch, which the extra `peers` has")

@@ -1,7 +1,7 @@
 import codecs
 import re
-import subprocess
-import sys
+import runpy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -22,16 +22,17 @@ def params():
     return demo.initial_params(np.random.default_rng(0))
 
 
-def test_the_loss_falls_on_real_actors():
-    command = [sys.executable, "-m", "oarlock", "run", "--cpu", "2", demo.__file__, "--steps", "30"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Python's documentation, on cpu:0 and cpu:1" in done.stdout
-    losses = losses_in(done.stdout)
+def test_the_loss_falls_on_real_actors(actors, monkeypatch, capsys):
+    monkeypatch.setattr(ol, "connect", lambda: nullcontext(actors))
+    monkeypatch.setattr("sys.argv", [demo.__file__, "--steps", "30"])
+    runpy.run_path(demo.__file__, run_name="__main__")
+    output = capsys.readouterr().out
+    assert "Python's documentation, on cpu:0 and cpu:1" in output
+    losses = losses_in(output)
     assert len(losses) == demo.REPORTS + 1
     assert losses[0] == pytest.approx(np.log(256), abs=0.3)
     assert losses[-1] < losses[0] - 1.5
-    assert done.stdout.partition("learnt to write:")[2].strip()
+    assert output.partition("learnt to write:")[2].strip()
 
 
 def test_it_trains_on_a_file_and_prints_the_sample_literally(

@@ -10,12 +10,6 @@ from examples import common
 
 
 @pytest.fixture
-def torch():
-    """Here, so that collecting the tests does not wait for the import."""
-    return pytest.importorskip("torch", reason="the example needs PyTorch, which is not installed")
-
-
-@pytest.fixture
 def example(torch):
     return importlib.import_module("examples.torch_stage")
 

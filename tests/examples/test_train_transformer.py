@@ -147,8 +147,7 @@ def torch_curve(torch, params, batches, steps):
         yield value.item()
 
 
-def test_200_steps_follow_pytorch(actors, params):
-    torch = pytest.importorskip("torch", reason="needs PyTorch")
+def test_200_steps_follow_pytorch(actors, params, torch):
     torch.set_num_threads(1)
     expected = list(torch_curve(torch, params, example.read_text()[0], 200))
     batches = example.read_text()[0]

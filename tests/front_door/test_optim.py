@@ -67,8 +67,7 @@ def test_updates_follow_the_textbook(cluster, optimizer, update):
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
-def test_defaults_are_pytorchs(sim, name):
-    torch = pytest.importorskip("torch", reason="PyTorch is an optional oracle")
+def test_defaults_are_pytorchs(sim, name, torch):
     theirs = {key: torch.tensor(value, requires_grad=True) for key, value in START.items()}
     optimizer = getattr(torch.optim, name)(theirs.values(), lr=0.1)
     trainer = ol.Trainer(sim, loss, START, getattr(ol.optim, name)(0.1), clip_norm=1.0)
