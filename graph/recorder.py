@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -44,7 +45,8 @@ class Recorder:
         self._draws = itertools.count()
         self._followed: dict[int, tuple[int, int]] = {}  # for `stage_of`
         self._looked_at = 0
-        self._arrays: dict[int, VarHandle] = {}  # constants, by the id of the user's array
+        # Constants, by the id of the user's array, which a later one may have too.
+        self._arrays: dict[int, tuple[weakref.ref[Any], VarHandle]] = {}
         self._carried: dict[str, VarHandle] = {}
         self._errstate = np.geterr()
         self._names: Counter[str] = Counter()
@@ -123,10 +125,11 @@ class Recorder:
         if isinstance(value, np.ma.MaskedArray):
             raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
         # A copy, since the user's code may go on to change the array.
-        known = self._arrays.get(id(value))
-        if known is None or not identical(known.value, value):
+        source, known = self._arrays.get(id(value), (lambda: None, None))
+        if known is None or source() is not value or not identical(known.value, value):
             array = np.array(value) if isinstance(value, np.ndarray) else value.get()
-            known = self._arrays[id(value)] = self.graph.constant(array)
+            known = self.graph.constant(array)
+            self._arrays[id(value)] = weakref.ref(value), known
         return known
 
     def size(self, dim: Dim) -> Any:

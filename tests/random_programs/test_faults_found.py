@@ -69,3 +69,11 @@ def test_a_constant_that_depends_on_the_rows_in_only_one_of_its_uses_is_refused(
 
     with pytest.raises(ol.TraceError, match="uses the number of rows"):
         ol.Pipeline(sim, fn, microbatches=2)(X)
+
+
+def test_equal_constants_at_one_address_are_not_taken_for_one(sim):
+    def fn(x):
+        rows = x[np.arange(len(x))]
+        return rows * np.arange(2)
+
+    assert_as_plain(sim, fn, X[:4], cuts=[(2, 1)], want=X[:4] * [0, 1])
