@@ -1,6 +1,7 @@
 """A loop's gradient: a second loop, over the steps in reverse, on the cell's gradient."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from oarlock.devices.values import Array
@@ -8,6 +9,7 @@ from oarlock.graph.bodies import Cell, Recording, free_variables, needed
 from oarlock.graph.grad import Backward, depends_on_parameters
 from oarlock.graph.recorder import Recorder
 from oarlock.handles.bind import bind, bind_all
+from oarlock.handles.derivatives import gradient_dtype
 from oarlock.handles.loop import loop_grad
 from oarlock.handles.op_handle import Body, Emitter, OpHandle, SubScope, listed
 from oarlock.handles.products import MatMul
@@ -30,7 +32,7 @@ class CellGradient:
         self._ys = [i for i, var in enumerate(cell.ys) if var in active]
         seeds = [*(cell.new_states[i] for i in self._states), *(cell.ys[i] for i in self._ys)]
         with recorder.within(cell.scope):
-            recording = Recording(recorder, [var.spec for var in seeds if var.spec])
+            recording = Recording(recorder, [_of_gradient(v.spec) for v in seeds if v.spec])
             backward = Backward(recorder, active)
             for var, g in zip(seeds, recording.values, strict=True):
                 if var in active:
@@ -64,7 +66,7 @@ class CellGradient:
     ) -> dict[VarHandle, Array]:
         """From those of the loop's results, the gradient of what each variable is in `inputs`."""
         inputs_specs = (
-            [inputs[var].spec for var in group]
+            [_of_gradient(inputs[var].spec) for var in group]
             for group in (self._carried, self._joined, self._summed)
         )
         carried, joined, summed = inputs_specs
@@ -81,6 +83,10 @@ class CellGradient:
             rows = of_all_steps[g]
             bind(accumulate.detached(), rows.sum(0) if a is None else of_all_steps[a].T @ rows)
         return found | dict(zip(self._summed, results, strict=True))
+
+
+def _of_gradient(spec: Spec) -> Spec:
+    return replace(spec, dtype=gradient_dtype(spec.dtype))
 
 
 def _active(cell: Cell, ops: Sequence[OpHandle], known: list[VarHandle]) -> set[VarHandle]:

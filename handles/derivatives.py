@@ -16,6 +16,16 @@ _LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(math.tau)
 
 
+def is_foreign_float(dtype: np.dtype[Any]) -> bool:
+    """Such as the bfloat16 of ml_dtypes, whose kind tells NumPy nothing."""
+    return dtype.isbuiltin == 2 and "float" in dtype.name
+
+
+def gradient_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy sums bfloat16 in bfloat16, where 256 + 1 is 256, so no gradient has that dtype."""
+    return np.dtype(np.float32) if is_foreign_float(dtype) else dtype
+
+
 def _special() -> Any:
     """SciPy is optional, but it is there if one of its ufuncs was traced."""
     return importlib.import_module("scipy.special")
@@ -50,7 +60,7 @@ def _power_base(g: Array, _: Array, x: Array, y: Array) -> Array:
 
 def _power_exponent(g: Array, out: Array, x: Array, _: Array) -> Array:
     # In the result's dtype: the logarithm of an int8 would be a float16.
-    return g * out * np.log(_nonzero(x), dtype=out.dtype)
+    return g * out * np.log(_nonzero(x), dtype=g.dtype)
 
 
 def _absolute(g: Array, _: Array, x: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast, many_axes, promoted, traces
 from oarlock.handles.bind import bind
+from oarlock.handles.derivatives import is_foreign_float
 from oarlock.handles.products import MatMul, check_inner_sizes
 from oarlock.handles.shapes import Sized
 from oarlock.handles.sizes import describe, hint, may_equal
@@ -24,6 +25,8 @@ def _matmul(a: Any, b: Any) -> Any:
     if not a.ndim or not b.ndim:
         raise ValueError("matmul takes no scalars; multiply with *")
     check_inner_sizes(a.spec.shape, b.spec.shape)
+    # As NumPy does unasked. CuPy would give bfloat16, and refuses stacks of it.
+    a, b = (cast(x, np.float32) if is_foreign_float(x.dtype) else x for x in (a, b))
     product = bind(MatMul(), a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
     if a.ndim > 1 and b.ndim > 1:
         return product

@@ -111,7 +111,7 @@ def _nan_extreme(
     function: Any, loser: float, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Any:
     a = array(a)
-    if a.dtype.kind != "f":
+    if a.dtype.kind in "biuc":
         return NotImplemented if a.dtype.kind == "c" else function(a, axis, keepdims=keepdims)
     extreme = function(np.where(a == a, a, loser), axis, keepdims=keepdims)
     return np.where((a == a).any(axis, keepdims=keepdims), extreme, np.nan)
