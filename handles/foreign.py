@@ -8,7 +8,8 @@ import numpy as np
 
 from oarlock.devices import tree
 from oarlock.devices.errors import BadValueError
-from oarlock.devices.values import is_array, on_host, read_only
+from oarlock.devices.values import is_array, on_host
+from oarlock.handles.arguments import Arguments
 from oarlock.handles.derivatives import GRADIENTS
 from oarlock.handles.elementwise import Ufunc
 from oarlock.handles.op_handle import Crossing, Emitter, Primitive
@@ -22,16 +23,10 @@ class Call:
 
     name: str
     function: Callable[..., Any]
-    structure: tree.Structure
-    leaves: list[Any]
-    holes: list[int]
+    arguments: Arguments
 
     def __call__(self, values: Sequence[Any]) -> tuple[list[Any], tree.Structure]:
-        leaves = list(self.leaves)
-        for hole, value in zip(self.holes, values, strict=True):
-            leaves[hole] = read_only(value)
-        args, options = tree.unflatten(self.structure, leaves)
-        return tree.flatten(self.function(*args, **options))
+        return tree.flatten(self.arguments.call(self.function, values))
 
 
 def run_on_host(*values: Any, call: Call, types: Sequence[Any]) -> Any:

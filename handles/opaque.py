@@ -23,9 +23,9 @@ from oarlock.devices.values import (
     copied,
     is_array,
     is_array_like,
-    read_only,
 )
 from oarlock.devices.wire import pickled
+from oarlock.handles.arguments import Arguments
 from oarlock.handles.bind import bind_all, is_tracing, tracer
 from oarlock.handles.op_handle import Emitter, OpHandle
 from oarlock.handles.spec import Spec, StandIn
@@ -44,42 +44,6 @@ class _Declared:
     grad: Callable[..., Any] | None
     cost: Cost
     pure: bool = False
-
-
-@dataclass(frozen=True)
-class _Arguments:
-    """A call's arguments, with a hole for each one that is a value in the graph."""
-
-    structure: tree.Structure
-    leaves: list[Any]
-    holes: list[int]
-
-    @classmethod
-    def split(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["_Arguments", list[Any]]:
-        leaves, structure = tree.flatten((args, kwargs))
-        holes = [
-            i
-            for i, leaf in enumerate(leaves)
-            if isinstance(leaf, StandIn | SelectedRows | Offsets) or is_array(leaf)
-        ]
-        values = [leaves[i] for i in holes]
-        for i in holes:
-            leaves[i] = None
-        return cls(structure, leaves, holes), values
-
-    @functools.cached_property
-    def _is_flat(self) -> bool:
-        """Whether the arguments are just the values, as most ops' are."""
-        return self.structure == tree.flatten((tuple(self.holes), {}))[1]
-
-    def filled(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self._is_flat:
-            return tuple(values), {}
-        leaves = list(self.leaves)
-        for i, value in zip(self.holes, values, strict=True):
-            leaves[i] = value
-        args, kwargs = tree.unflatten(self.structure, leaves)
-        return args, kwargs
 
 
 @dataclass(frozen=True)
@@ -103,7 +67,7 @@ class _Kernel:
         self,
         label: str,
         target: Callable[..., Any] | _Recipe,
-        arguments: _Arguments,
+        arguments: Arguments,
         dtypes: list[np.dtype[Any]] | None,
         structure: tree.Structure,
     ) -> None:
@@ -117,9 +81,8 @@ class _Kernel:
         target = self._target
         if isinstance(target, _Recipe):
             target = target.instance(main)
-        args, kwargs = self._arguments.filled([read_only(value) for value in values])
         # Copied, since the op may write into the same array again for the next micro-batch.
-        result = copied(target(*args, **kwargs))
+        result = copied(self._arguments.call(target, values))
         if self._dtypes is None:
             return result
         is_lone = len(shapes) == 1 and is_array(result)
@@ -177,7 +140,7 @@ class OpaqueOpHandle(OpHandle):
         self,
         name: str,
         target: Callable[..., Any] | _Recipe,
-        arguments: _Arguments,
+        arguments: Arguments,
         declared: _Declared,
     ) -> None:
         self._out, self._grad, self._cost = declared.out, declared.grad, declared.cost
@@ -243,7 +206,7 @@ class _Gradient:
 
     name: str
     function: Callable[..., Any]
-    arguments: _Arguments
+    arguments: Arguments
     chosen: list[int]
 
     def __call__(self, g: Any, *values: Any) -> Array | list[Array]:
@@ -281,6 +244,10 @@ def _like(value: Array, grad: Array | None) -> Array:
     return xp.zeros_like(value) if grad is None else xp.asarray(as_array(grad), value.dtype)
 
 
+def _is_value(leaf: Any) -> bool:
+    return isinstance(leaf, StandIn | SelectedRows | Offsets) or is_array(leaf)
+
+
 def _apply(
     name: str,
     target: Callable[..., Any] | _Recipe,
@@ -288,7 +255,7 @@ def _apply(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    arguments, values = _Arguments.split(args, kwargs)
+    arguments, values = Arguments.split(args, kwargs, _is_value)
     handle = OpaqueOpHandle(name, target, arguments, declared)
     results = bind_all(handle, *values)
     return tree.unflatten(handle.structure, results)

@@ -13,6 +13,7 @@ from oarlock.devices.errors import TraceError
 from oarlock.devices.values import NUMBERS, is_array, on_host
 from oarlock.graph.numpy_api.common import array, operand
 from oarlock.graph.traced import Traced, TracedSize
+from oarlock.handles.arguments import Arguments
 from oarlock.handles.bind import bind_all, tracer
 from oarlock.handles.foreign import Call, Foreign
 from oarlock.handles.sizes import Dim, hint, symbols
@@ -44,17 +45,16 @@ class _Trial(NamedTuple):
 def forward_only(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
     leaves, structure = tree.flatten((args, options))
     leaves = [int(x) if type(x) is TracedSize and hint(x._dim) is not None else x for x in leaves]
+    args, options = tree.unflatten(structure, leaves)
     if not any(isinstance(leaf, Traced) for leaf in leaves):  # it came here by a size, or `like`
-        args, options = tree.unflatten(structure, leaves)
         result = function(*args, **options)
         return array(result) if is_array(result) else result
     if function in _WRITE_FILES:
         raise _refusal(name, "writes a file")
     # Constants are inputs too, so that one that came of len(x) is seen.
-    holes = [i for i, x in enumerate(leaves) if isinstance(x, (*NUMBERS, np.generic, np.ndarray))]
-    inputs = [operand(leaves[i]) for i in holes]
-    leaves = [None if i in holes else leaf for i, leaf in enumerate(leaves)]
-    call = Call(name, function, structure, leaves, holes)
+    kinds = (*NUMBERS, np.generic, np.ndarray)
+    arguments, given = Arguments.split(args, options, lambda leaf: isinstance(leaf, kinds))
+    call, inputs = Call(name, function, arguments), [*map(operand, given)]
     with _on_samples():
         trials = _trials(call, inputs)
         row_axes = _row_axes(call, inputs, trials)
