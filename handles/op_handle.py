@@ -241,3 +241,17 @@ class AlongAxes(Primitive):
     def crossing(self, *specs: Spec) -> Crossing | None:
         pairs = zip(specs, self.along(*specs), strict=False)
         return Crossing.MIX if any(set(x.batch_axes) & set(axes) for x, axes in pairs) else None
+
+
+class AlongAxis(AlongAxes):
+    """The NumPy function `name`, along one axis of its first input."""
+
+    name: str
+    axis: int
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
+        return [(self.axis,)]

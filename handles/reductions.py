@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array, array_module
-from oarlock.handles.op_handle import AlongAxes, Crossing, Emitter, Primitive
+from oarlock.handles.op_handle import AlongAxes, AlongAxis, Crossing, Emitter, Primitive
 from oarlock.handles.sizes import Dim, data_size, describe, hint, same, symbols
 from oarlock.handles.spec import Spec, keeps_sums
 
@@ -117,34 +117,27 @@ class Reduce(Primitive):
 
 
 @dataclass(eq=False, repr=False)
-class Scan(AlongAxes):
+class Scan(AlongAxis):
     """cumsum or cumprod along one axis."""
 
-    method: str
+    name: str
     axis: int
     dtype: np.dtype[Any] | None = None
     fresh = True
 
     def __post_init__(self) -> None:
-        self.adds = (0,) if self.method == "cumsum" else ()
-
-    @property
-    def label(self) -> str:
-        return self.method
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(self.axis,)]
+        self.adds = (0,) if self.name == "cumsum" else ()
 
     def infer(self, *specs: Spec) -> Spec:
-        dtype = _result_dtype(self.method, specs[0], self.dtype)
+        dtype = _result_dtype(self.name, specs[0], self.dtype)
         self.adds = self.adds if keeps_sums(specs[0], dtype) else ()
         return Spec(specs[0].shape, dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(f"xp.{self.method}", *args, axis=self.axis, dtype=self.dtype)
+        return emit.call(f"xp.{self.name}", *args, axis=self.axis, dtype=self.dtype)
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
-        if self.method == "cumsum":
+        if self.name == "cumsum":
             return self._sums_from_the_end(g)
         # Dividing a product by its factor works up to the first zero, for which 1 is put in.
         (x,) = args
@@ -159,26 +152,19 @@ class Scan(AlongAxes):
         return np.flip(np.cumsum(np.flip(g, self.axis), self.axis), self.axis)
 
 
-class Order(AlongAxes):
+class Order(AlongAxis):
     """argsort, argpartition or partition along one axis."""
 
     fresh = True
 
-    def __init__(self, method: str, axis: int, **options: Any) -> None:
-        self.method, self.axis, self.options = method, axis, tuple(options.items())
-
-    @property
-    def label(self) -> str:
-        return self.method
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(self.axis,)]
+    def __init__(self, name: str, axis: int, **options: Any) -> None:
+        self.name, self.axis, self.options = name, axis, tuple(options.items())
 
     def infer(self, *specs: Spec) -> Spec:
-        return specs[0] if self.method == "partition" else Spec(specs[0].shape, np.intp)
+        return specs[0] if self.name == "partition" else Spec(specs[0].shape, np.intp)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(f"xp.{self.method}", *args, axis=self.axis, **dict(self.options))
+        return emit.call(f"xp.{self.name}", *args, axis=self.axis, **dict(self.options))
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         # An element has the same rank before and after.

@@ -10,7 +10,7 @@ from oarlock.devices.errors import BadValueError
 from oarlock.devices.values import Array, array_module
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import arange, zeros
-from oarlock.handles.op_handle import AlongAxes, Emitter
+from oarlock.handles.op_handle import AlongAxes, AlongAxis, Emitter
 from oarlock.handles.sizes import Dim, Shape, as_dim, describe, hint
 from oarlock.handles.spec import Spec, result_type
 
@@ -117,7 +117,7 @@ class Convolve(AlongAxes):
 
 
 @dataclass(eq=False, repr=False)
-class Fourier(AlongAxes):
+class Fourier(AlongAxis):
     """fft, ifft, rfft or irfft of `count` points."""
 
     name: str
@@ -126,13 +126,6 @@ class Fourier(AlongAxes):
     norm: str | None
     fresh = costly = is_transcendental = True
     adds = (0,)
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(self.axis,)]
 
     def infer(self, *specs: Spec) -> Spec:
         (x,) = specs
