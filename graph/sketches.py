@@ -112,21 +112,27 @@ class SegmentSketch:
 
     @cached_property
     def needs(self) -> dict[str, Need]:
+        names = self._graph.names
         return {
-            self._graph.names[var]: Need(writer.label_and_line, reader.label_and_line)
+            names[var]: Need(writer.label_and_line, reader.label_and_line, names.outgoing(var))
             for var, writer, reader in reversed(self._edges())
             if not isinstance(var, DummyVarHandle)
         }
 
     @cached_property
-    def slots(self) -> dict[str, str]:
-        carrying = (
-            op for op in self._ops if isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle)
-        )
-        reads = ((var, op) for op in reversed(self._ops) for var in op.inputs)
-        return {op.slot: op.label_and_line for op in carrying} | {
-            var.name: op.label_and_line for var, op in reads if var.source is Source.PARAMETER
-        }
+    def takes(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for op in reversed(self._ops):
+            names = [var.name for var in op.inputs if var.source is Source.PARAMETER]
+            if isinstance(op, CarryOpHandle):  # from the main scope, or from the micro-batch before
+                names += [op.name, CopyCrossScopeOpHandle(op.name).slot]
+            found |= dict.fromkeys(names, op.label_and_line)
+        return found
+
+    @cached_property
+    def hands_on(self) -> dict[str, str]:
+        copies = (op for op in self._ops if isinstance(op, CopyCrossScopeOpHandle))
+        return {op.slot: op.label_and_line for op in copies}
 
     @cached_property
     def follows(self) -> list[Order]:

@@ -45,15 +45,14 @@ class Watch:
         self._host.learn(dict([stamp.moment]))
         if wait.microbatch != MAIN:
             for name, sent in zip(wait.names, stamp.send.names, strict=False):
-                source = stamp.send.microbatch, sent.rpartition("@")[0], stamp.code
-                self._arrived[wait.microbatch, name] = source
+                self._arrived[wait.microbatch, name] = stamp.send.microbatch, sent, stamp.code
 
     def race(self, run: Run, sketch: Sketch, micro: Variables) -> str | None:
         """What is wrong with running this now, if anything."""
         m = run.microbatch
         for name, need in sketch.needs.items():
             source = self._arrived.get((m, name))
-            if source is not None and source[:2] != (m, name):
+            if source is not None and source[:2] != (m, need.sent_as):
                 return (
                     f"{need.reader} {self._here(m)}, must read the result of {need.writer}, but is "
                     f"given that of {self._writer(*source[1:])} in micro-batch {source[0]}"
@@ -82,9 +81,10 @@ class Watch:
         fate = f"it was freed after {readers[-1]}" if readers else "no wait brings it"
         return f"{need.reader} {self._here(m)}, reads the result of {need.writer}, but {fate}"
 
-    def _writer(self, name: str, code: int | None) -> str:
+    def _writer(self, sent: str, code: int | None) -> str:
         sketches = () if code is None else self._sketches[code].values()
-        return next((p.needs[name].writer for p in sketches if name in p.needs), name)
+        needs = (need for sketch in sketches for need in sketch.needs.values())
+        return next((need.writer for need in needs if need.sent_as == sent), sent)
 
     def ran(self, run: Run, sketch: Sketch) -> None:
         m, self._code = run.microbatch, run.code
@@ -99,13 +99,16 @@ def unawaited(
 ) -> Iterator[str]:
     """Sends with no wait, of what is no edge of the graph: a carried value, or a gradient."""
 
-    def user(place: Place, name: str, default: str) -> str:
+    def sketches_on(place: Place) -> Iterator[Sketch]:
+        steps = plans[place].steps if place in plans else ()
+        return (sketches[step.code][step.segment] for step in steps if type(step) is Run)
+
+    def readers(place: Place, name: str) -> Iterator[str]:
+        yield from (sketch.takes[name] for sketch in sketches_on(place) if name in sketch.takes)
         for step in plans[place].steps if place in plans else ():
-            if type(step) is Run and (op := sketches[step.code][step.segment].slots.get(name)):
-                return op
-            if type(step) is Apply and any(x.startswith(f"{name}@") for x in step.load.over):
-                return f"the task `{step.what}`"
-        return default
+            if type(step) is Apply and any(x.startswith(name) for x in step.load.over):
+                yield f"the task `{step.what}`"
+        yield "what reads it"
 
     waits = {
         (place, step.event)
@@ -115,12 +118,13 @@ def unawaited(
     }
     for place, plan in plans.items():
         for send in (step for step in plan.steps if type(step) is Send):
+            if (send.to, send.event) in waits:
+                continue
             name = send.names[0]
-            is_carried = name.endswith("@next")
-            if (send.to, send.event) not in waits and (send.microbatch == MAIN or is_carried):
-                writer = user(place, name, "the send") if is_carried else "the send"
-                read = send.event.rpartition("[")[0] or name
+            writers = [s.hands_on[name] for s in sketches_on(place) if name in s.hands_on]
+            if writers or send.microbatch == MAIN:
                 yield (
-                    f"{user(send.to, read, 'what reads it')} on {send.to} must follow {writer} of "
-                    f"{name} on {place}, but does not wait for it"
+                    f"{next(readers(send.to, name))} on {send.to} must follow "
+                    f"{next(iter(writers), 'the send')} of {name} on {place}, but does not wait "
+                    "for it"
                 )

@@ -34,6 +34,7 @@ class Need(NamedTuple):
 
     writer: str
     reader: str
+    sent_as: str  # its name in the sender's scope, if it comes from another device
 
 
 class Order(NamedTuple):
@@ -62,8 +63,12 @@ class Sketch(Protocol):
     def needs(self) -> Mapping[str, Need]: ...
 
     @property
-    def slots(self) -> Mapping[str, str]:
-        """An op for each other name that it uses: a parameter's, or a carried value's."""
+    def takes(self) -> Mapping[str, str]:
+        """The reader of each parameter and carried value, by the names under which that is sent."""
+
+    @property
+    def hands_on(self) -> Mapping[str, str]:
+        """The writer of each value for the next micro-batch, likewise."""
 
     @property
     def follows(self) -> Sequence[Order]: ...

@@ -212,7 +212,8 @@ def test_a_dropped_wait_for_a_replicas_gradients_is_a_race():
         trainer, x = mlp_trainer(sim, 1, replicas=3)
         trainer.step(x)
 
-    assert caught(replicated, editing_plan(0, drop_first_wait))[0] is ol.RaceError
+    kind, message = caught(replicated, editing_plan(0, drop_first_wait))
+    assert kind is ol.RaceError and "the task `" in message
 
 
 def test_a_dropped_wait_for_a_lent_parameter_is_a_race():
@@ -225,7 +226,8 @@ def test_a_dropped_wait_for_a_lent_parameter_is_a_race():
 
         ol.Trainer(sim, loss, np.ones(2), ol.optim.SGD(0.1)).step(X)
 
-    assert caught(tied, editing_plan(1, drop_first_wait))[0] is ol.RaceError
+    kind, message = caught(tied, editing_plan(1, drop_first_wait))
+    assert kind is ol.RaceError and " add at " in message
 
 
 @pytest.mark.parametrize("edge", ["write after write", "read, then write on the writer's device"])
