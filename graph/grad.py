@@ -15,6 +15,7 @@ from oarlock.graph.traced import Traced
 from oarlock.graph.traced_rows import TracedRows
 from oarlock.handles.bind import bind
 from oarlock.handles.creation import zeros
+from oarlock.handles.derivatives import gradient_dtype, is_foreign_float
 from oarlock.handles.embedding import Embedding
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.routing import leave_branch
@@ -40,12 +41,7 @@ def depends_on_parameters(
 
 
 def _is_inexact(var: VarHandle) -> bool:
-    return var.spec is None or var.spec.dtype.kind in "fc" or _is_foreign_float(var.spec)
-
-
-def _is_foreign_float(spec: Spec) -> bool:
-    """Such as the bfloat16 of ml_dtypes, whose kind tells NumPy nothing."""
-    return spec.dtype.isbuiltin == 2 and "float" in spec.dtype.name
+    return var.spec is None or var.spec.dtype.kind in "fc" or is_foreign_float(var.spec.dtype)
 
 
 def _depends_on_feeds(ops: Sequence[OpHandle]) -> set[VarHandle]:
@@ -134,10 +130,10 @@ class Backward:
 
     def contribute(self, var: VarHandle, g: Any) -> None:
         assert var.spec is not None
-        if _is_foreign_float(var.spec):
+        if is_foreign_float(var.spec.dtype) and var.source is Source.PARAMETER:
             raise TraceError(
-                f"gradients through {var.spec.dtype} are not supported; use np.float16 or "
-                "np.float32 for parameters and what is computed from them"
+                f"the parameter {var.name} is {var.spec.dtype}, in which small updates are lost. "
+                "Keep it in float32 and convert it with astype, or freeze it"
             )
         if var.spec.dtype.kind == "c" and var.source is Source.PARAMETER:
             raise TraceError(
@@ -146,7 +142,7 @@ class Backward:
         if not isinstance(g, TracedRows):
             g = cast(g, None)
             g = g.real if g.dtype.kind == "c" != var.spec.dtype.kind else g
-            g = cast(unbroadcast(g, var.spec.shape), var.spec.dtype)
+            g = cast(unbroadcast(g, var.spec.shape), gradient_dtype(var.spec.dtype))
         if var.source is Source.PARAMETER:
             bind(AccumulateOpHandle(var.name), g)
             return
@@ -163,6 +159,6 @@ class Backward:
 
     def total(self, var: VarHandle) -> Any:
         if var not in self._parts:
-            return var.spec and zeros(var.spec.shape, var.spec.dtype)
+            return var.spec and zeros(var.spec.shape, gradient_dtype(var.spec.dtype))
         first, *others = self._parts.pop(var).values()
         return sum(others, first)

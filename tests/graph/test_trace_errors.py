@@ -251,15 +251,3 @@ def test_a_bad_loss_is_refused(sim, fn, words):
 def test_a_complex_parameter_is_refused(sim):
     with pytest.raises(ol.TraceError, match="two real ones"):
         trainer_of(sim, lambda w, x: abs(x * w).sum(), np.ones(3, complex)).step(X)
-
-
-def test_a_gradient_through_bfloat16_is_refused_and_not_zero(sim):
-    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
-
-    def loss(w, x):
-        return (x * w.astype(bfloat16).astype(np.float32)).sum()
-
-    for w in (np.ones(3), np.ones(3, bfloat16)):
-        with pytest.raises(ol.TraceError, match="through bfloat16"):
-            trainer_of(sim, loss, w).step(X)
-        assert ol.Pipeline(sim, loss, w)(X) == loss(w, X)

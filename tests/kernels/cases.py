@@ -72,7 +72,6 @@ def whole_table(dtype):
     ufuncs = [ufunc for ufunc in ufuncs if name_of(ufunc)]
 
     def function(x, y):
-        x, y = x.astype(dtype)[::-1], y.astype(dtype)[::-1]
         x = np.maximum(x, x)  # all that read it join its group
         results = {ufunc.__name__: ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs}
         results |= {name: x.astype(to) for name, to in DTYPES.items() if converts(dtype, to)}
@@ -84,7 +83,7 @@ def whole_table(dtype):
 def check_table(cluster, name):
     """Returns how many results it has compared."""
     dtype, function = DTYPES[name], whole_table(DTYPES[name])
-    args = edge_pairs(dtype).astype(np.float32 if name == "bfloat16" else dtype)
+    args = edge_pairs(dtype)
     with np.errstate(all="ignore"):
         found, wanted = ol.Pipeline(cluster, function)(*args), function(*args)
     for key, value in wanted.items():
