@@ -216,8 +216,21 @@ def assign(x: Array, index: Any, value: Array) -> Array:
 def add_at(x: Array, index: Any, value: Array) -> Array:
     if type(x) is not np.ndarray and x.dtype.char not in "efdiIlL":  # CuPy's atomics take no other
         return ufunc_at(x, index, value, "add")
-    array_module(x).add.at(x, index, value)
+    if _picks_rows(x, index):  # NumPy is several times as quick at it on one axis
+        width, shape = x[0].size, index.shape + x.shape[1:]
+        places = index.astype(np.intp)[..., None] * width + np.arange(width)
+        np.add.at(x.reshape(-1), places.ravel(), np.broadcast_to(value, shape).ravel())
+    else:
+        array_module(x).add.at(x, index, value)
     return x
+
+
+def _picks_rows(x: Array, index: Any) -> bool:
+    """Whether `index` is many rows that exist, of a NumPy array that lies row by row."""
+    if not (type(x) is type(index) is np.ndarray and index.dtype.kind in "iu" and x.ndim > 1):
+        return False
+    is_worthwhile = x.flags.c_contiguous and x.size and 2048 <= index.size * x[0].size <= 1 << 22
+    return bool(is_worthwhile and -len(x) <= int(index.min()) and int(index.max()) < len(x))
 
 
 def ufunc_at(x: Array, index: Any, value: Array, name: str) -> Array:

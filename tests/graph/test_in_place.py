@@ -337,3 +337,20 @@ def test_a_parameter_cannot_be_written(sim, fn):
     with pytest.raises(ol.TraceError, match="parameter") as caught:
         ol.Pipeline(sim, model, X)(X)
     assert_blames(caught.value, model)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint64])
+def test_many_rows_are_added_to_the_same_bits(sim, dtype):
+    def added(x, ids, rows):
+        x = x.copy()
+        np.add.at(x, ids, rows)
+        np.add.at(x, ids, 0.1)
+        return x
+
+    rng = np.random.default_rng(0)
+    x, rows = rng.normal(size=(5, 4, 25)).astype(np.float32), rng.normal(size=(3, 1, 25))
+    ids = rng.integers(-5 if dtype is np.int8 else 0, 5, (8, 3)).astype(dtype)
+    pipe = ol.Pipeline(sim, added)
+    np.testing.assert_array_equal(pipe(x, ids, rows), added(x, ids, rows), strict=True)
+    with pytest.raises(ol.OpError, match="index 5 is out of bounds for axis 0 with size 5"):
+        pipe(x, ids * 0 + 5, rows)
