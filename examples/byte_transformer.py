@@ -107,11 +107,13 @@ def read_text(path: Path | None) -> bytes:
         return "\n".join(topics.values()).encode()
     try:
         raw = path.read_bytes()
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
-    data = text.replace("\r\n", "\n").encode()
+    except UnicodeError as error:
+        sys.exit(f"{path} is in another encoding, so save it as UTF-8: {error}")
+    data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
     if not data:
         sys.exit(f"{path} is empty")
     if len(data) <= CONTEXT:

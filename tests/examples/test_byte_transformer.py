@@ -72,7 +72,7 @@ def test_the_rate_warms_up_and_ends_at_zero_when_the_time_is_spent():
     assert (budget.spent, budget.learning_rate(2000)) == (1, 0)
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
     [
@@ -101,6 +101,7 @@ def test_the_shortest_text_makes_a_batch(tmp_path):
         (None, "No such file"),
         (b"", "is empty"),
         (codecs.BOM_UTF8, "is empty"),
+        ("déjà vu".encode("cp1252"), "save it as UTF-8.* 0xe9 in position 1"),
         (b"x" * demo.CONTEXT, f"is too short.* it has {demo.CONTEXT}"),
     ],
 )

@@ -17,37 +17,12 @@ X = np.arange(12.0).reshape(4, 3) % 2 * [0.5, 1, -3]
 ONES = np.ones((4, 3))
 
 
-def torch():
-    return pytest.importorskip("torch", reason="needs PyTorch")
-
-
+@pytest.fixture
 def pandas():
     return pytest.importorskip("pandas", reason="needs pandas")
 
 
-def memory_mapped(folder):
-    np.save(folder / "a b.npy", X)
-    return np.load(folder / "a b.npy", mmap_mode="r")
-
-
-FORMS = {
-    "memory-mapped": memory_mapped,
-    "unaligned": lambda _: np.ndarray(X.shape, float, b"?" + X.tobytes(), 1),
-    "fortran": lambda _: np.asfortranarray(X),
-    "strided": lambda _: X[::-1].repeat(2, 1)[::-1, ::2],
-    "big-endian": lambda _: X.astype(">f8"),
-    "matrix": lambda _: X.view(np.matrix),
-    "table": lambda _: pandas().DataFrame(X, index=[3, 1, 2, 0]),
-    "nullable table": lambda _: pandas().DataFrame(X).astype("Float64"),
-    "table with booleans": lambda _: pandas().DataFrame(X).astype({1: bool}),
-    "tensor with a graph": lambda _: torch().tensor(X.T.copy(), requires_grad=True).T,
-    "tensor with a pending sign": lambda _: (torch().tensor(-X) * 1j).conj().imag,
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_any_array_like_is_taken_for_its_array_at_every_door(sim, tmp_path, form):
-    value = FORMS[form](tmp_path)
+def assert_taken_for_x_at_every_door(sim, value):
     given = ol.op(lambda x: value, out=lambda x: x)
     doors = {
         "argument": run(sim, np.positive, value, microbatches=2),
@@ -72,8 +47,34 @@ def test_any_array_like_is_taken_for_its_array_at_every_door(sim, tmp_path, form
     np.testing.assert_array_equal(run(sim, np.positive, value), X)  # it is still the caller's
 
 
-def test_a_table_may_stand_left_of_a_traced_value(sim):
-    table = pandas().DataFrame(X)
+def test_numpys_own_arrays(sim, tmp_path):
+    np.save(tmp_path / "a b.npy", X)
+    for value in (
+        np.load(tmp_path / "a b.npy", mmap_mode="r"),
+        np.ndarray(X.shape, float, b"?" + X.tobytes(), 1),  # read-only, and not aligned
+        np.asfortranarray(X),
+        X[::-1].repeat(2, 1)[::-1, ::2],
+        X.astype(">f8"),
+        X.view(np.matrix),
+    ):
+        assert_taken_for_x_at_every_door(sim, value)
+
+
+def test_tables(sim, pandas):
+    table = pandas.DataFrame(X, index=[3, 1, 2, 0])
+    for value in (table, table.astype("Float64"), table.astype({1: bool})):
+        assert_taken_for_x_at_every_door(sim, value)
+
+
+def test_tensors(sim, torch):
+    with_a_graph = torch.tensor(X.T.copy(), requires_grad=True).T
+    with_a_pending_sign = (torch.tensor(-X) * 1j).conj().imag
+    for value in (with_a_graph, with_a_pending_sign):
+        assert_taken_for_x_at_every_door(sim, value)
+
+
+def test_a_table_may_stand_left_of_a_traced_value(sim, pandas):
+    table = pandas.DataFrame(X)
     got = run(sim, lambda x: (table - x, table[1].to_frame() * x), ONES)
     np.testing.assert_array_equal(got, [X - 1, X[:, 1:2] * ONES])
 
@@ -81,9 +82,9 @@ def test_a_table_may_stand_left_of_a_traced_value(sim):
 @pytest.mark.parametrize(
     ("convert", "cause"), [("bfloat16", "Tensor of torch.bfloat16"), ("to_sparse", "to_dense")]
 )
-def test_a_tensor_that_numpy_cannot_hold_is_named(sim, convert, cause):
+def test_a_tensor_that_numpy_cannot_hold_is_named(sim, torch, convert, cause):
     with pytest.raises(ol.OarlockError, match=cause):
-        run(sim, np.sin, getattr(torch().ones(2), convert)())
+        run(sim, np.sin, getattr(torch.ones(2), convert)())
 
 
 def test_a_mask_is_never_dropped(sim):
