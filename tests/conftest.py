@@ -11,11 +11,15 @@ def is_slow_to_start(item):
     return not {"actors", "cpu", "torch"}.isdisjoint(names)
 
 
+def pytest_collection():
+    gc.disable()  # importing makes little garbage
+
+
 def pytest_collection_modifyitems(items):
     # The first worker gets the head of the list, so the others need no Ray and no PyTorch.
     items.sort(key=is_slow_to_start, reverse=True)
     gc.freeze()  # or every full collection walks all the modules and tests
-    gc.set_threshold(20_000, 5, 5)  # by default, collecting takes a twelfth of a test's time
+    gc.enable()
 
 
 @pytest.fixture

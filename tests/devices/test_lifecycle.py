@@ -61,10 +61,12 @@ def test_importing_and_simulating_load_neither_ray_nor_cupy():
         assert script.line() == "[]"
 
 
-def test_ctrl_c_ends_every_kind_of_wait_and_the_program_goes_on_or_closes(tmp_path):
+def test_a_program_goes_on_after_ctrl_c_and_after_close_but_not_without_its_ray(tmp_path):
+    """In one program, since a Ray takes seconds to start."""
     source = """
         import sys
-        import numpy as np, oarlock as ol
+        from unittest import mock
+        import numpy as np, ray, oarlock as ol
         from tests.processes import Gate, memfds, processes_of, running
 
         x = np.ones(10_000)
@@ -80,8 +82,16 @@ def test_ctrl_c_ends_every_kind_of_wait_and_the_program_goes_on_or_closes(tmp_pa
                 if folder != sys.argv[-1]:
                     print(pipe(2 * x)[0])
         print(running(actors), memfds())
-        with ol.Cluster(cpu=1) as cluster:
-            print(ol.Pipeline(cluster, lambda x: x + 1)(np.ones(1)))
+
+        pipe = ol.Pipeline(ol.Cluster(cpu=1), lambda x: x + 1)
+        print(pipe(np.ones(1)))
+        ray.shutdown()
+        with mock.patch.object(ray, "init"):  # none may be started in its place
+            for work in (lambda: [pipe(np.ones(2)) for _ in iter(int, 1)], pipe.restart):
+                try:
+                    work()
+                except ol.OarlockError as error:
+                    print(type(error).__name__, repr(str(error)))
     """
     folders = [tmp_path / name for name in ("call", "future", "map", "never opened")]
     for folder in folders:
@@ -96,6 +106,8 @@ def test_ctrl_c_ends_every_kind_of_wait_and_the_program_goes_on_or_closes(tmp_pa
                 assert script.line() == "2.0"
         assert script.line() == "[] {}"
         assert script.line() == "[2.]"
+        assert script.line().startswith("DeviceLostError")
+        assert "shut down" in script.line()
         assert script.status() == 0
         assert "Traceback" not in script.errors()
 
@@ -130,25 +142,6 @@ def test_an_interrupted_step_applies_everywhere_or_nowhere_and_a_kill_leaves_no_
         assert any("raylet" in command for command in running(started)) == ("Cluster" in make)
         script.process.kill()
         assert eventually(lambda: not running(started), 20), running(started)
-
-
-def test_calls_end_with_their_ray_and_none_is_started_in_its_place():
-    source = """
-        from unittest import mock
-        import numpy as np, ray, oarlock as ol
-
-        pipe = ol.Pipeline(ol.Cluster(cpu=1), lambda x: x + 1)
-        ray.shutdown()
-        with mock.patch.object(ray, "init"):
-            for work in (lambda: [pipe(np.ones(2)) for _ in iter(int, 1)], pipe.restart):
-                try:
-                    work()
-                except ol.OarlockError as error:
-                    print(type(error).__name__, repr(str(error)))
-    """
-    with Script(source) as script:
-        assert script.line().startswith("DeviceLostError")
-        assert "shut down" in script.line()
 
 
 def test_a_wait_for_the_place_of_lost_devices_ends_at_the_timeout_or_at_close(actors):

@@ -46,6 +46,8 @@ def assert_same(got, want):
         return
     got, want = np.asarray(got), np.asarray(want)
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if got.tobytes() == want.tobytes():  # as most are, and NumPy's assertions are slow
+        return
     if want.dtype.kind in "fc":
         tolerance = 30 * float(np.finfo(want.dtype).resolution) if want.itemsize > 2 else 1e-2
         np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
