@@ -25,7 +25,7 @@ Question = Callable[[Dim, Dim], bool]
 _Branch = tuple[Question, Dim, Dim]
 
 
-class Piece(NamedTuple):
+class Inputs(NamedTuple):
     """The actual types that one micro-batch runs on."""
 
     specs: Sequence[Spec | None]  # of the run-time arguments
@@ -50,13 +50,13 @@ class SizeHistory:
 
 
 class Signature:
-    """Grows while a function is traced on `piece`; afterwards `match` tells where it holds."""
+    """Grows while a function is traced on `inputs`; afterwards `match` tells where it holds."""
 
     def __init__(
-        self, piece: Piece, has_rows: Sequence[bool], cut: bool, history: SizeHistory
+        self, inputs: Inputs, has_rows: Sequence[bool], cut: bool, history: SizeHistory
     ) -> None:
         self.guards = Guards()
-        self._piece = piece
+        self._inputs = inputs
         self._cut = cut
         self._history = history
         # Sizes that start equal share a symbol, which keeps their arithmetic simple.
@@ -65,7 +65,7 @@ class Signature:
         self._branches: list[_Branch] = []
         self.specs = [
             self._admit(i, spec, rows)
-            for i, (spec, rows) in enumerate(zip(piece.specs, has_rows, strict=True))
+            for i, (spec, rows) in enumerate(zip(inputs.specs, has_rows, strict=True))
         ]
 
     def _admit(self, key: Hashable, spec: Spec | None, has_rows: bool = False) -> Spec | None:
@@ -90,8 +90,8 @@ class Signature:
 
     def admit_carried(self, name: str, init: Spec | None) -> Spec | None:
         """The type that `carry` gives: that of the value on its way, if there is one."""
-        if name in self._piece.carried:
-            spec = self._admit(name, self._piece.carried[name])
+        if name in self._inputs.carried:
+            spec = self._admit(name, self._inputs.carried[name])
         else:
             spec = init
             self._history.observe([(name, init and init.with_shape([*map(hint, init.shape)]))])
@@ -99,7 +99,7 @@ class Signature:
         return spec
 
     def row_offset(self) -> Size:
-        return size_of(Symbol(ROW_OFFSET, self._piece.offset, self.guards))
+        return size_of(Symbol(ROW_OFFSET, self._inputs.offset, self.guards))
 
     @property
     def carries(self) -> bool:
@@ -120,25 +120,25 @@ class Signature:
         if rows is None or self.guards.per_microbatch:
             return
         hints = {symbol.name: symbol.hint or 0 for symbol in symbols((a, b))}
-        if _answered_alike((question, a, b), hints, self._piece.total):
+        if _answered_alike((question, a, b), hints, self._inputs.total):
             self._branches.append((question, a, b))
         else:
             operator.index(size_of(rows))
 
-    def match(self, piece: Piece) -> dict[str, int] | None:
-        """The symbols' values for `piece`, or None if the trace does not hold for it."""
-        if piece.total != self._piece.total and self.pin_of_rows:
+    def match(self, inputs: Inputs) -> dict[str, int] | None:
+        """The symbols' values for `inputs`, or None if the trace does not hold for them."""
+        if inputs.total != self._inputs.total and self.pin_of_rows:
             return None  # it was checked against the plain call on that many rows
-        values = {ROW_OFFSET: piece.offset}
-        pairs = zip(self.specs, piece.specs, strict=True)
+        values = {ROW_OFFSET: inputs.offset}
+        pairs = zip(self.specs, inputs.specs, strict=True)
         if not all(_unify(ours, actual, values) for ours, actual in pairs):
             return None
         for name, (ours, init) in self._carried.items():
-            actual = piece.carried[name] if name in piece.carried else init and init.at(values)
+            actual = inputs.carried[name] if name in inputs.carried else init and init.at(values)
             if not _unify(ours, actual, values):
                 return None
         holds = self.guards.hold(values) and all(
-            _answered_alike(branch, values, piece.total) for branch in self._branches
+            _answered_alike(branch, values, inputs.total) for branch in self._branches
         )
         return values if holds else None
 
@@ -161,11 +161,11 @@ def _unify(ours: Spec | None, actual: Spec | None, values: dict[str, int]) -> bo
 
 
 def _answered_alike(branch: _Branch, values: Mapping[str, int], total: int) -> bool:
-    def on_piece(symbol: Symbol) -> int:
+    def on_own(symbol: Symbol) -> int:
         return values[symbol.name]
 
     def on_whole(symbol: Symbol) -> int:
-        return total if symbol.batch else 0 if symbol.name == ROW_OFFSET else on_piece(symbol)
+        return total if symbol.batch else 0 if symbol.name == ROW_OFFSET else on_own(symbol)
 
     question, a, b = branch
-    return len({question(substitute(a, at), substitute(b, at)) for at in (on_piece, on_whole)}) == 1
+    return len({question(substitute(a, at), substitute(b, at)) for at in (on_own, on_whole)}) == 1

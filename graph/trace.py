@@ -18,7 +18,7 @@ from oarlock.devices.values import SelectedRows
 from oarlock.graph.generators import UNSEEDED, progress
 from oarlock.graph.graph import Graph
 from oarlock.graph.recorder import Recorder, identical
-from oarlock.graph.signature import Piece, Signature, SizeHistory
+from oarlock.graph.signature import Inputs, Signature, SizeHistory
 from oarlock.graph.traced import Traced
 from oarlock.handles.bind import bind
 from oarlock.handles.copy_cross_scope import CopyCrossScopeOpHandle
@@ -65,14 +65,14 @@ class Trace:
         return self.recorder.signature
 
 
-def trace(subject: Subject, piece: Piece) -> Trace:
+def trace(subject: Subject, inputs: Inputs) -> Trace:
     # Many threads use Python's generator. Unless the function names it, only constants count.
     before = progress(subject.generators), random.getstate()
-    first = _trace_or_pin(subject, piece)
+    first = _trace_or_pin(subject, inputs)
     after = progress(subject.generators)
     if (after, random.getstate()) != before or UNSEEDED in subject.generators:
         # Another thread may be the one that draws. Then a second trace is like the first.
-        drawn = _first_difference(first.graph, _trace_or_pin(subject, piece).graph)
+        drawn = _first_difference(first.graph, _trace_or_pin(subject, inputs).graph)
         if drawn or (progress(subject.generators) != after and _is_only_thread()):
             raise TraceError(
                 "the function draws from a random generator (a global one, one that it refers to, "
@@ -100,20 +100,20 @@ def _first_difference(graph: Graph, twin: Graph) -> Line | None:
     return None
 
 
-def _trace_or_pin(subject: Subject, piece: Piece) -> Trace:
+def _trace_or_pin(subject: Subject, inputs: Inputs) -> Trace:
     with blaming_the_user(subject.line), within_the_stack():
         try:
-            return _trace_once(subject, piece, pin_sizes=False)
+            return _trace_once(subject, inputs, pin_sizes=False)
         except LimitError:
             raise
         except Exception:
             pass  # the code may need its sizes to be real integers; if not, it fails again
-        return _trace_once(subject, piece, pin_sizes=True)
+        return _trace_once(subject, inputs, pin_sizes=True)
 
 
-def _trace_once(subject: Subject, piece: Piece, pin_sizes: bool) -> Trace:
+def _trace_once(subject: Subject, inputs: Inputs, pin_sizes: bool) -> Trace:
     has_rows = [argument.has_rows for argument in subject.arguments]
-    recorder = Recorder(Signature(piece, has_rows, subject.cut, subject.history), pin_sizes)
+    recorder = Recorder(Signature(inputs, has_rows, subject.cut, subject.history), pin_sizes)
     graph = recorder.graph
     parameters = [
         recorder.stand_in(graph.input(name, spec, Source.PARAMETER))

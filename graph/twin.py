@@ -14,7 +14,7 @@ from oarlock.devices.errors import TraceValueError
 from oarlock.graph import tags
 from oarlock.graph.graph import Graph
 from oarlock.graph.recorder import identical
-from oarlock.graph.signature import ROW_OFFSET, Piece
+from oarlock.graph.signature import ROW_OFFSET, Inputs
 from oarlock.graph.tags import Kind, Tag
 from oarlock.graph.trace import Subject, Trace, trace
 from oarlock.handles.indexing import Indexing
@@ -29,7 +29,7 @@ _OPTIONAL = (Broadcast, Reshape)  # left out of a trace where they happen to cha
 class Twin:
     """A trace's counterpart on the whole batch. Without a pin, each value is its own twin."""
 
-    def __init__(self, subject: Subject, piece: Piece, traced: Trace) -> None:
+    def __init__(self, subject: Subject, inputs: Inputs, traced: Trace) -> None:
         self.verdict: Tag | None = None  # on every output, if the two cannot be compared
         self.loops = False  # whether that is because of a loop over the rows
         self._vars: dict[VarHandle, VarHandle] = {}
@@ -39,13 +39,15 @@ class Twin:
         if pin is None:
             return
         rows, line = pin
-        self._ratio = piece.total / rows if piece.total > rows else 2
+        self._ratio = inputs.total / rows if inputs.total > rows else 2
         self.verdict = Tag(Kind.LOST, why="Python takes the number of rows", line=line)
         try:
-            twin = trace(subject, _whole(subject, piece, self._ratio))
+            twin = trace(subject, _whole(subject, inputs, self._ratio))
         except Exception as error:
             # Code that carries, or checks its own sizes, may be written for micro-batches only.
-            is_real = piece.total > rows and not traced.signature.carries and not self._knows_offset
+            is_real = (
+                inputs.total > rows and not traced.signature.carries and not self._knows_offset
+            )
             if isinstance(error, TraceValueError) and is_real:
                 raise
             return
@@ -59,7 +61,7 @@ class Twin:
             # A draw for each row would be the same in every micro-batch.
             draws_alike = _labels(whole).count("Draw") == _labels(graph).count("Draw")
             self.loops = draws_alike and _picks_rows(whole)
-            if not (self.loops or piece.total == rows or self._knows_offset):
+            if not (self.loops or inputs.total == rows or self._knows_offset):
                 self.verdict = replace(tags.USES_ROW_COUNT, line=line)
         self._vars.update(zip(graph.outputs, whole.outputs, strict=False))
 
@@ -115,14 +117,14 @@ class Twin:
         return tags.USES_ROW_COUNT
 
 
-def _whole(subject: Subject, piece: Piece, ratio: float) -> Piece:
+def _whole(subject: Subject, inputs: Inputs, ratio: float) -> Inputs:
     specs = [
         spec.with_shape((round(ratio * spec.shape[0]), *spec.shape[1:]))
         if spec and argument.has_rows and spec.shape[0] is not None
         else spec
-        for argument, spec in zip(subject.arguments, piece.specs, strict=True)
+        for argument, spec in zip(subject.arguments, inputs.specs, strict=True)
     ]
-    return piece._replace(specs=specs, offset=0)
+    return inputs._replace(specs=specs, offset=0)
 
 
 def _all_ops(graph: Graph) -> list[OpHandle]:

@@ -21,7 +21,7 @@ from oarlock.graph.names import Namer
 from oarlock.graph.promotions import promotions
 from oarlock.graph.recompute import Stages, recompute
 from oarlock.graph.segments import Lowering
-from oarlock.graph.signature import Piece, Signature, SizeHistory
+from oarlock.graph.signature import Inputs, Signature, SizeHistory
 from oarlock.graph.simplify import simplify
 from oarlock.graph.trace import Argument, Subject, Trace, trace
 from oarlock.graph.twin import Twin
@@ -129,16 +129,16 @@ class Traces:
         choices: dict[int, Choice] = {}
         handed: Carried = {}
         for m in specs:
-            piece = Piece(specs[m], carried | handed, layout.offsets[m], layout.total)
-            history.observe(piece.carried.items())
-            choice = self._find(form, piece)
+            inputs = Inputs(specs[m], carried | handed, layout.offsets[m], layout.total)
+            history.observe(inputs.carried.items())
+            choice = self._find(form, inputs)
             if choice is None:
-                subject = self._subject(batch, layout, piece, history)
+                subject = self._subject(batch, layout, inputs, history)
                 with _advice_on_lists(batch, layout):
-                    compiled = self._compile(form, subject, piece)
+                    compiled = self._compile(form, subject, inputs)
                 if oldest := self._compiled.add(compiled, compiled):
                     self._forgotten.add(oldest.lowered)
-                sizes = compiled.signature.match(piece)
+                sizes = compiled.signature.match(inputs)
                 assert sizes is not None
                 choice = Choice(compiled, sizes)
             choices[m] = choice
@@ -150,14 +150,16 @@ class Traces:
         last = choices[max(choices)].compiled.lowered
         return choices, carried | {name: handed[name] for name in last.kept}
 
-    def _find(self, form: _Form, piece: Piece) -> Choice | None:
+    def _find(self, form: _Form, inputs: Inputs) -> Choice | None:
         for compiled in reversed(self._compiled.values()):
-            if compiled.form == form and (sizes := compiled.signature.match(piece)) is not None:
+            if compiled.form == form and (sizes := compiled.signature.match(inputs)) is not None:
                 self._compiled.move_to_end(compiled)
                 return Choice(compiled, sizes)
         return None
 
-    def _subject(self, batch: Batch, layout: Layout, piece: Piece, history: SizeHistory) -> Subject:
+    def _subject(
+        self, batch: Batch, layout: Layout, inputs: Inputs, history: SizeHistory
+    ) -> Subject:
         def call(parameters: Sequence[Any], arguments: Sequence[Any]) -> Any:
             leaves = list(batch.values)
             for number, argument in zip(layout.leaves, arguments, strict=True):
@@ -170,7 +172,7 @@ class Traces:
             return manner.convert(result) if manner.convert else result
 
         arguments, manner = [], self._manner
-        for number, (name, spec) in enumerate(zip(layout.names, piece.specs, strict=True)):
+        for number, (name, spec) in enumerate(zip(layout.names, inputs.specs, strict=True)):
             is_whole = layout.role(number) == WHOLE
             has_rows = not is_whole and spec is not None and spec.ndim > 0
             arguments.append(Argument(name, Source.WHOLE if is_whole else Source.FEED, has_rows))
@@ -180,8 +182,8 @@ class Traces:
         generators, facts = generators_of(self.function), (manner.frozen, manner.evaluates)
         return Subject(call, generators, line, specs, arguments, layout.cut, history, *facts)
 
-    def _compile(self, form: _Form, subject: Subject, piece: Piece) -> Compiled:
-        traced, analysis, joins = interruptible(self._checked_trace, subject, piece)
+    def _compile(self, form: _Form, subject: Subject, inputs: Inputs) -> Compiled:
+        traced, analysis, joins = interruptible(self._checked_trace, subject, inputs)
         graph, stages = traced.graph, traced.recorder.stages
         return Compiled(
             form,
@@ -195,11 +197,11 @@ class Traces:
         )
 
     def _checked_trace(
-        self, subject: Subject, piece: Piece
+        self, subject: Subject, inputs: Inputs
     ) -> tuple[Trace, BatchAnalysis | None, list[Join]]:
-        traced = trace(subject, piece)
+        traced = trace(subject, inputs)
         analysis = (
-            BatchAnalysis(traced.graph, Twin(subject, piece, traced)) if subject.cut else None
+            BatchAnalysis(traced.graph, Twin(subject, inputs, traced)) if subject.cut else None
         )
         graph, recorder = traced.graph, traced.recorder
         is_marked = recorder.stages > 1 or any(op.stage is not None for op in graph.ops)

@@ -174,18 +174,18 @@ class _Subject:
         params = () if self._params is None else (copied(self._params),)
         return self._fn(*params, *copied(as_plain(self._batch)))
 
-    def result(self, pieces: int) -> Any:
+    def result(self, count: int) -> Any:
         if not self._follows_cut:
             return self._plain()
         with Simulator(1) as simulator:
-            return Pipeline(simulator, self._fn, self._params, microbatches=pieces)(*self._batch)
+            return Pipeline(simulator, self._fn, self._params, microbatches=count)(*self._batch)
 
     def trained(self, simulator: Simulator, **options: Any) -> tuple[float, Any]:
         return Trainer(simulator, self._fn, self._params, SGD(0), **options).gradients(*self._batch)
 
-    def gradients(self, pieces: int) -> tuple[float, Any]:
+    def gradients(self, count: int) -> tuple[float, Any]:
         with Simulator(1) as simulator:
             loss, gradients = self.trained(
-                simulator, reduction=self.reduction, microbatches=pieces if self._follows_cut else 1
+                simulator, reduction=self.reduction, microbatches=count if self._follows_cut else 1
             )
         return loss if self._follows_cut else float(self._plain()), gradients
