@@ -4,6 +4,8 @@ By default Ray listens on every interface, reports usage and asks cloud metadata
 is. No setting stops all that, so the quiet start leaves out the process that does the asking.
 """
 
+import atexit
+import ctypes
 import importlib
 import logging
 import os
@@ -24,6 +26,7 @@ import ray
 
 from oarlock.devices import reaper
 from oarlock.devices.errors import BadValueError, OarlockError
+from oarlock.devices.interrupts import Held
 
 _OBJECT_STORE_BYTES = 100 << 20  # values travel through channels instead
 _NO_CLIENT = (
@@ -97,7 +100,8 @@ def _names_ray_in_use(address: str) -> bool:
 def start_private(**options: Any) -> None:
     """The quiet start. It ends with this process; `options` go to `ray.init`."""
     global _private_address
-    with _lock, ExitStack() as starting:
+    # If it were interrupted, Ray would leave running the processes that it had started so far.
+    with _lock, Held(), ExitStack() as starting:
         _loopback.close()
         _confine_to_loopback()
         node = _hook("ray._private.node", "Node")
@@ -179,6 +183,24 @@ def _provide_token() -> None:
     has_file = "RAY_AUTH_TOKEN_PATH" in os.environ or (Path.home() / ".ray/auth_token").exists()
     if not has_file:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def _leave_ray_to_the_parent() -> None:
+    """At a forked child's exit, Ray would end the parent's job and wait for threads that it lacks.
+
+    It does so in a hook of Python's, in destructors, and in a hook of C's.
+    """
+    if not ray.is_initialized():
+        return
+    atexit.unregister(ray.shutdown)
+    owners = [_hook("ray._private.worker", name) for name in ("global_worker", "_global_node")]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*owners, _hook("ray._private.state", "state")]))
+    with suppress(AttributeError):  # only glibc has it
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # the last to be added runs first, and gets the status
+
+
+os.register_at_fork(after_in_child=_leave_ray_to_the_parent)
 
 
 def _hook(module: str, name: str) -> Any:

@@ -105,7 +105,8 @@ class Cluster:
         timeout = real_number("timeout", timeout)
         pinned, ports = pins(devices, resources, labels), checked_ports(ports)
 
-        from oarlock.devices.actor_group import ActorGroup, Options  # Ray takes a while to import
+        with Held():  # Ray takes a while to import, and once interrupted never imports again
+            from oarlock.devices.actor_group import ActorGroup, Options
 
         options = Options(address, gpu_share, threads, timeout, pinned, bool(share_memory), ports)
         group = ActorGroup(devices, options)

@@ -144,6 +144,43 @@ def test_an_interrupted_step_applies_everywhere_or_nowhere_and_a_kill_leaves_no_
         assert eventually(lambda: not running(started), 20), running(started)
 
 
+@pytest.fixture(scope="module")
+def troubled():
+    """The lines of a program that is interrupted as it starts, and then forks."""
+    source = """
+        import os, signal, sys
+        import numpy as np, oarlock as ol, psutil
+
+        def interrupt(event, args):  # while Ray is imported, and while it starts
+            if moments and event in ("import", "subprocess.Popen") and moments[0] in str(args[:2]):
+                moments.pop(0)
+                signal.raise_signal(signal.SIGINT)
+
+        moments = ["ray.util", "raylet/raylet"]
+        sys.addaudithook(interrupt)
+        while moments:
+            try:
+                ol.Cluster(cpu=1)
+            except KeyboardInterrupt:
+                print("interrupted")
+        pipe = ol.Pipeline(ol.Cluster(cpu=1), lambda x: x + 1)
+        print([child.name() for child in psutil.Process().children()].count("gcs_server"))
+        if (child := os.fork()) == 0:
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), pipe(np.ones(1)))
+    """
+    with Script(source) as script:
+        return [script.line() for _ in range(4)]
+
+
+def test_an_interrupted_start_can_be_repeated_and_leaves_one_ray(troubled):
+    assert troubled[:3] == ["interrupted", "interrupted", "1"]
+
+
+def test_a_forked_child_exits_with_its_status_and_leaves_ray_alone(troubled):
+    assert troubled[3] == "3 [2.]"
+
+
 def test_a_wait_for_the_place_of_lost_devices_ends_at_the_timeout_or_at_close(actors):
     from ray.util.placement_group import PlacementGroup
 
