@@ -8,16 +8,26 @@ from contextlib import nullcontext
 import typer
 
 import oarlock as ol
+from oarlock.devices.simulator import cupy
+from tests.kernels.emulator import RawKernel
 from tests.random_programs.cases import Case
 from tests.random_programs.settings import ACTORS
 
 
-def main(first: int, stop: int = typer.Argument(0), actors: bool = False, show: bool = False):
-    """Seeds from FIRST up to STOP, or FIRST alone. With --show it only prints their programs."""
+def main(
+    first: int,
+    stop: int = typer.Argument(0, help="By default only FIRST is run."),
+    actors: bool = typer.Option(False, help="On real actors, of which some are killed."),
+    kernels: bool = typer.Option(False, help="On simulated GPUs, with kernels built by g++."),
+    show: bool = typer.Option(False, help="Only print the programs."),
+):
+    """Check the random programs of the seeds from FIRST up to STOP."""
     counts = Counter(refusals=0, faults=0)
+    if kernels:
+        cupy.RawKernel = RawKernel
     with ol.Cluster(cpu=ACTORS) if actors else nullcontext() as cluster:
         for seed in range(first, max(stop, first + 1)):
-            case = Case(seed, cluster, kills_actors=True)
+            case = Case(seed, cluster, kills_actors=True, kernels=kernels)
             if show:
                 print(case)
                 continue
@@ -27,6 +37,7 @@ def main(first: int, stop: int = typer.Argument(0), actors: bool = False, show: 
             except Exception as error:
                 counts["refusals" if isinstance(error, ol.TraceError) else "faults"] += 1
                 traceback.print_exception(error, file=sys.stdout)
+    counts.update("kernels built" for _ in set(RawKernel.launches))
     print(", ".join(f"{count} {what}" for what, count in sorted(counts.items())))
     raise typer.Exit(bool(counts["refusals"] or counts["faults"]))
 

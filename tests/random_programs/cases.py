@@ -18,17 +18,20 @@ from tests.random_programs.settings import random_setting
 class Case:
     """`counts` says how much was compared, and how much could not be."""
 
-    def __init__(self, seed, actors=None, kills_actors=False):
+    def __init__(self, seed, actors=None, kills_actors=False, kernels=False):
         chooser = random.Random(seed)
         self.seed, self.counts, self._actors = seed, Counter(), actors
         self.program = random_program(chooser, f"random program {seed}")
         self.setting = random_setting(chooser, self.program, actors is not None)
         if actors and not kills_actors:
             self.setting.kill = None
+        if kernels:
+            self.setting.simulator["gpu"] = self.setting.simulator["devices"]
+        self._flags = " --actors" * bool(actors) + " --kernels" * kernels
 
     def __str__(self):
         setting = pprint.pformat(vars(self.setting), width=100, sort_dicts=False)
-        command = f"python -m tests.random_programs {self.seed}{' --actors' * bool(self._actors)}"
+        command = f"python -m tests.random_programs {self.seed}{self._flags}"
         lines = [f"Seed {self.seed}: {command}", *setting.splitlines()]
         imports = "from tests.random_programs.prelude import *\n\n"
         return "".join(f"# {line}\n" for line in lines) + imports + self.program.source

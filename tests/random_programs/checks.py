@@ -119,6 +119,8 @@ class PipelineCheck(_Check):
         if self.setting.kill and batches:
             self.lose_a_device(lambda: pipe(*self.given(batches[-1])))
             pipe.restart(self.given_params())
+        if self.setting.calls == "map" and self.random.random() < 0.15:
+            batches *= 6  # so that the stream's window grows
         if self.can_trip and batches and batches[0]["rows"]:
             assert self.trips(lambda: pipe(*self.given(batches[0], FORWARD))), "no op failed"
             reference.step += 1
