@@ -264,9 +264,13 @@ class SetItem(Indexing):
         return emit.call(add_at if self.add else assign, emit.out or f"xp.array({x})", index, value)
 
     def crossing(self, *specs: Spec) -> Crossing | None:
-        if specs[0].batch_axes:
-            return super().crossing(*specs)
-        return Crossing.SUM if self.add else Crossing.UNKNOWN
+        x, value, *operands = specs
+        if not x.batch_axes:
+            return Crossing.SUM if self.add else Crossing.UNKNOWN
+        is_masked = self.index == (OPERAND,) and operands[0].dtype == bool
+        if is_masked and not value.ndim and operands[0].batch_axes == x.batch_axes:
+            return None  # one number for all, so the order of the mask's elements does not matter
+        return super().crossing(*specs)
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         operands = args[2:]

@@ -49,12 +49,13 @@ class Reference:
                     self._last, self._draws = dict(self._next), itertools.count()
                     results.append(self._fn(*copy.deepcopy((params, *as_plain(piece)))))
                     rows.append(count)
+                self._to_keep = self._to_keep if replays else self._kept
                 return self._joined(results, rows)
         except (ArithmeticError, ValueError, IndexError, RuntimeWarning) as error:
             raise Undefined from error
 
     def keep(self):
-        self.state, self.step = self._kept, self.step + 1
+        self.state, self.step = self._to_keep, self.step + 1
 
     def _joined(self, results, rows):
         if isinstance(results[0], ol.Mean):

@@ -77,3 +77,12 @@ def test_equal_constants_at_one_address_are_not_taken_for_one(sim):
         return rows * np.arange(2)
 
     assert_as_plain(sim, fn, X[:4], cuts=[(2, 1)], want=X[:4] * [0, 1])
+
+
+def test_a_number_written_through_a_mask_leaves_the_rows_in_view_on_any_axis(sim):
+    def fn(x):
+        y = x.T * 1
+        y[y > 4] = 0
+        return y.sum(1)
+
+    assert_as_plain(sim, fn, X, want=np.array([6.0, 4]))
