@@ -18,7 +18,6 @@ import numpy as np
 UNSEEDED = "unseeded"
 
 _MAKERS = {"default_rng", "RandomState", "Generator", "Random", "SystemRandom", "urandom"}
-_KINDS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 _LIBRARIES = {"numpy", "oarlock", "ray", "scipy", "torch", *sys.stdlib_module_names}
 _MOST_ITEMS = 64  # of one container, which may be a data set
 _MOST_OBJECTS = 5000
@@ -26,6 +25,7 @@ _MOST_OBJECTS = 5000
 
 def generators_of(function: Callable[..., Any]) -> list[Any]:
     """NumPy's global one, and those that the user's code and objects refer to."""
+    kinds = np.random.BitGenerator, np.random.RandomState, random.Random  # NumPy loads them late
     found: list[Any] = [np.random]
     pending: deque[Any] = deque([function])
     seen: dict[int, Any] = {}
@@ -37,7 +37,7 @@ def generators_of(function: Callable[..., Any]) -> list[Any]:
         kind = type(value)
         if issubclass(kind, random.SystemRandom):
             found.append(UNSEEDED)
-        elif issubclass(kind, _KINDS) or value is random:
+        elif issubclass(kind, kinds) or value is random:
             found.append(value)
         elif kind is types.FunctionType and _is_users(value):
             names = set(_names(value.__code__))

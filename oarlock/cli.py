@@ -42,6 +42,14 @@ def main() -> None:
     """Run NumPy functions as pipelines on Ray."""
 
 
+@app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
+def demo(args: Arguments = None) -> None:
+    """Train a small transformer on two devices for a minute. --help lists its options."""
+    from oarlock import demo
+
+    demo.main(args or [])
+
+
 # Whatever follows the script's name is the script's, even if it looks like one of our options.
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(

@@ -12,7 +12,6 @@ from oarlock.devices.interrupts import Held
 from oarlock.devices.needs import LEAST, PerDevice, pins
 from oarlock.devices.place import Place, places
 from oarlock.devices.scope import Scope
-from oarlock.devices.simulator.simulation import Simulation
 from oarlock.graph.graph import Graph
 from oarlock.graph.names import Namer
 from oarlock.graph.plans import Ticket
@@ -24,6 +23,7 @@ from oarlock.results import fetched, owned
 
 if TYPE_CHECKING:
     from oarlock.devices.actor_group import ActorGroup
+    from oarlock.devices.simulator.simulation import Simulation
 
 
 class Device:

@@ -9,7 +9,6 @@ from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.devices.place import DRIVER, Place, find_place, places
 from oarlock.devices.simulator.faults import When
 from oarlock.devices.simulator.report import Event, Report
-from oarlock.devices.simulator.simulation import Simulation
 from oarlock.devices.simulator.topology import Chip, Topology, checked_number
 
 _WILD = 1.5  # a jitter under which anything may overtake anything
@@ -46,6 +45,8 @@ class Simulator(Cluster):
         if gpu not in (0, cards):
             raise BadValueError(f"gpu={gpu}, but the topology has {cards} GPUs")
         self.seed, self.shapes_only = whole_number("seed", seed, 0), bool(shapes_only)
+        from oarlock.devices.simulator.simulation import Simulation  # or every actor would load it
+
         self._world = Simulation(
             places(count - cards, cards), self.seed, topology, self.shapes_only
         )

@@ -44,3 +44,9 @@ def test_the_tests_on_the_page_about_testing_pass(pytester):
     first = (DOCS / "testing.md").read_text().split("```python")[1].split("```")[0]
     pytester.makepyfile(test_model=first)
     pytester.runpytest("--oarlock-seeds=2").assert_outcomes(passed=4)
+
+
+def test_the_test_in_the_readme_passes(pytester):
+    second = (DOCS.parent / "README.md").read_text("utf-8").split("```python")[2].split("```")[0]
+    pytester.makepyfile(test_model=second)
+    pytester.runpytest("--oarlock-seeds=2").assert_outcomes(passed=2)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+from oarlock.launch import LAUNCH_VARIABLE
 from tests.processes import ROOT, environment
 
 PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--no-cache-dir"]
@@ -79,14 +80,20 @@ def test_a_wheel_and_a_git_url_install_the_same_copy_and_it_runs_the_readme(tmp_
     assert modules(site / "oarlock") == modules(ROOT / "oarlock")
     assert (site / "oarlock/py.typed").exists()
 
-    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+    example = re.search(
+        r"(?s)```python\n(.*?)```\s*```text\n(.*?)```", (ROOT / "README.md").read_text()
+    )
     assert example, "the README has no Python example"
     (tmp_path / "job").mkdir()
     (tmp_path / "job/neighbour.py").write_text(NEIGHBOUR)
     (tmp_path / "job/example.py").write_text(example[1] + WHERE)
     command = [site / "bin/oarlock", "run", "--cpu", "1", "job/example.py"]
-    assert run(*command, cwd=tmp_path, PYTHONPATH=site).splitlines()[-3:] == [
+    assert run(*command, cwd=tmp_path, PYTHONPATH=site).splitlines()[-5:] == [
+        *example[2].splitlines(),
         "Cluster(cpu:0)",
         str(site / "oarlock/devices/worker.py"),
         str(site / "oarlock/__init__.py"),
     ]
+    demo = [site / "bin/oarlock", "demo", "--steps", "2"]
+    printed = run(*demo, cwd=tmp_path, PYTHONPATH=site, **{LAUNCH_VARIABLE: '{"sim": 2}'})
+    assert "step     2  loss 5." in printed

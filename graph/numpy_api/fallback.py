@@ -24,7 +24,7 @@ _WRITE_FILES = (np.save, np.savez, np.savez_compressed, np.savetxt)
 
 # Unlike each other, so that a size or a dtype that depends on the data shows. The first, as
 # integers, can index almost anything, and the third is sorted.
-_FILLS: list[Callable[[np.random.Generator, int], Any]] = [
+_FILLS: list[Callable[["np.random.Generator", int], Any]] = [
     lambda rng, size: rng.uniform(0.1, 1.9, size),
     lambda rng, size: rng.normal(0, 3, size),
     lambda rng, size: np.arange(size) + rng.uniform(2, 3),
@@ -88,7 +88,7 @@ def _on_samples() -> Iterator[None]:
         tracer.reset(token)
 
 
-def _sample(x: Any, fill: int, sizes: dict[str, int], rng: np.random.Generator) -> Any:
+def _sample(x: Any, fill: int, sizes: dict[str, int], rng: "np.random.Generator") -> Any:
     if not isinstance(x, Traced):
         return on_host(x) if is_array(x) else x
     shape, dtype = x.spec.at(sizes).shape, x.dtype

@@ -1,0 +1,1 @@
+../examples/byte_transformer.py
