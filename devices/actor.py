@@ -60,14 +60,15 @@ class DeviceActor:
         with Sentry(channel, worker, self._report):
             next_trim = 0.0
             for pause in worker.serve():
-                if pause is None:
-                    if (start := monotonic()) > next_trim:
-                        channel.trim()
-                        next_trim = monotonic() + TRIM_SECONDS
-                    channel.wait(TRIM_SECONDS, True)
-                    if worker.step is not None:
-                        self._waited += monotonic() - start
-                worker.accept(channel.receive())
+                if pause is not None:
+                    worker.accept(channel.receive())
+                    continue
+                if (start := monotonic()) > next_trim:
+                    channel.trim()
+                    next_trim = monotonic() + TRIM_SECONDS
+                worker.accept(channel.await_messages())
+                if worker.step is not None:
+                    self._waited += monotonic() - start
 
     def _report(self) -> None:
         for total in self._totals:

@@ -5,6 +5,7 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -144,8 +145,15 @@ class ProcessChannel(Channel):
             poll = self._new_poll()
             for edge in list(self._blocked):
                 poll.register(edge.fd, select.POLLOUT | select.POLLIN * (edge.fd in self._lanes))
-        if not (eagerly and self.spinner and self.spinner.sees(poll)):
+        if not (eagerly and self.spinner and self.spinner.find(partial(poll.poll, 0))):
             poll.poll(None if timeout is None else timeout * 1000)
+
+    def await_messages(self) -> list[Message]:
+        """`wait` and `receive` in one, for a device, whose channel no other thread reads."""
+        if self.spinner and (messages := self.spinner.find(self.receive)):
+            return messages
+        self.wait(TRIM_SECONDS)
+        return self.receive()
 
     def receive(self) -> list[Message]:
         if self._blocked:

@@ -1,8 +1,11 @@
 """Looking for a moment before sleeping, since waking a core takes tens of microseconds."""
 
-import select
+from collections.abc import Callable
 from os import sched_yield
 from time import monotonic
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _SECONDS = 0.0003
 _SHORTEST_REST, _LONGEST_REST = 0.001, 0.1
@@ -21,16 +24,16 @@ class Spinner:
         self._rest = _SHORTEST_REST
         self._has_missed = False
 
-    def sees(self, poll: "select.poll") -> bool:
-        """Whether something became ready within the moment."""
+    def find(self, look: Callable[[], T]) -> T | None:
+        """What `look` gives, if that is anything within the moment."""
         now = monotonic()
         if now < self._resumes:
-            return False
+            return None
         deadline = now + _SECONDS
         while now < deadline:
-            if poll.poll(0):
+            if found := look():
                 self._has_missed = False
-                return True
+                return found
             sched_yield()
             now = monotonic()
         if self._has_missed or now > deadline + _SECONDS:
@@ -38,4 +41,4 @@ class Spinner:
             self._rest = min(4 * self._rest, _LONGEST_REST) if is_again else _SHORTEST_REST
             self._resumes = now + self._rest
         self._has_missed = True
-        return False
+        return None

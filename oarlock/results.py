@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices.dispatcher import Replies
-from oarlock.devices.edges.arena import adopted
+from oarlock.devices.edges.arena import own
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied
 from oarlock.devices.wire import SMALL_BYTES, Pickled, opened
@@ -28,8 +28,7 @@ def fetched(replies: Replies, ticket: Ticket) -> Any:
 def owned(value: Any) -> Any:
     kind = type(value)
     if kind is ndarray:
-        own = adopted(value) if value.nbytes > SMALL_BYTES else None
-        return value.copy() if own is None else own
+        return own(value) if value.nbytes > SMALL_BYTES else value.copy()
     if kind is Hollow:
         return Spec(value.shape, value.dtype)
     return copied(value) if kind is SelectedRows else value

@@ -1,4 +1,4 @@
-"""Private memory for what a socket sends or receives. Fresh pages would cost more than the copy."""
+"""Private memory for large values on their way in or out. Fresh pages cost more than the copy."""
 
 import mmap
 import threading
@@ -9,19 +9,35 @@ from typing import Any
 
 from numpy import ndarray
 
-from oarlock.devices.edges.pool import EdgeMemoryError
+from oarlock.devices.errors import OarlockError
 from oarlock.devices.values import Array
+
+_LEAST_REUSED = 1 << 22  # bytes; malloc reuses less than this by itself
+
+
+class EdgeMemoryError(OarlockError, MemoryError):
+    """A value does not fit into an edge's memory."""
 
 
 class _Memory(mmap.mmap):
     """Tells an arena's arrays from all others."""
 
 
-def adopted(array: Array) -> Array | None:
-    """An array that has arrived, made writable, unless it lies in shared memory or in a frame."""
+class SharedMap(mmap.mmap):
+    """A peer's memory."""
+
+    arena: "Arena"  # for copies of what lies in it
+
+
+def own(array: Array) -> Array:
+    """An array that has arrived, writable and in private memory."""
     block = array.base
+    if type(block) is SharedMap and array.nbytes >= _LEAST_REUSED:
+        copy = block.arena.empty(array.shape, array.dtype, array.nbytes)
+        copy[...] = array
+        return copy
     if type(getattr(block, "base", None)) is not _Memory:
-        return None
+        return array.copy()
     block.flags.writeable = array.flags.writeable = True
     return array
 

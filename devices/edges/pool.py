@@ -16,7 +16,7 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices import limits
-from oarlock.devices.errors import OarlockError
+from oarlock.devices.edges.arena import Arena, EdgeMemoryError, SharedMap
 from oarlock.devices.values import Array
 from oarlock.devices.wire import SMALL_BYTES
 
@@ -27,10 +27,6 @@ _FIRST_SIZE = 1 << 26  # of the file, in which only the pages in use take memory
 _NAME = "oarlock-pool"
 
 Where = tuple[int, int]  # the sender's descriptor of the memfd, and where a block starts in it
-
-
-class EdgeMemoryError(OarlockError, MemoryError):
-    """A value does not fit into an edge's memory."""
 
 
 def open_peer_file(pid: int, fd: int, target: str, flags: int) -> int:
@@ -141,8 +137,9 @@ def _size(power: int) -> int:
 class PoolReader:
     """The receiver's side. A block goes back to the sender when the last view of it dies."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, edge: str) -> None:
         self._pid = pid
+        self.arena = Arena(edge)
         self._fd = -1  # until something large arrives
         self._read_only = memoryview(b"")
         self._leases: dict[int, weakref.ref[Array]] = {}
@@ -150,7 +147,8 @@ class PoolReader:
     def _remap(self, fd: int) -> None:
         if self._fd < 0:
             self._fd = open_peer_file(self._pid, fd, f"/memfd:{_NAME}", os.O_RDWR)
-        self._map = mmap.mmap(self._fd, 0)
+        self._map = SharedMap(self._fd, 0)
+        self._map.arena = self.arena
         self._read_only = memoryview(self._map).toreadonly()
 
     def array(self, where: Where, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -103,7 +103,7 @@ class SharedEdge:
         self._framed = 0
         self._pack = packer()
         self.pool = Pool(f"{here} -> {there}")
-        self.reader = PoolReader(inbox.pid)
+        self.reader = PoolReader(inbox.pid, f"{there} -> {here}")
         self.fd = inbox.open()
 
     @property
@@ -173,6 +173,7 @@ class SharedEdge:
 
     def trim(self) -> None:
         self.pool.trim()
+        self.reader.arena.trim()
 
     def close(self) -> None:
         os.close(self.fd)

@@ -87,3 +87,11 @@ def test_a_device_keeps_nothing_back_while_an_op_blocks(actors, tmp_path):
     for i in ol.Pipeline(actors, after_the_last_result).map(range(6)):
         (tmp_path / str(i)).touch()
     assert len([*tmp_path.iterdir()]) == 6
+
+
+def test_a_large_result_reuses_only_memory_that_nothing_refers_to(actors):
+    pipe, x = ol.Pipeline(actors, np.negative), np.ones(1 << 19)
+    views = [pipe(x * i)[1:] for i in range(3)]
+    views[0] += 7
+    assert len({pipe(x).ctypes.data for _ in range(4)}) < 4
+    assert [np.unique(view).tolist() for view in views] == [[7], [-1], [-2]]
