@@ -54,7 +54,7 @@ class CudaBackend(Backend):
         self.xp = cupy = cupy or _imported_cupy()
         self._place, self._channel = place, channel
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._stream.use()
+        self._stream.__enter__()  # for good: after any `with`, CuPy would forget a mere `use`
         self._uploads = Intake(cupy, self._stream)
         self._downloaded = cupy.cuda.Event(block=True, disable_timing=True)
         self._senders: dict[int, ipc.Sender] = {}  # by the peer's rank

@@ -84,6 +84,7 @@ class Gpu:
         self.numbers = itertools.count()
         self.launched: Knowledge = {}  # on all streams, since the host last waited for them all
         self.current = Stream(gpu=self)
+        self.entered = [self.current]  # by `with`
         self._downloads: list[tuple[Access, Any, Any]] = []  # with the host's array, and its values
 
     def launch(self, kernel: str, reads: Iterable[Touch], writes: Iterable[Touch]) -> Access:
@@ -153,7 +154,6 @@ class Stream(Thread):
         self.gpu = gpu or current_gpu()
         super().__init__(f"stream {next(self.gpu.numbers)} of {self.gpu.host.name}")
         self.freed: dict[int, list[Access]] = {}  # by size
-        self._outer: list[Stream] = []
 
     @property
     def ptr(self) -> "Stream":
@@ -164,11 +164,13 @@ class Stream(Thread):
         return self
 
     def __enter__(self) -> "Stream":
-        self._outer.append(self.gpu.current)
+        self.gpu.entered.append(self)
         return self.use()
 
     def __exit__(self, *_: object) -> None:
-        self._outer.pop().use()
+        """As in CuPy, a stream that was made current by `use` is forgotten."""
+        self.gpu.entered.pop()
+        self.gpu.entered[-1].use()
 
     def record(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
