@@ -57,7 +57,7 @@ class Plans:
     def __init__(
         self,
         program: int,
-        pieces: Mapping[int, Lowered],  # by micro-batch; an empty one has none
+        lowered_of: Mapping[int, Lowered],  # by micro-batch; an empty one has none
         microbatches: int,
         order: Callable[[Mapping[int, Lowered], int], list[Unit]],  # of one replica's
         homes: Homes,
@@ -65,7 +65,7 @@ class Plans:
         self.purpose = Purpose.CALL
         self.by_place: defaultdict[Place, Plan] = defaultdict(lambda: Plan(program))
         self.feeds: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
-        self.pieces = pieces
+        self.lowered_of = lowered_of
         self.replicas = homes.replicas
         self.rounds = [rounds(r, len(self.replicas)) for r in range(len(self.replicas))]
         self._homes = homes
@@ -82,7 +82,7 @@ class Plans:
         count = len(self.replicas)
         orders: dict[Hashable, list[Unit]] = {}  # most replicas run the same
         for replica in range(count):
-            own = {m // count: pieces[m] for m in self._turns(replica) if m in pieces}
+            own = {m // count: lowered_of[m] for m in self._turns(replica) if m in lowered_of}
             if (key := (*own.items(),)) not in orders:
                 orders[key] = order(own, -(-microbatches // count))
             self._run(replica, orders[key])
@@ -93,7 +93,7 @@ class Plans:
         arrived: set[tuple[int, Segment, Place]] = set()
         for unit in units:
             m, segment = unit.microbatch * count + replica, unit.segment
-            lowered, place = self.pieces[m], mirror[segment.place]
+            lowered, place = self.lowered_of[m], mirror[segment.place]
             steps = self.by_place[place].steps
             for sender, _, _, _, incoming in lowered.waits[segment]:
                 if (m, sender, place) not in arrived:
@@ -117,7 +117,9 @@ class Plans:
         return range(replica, self._microbatches, len(self.replicas))
 
     def graphs_of(self, replica: int) -> list[Lowered]:
-        return list({self.pieces[m]: None for m in self._turns(replica) if m in self.pieces})
+        return list(
+            {self.lowered_of[m]: None for m in self._turns(replica) if m in self.lowered_of}
+        )
 
     def prepare(self, place: Place, step: Apply) -> None:
         """Take `step` before any segment, once the lent parameters are there."""
@@ -143,9 +145,9 @@ class Plans:
         return dict(sorted(self.by_place.items()))
 
     def _is_brief(self, place: Place) -> bool:
-        if self._microbatches != 1 or len(self.pieces) != 1 or self.purpose is not Purpose.CALL:
+        if self._microbatches != 1 or len(self.lowered_of) != 1 or self.purpose is not Purpose.CALL:
             return False
-        segments = self.pieces[0].on.get(place, [])
+        segments = self.lowered_of[0].on.get(place, [])
         return len(segments) == 1 and all(op.pure and not op.costly for op in segments[0].ops)
 
     def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
@@ -154,12 +156,12 @@ class Plans:
         return Ticket(place.rank, len(fetches) - 1)
 
     def fetch_output(self, microbatch: int, output: int) -> Ticket:
-        place, name = self.pieces[microbatch].fetches[output]
+        place, name = self.lowered_of[microbatch].fetches[output]
         return self.fetch(self._on(microbatch, place), microbatch, name)
 
     def _feed(self) -> None:
         positions: dict[tuple[Place, int | None, str], int] = {}
-        for microbatch, lowered in self.pieces.items():
+        for microbatch, lowered in self.lowered_of.items():
             for first, feeds in lowered.feeds.items():
                 place = self._on(microbatch, first)
                 for feed in feeds:
@@ -171,8 +173,8 @@ class Plans:
 
     def _carry(self) -> None:
         previous: int | None = None
-        for m, lowered in self.pieces.items():
-            handed = {} if previous is None else self.pieces[previous].hands_on
+        for m, lowered in self.lowered_of.items():
+            handed = {} if previous is None else self.lowered_of[previous].hands_on
             for name, (segment, op) in lowered.carries.items():
                 reader, event = Unit(m, segment), f"{op.slot}[{m}]"
                 if previous is not None and name in handed:
@@ -225,16 +227,16 @@ class Plans:
     def change_nothing(self) -> None:
         """For a call that will not be committed: it leaves stateful ops' instances as they were."""
         self.purpose = Purpose.OTHER
-        states = (segments for low in self.pieces.values() for segments in low.states.values())
+        states = (segments for low in self.lowered_of.values() for segments in low.states.values())
         for place in {segments[0].place for segments in states}:
             self.prepare(place, Apply("copies in place of the instances", _open_scratch))
             self.by_place[place].temporaries.append(SCRATCH)
 
     def _keep_carried(self) -> None:
-        if not self.pieces:
+        if not self.lowered_of:
             return
-        last = max(self.pieces)
-        kept = [self.pieces[last].hands_on[name] for name in self.pieces[last].kept]
+        last = max(self.lowered_of)
+        kept = [self.lowered_of[last].hands_on[name] for name in self.lowered_of[last].kept]
         for segment, op in kept:
             send = Send(op.slot, self._homes.carried[op.name], last, (op.slot,))
             self.by_place[segment.place].steps.append(send)

@@ -41,7 +41,7 @@ class Reduction:
 
     def __init__(self, plans: Plans, bucket_of: Mapping[str, Bucket], whole: bool) -> None:
         self._plans, self._bucket_of = plans, bucket_of
-        graphs = list(dict.fromkeys(plans.pieces.values()))
+        graphs = list(dict.fromkeys(plans.lowered_of.values()))
         dense = {name: None for lowered in graphs for name in lowered.dense}
         self._with_rows = {name: None for lowered in graphs for name in lowered.sparse}
         only_rows = [name for name in self._with_rows if name not in dense]

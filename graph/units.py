@@ -32,27 +32,27 @@ class Unit(NamedTuple):
 
 
 def ordered_units(
-    pieces: Mapping[int, Lowered], microbatches: int, policy: Policy, topology: Topology
+    lowered_of: Mapping[int, Lowered], microbatches: int, policy: Policy, topology: Topology
 ) -> list[Unit]:
     units: list[Unit] = []
     after: dict[int, list[int]] = {}  # by the units' numbers, which hash far faster
     firsts: dict[int, int] = {}
-    for m, lowered in pieces.items():
+    for m, lowered in lowered_of.items():
         first = firsts[m] = len(units)
         units += [Unit(m, segment) for segment in lowered.segments]
         after |= {first + i: [first + j for j in js] for i, js in enumerate(lowered.dependencies)}
 
     def number(unit: Unit) -> int:
-        return firsts[unit.microbatch] + pieces[unit.microbatch].numbers[unit.segment]
+        return firsts[unit.microbatch] + lowered_of[unit.microbatch].numbers[unit.segment]
 
-    for earlier, later in handovers(pieces):
+    for earlier, later in handovers(lowered_of):
         after[number(later)].append(number(earlier))
     if policy.by_hand is not None:
         for earlier, later in _strictly(units, policy.by_hand):
             after[number(later)].append(number(earlier))
         priorities = [0.0] * len(units)
     else:
-        priorities = _priorities(units, [*{*pieces.values()}], microbatches, policy, topology)
+        priorities = _priorities(units, [*{*lowered_of.values()}], microbatches, policy, topology)
     try:
         return [units[n] for n in in_order(after, priorities.__getitem__, lambda n: str(units[n]))]
     except CircularError as error:
@@ -64,18 +64,18 @@ def ordered_units(
         raise ScheduleError(f"{error}\n{listing}") from None
 
 
-def handovers(pieces: Mapping[int, Lowered]) -> Iterator[tuple[Unit, Unit]]:
+def handovers(lowered_of: Mapping[int, Lowered]) -> Iterator[tuple[Unit, Unit]]:
     """Carried values, and instances, pass from each micro-batch to the next."""
     last_use: dict[object, Unit] = {}
-    for m, lowered in pieces.items():
+    for m, lowered in lowered_of.items():
         for state, segments in lowered.states.items():
             if state in last_use:
                 yield last_use[state], Unit(m, segments[0])
             last_use[state] = Unit(m, segments[-1])
-    for previous, m in itertools.pairwise(pieces):
-        for name, (reader, _) in pieces[m].carries.items():
-            if name in pieces[previous].hands_on:
-                yield Unit(previous, pieces[previous].hands_on[name][0]), Unit(m, reader)
+    for previous, m in itertools.pairwise(lowered_of):
+        for name, (reader, _) in lowered_of[m].carries.items():
+            if name in lowered_of[previous].hands_on:
+                yield Unit(previous, lowered_of[previous].hands_on[name][0]), Unit(m, reader)
 
 
 def _priorities(

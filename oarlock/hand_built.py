@@ -42,10 +42,10 @@ class GraphRunner:
 
         def make() -> tuple[Launch, list[list[Ticket]]]:
             stages = 1 + max((op.stage or 0 for op in graph.ops), default=0)
-            pieces = dict.fromkeys(feeds, program.lower(graph, outputs, stages))
-            plans = program.plan(pieces, len(feeds))
+            lowered_of = dict.fromkeys(feeds, program.lower(graph, outputs, stages))
+            plans = program.plan(lowered_of, len(feeds))
             tickets = [[plans.fetch_output(m, i) for m in feeds] for i in range(len(outputs))]
-            return Launch(program, plans, pieces), tickets
+            return Launch(program, plans, lowered_of), tickets
 
         with program.lock:
             program.check()
@@ -56,7 +56,7 @@ class GraphRunner:
             needed = {name for wanted in launch.feeds.values() for _, name in wanted}
             if missing := sorted(needed - feeds[0].keys()):
                 raise BadValueError(f"the feed lacks {', '.join(map(repr, missing))}")
-            kept = dict.fromkeys(launch.pieces[0].kept)
+            kept = dict.fromkeys(launch.lowered_of[0].kept)
             values = {
                 r: [feeds[m][name] for m, name in wanted] for r, wanted in launch.feeds.items()
             }

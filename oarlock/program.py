@@ -34,12 +34,12 @@ _IN_ORDER = Policy()
 class Launch:
     """Plans that the devices hold, until this object is dropped."""
 
-    def __init__(self, program: "Program", plans: Plans, pieces: Mapping[int, Lowered]) -> None:
+    def __init__(self, program: "Program", plans: Plans, lowered_of: Mapping[int, Lowered]) -> None:
         dispatcher = program.dispatcher
         self.number = dispatcher.new_number()
         # Holding these keeps their scopes and code on the devices.
         self.program = program
-        self.pieces = pieces
+        self.lowered_of = lowered_of
         self.plans = plans.finished()
         self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
         self.job = Job(
@@ -236,7 +236,7 @@ class Program:
         return self._carried
 
     def plan(
-        self, pieces: Mapping[int, Lowered], microbatches: int, policy: Policy = _IN_ORDER
+        self, lowered_of: Mapping[int, Lowered], microbatches: int, policy: Policy = _IN_ORDER
     ) -> Plans:
         homes = Homes(
             self.holdings.parameter_homes,
@@ -245,7 +245,7 @@ class Program:
             self.placement.replicas,
         )
         order = partial(ordered_units, policy=policy, topology=self.dispatcher.topology)
-        return Plans(self.number, pieces, microbatches, order, homes)
+        return Plans(self.number, lowered_of, microbatches, order, homes)
 
     def start(
         self,

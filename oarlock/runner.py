@@ -205,14 +205,14 @@ class Runner(Generic[T]):
             self._measure_blocks(args)
         choices, after = self._traces.choose(batch, layout, carried)
         self._drop_plans_of_forgotten_traces()
-        pieces = {m: choice.compiled.lowered for m, choice in choices.items()}
+        lowered_of = {m: choice.compiled.lowered for m, choice in choices.items()}
 
         def launch() -> tuple[Launch, T]:
-            plans = interruptible(self._program.plan, pieces, layout.count, self._policy)
+            plans = interruptible(self._program.plan, lowered_of, layout.count, self._policy)
             tickets = self._complete(plans, choices, mode)
-            return Launch(self._program, plans, pieces), tickets
+            return Launch(self._program, plans, lowered_of), tickets
 
-        plan_key = (tuple(pieces.items()), layout.count, mode, frozenset(carried))
+        plan_key = (tuple(lowered_of.items()), layout.count, mode, frozenset(carried))
         launched, tickets = self._launches.obtain(plan_key, launch)
         weights = self._weights(layout, choices)
         new_carried = None if after == carried else after
@@ -246,8 +246,10 @@ class Runner(Generic[T]):
     def _drop_plans_of_forgotten_traces(self) -> None:
         """They would keep the traces' code and constants alive, on the devices too."""
         if forgotten := self._traces.take_forgotten():
-            self._prepared.discard(lambda p: not forgotten.isdisjoint(p.launch.pieces.values()))
-            self._launches.discard(lambda pair: not forgotten.isdisjoint(pair[0].pieces.values()))
+            self._prepared.discard(lambda p: not forgotten.isdisjoint(p.launch.lowered_of.values()))
+            self._launches.discard(
+                lambda pair: not forgotten.isdisjoint(pair[0].lowered_of.values())
+            )
 
     def _last_call(self) -> Prepared[T]:
         if self._last is None:
@@ -257,13 +259,13 @@ class Runner(Generic[T]):
     @property
     def graph(self) -> Graph:
         """The last call's graph, placed, as its first micro-batch ran it."""
-        return next(iter(self._last_call().launch.pieces.values())).graph
+        return next(iter(self._last_call().launch.lowered_of.values())).graph
 
     def explain(self) -> str:
         """The last call's placement, plans and generated code."""
         last = self._last_call()
         stages = sorted(
-            {(s.stage, s.place) for p in last.launch.pieces.values() for s in p.segments}
+            {(s.stage, s.place) for p in last.launch.lowered_of.values() for s in p.segments}
         )
         replicas = self._program.placement.replicas
         parts = [
