@@ -147,6 +147,8 @@ class BatchAnalysis:
         if op.numbers_rows and (has_rows or (var.spec and _ragged_axes(var.spec))):
             return known.RAGGED_POSITIONS
         grows = self.twin.growing_axes(var)
+        if isinstance(op, Reshape) and 0 in specs[0].shape and grows == axes:
+            return Tag(Kind.ROWS if axes else Kind.FIXED)  # it has no elements to mix
         if isinstance(op, Reshape) and has_rows and self._scatters_rows(op, grows):
             return known.MIXES_ROWS
         if crossing is Crossing.UNKNOWN or (has_rows and not axes and crossing is None):

@@ -86,3 +86,10 @@ def test_a_number_written_through_a_mask_leaves_the_rows_in_view_on_any_axis(sim
         return y.sum(1)
 
     assert_as_plain(sim, fn, X, want=np.array([6.0, 4]))
+
+
+def test_rows_of_length_zero_can_be_flattened_and_restored(sim):
+    def fn(x):
+        return np.sin(x.reshape(-1, 3)).reshape(x.shape).sum((0, 1))
+
+    assert_as_plain(sim, fn, np.zeros((5, 0, 3)), want=np.zeros(3))
