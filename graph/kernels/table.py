@@ -1,6 +1,7 @@
 """What a kernel can compute: C for each dtype and function, with NumPy's meaning."""
 
 import sys
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +103,7 @@ EXPRESSIONS = {
 STARTS = {"add": "0", "maximum": "-infinity()", "minimum": "infinity()"}  # of a reduction
 
 
+@cache  # since NumPy takes microseconds to name a dtype
 def kind_of(dtype: DType) -> str | None:
     """None if no kernel takes it."""
     return C_TYPES[dtype.name].kind if dtype.isnative and dtype.name in C_TYPES else None

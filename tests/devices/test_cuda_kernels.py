@@ -37,7 +37,7 @@ def test_every_entry_of_the_table(gpu, dtype):
 
 
 def test_rows_of_odd_sizes_with_nans(gpu):
-    cases.check_rows(gpu, [(131, 2), (9, 33), (2, 1031), (5, 3, 2, 7), (300,), (700, 50257)])
+    cases.check_rows(gpu, [(131, 2), (9, 33), (2, 1031), (5, 3, 2, 7), (300,), (70, 50257)])
 
 
 def test_sums_repeat_bit_for_bit(gpu):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices.simulator import cupy
+from oarlock.devices.simulator import cupy, streams
 from oarlock.graph.kernels import kernel
 from tests.kernels import cases
 from tests.kernels.cases import check, normal
@@ -113,6 +113,22 @@ def test_an_error_names_the_line_of_its_own_op(gpu):
 
     with pytest.raises(ol.OpError, match=r"(?s)out of bounds.*x = x \+ number"):
         ol.Pipeline(gpu, function)(np.int8([1]), 300)
+
+
+def test_a_simulated_gpu_knows_each_ops_line_for_its_races_and_does_not_warn(
+    gpu, monkeypatch, caplog
+):
+    accesses, access_of = [], streams.Access
+
+    def noted(*args):
+        accesses.append(access_of(*args))
+        return accesses[-1]
+
+    monkeypatch.setattr(streams, "Access", noted)
+    check(gpu, cases.softmax, X)
+    lines = {access.kernel: str(access) for access in accesses}
+    assert "e = np.exp(" in lines["exp"] and "return e / " in lines["divide"]
+    assert not caplog.records
 
 
 def test_if_compiling_fails_it_warns_once_and_the_ops_run(gpu, monkeypatch, caplog):
