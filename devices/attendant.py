@@ -8,7 +8,8 @@ from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from oarlock.devices import interrupts
-from oarlock.devices.dispatcher import Call, Dispatcher
+from oarlock.devices.call import Call
+from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.interrupts import Held
 
 _TIDY_SECONDS = 1.0

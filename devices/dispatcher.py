@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from oarlock.devices import interrupts, wire
+from oarlock.devices.call import Call, Conclude, Job, Replies
 from oarlock.devices.channel import Channel
 from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.failure import Failure
@@ -30,37 +30,10 @@ _INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
 STUCK = "it was stuck, and so was given up"
 STUCK_SECONDS = 1.0  # the last chance of a device that was busy when a deadline passed
 
-Replies = dict[int, Message]  # by rank
-# Turns the replies into the result, and into the numbers to commit with or None to commit nothing.
-Conclude = Callable[[Replies], tuple[Any, Sequence[Any] | None]]
-
-
-@dataclass(slots=True)
-class Job:
-    """What the calls of one plan have in common."""
-
-    kind: int
-    tags: Mapping[int, Any]  # by rank, in the order in which the devices are told
-    repliers: int  # how many of them answer
-    voters: Collection[int] = ()  # those that then wait for a verdict
-    program: int | None = None
-
 
 class Awaited(Protocol):
     @property
     def done(self) -> bool: ...
-
-
-class Call:
-    done = False
-    result: Any = None
-    error: BaseException | None = None
-
-    def __init__(self, number: int, job: Job, conclude: Conclude) -> None:
-        self.number = number
-        self.job = job
-        self.conclude = conclude
-        self.replies: Replies = {}
 
 
 class Dispatcher:

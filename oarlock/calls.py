@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock.batches import PIECES
 from oarlock.devices import tree
-from oarlock.devices.dispatcher import Call, Replies
+from oarlock.devices.call import Call, Replies
 from oarlock.devices.errors import TraceError, whole_number
 from oarlock.devices.interrupts import Held
 from oarlock.graph.batch_axis import BatchAnalysis

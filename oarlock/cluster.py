@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from oarlock.devices import limits, wire
-from oarlock.devices.dispatcher import Replies
+from oarlock.devices.call import Replies
 from oarlock.devices.edges.handshake import checked_ports
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
 from oarlock.devices.interrupts import Held

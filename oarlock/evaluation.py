@@ -7,7 +7,7 @@ from typing import Any
 from oarlock import losses
 from oarlock.caches import Recent
 from oarlock.calls import Calls, Outputs, joins_of, read_outputs
-from oarlock.devices.dispatcher import Replies
+from oarlock.devices.call import Replies
 from oarlock.graph.plans import Plans
 from oarlock.losses import LossRunner, Readings
 from oarlock.runner import Prepared

@@ -6,7 +6,8 @@ from typing import Any
 
 from oarlock.batches import Microbatches, as_value, map_values, without_numbers
 from oarlock.caches import Recent
-from oarlock.devices.dispatcher import Dispatcher, Replies
+from oarlock.devices.call import Replies
+from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import BadTypeError, BadValueError
 from oarlock.graph.graph import Graph
 from oarlock.graph.plans import Ticket

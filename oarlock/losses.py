@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from oarlock.batches import Layout
 from oarlock.devices import tree
-from oarlock.devices.dispatcher import Replies
+from oarlock.devices.call import Replies
 from oarlock.devices.errors import BadValueError, TraceError
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.grad import depends_on_parameters, differentiate

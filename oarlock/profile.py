@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from oarlock.devices import wire
-from oarlock.devices.dispatcher import Dispatcher, Replies
+from oarlock.devices.call import Replies
+from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.stopwatch import Lap

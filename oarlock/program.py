@@ -10,7 +10,8 @@ from typing import Any
 
 from oarlock.building import build, has_lazies, move
 from oarlock.devices import wire
-from oarlock.devices.dispatcher import Call, Conclude, Dispatcher, Job, Replies
+from oarlock.devices.call import Call, Conclude, Job, Replies
+from oarlock.devices.dispatcher import Dispatcher
 from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.interrupts import Held, interruptible
 from oarlock.devices.place import Place

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from oarlock.devices.dispatcher import Replies
+from oarlock.devices.call import Replies
 from oarlock.devices.edges.arena import own
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import NUMBERS, Hollow, SelectedRows, copied

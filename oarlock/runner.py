@@ -9,8 +9,8 @@ from typing import Any, Generic, Self, TypeVar
 from oarlock.batches import Batch, Layout, key_and_values, map_values, without_numbers
 from oarlock.caches import Recent
 from oarlock.devices import limits
+from oarlock.devices.call import Call, Replies
 from oarlock.devices.collector import collector_paused
-from oarlock.devices.dispatcher import Call, Replies
 from oarlock.devices.errors import (
     BadValueError,
     OarlockError,

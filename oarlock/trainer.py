@@ -12,7 +12,7 @@ from oarlock.accumulation import Accumulated
 from oarlock.checkpoints import loading, manifest, saving, series
 from oarlock.checkpoints.folder import Folder, Location
 from oarlock.cluster import Cluster
-from oarlock.devices.dispatcher import Replies
+from oarlock.devices.call import Replies
 from oarlock.devices.errors import (
     BadTypeError,
     BadValueError,

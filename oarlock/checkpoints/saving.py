@@ -10,7 +10,7 @@ from typing import Any
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json, ShardWriter, check_size
-from oarlock.devices.dispatcher import Replies
+from oarlock.devices.call import Replies
 from oarlock.devices.errors import CheckpointError, OpError
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
