@@ -44,7 +44,10 @@ def _layout(x: Array) -> tuple[int, int] | None:
 
 
 def add_product(total: Array, a: Array, b: Array) -> None:
-    """`total += a @ b`, for matrices of float32 or float64 that do not overlap `total`."""
+    """`total += a @ b`, for matrices of float32 or float64 that do not overlap `total`.
+
+    Unlike NumPy, it does not warn of an overflow. The step's check for finite gradients finds that.
+    """
     if not total.flags.c_contiguous:
         total, a, b = total.T, b.T, a.T
     (rows, inner), columns = a.shape, b.shape[1]

@@ -67,6 +67,8 @@ class Worker:
         self._aborted: set[int] = set()
         self._ahead: dict[int, ProgramScope] = {}  # by the call whose verdict each awaits
         self._next_look = 0.0
+        # The plan of a run of brief calls, whose messages wait for a look, a wait or its end.
+        self._run: int | None = None
         self.finished = 0  # calls are numbered in the order in which every device takes them
 
     def accept(self, messages: Iterable[Message]) -> None:
@@ -110,7 +112,10 @@ class Worker:
         while True:
             while not commands:
                 yield None
-            kind = commands[0].kind
+            _, kind, _, tag, _ = commands[0]
+            if self._run is not None and (kind != wire.CALL or tag != self._run):
+                self._run = None
+                self._channel.flush()
             if kind == wire.CALL:
                 yield from self._call(commands.popleft())
             elif kind == wire.STOP:
@@ -139,9 +144,8 @@ class Worker:
             scopes = program.open(plan, backend.arrived(feeds) if feeds else feeds)
             feeds.clear()  # the scopes free each feed after its last reader
             main = scopes[MAIN]
-            # What a run of brief calls sends goes as one write, at the next look or wait.
-            is_in_run = plan.is_brief and bool(self._commands) and self._commands[0].tag == number
-            self._channel.is_corked = is_in_run
+            if plan.is_brief and self._commands and self._commands[0].tag == number:
+                self._run, self._channel.is_corked = number, True
             self.current = call, plan, scopes
             for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
                 self.step = step

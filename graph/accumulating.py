@@ -27,7 +27,7 @@ def with_products_accumulated(ops: Sequence[OpHandle]) -> list[OpHandle]:
             chain.append(feeder(chain[0]))
         if isinstance(product := chain[-1], MatMul) and _is_for_blas(product):
             joint = AccumulateProduct(op.parameter, len(chain) > 1)
-            joint.inputs, joint.waits = product.inputs, product.waits
+            joint.inputs, joint.waits = product.inputs, [*product.waits, *op.waits]
             joint.line, joint.sub_scope = product.line, op.sub_scope
             replacements |= dict.fromkeys(map(id, chain)) | {id(op): joint}
     return [new for op in ops if (new := replacements.get(id(op), op)) is not None]

@@ -6,8 +6,10 @@ from oarlock.devices.values import NUMBERS
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import assign_stages
 from oarlock.handles.elementwise import Ufunc
-from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.op_handle import OpHandle, Primitive
 from oarlock.handles.shapes import Broadcast
+from oarlock.handles.sizes import Shape, hint
+from oarlock.handles.spec import Spec
 from oarlock.handles.var_handle import VarHandle
 
 
@@ -20,7 +22,8 @@ def simplify(graph: Graph) -> None:
         op.stage = stage  # or it might follow its new inputs elsewhere
         inputs = [same.get(var, var) for var in op.inputs]
         graph.rewire(op, _unbroadcast(op, inputs) if type(op) is Ufunc else inputs)
-        if op.sub_scope or op.errstate or op.signals or (recipe := op.recipe) is None:
+        recipe = op.recipe if isinstance(op, Primitive) else None
+        if recipe is None or op.sub_scope or op.errstate or op.signals:
             continue
         (result,) = op.outputs
         first = firsts.setdefault((recipe, stage, op.backward, *map(_identity, inputs)), result)
@@ -32,7 +35,8 @@ def simplify(graph: Graph) -> None:
 
 def _identity(var: VarHandle) -> Hashable:
     """A number is a new constant each time that it is written. Its text tells 0.0 from -0.0."""
-    return repr(var.value) if type(var.value) in NUMBERS else var
+    is_told_by_text = type(var.value) in NUMBERS and var.value == var.value  # a NaN has a sign too
+    return repr(var.value) if is_told_by_text else var
 
 
 def _unbroadcast(op: OpHandle, inputs: list[VarHandle]) -> list[VarHandle]:
@@ -42,6 +46,14 @@ def _unbroadcast(op: OpHandle, inputs: list[VarHandle]) -> list[VarHandle]:
         if type(maker) is Broadcast and (maker.stage, maker.backward) == (op.stage, op.backward):
             source, others = maker.inputs[0], inputs[:number] + inputs[number + 1 :]
             shapes = [other.spec.shape for other in others if other.spec]
-            if maker.shape in shapes and source.spec and not source.spec.weak:
+            if maker.shape in shapes and _surely_stretches(source.spec, maker.shape):
                 return [*inputs[:number], source, *inputs[number + 1 :]]
     return inputs
+
+
+def _surely_stretches(spec: Spec | None, shape: Shape) -> bool:
+    """If the data decides a size, the broadcast is also the check that it fits."""
+    if spec is None or spec.weak:
+        return False
+    pairs = zip(reversed(spec.shape), reversed(shape), strict=False)
+    return all(a in (1, b) or None not in (hint(a), hint(b)) for a, b in pairs)

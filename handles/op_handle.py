@@ -163,11 +163,6 @@ class OpHandle:
         return type(self).__name__.removesuffix("OpHandle")
 
     @property
-    def recipe(self) -> Hashable:
-        """Equal for ops that make the same one result from the same inputs. None says nothing."""
-        return None
-
-    @property
     def label_and_line(self) -> str:
         return (
             f"{self.label}{' (backward)' * self.backward} at {self.line}"
@@ -224,6 +219,11 @@ class Primitive(OpHandle):
 
     pure = True
     costly = False
+
+    @property
+    def recipe(self) -> Hashable:
+        """Equal for ops that make the same one result from the same inputs. None says nothing."""
+        return None
 
     def detached(self) -> Self:
         op = object.__new__(type(self))  # a tenth of the time that `copy` takes

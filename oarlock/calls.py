@@ -81,21 +81,25 @@ class Calls(Runner[Outputs]):
                 while calls and (len(calls) >= window or calls[0].done):
                     yield self._result(calls.popleft())
                     given += 1
-                is_light = self._last is not None and self._last.is_light
-                window = min(least + given // 4, most) if is_light else least
+                window = min(least + given // 4, most) if self._is_light else least
         while calls:
             yield self._result(calls.popleft())
         if failure is not None:
             raise failure
+
+    @property
+    def _is_light(self) -> bool:
+        return self._last is not None and self._last.is_light
 
     def _top_up(self, calls: deque[Call], source: Source, window: int, patience: float) -> bool:
         """Start calls until the window is full or the source late. Says whether it has more.
 
         Calls that start in quick succession reach a device as one write, and so wake it once.
         """
-        flushed = monotonic()
+        began = flushed = monotonic()
+        simulation = self._dispatcher.simulation
         while (room := window - len(calls)) > 0:
-            batch = source.take(room, patience if calls else None)
+            batch = source.take(room if self._is_light else 1, patience if calls else None)
             if batch is END or batch is LATER:
                 return batch is LATER
             args = tuple(batch) if isinstance(batch, tuple) else (batch,)
@@ -104,6 +108,9 @@ class Calls(Runner[Outputs]):
             if monotonic() - flushed > _HOLD_SECONDS or not source.has_next:
                 self._dispatcher.flush()
                 flushed = monotonic()
+                # Only light calls fill so long a window that a steady source would delay results.
+                if flushed - began > patience and self._is_light and not simulation:
+                    break
         return True
 
     def _result(self, call: Call) -> Any:

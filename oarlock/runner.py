@@ -79,7 +79,7 @@ class Prepared(Generic[T]):
     @cached_property
     def is_light(self) -> bool:
         """Whether the call has no effects, and takes next to no time or memory."""
-        if not all(plan.is_brief for plan in self.launch.plans.values()):
+        if len(self.choices) > 1 or not all(p.is_brief for p in self.launch.plans.values()):
             return False
         ((compiled, sizes),) = self.choices.values()
         specs = [var.spec and var.spec.at(sizes) for var in compiled.lowered.graph.vars]

@@ -15,10 +15,10 @@ END, LATER = object(), object()
 
 
 class Source:
-    """It draws items only when asked, so a quick source runs in step with its reader.
+    """It draws items only when asked, and no more than its reader has room for.
 
-    Passing between threads costs more than a small call, so it draws as many small, like items as
-    there is room for. It copies those, since the source may write the next into the same array.
+    Passing between threads costs more than a small call, so small, like items are drawn in runs. It
+    copies those, since the source may write the next into the same array.
     """
 
     def __init__(self, items: Iterator[Any], may_block: bool) -> None:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,6 +58,7 @@ class CudaBackend(Backend):
         self._downloaded = cupy.cuda.Event(block=True, disable_timing=True)
         self._senders: dict[int, ipc.Sender] = {}  # by the peer's rank
         self._receivers: dict[int, ipc.Receiver] = {}
+        self._retired: list[ipc.Sender] = []
         self.clock = self._time_when_done
 
     def _time_when_done(self) -> float:
@@ -86,6 +86,8 @@ class CudaBackend(Backend):
         return [shipment] if shipment else self.to_host(values)
 
     def receive(self, messages: Iterable[Message]) -> list[Message]:
+        while self._retired:  # by now their peers have closed their slots
+            self._retired.pop().close()
         kept = []
         for message in messages:
             sender, kind, _, tag, values = message
@@ -110,10 +112,10 @@ class CudaBackend(Backend):
         return self._receivers[rank]
 
     def forget_peers(self) -> None:
-        for ends in (self._receivers, self._senders):
-            while ends:
-                with suppress(RuntimeError):  # the peer may be dead
-                    ends.popitem()[1].close()
+        while self._receivers:
+            self._receivers.popitem()[1].close()
+        self._retired += self._senders.values()
+        self._senders.clear()
 
     def arrived(self, values: list[Any]) -> list[Any]:
         if values and type(values[0]) is _Due:

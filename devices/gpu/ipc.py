@@ -12,6 +12,7 @@ import math
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -143,7 +144,8 @@ class Sender:
     def close(self) -> None:
         for slot in self._slots:
             if slot.drained:
-                self._cupy.cuda.runtime.eventDestroy(slot.drained)
+                with suppress(RuntimeError):  # the peer may be dead
+                    self._cupy.cuda.runtime.eventDestroy(slot.drained)
 
 
 class _OpenSlot(NamedTuple):
@@ -204,7 +206,8 @@ class Receiver:
         return self._slots[shipment.slot]
 
     def close(self) -> None:
-        self._intake.stream.synchronize()
         for slot in self._slots.values():
-            self._cupy.cuda.runtime.ipcCloseMemHandle(slot.address)
-            self._cupy.cuda.runtime.eventDestroy(slot.filled)
+            with suppress(RuntimeError):  # the peer may be dead
+                slot.drained.synchronize()
+                self._cupy.cuda.runtime.ipcCloseMemHandle(slot.address)
+                self._cupy.cuda.runtime.eventDestroy(slot.filled)

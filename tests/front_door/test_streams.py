@@ -95,3 +95,46 @@ def test_a_large_result_reuses_only_memory_that_nothing_refers_to(actors):
     views[0] += 7
     assert len({pipe(x).ctypes.data for _ in range(4)}) < 4
     assert [np.unique(view).tolist() for view in views] == [[7], [-1], [-2]]
+
+
+def test_a_run_that_ends_in_a_cancelled_call_keeps_nothing_back(actors, tmp_path):
+    @ol.op
+    def gate(name):
+        while not (tmp_path / name).exists():
+            time.sleep(0.001)
+
+    slow, tiny = ol.Pipeline(actors, gate), ol.Pipeline(actors, np.negative)
+    for name in ("first", "last"):  # so that nothing is left to install in between
+        (tmp_path / name).touch()
+        slow(name), tiny(np.ones(2)), slow(name)
+        (tmp_path / name).unlink()
+    slow.submit("first")
+    wanted = tiny.submit(np.ones(2))
+    tiny.submit(np.ones(2)).cancel()
+    last = slow.submit("last")
+    (tmp_path / "first").touch()
+    try:
+        assert_array_equal(wanted.result(DEADLINE), [-1, -1])
+    finally:
+        (tmp_path / "last").touch()
+        last.result()
+
+
+def test_a_source_sees_the_effects_of_all_earlier_calls(sim):
+    def running_total(x, kept):
+        total = ol.carry("total", np.zeros(1)) * kept + x
+        ol.copy_cross_scope("total", total, to_main_scope=True)
+        return total
+
+    def documents():
+        for _ in range(3):
+            pipe(np.zeros(1), 0.0)
+            yield from [(np.ones(1), 1.0)] * 3
+
+    pipe = ol.Pipeline(sim, running_total)
+    assert_array_equal(np.ravel([*pipe.map(documents())]), [1, 2, 3] * 3)
+
+
+def test_a_stream_of_calls_that_give_nothing(sim):
+    pipe = ol.Pipeline(sim, lambda x: None, microbatches=2)
+    assert [*pipe.map([np.ones(4)] * 20)] == [None] * 20

@@ -29,7 +29,7 @@ def test_what_only_looks_alike_is_kept_apart(sim):
         whole, changed = x.astype(int), np.exp(x)
         changed += 1
         sums = x.sum(0), x.sum(1), x.sum(1, keepdims=True), x.sum(1, dtype=np.float32), x.max(1)
-        signs = np.copysign(x, 0.0), np.copysign(x, -0.0)
+        signs = [np.copysign(x, sign) for sign in (0.0, -0.0, np.nan, -np.nan)]
         pairs = whole + 1, whole + 1.0, whole + True, x - 2, 2 - x, changed, np.exp(x)
         return [value * 1 for value in (*sums, *signs, *pairs)]
 
@@ -60,6 +60,15 @@ def test_a_broadcast_is_left_to_the_ufunc_only_where_that_gives_the_same_type(si
     pipe = ol.Pipeline(sim, lambda x, row: x * np.broadcast_to(row, x.shape))
     pipe(*args[:2])
     assert "Broadcast" not in labels(pipe)
+
+
+def test_a_broadcast_that_does_not_fit_the_data_still_fails(sim):
+    def fn(x, y):
+        chosen = x[x > 0]
+        return (chosen * np.broadcast_to(y[y > 0], chosen.shape)).sum()
+
+    with pytest.raises(ol.OpError, match="broadcast"):
+        ol.Pipeline(sim, fn)(np.array([1.0, -2, -3]), np.ones(3))
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
