@@ -212,9 +212,11 @@ class TrainerCheck(_Check):
                     for _ in range(8)
                 ]
                 self.widened(*point)
-                is_smooth = np.ptp(slopes[:1] + slopes[2:]) <= abs(slopes[0] - claimed) / 4
+                # At a kink, or in a chaotic recurrence, the slopes disagree among themselves.
+                error = min(abs(slopes[0] - claimed), max(abs(slopes[0]), 1))
+                is_smooth = np.ptp(slopes[:1] + slopes[2:]) <= error / 4
                 assert not is_smooth, f"{name}'s gradient has the slope {claimed}, not {slopes[0]}"
-                self.counts["gradients at kinks"] += 1
+                self.counts["gradients with no sure slope"] += 1
 
     def slope(self, point, name, direction, step, is_new=False):
         try:

@@ -20,7 +20,7 @@ def test_on_the_simulator():
     counts = checked(range(40))
     assert min(counts[what] for what in ("results", "losses", "gradients", "updates")) > 20
     assert counts["failed ops"] and counts["lost devices"]
-    excused = "batches with no plain answer", "ill-conditioned", "gradients at kinks"
+    excused = "batches with no plain answer", "ill-conditioned", "gradients with no sure slope"
     assert sum(counts[what] for what in excused) < 10
 
 
