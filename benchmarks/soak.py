@@ -223,12 +223,13 @@ def full_disk() -> str:
             (filler := folder / "filler").write_bytes(bytes(1 << 20))
         before = sorted(folder.iterdir())
         while True:
-            _checked_step(trainer, x)
+            _checked_step(trainer, x)  # behind which no device is still writing
+            assert sorted(folder.iterdir()) == before
             try:
                 trainer.save(folder)
                 break
             except ol.CheckpointError as error:
-                assert "No space left" in str(error) and sorted(folder.iterdir()) == before
+                assert "No space left" in str(error)
                 refusals.append(error)
             reader.load(folder)
             assert reader.steps == 1

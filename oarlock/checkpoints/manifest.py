@@ -85,13 +85,17 @@ def sweep(folder: Folder, keep: Collection[str] = (), token: str = "") -> None:
     Some may be of a save that still runs. That cannot commit once its mark and then its draft are
     gone, so the manifest that is read after that names all that must stay.
     """
-    names = [name for name in folder.names() if _OURS.fullmatch(name) and name.startswith(token)]
-    for save in sorted({name.partition("-")[0] for name in names}):
+
+    def files_of(prefix: str | tuple[str, ...]) -> list[str]:
+        return [n for n in folder.names() if _OURS.fullmatch(n) and n.startswith(prefix)]
+
+    saves = tuple(sorted({name.partition("-")[0] for name in files_of(token)}))
+    for save in saves:
         folder.remove(f"{save}-mark")
         folder.remove(f"{save}-manifest")
     # By the text, so that even a damaged manifest keeps its files.
     listed = folder.read(MANIFEST) if exists(folder) else b""
-    for name in names:
+    for name in files_of(saves):
         if name.endswith(".safetensors") and name not in keep and name.encode() not in listed:
             folder.remove(name)
 

@@ -128,7 +128,12 @@ def _write_on_device(
             "is not shared: a device does not see the folder that the driver sees. Use a file "
             "system that all nodes mount, or a URL such as s3://",
         )
-    main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main)
+    try:
+        main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main)
+    finally:
+        with suppress(CheckpointError):
+            if folder.size(f"{token}-mark") is None:  # the save was given up, and swept too early
+                manifest.sweep(folder, token=token)
 
 
 def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:

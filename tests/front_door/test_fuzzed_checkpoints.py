@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.checkpoints import saving
+from oarlock.checkpoints.folder import Folder
 from tests.damage import chances, damaged, disfigure
 from tests.front_door import saved_runs
 from tests.front_door.saved_runs import batch, bits, files, manifest_of, rewrite, train, trainer_on
 from tests.front_door.test_bad_checkpoints import watch_files
+from tests.processes import eventually
 
 WORDS = ["array", "scalar", "number", "rows", "offsets", "json", "dict", "F8_E4M3", "BF16", "U8"]
 WORDS += ["O", "V0", "U", "T", "f8,,", "(9,)f8", "M8[s]", ">f8", "uint8", "f8,O", "a3", "i8, ("]
@@ -141,3 +144,26 @@ def test_a_save_at_any_moment_of_another_leaves_one_of_them_whole(tmp_path, monk
         if next(countdown) >= 0:
             break
     assert outcomes == {(False, 0), (True, 1), (False, 1)}
+
+
+def test_a_device_that_writes_on_after_its_save_was_given_up_leaves_nothing(actors, tmp_path):
+    class Faulty(Folder):
+        def __reduce__(self):
+            return Faulty, (self.url,)
+
+        def write(self, name, data):
+            reached, mark = tmp_path / "reached", tmp_path / "saved" / f"{name[:16]}-mark"
+            if name.endswith("-0-0.safetensors"):
+                assert eventually(reached.exists)
+                raise ol.CheckpointError(name, "the disk is full")
+            if name.endswith("-1-0.safetensors"):
+                reached.touch()
+                assert eventually(lambda: not mark.exists())
+            super().write(name, data)
+
+    with trainer_on(actors, placement=[0, 1]) as trainer:
+        train(trainer, 1)
+        with pytest.raises(ol.CheckpointError, match="the disk is full"):
+            saving.save(Faulty(tmp_path / "saved"), trainer._program, {}, {})
+        train(trainer, 2)
+    assert files(tmp_path / "saved") == {}
