@@ -139,7 +139,7 @@ class ActorGroup:
                     f"waited {timeout:g} s for a node with room for {self._names(sorted(ranks))}"
                 )
 
-        opened = self._results(opening, "a place and a process", check_place)
+        opened = self._results(opening, "the start", check_place)
         self._threads |= {rank: threads for rank, (threads, _) in opened.items()}
         return {rank: capacity for rank, (_, capacity) in opened.items()}
 

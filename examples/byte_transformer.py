@@ -182,7 +182,9 @@ def printable(data: bytes) -> str:
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Train a byte-level transformer on two devices.")
+    parser = argparse.ArgumentParser(
+        usage=argparse.SUPPRESS, description="Train a byte-level transformer on two devices."
+    )
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's documentation")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=float, default=45, help="time to train for (default: 45)")

@@ -1,6 +1,6 @@
 """Continue several prompts at once with the published GPT-2 weights, over three devices.
 
-    pip install 'oarlock[gpt2]'
+    pip install '.[gpt2]'
     python examples/gpt2_generate.py "A rowing boat is" "The tide turned, and"
 
 Each device reads its own layers from the file, and keeps their keys and values from call to call.

@@ -230,13 +230,15 @@ class Server:
                 yield
         except AuthenticationError as error:
             raise JobsError(
-                f"no token that {self.address} accepts: set RAY_AUTH_TOKEN to what "
-                "`ray get-auth-token` prints on the head, or RAY_AUTH_MODE=disabled if it has none"
+                f"no token that {self.address} accepts, if a cluster runs there: set "
+                "RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head, or "
+                "RAY_AUTH_MODE=disabled if it has none"
             ) from error
         except (ConnectionError, requests.ConnectionError, requests.Timeout) as error:
             raise JobsError(
-                f"no Jobs API answers at {self.address}: the head needs ray[default], and its "
-                "dashboard listens on 127.0.0.1 unless told otherwise, so forward port 8265"
+                f"no Jobs API answers at {self.address}. If no cluster runs, `ray start --head` "
+                "starts one. The head needs ray[default], and its dashboard listens on 127.0.0.1 "
+                "unless told otherwise, so forward port 8265"
             ) from error
         except (OSError, RuntimeError, ValueError, KeyError) as error:
             # Ray passes on the server's whole traceback, whose last line is the reason.

@@ -60,11 +60,11 @@ def fetch_squared_norms(
             parts.setdefault(place, []).append(gradient_name(bucket.own_chunk(replica)))
     for name in gradients.sparse:
         parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
-    what, task = ("squared norm", _squared_norm) if is_wanted else ("finiteness", _finiteness)
+    what, task = ("measure", _squared_norm) if is_wanted else ("check", _finiteness)
     for place, names in parts.items():
         plan = plans.by_place[place]
         load = Load(1 + is_wanted, over=names, outline=_unknown_norm)
-        plan.steps.append(Apply(f"the gradients' {what}", partial(task, names), load))
+        plan.steps.append(Apply(f"{what} the gradients", partial(task, names), load))
         plan.temporaries.append(_SQUARED_NORM)
     return [plans.fetch(place, MAIN, _SQUARED_NORM) for place in parts]
 
@@ -93,7 +93,7 @@ def commit_updates(
             task = partial(_open_state, bucket.name, rule.state_names)
             size = len(rule.state_names) * bucket.hollow(bucket.shard(replica)).nbytes
             load = Load(holds={state_name(bucket.name): size})
-            plans.prepare(place, Apply(f"have the state of {bucket}", task, load))
+            plans.prepare(place, Apply(f"open the optimizer's state of {bucket}", task, load))
     dense = set(gradients.dense)
     for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
