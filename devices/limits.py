@@ -32,6 +32,11 @@ OPS = Limit(
     "ops in a graph",
     "Tracing unrolls a Python loop: put a long one in an @ol.op, or use ol.dynamic_rnn",
 )
+ARGUMENTS = Limit(
+    1 << 16,
+    "arrays and numbers among a call's arguments",
+    "A list is taken apart into its items: pass data as np.array(values)",
+)
 DEVICES = Limit(1 << 18, "devices")
 PRIVATE_DEVICES = Limit(
     _MEMORY // (48 << 20),  # an idle one takes more

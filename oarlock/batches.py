@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from oarlock.devices import tree
+from oarlock.devices import limits, tree
 from oarlock.devices.errors import BadTypeError, BadValueError, TraceValueError
 from oarlock.devices.offsets import Offsets
 from oarlock.devices.values import as_array, is_array, is_array_like, on_host
@@ -217,6 +217,7 @@ class Layout:
     def __init__(self, batch: Batch, names: Sequence[str], microbatches: int) -> None:
         self._roles: list[str] = [described[0] for described in batch.types]
         self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
+        limits.ARGUMENTS.check(len(self.leaves))
         self.names = [names[i] for i in self.leaves]
         if microbatches > 1 and any(
             self._roles[i] == ROWS for i in tree.leaves_in(batch.structure, LoDTensorArray)

@@ -139,6 +139,8 @@ def test_a_list_is_a_tree_and_its_errors_say_so(sim):
         trainer.fit([[X, np.array(labels)]])
     with pytest.raises(ol.TraceError, match="Pass it as an array"):
         trainer.step(X, range(4))
+    with pytest.raises(ValueError, match=r"65,536 arrays and numbers.* 78,500 is past.*np.array"):
+        trainer.step(np.ones((100, 784)).tolist(), [0] * 100)
     listed = ol.op(lambda w: w, out=lambda w: w, grad=lambda g, w: [g.tolist()])
     with pytest.raises(ol.OpError, match="A list is not taken for an array"):
         trainer_of(sim, lambda w, x: np.mean(x @ listed(w)), w).step(X)
