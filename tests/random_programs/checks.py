@@ -207,21 +207,23 @@ class TrainerCheck(_Check):
                     self.counts["gradients"] += 1
                     break
             else:
-                slopes += [
-                    self.slope(self.rounded_otherwise(point), name, direction, _STEPS[0], True)
-                    for _ in range(8)
-                ]
-                self.widened(*point)
-                # At a kink, or in a chaotic recurrence, the slopes disagree among themselves.
-                error = min(abs(slopes[0] - claimed), max(abs(slopes[0]), 1))
-                is_smooth = np.ptp(slopes[:1] + slopes[2:]) <= error / 4
-                assert not is_smooth, f"{name}'s gradient has the slope {claimed}, not {slopes[0]}"
+                is_sure = self.is_sure(batch, point, name, direction, slopes, claimed)
+                assert not is_sure, f"{name}'s gradient has the slope {claimed}, not {slopes[0]}"
                 self.counts["gradients with no sure slope"] += 1
 
-    def slope(self, point, name, direction, step, is_new=False):
+    def is_sure(self, batch, point, name, direction, slopes, claimed):
+        """Not at a kink, in a chaotic recurrence, or where float32 has ties that float64 lacks."""
+        first, _, *others = slopes
+        for _ in range(8):
+            nearby = self.rounded_otherwise(point)
+            self.widened(*nearby)
+            others.append(self.slope(nearby, name, direction, _STEPS[0]))
+        losses = self.widened(*point), self.reference(self.params, batch)
+        is_smooth = np.ptp([first, *others]) <= min(abs(first - claimed), max(abs(first), 1)) / 4
+        return is_smooth and not difference(*losses, self.tolerance, floor=1)
+
+    def slope(self, point, name, direction, step):
         try:
-            if is_new:
-                self.widened(*point)
             return slope(self.widened, *point, name, direction, step)
         except (Undefined, StopIteration):  # a row has changed its branch
             return np.nan
