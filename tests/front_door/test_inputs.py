@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.devices import limits
 from tests.graph.tables import run, trainer_of
 
 X = np.arange(12.0).reshape(4, 3) % 2 * [0.5, 1, -3]
@@ -126,7 +127,7 @@ def test_parameters_that_would_never_be_trained_are_refused(tmp_path, sim):
         assert run(sim, lambda p, x: (p["w"] * x).sum(), X, params=saved) == X.sum()
 
 
-def test_a_list_is_a_tree_and_its_errors_say_so(sim):
+def test_a_list_is_a_tree_and_its_errors_say_so(sim, monkeypatch):
     def loss(w, x, y):
         return np.mean((x @ w - y) ** 2)
 
@@ -139,8 +140,9 @@ def test_a_list_is_a_tree_and_its_errors_say_so(sim):
         trainer.fit([[X, np.array(labels)]])
     with pytest.raises(ol.TraceError, match="Pass it as an array"):
         trainer.step(X, range(4))
-    with pytest.raises(ValueError, match=r"65,536 arrays and numbers.* 78,500 is past.*np.array"):
-        trainer.step(np.ones((100, 784)).tolist(), [0] * 100)
+    monkeypatch.setattr(limits, "ARGUMENTS", limits.ARGUMENTS._replace(most=15))
+    with pytest.raises(ValueError, match=r"15 arrays and numbers.* 16 is past.*np.array"):
+        trainer.step(X.tolist(), labels)
     listed = ol.op(lambda w: w, out=lambda w: w, grad=lambda g, w: [g.tolist()])
     with pytest.raises(ol.OpError, match="A list is not taken for an array"):
         trainer_of(sim, lambda w, x: np.mean(x @ listed(w)), w).step(X)
