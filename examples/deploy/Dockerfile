@@ -15,10 +15,11 @@ RUN apt-get update \
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY oarlock oarlock/
-# The package links to these three.
+# The package links to these four.
 COPY devices devices/
 COPY graph graph/
 COPY handles handles/
+COPY examples/byte_transformer.py examples/
 RUN pip install --no-cache-dir ".[${EXTRAS}]" && useradd --create-home --uid 1000 ray
 
 WORKDIR /app
