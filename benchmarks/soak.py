@@ -124,13 +124,13 @@ def steps(count: int = 100_000, share_memory: bool = True) -> str:
 
         def step(number: int) -> None:
             x = data[: chance.integers(1, 65), : int(200 ** chance.random())]
-            if number % 100:
+            if number % (count // 1000):  # so that the traces soon outnumber their cache
                 trainer.step(x)
                 return
             trainer.step(x, ol.static(1 + number / count))
             assert_allclose(trainer.evaluate(x), loss(trainer.params(), x))
             assert isinstance(failing.submit(x).exception(), ol.OpError)
-            if number % 1000 == 0:
+            if number % (count // 100) == 0:
                 trainer.save(folder)
                 trainer.load(folder)
 
@@ -331,7 +331,7 @@ def notebook(count: int = 50) -> str:
 
 TRIALS: dict[str, Callable[[], str]] = {
     "steps": steps,
-    "steps-tcp": partial(steps, 20_000, share_memory=False),
+    "steps-tcp": partial(steps, 10_000, share_memory=False),
     "programs": programs,
     "large": large,
     "large-tcp": partial(large, share_memory=False),
