@@ -4,6 +4,7 @@ If the program is killed, Ray's two agents would linger for a minute, trying to 
 about it. This file is also the reaper's script, and so imports nothing of Oarlock's.
 """
 
+import ctypes
 import os
 import select
 import signal
@@ -12,15 +13,27 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # on every architecture that Ray runs on
+
+
+def _system_call(*numbers: int) -> int:
+    """The Pythons of conda and uv may lack the functions for these two."""
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, numbers))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
 
 def watch(raylet: int) -> "subprocess.Popen[bytes]":
+    if sys.platform != "linux":
+        raise OSError("only Linux has pidfds")
     children = [
         int(pid)
         for listing in Path(f"/proc/{raylet}/task").glob("*/children")
         for pid in listing.read_text().split()
     ]
     # Unlike a pid, a pidfd can never come to name another process.
-    fds = [os.pidfd_open(pid) for pid in (raylet, *children)]
+    fds = [_system_call(_PIDFD_OPEN, pid, 0) for pid in (raylet, *children)]
     try:
         return subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, *map(str, fds)],
@@ -41,7 +54,7 @@ def _reap(raylet: int, *children: int) -> None:
     ending.poll()
     for child in children:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(child, signal.SIGKILL)
+            _system_call(_PIDFD_SEND_SIGNAL, child, signal.SIGKILL, 0, 0)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices import limits
+from oarlock.devices.edges import memfd
 from oarlock.devices.edges.arena import Arena, EdgeMemoryError, SharedMap
 from oarlock.devices.values import Array
 from oarlock.devices.wire import SMALL_BYTES
@@ -107,7 +108,7 @@ class Pool:
     def _new_block(self, power: int) -> _Block:
         block, end = _Block(self._end), self._end + _size(power)
         if self._fd < 0:
-            self._fd = os.memfd_create(_NAME)
+            self._fd = memfd.create(_NAME)
         if end > len(self._map):
             os.ftruncate(self._fd, max(2 * end, _FIRST_SIZE))
             self._map = mmap.mmap(self._fd, 0)  # arrays keep the old map alive

@@ -243,11 +243,18 @@ def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory, monkey
     assert all((shared.carry(np.full(MIB, 9, np.uint8)) == 9).all() for _ in range(3))
 
 
-@pytest.mark.parametrize("failing", ["memfd_create", "ftruncate", "posix_fallocate"])
+def test_memory_is_shared_on_a_python_that_was_built_without_memfds(shared, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert shared.carry(np.ones(12_345, np.uint8)).sum() == 12_345
+
+
+@pytest.mark.parametrize(
+    "failing", ["oarlock.devices.edges.memfd.create", "os.ftruncate", "os.posix_fallocate"]
+)
 def test_running_out_of_memory_names_the_edge_and_the_size(shared, failing):
     shared.carry(None)
     before, full = len(descriptors()), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with mock.patch.object(os, failing, side_effect=full):
+    with mock.patch(failing, side_effect=full):
         for attempt in (
             lambda: shared.first.send(TO, EVENT, 1, None, [np.ones(12_345, np.uint8)]),
             lambda: shared.first.buffer(TO, (12_345,), np.uint8, 12_345),
