@@ -31,7 +31,7 @@ Where = tuple[int, int]  # the sender's descriptor of the memfd, and where a blo
 
 
 def open_peer_file(pid: int, fd: int, target: str, flags: int) -> int:
-    path = f"/proc/{pid}/fd/{fd}"
+    path = f"/proc/{pid}/fd/{fd:d}"
     # In another PID namespace, or once the peer is dead, the path may name someone else's file.
     if not os.readlink(path).startswith(target):
         raise FileNotFoundError(f"{path} is not {target}")
