@@ -78,6 +78,8 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     x, xp, fp = (promoted(v, np.float64) for v in (x, xp, fp))
     if xp.ndim != 1 or fp.ndim != 1 or not may_equal(*xp.spec.shape, *fp.spec.shape):
         raise ValueError(f"interp takes two vectors of one size, not {xp.spec} and {fp.spec}")
+    if hint(xp.spec.shape[0]) == 0 and not xp.size and not x.size:  # since NumPy 2.5
+        return x + fp.sum()
     inside = np.clip(x, xp[0], xp[-1])
     low = np.maximum(_searchsorted(xp, inside, "right") - 1, 0)
     high = np.minimum(low + 1, xp.shape[0] - 1)
