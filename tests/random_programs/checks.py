@@ -220,7 +220,7 @@ class TrainerCheck(_Check):
             others.append(self.slope(nearby, name, direction, _STEPS[0]))
         losses = self.widened(*point), self.reference(self.params, batch)
         is_smooth = np.ptp([first, *others]) <= min(abs(first - claimed), max(abs(first), 1)) / 4
-        return is_smooth and not difference(*losses, self.tolerance, floor=1)
+        return is_smooth and not difference(*losses, self.tolerance / 100, floor=1)
 
     def slope(self, point, name, direction, step):
         try:

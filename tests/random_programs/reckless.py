@@ -12,7 +12,8 @@ _ACROSS = """
     x[x > 0.137]; x[x > 0.137].sum(); x[x > 0.137].size * x; np.triu(x); np.pad(x, 1)
     (x.T * np.arange(len(x))).T; (x.T + ol.arange(x.shape[0])).T; np.ones(len(x)) @ x
     np.full(len(x), 1 / len(x)) @ x; np.roll(x, 1); np.sort(x, None); np.cumsum(x)
-    np.stack([row * 2 for row in x]); sum(x); x[np.arange(len(x))]; x[np.argsort(x.ravel()) % 2]
+    np.stack([row * 2 for row in x]); sum(x, np.zeros(x.shape[1:])); x[np.arange(len(x))]
+    x[np.argsort(x.ravel()) % 2]
     np.average(x, A, x * x + 1); np.where(x > 0.137, x, x.mean()); np.einsum('i...->...', x)
 """
 

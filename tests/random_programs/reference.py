@@ -51,7 +51,7 @@ class Reference:
                     rows.append(count)
                 self._to_keep = self._to_keep if replays else self._kept
                 return self._joined(results, rows)
-        except (ArithmeticError, ValueError, IndexError, TypeError, RuntimeWarning) as error:
+        except (ArithmeticError, ValueError, IndexError, RuntimeWarning) as error:
             raise Undefined from error
 
     def keep(self):
