@@ -297,6 +297,9 @@ OTHERS = [
     lambda a, i, m: (a * i, a + m, a @ i.T, np.concatenate([a, i]), np.einsum("ij,ij", a, m)),
 ]
 
+HAS_ALL = hasattr(np, "matvec")  # since NumPy 2.2
+DIFFERENTIABLE[:] = [fn for fn in DIFFERENTIABLE if HAS_ALL or "matvec" not in fn.__code__.co_names]
+
 # These have no rule.
 FORWARD_ONLY = [
     lambda a: (np.unwrap(a * 9), np.maximum.accumulate(a, 1), np.vander(a[:, 0], 3)),

@@ -8,7 +8,15 @@ from hypothesis.extra import numpy as arrays
 
 import oarlock as ol
 from tests.graph import numpy_page
-from tests.graph.numpy_table import DIFFERENTIABLE, FORWARD_ONLY, OTHERS, ROWS, pool, without_axes
+from tests.graph.numpy_table import (
+    DIFFERENTIABLE,
+    FORWARD_ONLY,
+    HAS_ALL,
+    OTHERS,
+    ROWS,
+    pool,
+    without_axes,
+)
 from tests.graph.tables import (
     accepted,
     arguments,
@@ -115,10 +123,12 @@ def test_a_cut_batch_gives_the_plain_answer_or_is_refused(alone, fn):
         assert any([is_refused_when_cut(alone, part, fn) for part in parts(fn)])  # noqa: C419
 
 
+@pytest.mark.skipif(not HAS_ALL, reason="this NumPy lacks a part of the table")
 def test_the_table_uses_every_rule_and_ufunc():
     assert numpy_page.left_out() == []
 
 
+@pytest.mark.skipif(not HAS_ALL, reason="this NumPy lacks a part of the table")
 def test_the_manual_lists_the_table():
     assert numpy_page.PAGE.read_text() == numpy_page.text(), "python -m tests.manual"
 
