@@ -13,6 +13,7 @@ from oarlock.devices.metrics import Total
 from oarlock.devices.place import Place
 from oarlock.devices.process_channel import TRIM_SECONDS, ProcessChannel
 from oarlock.devices.sentry import Sentry
+from oarlock.devices.spin import spinner_for
 from oarlock.devices.worker import Worker
 
 
@@ -42,7 +43,8 @@ class DeviceActor:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
         node, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
         self._place, self._waited = place, 0.0
-        self._channel = channel = ProcessChannel(place, node, host, around.cores >= around.devices)
+        self._channel = channel = ProcessChannel(place, node, host)
+        channel.spinner = spinner_for(around.cores, around.devices)
         backend = CudaBackend(place, channel) if place.is_gpu else ProcessBackend()
         self._worker = Worker(place, channel, backend)
         self._totals = [

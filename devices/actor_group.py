@@ -29,7 +29,7 @@ from oarlock.devices.place import DRIVER, Place, find_place
 from oarlock.devices.process_channel import Address, ProcessChannel, link
 from oarlock.devices.reservation import Reservation, living_nodes
 from oarlock.devices.simulator.topology import Chip, Topology
-from oarlock.devices.spin import Spinner
+from oarlock.devices.spin import spinner_for
 
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
 _EXIT_SECONDS = 10.0
@@ -109,8 +109,7 @@ class ActorGroup:
             for rank, place in enumerate(self._places)
         ]
         self.dispatcher.topology = Topology(chips)
-        if around[DRIVER.rank].cores > around[DRIVER.rank].devices:
-            self._channel.spinner = Spinner()
+        self._channel.spinner = spinner_for(around[DRIVER.rank].cores, around[DRIVER.rank].devices)
         self._link()
         self._serve()
 

@@ -35,12 +35,9 @@ class Address(NamedTuple):
 class ProcessChannel(Channel):
     """`link` opens its edges. A broken one is reported to the driver as a LOST message."""
 
-    def __init__(
-        self, place: Place, node: str = "", host: str = "127.0.0.1", spins: bool = False
-    ) -> None:
-        """`spins` is for a process that has a core to itself."""
+    def __init__(self, place: Place, node: str = "", host: str = "127.0.0.1") -> None:
         self._place, self._node, self._host = place, node, host
-        self.spinner = Spinner() if spins else None
+        self.spinner: Spinner | None = None
         self._sent_before = 0  # on edges that have been closed
         self._trimmed = monotonic()
         self._open()
