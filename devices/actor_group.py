@@ -28,8 +28,8 @@ from oarlock.devices.needs import A_TRACE, Need
 from oarlock.devices.place import DRIVER, Place, find_place
 from oarlock.devices.process_channel import Address, ProcessChannel, link
 from oarlock.devices.reservation import Reservation, living_nodes
-from oarlock.devices.simulator.topology import Chip, Topology
 from oarlock.devices.spin import spinner_for
+from oarlock.devices.topology import Chip, Topology
 
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
 _EXIT_SECONDS = 10.0

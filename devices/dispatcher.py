@@ -18,7 +18,7 @@ from oarlock.devices.errors import DeviceLostError, OarlockError
 from oarlock.devices.failure import Failure
 from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.simulator.topology import Topology
+from oarlock.devices.topology import Topology
 from oarlock.devices.watchdog import Watchdog
 from oarlock.devices.wire import Message
 

@@ -39,7 +39,7 @@ class ProgramScope:
         self._microbatches = range(0)
         self._variables = {MAIN: self.scope.variables}
 
-    def branch_from(self, parent: "ProgramScope") -> None:
+    def inherit_from(self, parent: "ProgramScope") -> None:
         self.scope.variables = self._variables[MAIN] = _Inheriting(parent.scope.variables)
 
     def check(self) -> None:

@@ -24,7 +24,7 @@ SHOW = 4  # reply with all that the scopes hold
 PROFILE = 5  # time each instruction, for the profile of the number in `tag`
 LAPS = 6  # reply with those times, and stop taking them
 PING = 7  # reply, and so show that all before has been done
-BRANCH = 8  # let one program read what another holds
+INHERIT = 8  # let one program read what another holds
 CALL = 9  # follow a plan
 PAUSE = 10  # leave the loop but keep everything, while the edges are made anew
 STOP = LAST_COMMAND = 11

@@ -269,9 +269,9 @@ class Worker:
                 self._backend.release_memory()
         elif command.kind == wire.WRITE:
             self._write(command)
-        elif command.kind == wire.BRANCH:
-            branch, parent = command.tag
-            self._programs[branch].branch_from(self._programs[parent])
+        elif command.kind == wire.INHERIT:
+            heir, parent = command.tag
+            self._programs[heir].inherit_from(self._programs[parent])
         elif command.kind == wire.PROFILE:
             self._stopwatch.start(command.tag)
         else:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from oarlock.devices.place import Place
+from oarlock.graph.fused import Bucket
 from oarlock.graph.lower import Lowered
-from oarlock.handles.fused import Bucket
 from oarlock.handles.spec import Spec
 
 

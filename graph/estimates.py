@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from oarlock.devices.simulator.sketch import Sizes, Work
-from oarlock.devices.simulator.topology import Chip
+from oarlock.devices.topology import Chip
 from oarlock.graph.costs import effort_of, estimate_sizes, nbytes, values_of
 from oarlock.handles.op_handle import OpHandle
 from oarlock.handles.sizes import Dim, Size, symbols

@@ -24,10 +24,10 @@ from oarlock.devices.plan import (
     Wait,
 )
 from oarlock.devices.values import copied
+from oarlock.graph.fused import rounds
 from oarlock.graph.lower import Lowered
 from oarlock.graph.segments import Segment
 from oarlock.graph.units import Unit
-from oarlock.handles.fused import rounds
 from oarlock.handles.opaque import SCRATCH
 
 

@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from oarlock.devices.place import Place
 from oarlock.devices.plan import MAIN, Apply, Load, Send
+from oarlock.graph import gradient_tasks as tasks
+from oarlock.graph.fused import Bucket
 from oarlock.graph.plans import Plans
 from oarlock.graph.segments import Segment
-from oarlock.handles import gradient_tasks as tasks
-from oarlock.handles.fused import Bucket
 from oarlock.handles.transfer import gradient_name, rows_name
 
 K = TypeVar("K")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from oarlock.devices.errors import ScheduleError
-from oarlock.devices.simulator.topology import Topology
+from oarlock.devices.topology import Topology
 from oarlock.graph.estimates import Estimator
 from oarlock.graph.lower import Lowered
 from oarlock.graph.ordering import CircularError, in_order

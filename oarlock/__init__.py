@@ -16,7 +16,7 @@ from oarlock.devices.errors import (
 )
 from oarlock.devices.scope import Scope
 from oarlock.devices.simulator.report import Report
-from oarlock.devices.simulator.topology import Chip, Link, Topology
+from oarlock.devices.topology import Chip, Link, Topology
 from oarlock.devices.values import SelectedRows
 from oarlock.graph.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from oarlock.graph.cutting.cutter import AutoCut

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Apply, Load, Variables
 from oarlock.devices.values import copied, scaled
+from oarlock.graph.fused import Bucket
+from oarlock.graph.gradient_tasks import Slots
 from oarlock.graph.plans import Plans
-from oarlock.handles.fused import Bucket
 from oarlock.handles.gather import gather_parts
-from oarlock.handles.gradient_tasks import Slots
 from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.update import Gradients
 

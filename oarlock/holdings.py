@@ -8,9 +8,9 @@ from typing import Any
 from oarlock.devices.errors import TraceError, TraceValueError
 from oarlock.devices.place import Place
 from oarlock.devices.values import numbers_of
+from oarlock.graph.fused import state_name
 from oarlock.graph.lower import Lowered
 from oarlock.handles.copy_cross_scope import passes_state
-from oarlock.handles.fused import state_name
 from oarlock.lazy import Lazy
 
 

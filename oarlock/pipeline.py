@@ -13,7 +13,7 @@ from oarlock.devices.errors import BadValueError, whole_number
 from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.schedules.policy import Policy
 from oarlock.parameters import Parameters, difference
-from oarlock.program import Branch
+from oarlock.program import SessionProgram
 from oarlock.runner import Rehearsal, draw_key
 from oarlock.setups import Setup, StagePlaces
 from oarlock.traces import Traces
@@ -65,7 +65,7 @@ class Pipeline(Session):
     def session(self) -> Session:
         """Calls that share the parameters and the traces, but start with no state."""
         with self._program.lock:
-            setup = replace(self._setup, program=Branch(self._program))
+            setup = replace(self._setup, program=SessionProgram(self._program))
             seed = draw_key(self._seed, next(self._session_numbers) << 32)
             self._sessions.add(session := Session(setup, self._traces, seed, self.deadline))
         return session

@@ -87,12 +87,12 @@ class Program:
         self._open_scope()
 
     def _open_scope(self) -> None:
-        """All that a Branch has for itself."""
+        """All that a SessionProgram has for itself."""
         dispatcher = self.dispatcher
         self.number = dispatcher.new_number()
         self.lock = threading.RLock()
         self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
-        self.branches: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.sessions: weakref.WeakSet[Program] = weakref.WeakSet()
         self._carried: Carried = {}
         self._retyping: Call | None = None  # a call in flight that would change `_carried`
         self._replacements = len(dispatcher.replaced)  # that it has heard of
@@ -211,7 +211,7 @@ class Program:
         """Have the devices hold these, and nothing else. `state` is the optimizer's, by name."""
         with Held():
             self.dispatcher.cancel_program(self.number)
-            self._close_branches()
+            self._close_sessions()
             self._meet_new_devices()
             self._refusal = partial(OarlockError, "this program is half loaded: load it again")
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
@@ -297,18 +297,18 @@ class Program:
         self.dispatcher.ask(wire.READ, tags, read, self.number)
         return values
 
-    def _close_branches(self) -> None:
-        for branch in [*self.branches]:
-            branch.close()
+    def _close_sessions(self) -> None:
+        for session in [*self.sessions]:
+            session.close()
 
     def close(self) -> None:
         self.closed, self.holdings = True, Holdings({}, self.placement.replicas)
-        self._close_branches()
+        self._close_sessions()
         self.dispatcher.cancel_program(self.number)
         self._forget()
 
 
-class Branch(Program):
+class SessionProgram(Program):
     """A scope of its own on each device, in which a program's parameters can be read."""
 
     def __init__(self, parent: Program) -> None:
@@ -316,13 +316,13 @@ class Branch(Program):
         vars(self).update(vars(parent))
         self._parent = parent
         self._open_scope()
-        parent.branches.add(self)
-        self._branch_off(self.dispatcher.living)
+        parent.sessions.add(self)
+        self._inherit(self.dispatcher.living)
 
-    def _branch_off(self, ranks: Collection[int]) -> None:
+    def _inherit(self, ranks: Collection[int]) -> None:
         for rank in ranks:
-            self.dispatcher.tell(rank, wire.BRANCH, (self.number, self._parent.number))
+            self.dispatcher.tell(rank, wire.INHERIT, (self.number, self._parent.number))
 
     def _equip(self, ranks: Collection[int]) -> None:
-        self._branch_off(ranks)
+        self._inherit(ranks)
         super()._equip(ranks)

@@ -9,7 +9,7 @@ from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.devices.place import DRIVER, Place, find_place, places
 from oarlock.devices.simulator.faults import When
 from oarlock.devices.simulator.report import Event, Report
-from oarlock.devices.simulator.topology import Chip, Topology, checked_number
+from oarlock.devices.topology import Chip, Topology, checked_number
 
 _WILD = 1.5  # a jitter under which anything may overtake anything
 

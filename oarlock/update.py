@@ -19,11 +19,11 @@ from oarlock.devices.values import (
     put_rows,
     take_rows,
 )
+from oarlock.graph.fused import UPDATES, Bucket, Fused, state_name
 from oarlock.graph.kernels.in_place import run_as_kernel
 from oarlock.graph.kernels.kernel import kernels_are_wanted
 from oarlock.graph.plans import Plans, Ticket
 from oarlock.graph.reduction import Reduction, share_chunks
-from oarlock.handles.fused import UPDATES, Bucket, Fused, state_name
 from oarlock.handles.transfer import gradient_name, rows_name
 from oarlock.optim import SGD, Optimizer
 

@@ -19,7 +19,7 @@ from oarlock.devices.simulator.network import Host, Letter, SimulatedChannel
 from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
 from oarlock.devices.simulator.sketch import Sizes, Work
-from oarlock.devices.simulator.topology import Chip
+from oarlock.devices.topology import Chip
 from oarlock.devices.values import map_arrays
 from oarlock.devices.watchdog import Activity
 from oarlock.devices.worker import Worker

@@ -8,7 +8,7 @@ from oarlock.devices.errors import BadValueError, whole_number
 from oarlock.devices.place import Place
 from oarlock.devices.plan import Plan, Purpose, Run
 from oarlock.devices.simulator.sketch import Sketch
-from oarlock.devices.simulator.topology import checked_number
+from oarlock.devices.topology import checked_number
 
 _POINTS = {"F": "a forward pass", "B": "a backward pass", "W": "a weight's gradient"}
 _POINTS |= {"update": "an update", "save": "a save"}

@@ -23,7 +23,7 @@ from oarlock.devices.simulator.network import Host, Letter, Network, SimulatedCh
 from oarlock.devices.simulator.races import unawaited
 from oarlock.devices.simulator.report import Records, Report
 from oarlock.devices.simulator.sketch import Sketch
-from oarlock.devices.simulator.topology import Topology
+from oarlock.devices.topology import Topology
 from oarlock.devices.wire import Message
 
 _TRACE_LENGTH = 100_000

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from oarlock.devices.simulator.topology import Chip
+from oarlock.devices.topology import Chip
 from oarlock.devices.values import Array
 from oarlock.graph.estimates import Estimator
 from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle

@@ -14,7 +14,7 @@ import numpy as np
 
 from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
 from oarlock.devices.simulator.report import in_units
-from oarlock.devices.simulator.topology import Chip, Topology, checked_number
+from oarlock.devices.topology import Chip, Topology, checked_number
 from oarlock.graph.cutting.blocks import Blocks, Spine, bond_of, parameters_of
 from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights

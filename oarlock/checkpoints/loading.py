@@ -12,8 +12,8 @@ from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json, ShardReader
 from oarlock.devices.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.values import Array, numbers_of
+from oarlock.graph.fused import UPDATES
 from oarlock.guard import Guard
-from oarlock.handles.fused import UPDATES
 from oarlock.lazy import Lazy
 from oarlock.parameters import Parameters, difference, type_of
 

@@ -16,7 +16,7 @@ from oarlock.devices.interrupts import Held
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.values import numbers_of
-from oarlock.handles.fused import UPDATES, Bucket, state_name
+from oarlock.graph.fused import UPDATES, Bucket, state_name
 from oarlock.program import Launch, Program
 from oarlock.results import fetched
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock.cluster import Cluster
 from oarlock.devices.errors import BadTypeError, BadValueError, real_number
-from oarlock.devices.simulator.topology import Chip, Link, Topology
+from oarlock.devices.topology import Chip, Link, Topology
 from oarlock.graph.recorder import stage
 from oarlock.optim import SGD
 from oarlock.simulator import Simulator

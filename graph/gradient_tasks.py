@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.devices.plan import Apply, Load, Variables
 from oarlock.devices.values import Hollow, SelectedRows, array_module, numbers_of
-from oarlock.handles.fused import Bucket, Fused
+from oarlock.graph.fused import Bucket, Fused
 from oarlock.handles.gather import GatherOpHandle
 from oarlock.handles.transfer import gradient_name, rows_name
 
