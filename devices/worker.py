@@ -17,6 +17,7 @@ import numpy as np
 from oarlock.devices import wire
 from oarlock.devices.backend import Backend
 from oarlock.devices.channel import Channel
+from oarlock.devices.edges.pool import discard
 from oarlock.devices.failure import Failure
 from oarlock.devices.place import DRIVER, Place
 from oarlock.devices.plan import (
@@ -287,6 +288,7 @@ class Worker:
         try:
             (value,) = self._backend.arrived(command.values)
             self._programs[program].scope[name] = copied(value) if self._backend.on_host else value
+            discard(command.values[0])  # or all parameters would be held twice in the first call
         except Exception as error:
             self._programs[program].damage = Failure.of(error)
 

@@ -210,11 +210,15 @@ class DeviceWriter:
         place = transfers[0].outputs[0].place
         assert place is not None
         nbytes = math.prod(spec.shape) * spec.dtype.itemsize
-        buffer = self.call(
-            "buffer", *map(self.literal, (place.rank, spec.shape, spec.dtype, nbytes))
-        )
+        # An input of the same type tells the sizes, which the driver then need not send.
+        like = next((self._names[v] for v in op.inputs if v.spec == spec), None)
+        if isinstance(nbytes, Size) and like:
+            shape, count = f"{like}.shape", f"{like}.nbytes"
+        else:
+            shape, count = self.literal(spec.shape), self.literal(nbytes)
+        buffer = self.call("buffer", str(place.rank), shape, self.literal(spec.dtype), count)
         if isinstance(nbytes, Size):
-            return f"{buffer} if {nbytes} > {SMALL_BYTES} else None"
+            return f"{buffer} if {count} > {SMALL_BYTES} else None"
         return buffer if nbytes > SMALL_BYTES else None
 
     def _dead_input(self, op: OpHandle, segment: Segment) -> str | None:

@@ -13,7 +13,7 @@ from oarlock.batches import PIECES
 from oarlock.devices import tree
 from oarlock.devices.call import Call, Replies
 from oarlock.devices.errors import TraceError, whole_number
-from oarlock.devices.interrupts import Held
+from oarlock.devices.interrupts import Held, interruptible
 from oarlock.graph.batch_axis import BatchAnalysis
 from oarlock.graph.joins import Join, join_of
 from oarlock.graph.plans import Plans, Ticket
@@ -96,22 +96,31 @@ class Calls(Runner[Outputs]):
 
         Calls that start in quick succession reach a device as one write, and so wake it once.
         """
+        dispatcher = self._dispatcher
+
+        def take() -> Any:
+            room = window - len(calls) if self._is_light else 1
+            return source.take(room, patience if calls else None)
+
+        if len(calls) >= window:
+            return True
+        batch = take()
         began = flushed = monotonic()
-        simulation = self._dispatcher.simulation
-        while (room := window - len(calls)) > 0:
-            batch = source.take(room if self._is_light else 1, patience if calls else None)
-            if batch is END or batch is LATER:
-                return batch is LATER
-            args = tuple(batch) if isinstance(batch, tuple) else (batch,)
-            with Held():
-                calls.append(self._start(args, None, read_outputs, room > 1))
-            if monotonic() - flushed > _HOLD_SECONDS or not source.has_next:
-                self._dispatcher.flush()
-                flushed = monotonic()
-                # Only light calls fill so long a window that a steady source would delay results.
-                if flushed - began > patience and self._is_light and not simulation:
+        with Held():
+            while batch is not END and batch is not LATER:
+                args = tuple(batch) if isinstance(batch, tuple) else (batch,)
+                is_last = len(calls) + 1 == window
+                calls.append(self._start(args, None, read_outputs, not is_last))
+                if monotonic() - flushed > _HOLD_SECONDS or not source.has_next:
+                    dispatcher.flush()
+                    flushed = monotonic()
+                    # Only light calls have so long a window that a steady source delays results.
+                    is_slow = flushed - began > patience and not dispatcher.simulation
+                    is_last |= is_slow and self._is_light
+                if is_last:
                     break
-        return True
+                batch = interruptible(take)
+        return batch is not END
 
     def _result(self, call: Call) -> Any:
         if call.done and call.error is None:

@@ -59,7 +59,7 @@ class Pipeline(Session):
         setup = Setup.of(cluster, params, microbatches, replicas, placement, cut, Policy())
         super().__init__(setup, setup.traces(fn, joins_of), seed, deadline)
         self._session_numbers = itertools.count(1)
-        # For their cached plans. The program closes its branches, which may outlive a session.
+        # For their cached plans. The program closes their scopes, which may outlive them.
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
     def session(self) -> Session:

@@ -21,8 +21,8 @@ from oarlock.devices.edges.arena import Arena, EdgeMemoryError, SharedMap
 from oarlock.devices.values import Array
 from oarlock.devices.wire import SMALL_BYTES
 
-# A block starts with a byte that is set while the receiver holds it. The rest of the header keeps
-# the payload on a cache line of its own.
+# A block starts with a byte that is set while the receiver holds it, and one that is set once
+# it has freed its pages. The rest of the header keeps the payload on a cache line of its own.
 _HEADER = 64
 _FIRST_SIZE = 1 << 26  # of the file, in which only the pages in use take memory
 _NAME = "oarlock-pool"
@@ -95,10 +95,10 @@ class Pool:
             else:
                 limits.MESSAGE_BYTES.check(nbytes)
                 block = self._new_block(power)
-            if block.backed < nbytes:
+            if block.backed < nbytes or self._map[block.start + 1]:
                 # Fails cleanly where a write to an unbacked page would die of SIGBUS.
                 os.posix_fallocate(self._fd, block.start, nbytes + _HEADER)
-                block.backed = nbytes
+                block.backed, self._map[block.start + 1] = nbytes, 0
         except OSError as error:
             problem = f"no shared memory for {nbytes} bytes on {self._edge}: {error}"
             raise EdgeMemoryError(problem) from error
@@ -171,3 +171,14 @@ class PoolReader:
 
 def _release(memory: mmap.mmap, start: int, _dead: object) -> None:
     memory[start] = 0
+
+
+def discard(array: Any) -> None:
+    """Free the shared pages of an array that has been read for the last time, and was a one-off."""
+    memory: Any = array.base if type(array) is ndarray else None
+    if type(memory) is not SharedMap:
+        return
+    start = array.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data - _HEADER
+    if (pages := array.nbytes // mmap.PAGESIZE - 1) > 0:  # the first holds the header
+        memory[start + 1] = 1
+        memory.madvise(mmap.MADV_REMOVE, start + mmap.PAGESIZE, pages * mmap.PAGESIZE)

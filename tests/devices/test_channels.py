@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oarlock as ol
+from oarlock.devices.edges.pool import discard
 from oarlock.devices.place import DRIVER, places
 from oarlock.devices.process_channel import ProcessChannel, link
 from oarlock.devices.simulator.network import SimulatedChannel
@@ -219,6 +220,14 @@ def test_memory_is_reused(shared, memory):
     for i in range(100):
         assert shared.carry(np.full(MIB, i, np.uint8))[-1] == i
     assert MIB <= memory() < 4 * MIB
+
+
+def test_discarded_memory_is_freed_at_once_and_its_block_can_be_used_again(shared, memory):
+    kept, value = (shared.carry(np.full(MIB, i, np.uint8)) for i in (1, 2))
+    discard(value)
+    assert MIB <= memory() < 1.1 * MIB
+    del value
+    assert (shared.carry(np.full(MIB, 3, np.uint8)) == 3).all() and (kept == 1).all()
 
 
 def test_a_refused_message_holds_no_memory(shared, memory):
