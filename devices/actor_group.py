@@ -32,6 +32,7 @@ from oarlock.devices.spin import spinner_for
 from oarlock.devices.topology import Chip, Topology
 
 _STOP_SECONDS = 0.3  # for idle devices to close what their ops hold, before they are killed
+_KILL_SECONDS = 2.0  # for Ray to end an actor. If we are first, it warns the user of a crash.
 _EXIT_SECONDS = 10.0
 _START_SECONDS = 120.0  # the least that an actor gets, once it has its resources
 _POLL_SECONDS = 0.02
@@ -305,7 +306,7 @@ class ActorGroup:
         for pipe in near:
             while os.path.exists(f"/proc/{pipe.pid}") and time.monotonic() < start + _EXIT_SECONDS:
                 time.sleep(0.005)
-                if time.monotonic() > start + _STOP_SECONDS and pipe.is_within_reach():
+                if time.monotonic() > start + _KILL_SECONDS and pipe.is_within_reach():
                     with suppress(ProcessLookupError):  # a stopped process does not hear Ray
                         os.kill(pipe.pid, signal.SIGKILL)
 
