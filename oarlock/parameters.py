@@ -85,8 +85,8 @@ def _check_trainable(leaves: Mapping[str, Any]) -> None:
     types = [(type_of(leaf), leaf) for leaf in leaves.values() if leaf is not None]
     if any(isinstance(leaf, Spec) for _, leaf in types):
         return  # tracing refuses it, and says where it belongs
-    if types and all(spec is None or spec.dtype.kind in "biuO" for spec, _ in types):
-        found = ", ".join(sorted({str(spec or type(leaf).__name__) for spec, leaf in types})[:4])
+    if types and all(spec is None for spec, _ in types):
+        found = ", ".join(sorted({type(leaf).__name__ for _, leaf in types})[:4])
         raise BadTypeError(f"there is nothing to train among the parameters ({found}). {advice}")
 
 

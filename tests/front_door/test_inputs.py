@@ -120,7 +120,6 @@ def test_parameters_that_would_never_be_trained_are_refused(tmp_path, sim):
             (saved, "params is a NpzFile"),
             ({"b": 1.0, "inner": collections.UserDict(w=[ONES])}, "inner is a UserDict"),
             (Model(), r"nothing to train among the parameters \(Model\)"),
-            ({"w": np.array([1, 2]), "heads": 2}, r"\(int, int64\[2\]\)"),
         ]:
             with pytest.raises(TypeError, match=cause):
                 trainer_of(sim, np.mean, params)

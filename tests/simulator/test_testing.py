@@ -210,7 +210,7 @@ def test_one_value_stands_for_a_list_of_it(options):
 
 
 def test_there_must_be_a_gradient_to_check():
-    with pytest.raises(ol.OarlockError, match="nothing to train"):
+    with pytest.raises(ol.OarlockError, match="floating-point"):
         check_gradients(lambda n, x: np.mean(x * n), np.arange(8), X)
 
 
