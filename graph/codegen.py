@@ -81,11 +81,11 @@ class DeviceWriter:
 
     def ufunc(self, ufunc: np.ufunc, *args: str) -> str:
         """A name of its own, and `out` by position, each save a small op a sixth of its time."""
-        name = ufunc.__name__
-        if self._is_gpu and getattr(np, name, None) is ufunc:
-            return self.call(f"xp.{name}", *args, *[f"out={self.out}"] * bool(self.out))
-        keyword = "out=" if self._is_gpu or ufunc in (np.maximum, np.minimum) else ""
-        return self.call(ufunc, *args, *[f"{keyword}{self.out}"] * bool(self.out))
+        if self.out:
+            by_name = self._is_gpu or ufunc in (np.maximum, np.minimum)  # NumPy warns for those
+            args += (f"out={self.out}" if by_name else self.out,)
+        is_cupys = self._is_gpu and getattr(np, ufunc.__name__, None) is ufunc
+        return self.call(f"xp.{ufunc.__name__}" if is_cupys else ufunc, *args)
 
     def on_device(self, source: str) -> str:
         return f"to_device({source})" if self._is_gpu else source
@@ -210,16 +210,17 @@ class DeviceWriter:
         place = transfers[0].outputs[0].place
         assert place is not None
         nbytes = math.prod(spec.shape) * spec.dtype.itemsize
+        rank, dtype = str(place.rank), self.literal(spec.dtype)
+        if not isinstance(nbytes, Size):
+            buffer = self.call("buffer", rank, self.literal(spec.shape), dtype, str(nbytes))
+            return buffer if nbytes > SMALL_BYTES else None
         # An input of the same type tells the sizes, which the driver then need not send.
-        like = next((self._names[v] for v in op.inputs if v.spec == spec), None)
-        if isinstance(nbytes, Size) and like:
+        if like := next((self._names[v] for v in op.inputs if v.spec == spec), None):
             shape, count = f"{like}.shape", f"{like}.nbytes"
         else:
             shape, count = self.literal(spec.shape), self.literal(nbytes)
-        buffer = self.call("buffer", str(place.rank), shape, self.literal(spec.dtype), count)
-        if isinstance(nbytes, Size):
-            return f"{buffer} if {count} > {SMALL_BYTES} else None"
-        return buffer if nbytes > SMALL_BYTES else None
+        buffer = self.call("buffer", rank, shape, dtype, count)
+        return f"{buffer} if {count} > {SMALL_BYTES} else None"
 
     def _dead_input(self, op: OpHandle, segment: Segment) -> str | None:
         """An input that this op is the last to see, in memory that nothing else refers to."""
