@@ -28,7 +28,7 @@ from benchmarks import (
 )
 from benchmarks.race import note
 from benchmarks.report import setting
-from oarlock.devices.ray_start import start_private
+from oarlock.devices.ray.ray_start import start_private
 
 # By name, the title and the module of each workload that is in the plot.
 _HEADLINE = {

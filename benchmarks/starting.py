@@ -34,7 +34,7 @@ import time, oarlock
 
 start = time.perf_counter()
 import ray
-from oarlock.devices.ray_start import start_private
+from oarlock.devices.ray.ray_start import start_private
 
 @ray.remote(num_cpus=0)
 class Stage:

@@ -4,10 +4,10 @@ import colorsys
 from collections import defaultdict
 from collections.abc import Sequence
 
-from oarlock.graph.stages import assign_stages
-from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.transfer import TransferOpHandle
-from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
+from oarlock.graph.placement.stages import assign_stages
+from oarlock.handles.comm.transfer import TransferOpHandle
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
 
 _FIRST_HUE, _HUE_STEP = 0.59, 0.382  # the golden angle, so that neighbours differ the most
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"})

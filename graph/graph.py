@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from operator import indexOf
 from typing import Any
 
-from oarlock.devices import limits
-from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.base import limits
+from oarlock.devices.base.errors import BadTypeError, BadValueError, whole_number
 from oarlock.graph.dot import dot
 from oarlock.graph.ordering import in_order
-from oarlock.handles.creation import Measure
-from oarlock.handles.line import user_line
-from oarlock.handles.op_handle import OpHandle, one_or_all
-from oarlock.handles.sizes import Size, data_size
-from oarlock.handles.spec import Spec, spec_of
-from oarlock.handles.var_handle import DummyVarHandle, Source, VarHandle
+from oarlock.handles.ir.line import user_line
+from oarlock.handles.ir.op_handle import OpHandle, one_or_all
+from oarlock.handles.ir.sizes import Size, data_size
+from oarlock.handles.ir.spec import Spec, spec_of
+from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
+from oarlock.handles.ops.creation import Measure
 
 
 class Graph:

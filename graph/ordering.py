@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
 
-from oarlock.devices.errors import ScheduleError
+from oarlock.devices.base.errors import ScheduleError
 
 T = TypeVar("T", bound=Hashable)
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Hashable
 
-from oarlock.devices.values import NUMBERS
+from oarlock.devices.base.values import NUMBERS
 from oarlock.graph.graph import Graph
-from oarlock.graph.stages import assign_stages
-from oarlock.handles.elementwise import Ufunc
-from oarlock.handles.op_handle import OpHandle, Primitive
-from oarlock.handles.shapes import Broadcast
-from oarlock.handles.sizes import Shape, hint
-from oarlock.handles.spec import Spec
-from oarlock.handles.var_handle import VarHandle
+from oarlock.graph.placement.stages import assign_stages
+from oarlock.handles.ir.op_handle import OpHandle, Primitive
+from oarlock.handles.ir.sizes import Shape, hint
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.handles.ops.elementwise import Ufunc
+from oarlock.handles.ops.shapes import Broadcast
 
 
 def simplify(graph: Graph) -> None:

@@ -1,9 +1,8 @@
 """Oarlock runs a NumPy function as a pipeline over devices: Ray actors, or simulated ones."""
 
 from oarlock import optim, random, testing
-from oarlock.batches import Microbatches, static, whole
 from oarlock.cluster import Cluster
-from oarlock.devices.errors import (
+from oarlock.devices.base.errors import (
     CheckpointError,
     DeadlockError,
     DeviceLostError,
@@ -14,44 +13,45 @@ from oarlock.devices.errors import (
     StuckError,
     TraceError,
 )
-from oarlock.devices.scope import Scope
+from oarlock.devices.base.scope import Scope
+from oarlock.devices.base.topology import Chip, Link, Topology
+from oarlock.devices.base.values import SelectedRows
 from oarlock.devices.simulator.report import Report
-from oarlock.devices.topology import Chip, Link, Topology
-from oarlock.devices.values import SelectedRows
-from oarlock.graph.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from oarlock.graph.constructs.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from oarlock.graph.constructs.dynamic_rnn import dynamic_rnn
 from oarlock.graph.cutting.cutter import AutoCut
-from oarlock.graph.dynamic_rnn import dynamic_rnn
 from oarlock.graph.graph import Graph
-from oarlock.graph.mean import Mean
-from oarlock.graph.recorder import per_microbatch, row_offset, stage
 from oarlock.graph.schedules.actions import Action, Costs
 from oarlock.graph.schedules.schedule import Schedule, schedule
 from oarlock.graph.schedules.timeline import Timeline
-from oarlock.handles.bind import bind
-from oarlock.handles.coalesce import coalesce_tensor
-from oarlock.handles.cond import cond, switch
-from oarlock.handles.copy_cross_scope import (
+from oarlock.graph.tracing.mean import Mean
+from oarlock.graph.tracing.recorder import per_microbatch, row_offset, stage
+from oarlock.handles.comm.coalesce import coalesce_tensor
+from oarlock.handles.comm.copy_cross_scope import (
     CarryOpHandle,
     CopyCrossScopeOpHandle,
     carry,
     copy_cross_scope,
 )
-from oarlock.handles.creation import arange, zeros
-from oarlock.handles.elementwise import stop_gradient
-from oarlock.handles.embedding import embedding
-from oarlock.handles.gather import GatherOpHandle, gather
-from oarlock.handles.lod_tensor import LoDTensor
-from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.opaque import op
-from oarlock.handles.sequence_pool import sequence_pool
-from oarlock.handles.spec import Spec
-from oarlock.handles.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
-from oarlock.handles.var_handle import DummyVarHandle, VarHandle
+from oarlock.handles.comm.gather import GatherOpHandle, gather
+from oarlock.handles.control.cond import cond, switch
+from oarlock.handles.external.opaque import op
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import DummyVarHandle, VarHandle
+from oarlock.handles.ops.creation import arange, zeros
+from oarlock.handles.ops.elementwise import stop_gradient
+from oarlock.handles.ops.embedding import embedding
+from oarlock.handles.ragged.lod_tensor import LoDTensor
+from oarlock.handles.ragged.sequence_pool import sequence_pool
+from oarlock.handles.ragged.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
 from oarlock.launch import connect
 from oarlock.lazy import Lazy, open_safetensors
 from oarlock.metrics import metric
 from oarlock.pipeline import Pipeline, Session
 from oarlock.profile import Profile
+from oarlock.program.batches import Microbatches, static, whole
 from oarlock.random import dropout
 from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer

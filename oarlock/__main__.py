@@ -1,3 +1,3 @@
-from oarlock.cli import app
+from oarlock.cli.commands import app
 
 app(prog_name="oarlock")

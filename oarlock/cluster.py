@@ -4,25 +4,26 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from oarlock.devices import limits, wire
-from oarlock.devices.call import Replies
-from oarlock.devices.edges.handshake import checked_ports
-from oarlock.devices.errors import BadTypeError, BadValueError, real_number, whole_number
-from oarlock.devices.interrupts import Held
-from oarlock.devices.needs import LEAST, PerDevice, pins
-from oarlock.devices.place import Place, places
-from oarlock.devices.scope import Scope
+from oarlock.devices.base import limits
+from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number, whole_number
+from oarlock.devices.base.interrupts import Held
+from oarlock.devices.base.place import Place, places
+from oarlock.devices.base.scope import Scope
+from oarlock.devices.driver.call import Replies
+from oarlock.devices.ray.needs import LEAST, PerDevice, pins
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.edges.handshake import checked_ports
+from oarlock.graph.codegen.names import Namer
 from oarlock.graph.graph import Graph
-from oarlock.graph.names import Namer
-from oarlock.graph.plans import Ticket
-from oarlock.hand_built import GraphRunner
-from oarlock.handles.var_handle import VarHandle
+from oarlock.graph.planning.plans import Ticket
+from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.profile import Profile
-from oarlock.program import Program
-from oarlock.results import fetched, owned
+from oarlock.program.hand_built import GraphRunner
+from oarlock.program.program import Program
+from oarlock.program.results import fetched, owned
 
 if TYPE_CHECKING:
-    from oarlock.devices.actor_group import ActorGroup
+    from oarlock.devices.ray.actor_group import ActorGroup
     from oarlock.devices.simulator.simulation import Simulation
 
 
@@ -106,7 +107,7 @@ class Cluster:
         pinned, ports = pins(devices, resources, labels), checked_ports(ports)
 
         with Held():  # Ray takes a while to import, and once interrupted never imports again
-            from oarlock.devices.actor_group import ActorGroup, Options
+            from oarlock.devices.ray.actor_group import ActorGroup, Options
 
         options = Options(address, gpu_share, threads, timeout, pinned, bool(share_memory), ports)
         group = ActorGroup(devices, options)

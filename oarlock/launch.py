@@ -8,7 +8,7 @@ from inspect import signature
 from typing import Any
 
 from oarlock.cluster import Cluster
-from oarlock.devices.errors import BadValueError
+from oarlock.devices.base.errors import BadValueError
 from oarlock.simulator import Simulator
 
 LAUNCH_VARIABLE = "OARLOCK_CLUSTER"  # how `oarlock run` tells `connect` its options

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import BadTypeError, BadValueError
-from oarlock.devices.values import Array, as_array, on_host
-from oarlock.handles.spec import Spec
+from oarlock.devices.base.errors import BadTypeError, BadValueError
+from oarlock.devices.base.values import Array, as_array, on_host
+from oarlock.handles.ir.spec import Spec
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
 _DTYPES |= {

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from oarlock.devices.errors import BadTypeError, TraceError
-from oarlock.graph.mean import Mean
-from oarlock.graph.recorder import current_recorder
-from oarlock.graph.traced import Traced
-from oarlock.handles.sizes import describe
-from oarlock.handles.spec import spec_of
+from oarlock.devices.base.errors import BadTypeError, TraceError
+from oarlock.graph.tracing.mean import Mean
+from oarlock.graph.tracing.recorder import current_recorder
+from oarlock.graph.tracing.traced import Traced
+from oarlock.handles.ir.sizes import describe
+from oarlock.handles.ir.spec import spec_of
 
 
 def metric(name: str, value: Any) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from oarlock.devices.errors import BadTypeError, BadValueError, real_number
-from oarlock.devices.values import Array, array_module, copied
+from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number
+from oarlock.devices.base.values import Array, array_module, copied
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 

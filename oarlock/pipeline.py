@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from oarlock.calls import Calls, joins_of
+from oarlock.calls.forward import Calls, joins_of
+from oarlock.calls.runner import Rehearsal, draw_key
+from oarlock.calls.setups import Setup, StagePlaces
+from oarlock.calls.traces import Traces
 from oarlock.cluster import Cluster
-from oarlock.devices import tree
-from oarlock.devices.errors import BadValueError, whole_number
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import BadValueError, whole_number
 from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.schedules.policy import Policy
-from oarlock.parameters import Parameters, difference
-from oarlock.program import SessionProgram
-from oarlock.runner import Rehearsal, draw_key
-from oarlock.setups import Setup, StagePlaces
-from oarlock.traces import Traces
+from oarlock.program.parameters import Parameters, difference
+from oarlock.program.program import SessionProgram
 
 
 class Session(Calls):

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from oarlock.devices import wire
-from oarlock.devices.call import Replies
-from oarlock.devices.dispatcher import Dispatcher
-from oarlock.devices.errors import DeviceLostError, OarlockError
+from oarlock.devices.base.errors import DeviceLostError, OarlockError
+from oarlock.devices.driver.call import Replies
+from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.simulator.report import in_units
-from oarlock.devices.stopwatch import Lap
-from oarlock.graph.plans import Ticket
+from oarlock.devices.transport import wire
+from oarlock.devices.worker.stopwatch import Lap
+from oarlock.graph.planning.plans import Ticket
 from oarlock.graph.schedules.actions import Costs
-from oarlock.results import fetched
+from oarlock.program.results import fetched
 
 
 class _Transfer(NamedTuple):

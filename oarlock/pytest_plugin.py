@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pytest
 
 from oarlock.cluster import Cluster
-from oarlock.devices.errors import OarlockError, whole_number
-from oarlock.devices.needs import LEAST
+from oarlock.devices.base.errors import OarlockError, whole_number
+from oarlock.devices.ray.needs import LEAST
 from oarlock.simulator import Simulator
 
 _KINDS = ("sim", "cpu", "gpu")

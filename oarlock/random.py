@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import BadTypeError, BadValueError, TraceError, real_number
-from oarlock.devices.values import Array, array_module
-from oarlock.graph.recorder import Recorder, current_recorder
-from oarlock.handles.bind import bind, bind_all
-from oarlock.handles.creation import SizeValue, arange, as_shape, from_list
-from oarlock.handles.draw import Draw, RowPlaces, draw
-from oarlock.handles.lod_tensor import LoDTensor
-from oarlock.handles.routing import Route, SplitRows
-from oarlock.handles.sizes import (
+from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceError, real_number
+from oarlock.devices.base.values import Array, array_module
+from oarlock.graph.tracing.recorder import Recorder, current_recorder
+from oarlock.handles.control.routing import Route, SplitRows
+from oarlock.handles.ir.bind import bind, bind_all
+from oarlock.handles.ir.sizes import (
     Dim,
     Shape,
     Size,
@@ -27,7 +24,10 @@ from oarlock.handles.sizes import (
     size_of,
     symbols,
 )
-from oarlock.handles.spec import StandIn
+from oarlock.handles.ir.spec import StandIn
+from oarlock.handles.ops.creation import SizeValue, arange, as_shape, from_list
+from oarlock.handles.ops.draw import Draw, RowPlaces, draw
+from oarlock.handles.ragged.lod_tensor import LoDTensor
 
 __all__ = ["normal", "uniform"]
 

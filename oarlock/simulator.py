@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from oarlock.cluster import Cluster
-from oarlock.devices import limits
-from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
-from oarlock.devices.place import DRIVER, Place, find_place, places
+from oarlock.devices.base import limits
+from oarlock.devices.base.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.base.place import DRIVER, Place, find_place, places
+from oarlock.devices.base.topology import Chip, Topology, checked_number
 from oarlock.devices.simulator.faults import When
 from oarlock.devices.simulator.report import Event, Report
-from oarlock.devices.topology import Chip, Topology, checked_number
 
 _WILD = 1.5  # a jitter under which anything may overtake anything
 

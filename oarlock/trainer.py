@@ -7,39 +7,47 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from oarlock import fitting, losses
-from oarlock.accumulation import Accumulated
+from oarlock.calls.runner import Concluding, Prepared, Rehearsal, draw_key
+from oarlock.calls.setups import Setup, StagePlaces, fitted
+from oarlock.calls.traces import Choice
 from oarlock.checkpoints import loading, manifest, saving, series
 from oarlock.checkpoints.folder import Folder, Location
 from oarlock.cluster import Cluster
-from oarlock.devices.call import Replies
-from oarlock.devices.errors import (
+from oarlock.devices.base.errors import (
     BadTypeError,
     BadValueError,
     OarlockError,
     real_number,
     whole_number,
 )
-from oarlock.devices.interrupts import Held
-from oarlock.devices.values import scaled
-from oarlock.evaluation import Evaluations
-from oarlock.feed import Batches
-from oarlock.gradient_plans import ACCUMULATE, GRADIENTS, STEP, GradientPlanner, Tickets, Update
-from oarlock.graph.buckets import Buckets
+from oarlock.devices.base.interrupts import Held
+from oarlock.devices.base.values import scaled
+from oarlock.devices.driver.call import Replies
+from oarlock.fitting import loop as fitting
+from oarlock.fitting.feed import Batches
+from oarlock.graph.autodiff.recompute import Stages
 from oarlock.graph.cutting.cutter import AutoCut, Training
-from oarlock.graph.plans import Plans
-from oarlock.graph.recompute import Stages
+from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
-from oarlock.guard import Guard
-from oarlock.losses import LossRunner
 from oarlock.optim import SGD, Optimizer
-from oarlock.parameters import Frozen, frozen_names
-from oarlock.program import Launch
-from oarlock.results import fetched
-from oarlock.runner import Concluding, Prepared, Rehearsal, draw_key
-from oarlock.setups import Setup, StagePlaces, fitted
-from oarlock.traces import Choice
+from oarlock.program.parameters import Frozen, frozen_names
+from oarlock.program.program import Launch
+from oarlock.program.results import fetched
+from oarlock.training import losses
+from oarlock.training.accumulation import Accumulated
+from oarlock.training.buckets import Buckets
+from oarlock.training.evaluation import Evaluations
+from oarlock.training.gradient_plans import (
+    ACCUMULATE,
+    GRADIENTS,
+    STEP,
+    GradientPlanner,
+    Tickets,
+    Update,
+)
+from oarlock.training.guard import Guard
+from oarlock.training.losses import LossRunner
 
 _BUCKET_BYTES = 1 << 22
 

@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 import oarlock as ol
-from oarlock.cli import app
+from oarlock.cli.commands import app
 
 DOCS = Path(__file__).parent.parent / "docs"
 COMMANDS = typer.main.get_command(app).commands

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 from tests.graph.tables import assert_same, differences, run, trainer_of
 
 # (microbatches, replicas). The last leaves some pieces of a small batch empty.

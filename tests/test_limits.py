@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import limits
+from oarlock.devices.base import limits
 from tests.processes import Script
 
 X = np.ones((2, 2))

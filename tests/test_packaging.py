@@ -24,7 +24,7 @@ NEIGHBOUR = """
 import sys
 
 def where(_):
-    return sys.modules["oarlock.devices.worker"].__file__
+    return sys.modules["oarlock.devices.worker.worker"].__file__
 """
 
 

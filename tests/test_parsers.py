@@ -12,8 +12,10 @@ from safetensors.numpy import save
 from typer.testing import CliRunner
 
 import oarlock as ol
-from oarlock import cli, jobs, launch
-from oarlock.devices.edges import handshake
+from oarlock import launch
+from oarlock.cli import commands as cli
+from oarlock.cli import jobs
+from oarlock.devices.transport.edges import handshake
 from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
 from tests.damage import ODD_NUMBERS, ODD_VALUES, chances, damaged, damaged_text
 from tests.processes import DEADLINE

@@ -12,9 +12,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.devices.place import DRIVER
+from oarlock.devices.base.place import DRIVER
 from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
-from oarlock.handles.transfer import TransferOpHandle
+from oarlock.handles.comm.transfer import TransferOpHandle
 from tests.graph.tables import differences
 from tests.processes import DEADLINE, Gate, memfds, processes_of, running
 from tests.simulator.models import mlp as chain

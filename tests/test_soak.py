@@ -4,7 +4,7 @@ import numpy as np
 
 import oarlock as ol
 from benchmarks import soak
-from oarlock import runner, traces
+from oarlock.calls import runner, traces
 
 
 def assert_flat(cluster, work, count):

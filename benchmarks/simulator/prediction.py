@@ -19,7 +19,7 @@ from benchmarks.memory import resident_mib
 from benchmarks.race import in_blocks
 from benchmarks.report import table, verdict
 from benchmarks.simulator import models
-from oarlock.devices.process_channel import TRIM_SECONDS
+from oarlock.devices.transport.process_channel import TRIM_SECONDS
 
 Step = Callable[[], float]
 

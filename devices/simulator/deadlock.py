@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from oarlock.devices.place import Place
-from oarlock.devices.plan import Plan, Send, Wait
+from oarlock.devices.base.place import Place
+from oarlock.devices.base.plan import Plan, Send, Wait
 
 
 def describe(waits: Mapping[Place, Wait], plans: Mapping[Place, Plan]) -> str:

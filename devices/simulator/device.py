@@ -6,12 +6,23 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oarlock.devices import wire
-from oarlock.devices.backend import Backend
-from oarlock.devices.gpu.backend import CudaBackend
-from oarlock.devices.interrupts import interruptible
-from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Instruction, Origin, Run, Send, Variables, Wait, doing
+from oarlock.devices.backends.backend import Backend
+from oarlock.devices.backends.gpu.backend import CudaBackend
+from oarlock.devices.base.interrupts import interruptible
+from oarlock.devices.base.place import Place
+from oarlock.devices.base.plan import (
+    MAIN,
+    Apply,
+    Instruction,
+    Origin,
+    Run,
+    Send,
+    Variables,
+    Wait,
+    doing,
+)
+from oarlock.devices.base.topology import Chip
+from oarlock.devices.base.values import map_arrays
 from oarlock.devices.simulator import cupy, streams
 from oarlock.devices.simulator.clocks import Thread
 from oarlock.devices.simulator.memory import Ledger, nbytes_of
@@ -19,10 +30,9 @@ from oarlock.devices.simulator.network import Host, Letter, SimulatedChannel
 from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
 from oarlock.devices.simulator.sketch import Sizes, Work
-from oarlock.devices.topology import Chip
-from oarlock.devices.values import map_arrays
-from oarlock.devices.watchdog import Activity
-from oarlock.devices.worker import Worker
+from oarlock.devices.transport import wire
+from oarlock.devices.worker.watchdog import Activity
+from oarlock.devices.worker.worker import Worker
 
 if TYPE_CHECKING:
     from oarlock.devices.simulator.simulation import Simulation

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.offsets import Offsets
-from oarlock.devices.plan import ORIGIN, Origin
+from oarlock.devices.base.offsets import Offsets
+from oarlock.devices.base.plan import ORIGIN, Origin
+from oarlock.devices.base.values import Hollow, SelectedRows
 from oarlock.devices.simulator import cupy
 from oarlock.devices.simulator.report import in_units
-from oarlock.devices.values import Hollow, SelectedRows
-from oarlock.devices.wire import Pickled, Shipment
+from oarlock.devices.transport.wire import Pickled, Shipment
 
 
 def nbytes_of(value: Any) -> int:

@@ -5,12 +5,12 @@ import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock.devices import wire
-from oarlock.devices.channel import Channel
-from oarlock.devices.place import DRIVER
+from oarlock.devices.base.place import DRIVER
 from oarlock.devices.simulator.memory import nbytes_of
 from oarlock.devices.simulator.races import Stamp
-from oarlock.devices.wire import Message, decode, encode
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.channel import Channel
+from oarlock.devices.transport.wire import Message, decode, encode
 
 if TYPE_CHECKING:
     from oarlock.devices.simulator.simulation import Simulation

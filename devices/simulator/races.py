@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from oarlock.devices.place import Place
-from oarlock.devices.plan import MAIN, Apply, Plan, Run, Send, Variables, Wait
+from oarlock.devices.base.place import Place
+from oarlock.devices.base.plan import MAIN, Apply, Plan, Run, Send, Variables, Wait
 from oarlock.devices.simulator.clocks import Moment, Thread
 from oarlock.devices.simulator.sketch import Sketch
 

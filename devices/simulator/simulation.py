@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from oarlock.devices import interrupts, wire
-from oarlock.devices.attendant import Attendant
-from oarlock.devices.collector import collector_paused
-from oarlock.devices.dispatcher import STUCK, STUCK_SECONDS, Dispatcher
-from oarlock.devices.errors import DeadlockError, OarlockError, RaceError
-from oarlock.devices.interrupts import Held
-from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.plan import Plan, Purpose, Wait
+from oarlock.devices.base import interrupts
+from oarlock.devices.base.collector import collector_paused
+from oarlock.devices.base.errors import DeadlockError, OarlockError, RaceError
+from oarlock.devices.base.interrupts import Held
+from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.base.plan import Plan, Purpose, Wait
+from oarlock.devices.base.topology import Topology
+from oarlock.devices.driver.attendant import Attendant
+from oarlock.devices.driver.dispatcher import STUCK, STUCK_SECONDS, Dispatcher
 from oarlock.devices.simulator import deadlock
 from oarlock.devices.simulator.device import SimulatedDevice
 from oarlock.devices.simulator.faults import Fault, Faults, When
@@ -23,8 +24,8 @@ from oarlock.devices.simulator.network import Host, Letter, Network, SimulatedCh
 from oarlock.devices.simulator.races import unawaited
 from oarlock.devices.simulator.report import Records, Report
 from oarlock.devices.simulator.sketch import Sketch
-from oarlock.devices.topology import Topology
-from oarlock.devices.wire import Message
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.wire import Message
 
 _TRACE_LENGTH = 100_000
 _Entry = tuple[float, int, Callable[..., None], tuple[Any, ...]]

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from oarlock.devices.plan import Origin, Variables
+from oarlock.devices.base.plan import Origin, Variables
 
 Sizes = dict[str, int]  # the symbols' values in one micro-batch
 

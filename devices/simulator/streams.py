@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.devices.errors import OarlockError
-from oarlock.devices.plan import ORIGINS, Origin
+from oarlock.devices.base.errors import OarlockError
+from oarlock.devices.base.plan import ORIGINS, Origin
 from oarlock.devices.simulator.clocks import Knowledge, Moment, Thread
 
 running: ContextVar["Gpu"] = ContextVar("gpu")  # whose host is the code now running
@@ -45,7 +45,7 @@ def _origin() -> Origin | str:
             origin: Origin | str = names[ORIGINS].get(frame.f_lineno, "the runtime")
             return origin
         module = names.get("__name__", "")
-        if module == "oarlock.devices.worker":
+        if module == "oarlock.devices.worker.worker":
             break
         if not module.startswith(("oarlock.", "numpy")):
             return f"{names.get('__file__', frame.f_code.co_filename)}:{frame.f_lineno}"

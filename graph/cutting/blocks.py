@@ -8,14 +8,14 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from oarlock.devices.topology import Chip
-from oarlock.devices.values import Array
-from oarlock.graph.estimates import Estimator
-from oarlock.handles.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
-from oarlock.handles.creation import Measure
-from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.reductions import Reduce
-from oarlock.handles.var_handle import Source, VarHandle
+from oarlock.devices.base.topology import Chip
+from oarlock.devices.base.values import Array
+from oarlock.graph.analysis.estimates import Estimator
+from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.creation import Measure
+from oarlock.handles.ops.reductions import Reduce
 
 _SLOW_SECONDS = 1e-4  # an op that takes this long is worth a stage, as a product always is
 _MOST_BLOCKS = 256

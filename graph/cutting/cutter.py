@@ -12,20 +12,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oarlock.devices.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.base.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.base.topology import Chip, Topology, checked_number
 from oarlock.devices.simulator.report import in_units
-from oarlock.devices.topology import Chip, Topology, checked_number
+from oarlock.graph.analysis.estimates import Estimator
+from oarlock.graph.autodiff.recompute import Stages
 from oarlock.graph.cutting.blocks import Blocks, Spine, bond_of, parameters_of
 from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights
-from oarlock.graph.estimates import Estimator
 from oarlock.graph.graph import Graph
-from oarlock.graph.recompute import Stages
+from oarlock.graph.placement.stages import Placement
+from oarlock.graph.placement.weight_pass import weight_ops
 from oarlock.graph.schedules.actions import Costs
 from oarlock.graph.schedules.policy import Policy, spread
-from oarlock.graph.stages import Placement
-from oarlock.graph.weight_pass import weight_ops
-from oarlock.handles.op_handle import OpHandle
+from oarlock.handles.ir.op_handle import OpHandle
 
 _MOST_ACTIONS = 1_000_000  # that are played to compare cuts
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from oarlock.devices.values import Array
-from oarlock.graph.costs import viewed
-from oarlock.graph.estimates import Estimator
-from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.var_handle import Source, VarHandle
+from oarlock.devices.base.values import Array
+from oarlock.graph.analysis.costs import viewed
+from oarlock.graph.analysis.estimates import Estimator
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.var_handle import Source, VarHandle
 
 
 class Footprint:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.devices.topology import Chip, Link
-from oarlock.devices.values import Array
+from oarlock.devices.base.topology import Chip, Link
+from oarlock.devices.base.values import Array
 from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.schedules.actions import Costs
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.graph.kernels.table import EXPRESSIONS, DType, converts, kind_of, name_of
-from oarlock.handles.spec import Spec
+from oarlock.handles.ir.spec import Spec
 
 
 class Extent(Enum):

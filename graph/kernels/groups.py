@@ -12,15 +12,15 @@ import numpy as np
 
 from oarlock.graph.kernels.formula import Call, Extent, ufunc_call
 from oarlock.graph.kernels.table import kind_of
-from oarlock.handles.elementwise import Cast, Identity, StopGradient, Ufunc, Where
-from oarlock.handles.indexing import GetItem
-from oarlock.handles.op_handle import OpHandle
-from oarlock.handles.reductions import Reduce
-from oarlock.handles.shapes import Broadcast, Reshape
-from oarlock.handles.sizes import Shape, hint
-from oarlock.handles.spec import Spec
-from oarlock.handles.transfer import AccumulateOpHandle, TransferOpHandle
-from oarlock.handles.var_handle import DummyVarHandle, VarHandle
+from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.sizes import Shape, hint
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import DummyVarHandle, VarHandle
+from oarlock.handles.ops.elementwise import Cast, Identity, StopGradient, Ufunc, Where
+from oarlock.handles.ops.indexing import GetItem
+from oarlock.handles.ops.reductions import Reduce
+from oarlock.handles.ops.shapes import Broadcast, Reshape
 
 _MOST_PARAMETERS = 480  # of 8 bytes each, with a few to spare: CUDA passes 4 KiB
 _MOST_AXES = 8

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from oarlock.devices.values import Array, array_module
+from oarlock.devices.base.values import Array, array_module
 from oarlock.graph.kernels.formula import Extent, FormulaBuilder, ufunc_call
 from oarlock.graph.kernels.kernel import Kernel, can_launch
 from oarlock.graph.kernels.table import DType
-from oarlock.handles.spec import Spec
+from oarlock.handles.ir.spec import Spec
 
 # An operand is an argument's number, or a call's as ~number.
 _Noted = tuple[np.ufunc, tuple[int, ...]]

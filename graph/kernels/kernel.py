@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import BadValueError
-from oarlock.devices.values import Array
+from oarlock.devices.base.errors import BadValueError
+from oarlock.devices.base.values import Array
 from oarlock.graph.kernels.formula import Formula, Load, Step
 from oarlock.graph.kernels.geometry import geometry
 from oarlock.graph.kernels.source import OPTIONS, PRELUDE, kernel_source

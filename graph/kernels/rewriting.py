@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from oarlock.devices.plan import Code
+from oarlock.devices.base.plan import Code
 from oarlock.graph.graph import Graph
 from oarlock.graph.kernels.formula import Extent, Formula, FormulaBuilder
 from oarlock.graph.kernels.groups import Group, call_of, extent_of, find_groups, typed
 from oarlock.graph.kernels.kernel import Kernel
 from oarlock.graph.kernels.source import kernel_source
-from oarlock.graph.segments import Segment
-from oarlock.handles.op_handle import Body, Emitter, OpHandle, Primitive
-from oarlock.handles.transfer import TransferOpHandle
-from oarlock.handles.var_handle import Source, VarHandle
+from oarlock.graph.placement.segments import Segment
+from oarlock.handles.comm.transfer import TransferOpHandle
+from oarlock.handles.ir.op_handle import Body, Emitter, OpHandle, Primitive
+from oarlock.handles.ir.var_handle import Source, VarHandle
 
 
 def with_kernels(segments: Sequence[Segment]) -> list[Segment]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast, operand, paired, traces
-from oarlock.graph.traced import Traced
-from oarlock.handles.bind import bind
-from oarlock.handles.elementwise import Part, Where
+from oarlock.graph.tracing.traced import Traced
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ops.elementwise import Part, Where
 
 
 @traces(np.where)

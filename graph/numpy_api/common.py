@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from oarlock.devices import tree
-from oarlock.devices.errors import TraceError
-from oarlock.devices.values import NUMBERS, as_array, is_array
-from oarlock.graph.recorder import current_recorder
-from oarlock.graph.traced import FUNCTIONS, Traced, TracedSize
-from oarlock.handles.bind import bind, tracer
-from oarlock.handles.elementwise import Cast, Identity
-from oarlock.handles.shapes import Sized
-from oarlock.handles.sizes import Dim, hint
-from oarlock.handles.spec import Spec
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import TraceError
+from oarlock.devices.base.values import NUMBERS, as_array, is_array
+from oarlock.graph.tracing.recorder import current_recorder
+from oarlock.graph.tracing.traced import FUNCTIONS, Traced, TracedSize
+from oarlock.handles.ir.bind import bind, tracer
+from oarlock.handles.ir.sizes import Dim, hint
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ops.elementwise import Cast, Identity
+from oarlock.handles.ops.shapes import Sized
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast, is_traced, operand, promoted, traces
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import Full, arange, as_shape
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ops.creation import Full, arange, as_shape
 
 
 @traces(np.astype)

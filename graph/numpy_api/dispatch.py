@@ -8,9 +8,9 @@ import numpy as np
 
 from oarlock.graph.numpy_api.common import cast, target_of, traces
 from oarlock.graph.numpy_api.fallback import forward_only
-from oarlock.graph.traced import ANY_FUNCTION, FUNCTIONS
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import Full
+from oarlock.graph.tracing.traced import ANY_FUNCTION, FUNCTIONS
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ops.creation import Full
 
 
 @traces(ANY_FUNCTION)

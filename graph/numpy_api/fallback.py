@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.devices import tree
-from oarlock.devices.errors import TraceError
-from oarlock.devices.values import NUMBERS, is_array, on_host
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import TraceError
+from oarlock.devices.base.values import NUMBERS, is_array, on_host
 from oarlock.graph.numpy_api.common import array, operand
-from oarlock.graph.traced import Traced, TracedSize
-from oarlock.handles.arguments import Arguments
-from oarlock.handles.bind import bind_all, tracer
-from oarlock.handles.foreign import Call, Foreign
-from oarlock.handles.sizes import Dim, hint, symbols
-from oarlock.handles.spec import Spec
+from oarlock.graph.tracing.traced import Traced, TracedSize
+from oarlock.handles.external.arguments import Arguments
+from oarlock.handles.external.foreign import Call, Foreign
+from oarlock.handles.ir.bind import bind_all, tracer
+from oarlock.handles.ir.sizes import Dim, hint, symbols
+from oarlock.handles.ir.spec import Spec
 
 _MOST_ELEMENTS = 1 << 26  # of a sample
 _WRITE_FILES = (np.save, np.savez, np.savez_compressed, np.savetxt)

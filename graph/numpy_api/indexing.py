@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import TraceError
+from oarlock.devices.base.errors import TraceError
 from oarlock.graph.numpy_api.common import (
     along,
     array,
@@ -18,11 +18,11 @@ from oarlock.graph.numpy_api.common import (
     target_of,
     traces,
 )
-from oarlock.graph.traced import Traced, is_size
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import arange
-from oarlock.handles.indexing import OPERAND, GetItem, Index, NonZero, SetItem
-from oarlock.handles.sizes import as_dim, describe
+from oarlock.graph.tracing.traced import Traced, is_size
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import as_dim, describe
+from oarlock.handles.ops.creation import arange
+from oarlock.handles.ops.indexing import OPERAND, GetItem, Index, NonZero, SetItem
 
 
 def parse_index(key: Any) -> tuple[Index, list[Any]]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 from oarlock.graph.numpy_api.common import along, array, cast, flat_unless, one_axis, traces
-from oarlock.graph.traced import TracedSize
-from oarlock.handles.bind import bind
-from oarlock.handles.shapes import Concatenate
-from oarlock.handles.sizes import Dim, as_dim, describe, may_equal, same
+from oarlock.graph.tracing.traced import TracedSize
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import Dim, as_dim, describe, may_equal, same
+from oarlock.handles.ops.shapes import Concatenate
 
 
 @traces(np.concatenate)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast, is_traced, many_axes, root, squared, traces
-from oarlock.handles.bind import bind
-from oarlock.handles.linalg import Linalg
-from oarlock.handles.sizes import describe, may_equal
-from oarlock.handles.spec import broadcast_shapes
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import describe, may_equal
+from oarlock.handles.ir.spec import broadcast_shapes
+from oarlock.handles.ops.linalg import Linalg
 
 
 def _applied(name: str, a: Any, **options: Any) -> Any:

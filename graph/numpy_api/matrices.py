@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, one_axis, traces
-from oarlock.handles.creation import arange, zeros
+from oarlock.handles.ops.creation import arange, zeros
 
 
 @traces(np.diagonal)

@@ -8,8 +8,8 @@ import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast
 from oarlock.graph.numpy_api.dispatch import call
-from oarlock.graph.traced import ATTRIBUTES, Traced
-from oarlock.handles.creation import arange
+from oarlock.graph.tracing.traced import ATTRIBUTES, Traced
+from oarlock.handles.ops.creation import arange
 
 _LIKE_THEIR_FUNCTIONS = (
     *(np.all, np.any, np.argmax, np.argmin, np.argpartition, np.argsort, np.choose, np.clip),

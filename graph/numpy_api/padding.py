@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import along, array, is_traced, traces
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import Full
-from oarlock.handles.sizes import hint
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import hint
+from oarlock.handles.ops.creation import Full
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast, many_axes, promoted, traces
-from oarlock.handles.bind import bind
-from oarlock.handles.derivatives import is_foreign_float
-from oarlock.handles.products import MatMul, check_inner_sizes
-from oarlock.handles.shapes import Sized
-from oarlock.handles.sizes import describe, hint, may_equal
-from oarlock.handles.spec import broadcast_shapes
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import describe, hint, may_equal
+from oarlock.handles.ir.spec import broadcast_shapes
+from oarlock.handles.ops.derivatives import is_foreign_float
+from oarlock.handles.ops.products import MatMul, check_inner_sizes
+from oarlock.handles.ops.shapes import Sized
 
 Labels = list[Hashable]  # one for each axis
 

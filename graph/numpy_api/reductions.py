@@ -16,11 +16,11 @@ from oarlock.graph.numpy_api.common import (
     operand,
     traces,
 )
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import Full
-from oarlock.handles.elementwise import stop_gradient
-from oarlock.handles.offsets import Level, level_of
-from oarlock.handles.reductions import Reduce, Scan
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ops.creation import Full
+from oarlock.handles.ops.elementwise import stop_gradient
+from oarlock.handles.ops.reductions import Reduce, Scan
+from oarlock.handles.ragged.offsets import Level, level_of
 
 # How `initial` joins a result, and the value that stands in for an element that is left out.
 _STEPS: dict[str, tuple[Any, Any]] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import TraceError
+from oarlock.devices.base.errors import TraceError
 from oarlock.graph.numpy_api.common import (
     along,
     array,
@@ -18,15 +18,15 @@ from oarlock.graph.numpy_api.common import (
     traces,
 )
 from oarlock.graph.numpy_api.fallback import forward_only
-from oarlock.graph.traced import is_size
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import arange, as_shape
-from oarlock.handles.offsets import coarse_offsets, level_of
-from oarlock.handles.op_handle import one_or_all
-from oarlock.handles.sequence_pool import Unpool
-from oarlock.handles.shapes import Broadcast, Reshape, Transpose
-from oarlock.handles.sizes import as_dim, batch_symbol, describe, hint, may_equal, same
-from oarlock.handles.spec import broadcast_shapes, ragged_size
+from oarlock.graph.tracing.traced import is_size
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.op_handle import one_or_all
+from oarlock.handles.ir.sizes import as_dim, batch_symbol, describe, hint, may_equal, same
+from oarlock.handles.ir.spec import broadcast_shapes, ragged_size
+from oarlock.handles.ops.creation import arange, as_shape
+from oarlock.handles.ops.shapes import Broadcast, Reshape, Transpose
+from oarlock.handles.ragged.offsets import coarse_offsets, level_of
+from oarlock.handles.ragged.sequence_pool import Unpool
 
 traces(np.shape)(lambda a: a.shape)
 traces(np.ndim)(lambda a: a.ndim)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from oarlock.devices.errors import TraceError
+from oarlock.devices.base.errors import TraceError
 from oarlock.graph.numpy_api.common import array, many_axes, one_axis, traces
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import as_shape
-from oarlock.handles.signals import Convolve, Fourier, Windows
-from oarlock.handles.sizes import as_dim, describe, hint
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import as_dim, describe, hint
+from oarlock.handles.ops.creation import as_shape
+from oarlock.handles.ops.signals import Convolve, Fourier, Windows
 
 
 @traces(sliding_window_view)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, flat_unless, is_traced, promoted, traces
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import arange, zeros
-from oarlock.handles.reductions import Bincount, Order, SearchSorted
-from oarlock.handles.sizes import as_dim, describe, hint, may_equal
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import as_dim, describe, hint, may_equal
+from oarlock.handles.ops.creation import arange, zeros
+from oarlock.handles.ops.reductions import Bincount, Order, SearchSorted
 
 
 @traces(np.argsort)

@@ -17,8 +17,8 @@ from oarlock.graph.numpy_api.common import (
     squared,
     traces,
 )
-from oarlock.handles.bind import bind
-from oarlock.handles.creation import Full, SizeValue
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ops.creation import Full, SizeValue
 
 
 def _count(a: Any, axis: Any, keepdims: bool, where: Any) -> Any:

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.errors import TraceError
+from oarlock.devices.base.errors import TraceError
 from oarlock.graph.numpy_api.common import array, cast, operand, paired, target_of, traces
 from oarlock.graph.numpy_api.dispatch import by_rule, written_into
 from oarlock.graph.numpy_api.fallback import forward_only
 from oarlock.graph.numpy_api.indexing import parse_index, write
 from oarlock.graph.numpy_api.reductions import log_sum_exp
-from oarlock.graph.traced import FUNCTIONS, Traced
-from oarlock.handles.bind import bind, bind_all
-from oarlock.handles.elementwise import Ufunc
-from oarlock.handles.foreign import HostUfunc, cupy_has
-from oarlock.handles.indexing import UfuncAt
-from oarlock.handles.op_handle import one_or_all
-from oarlock.handles.spec import spec_of
+from oarlock.graph.tracing.traced import FUNCTIONS, Traced
+from oarlock.handles.external.foreign import HostUfunc, cupy_has
+from oarlock.handles.ir.bind import bind, bind_all
+from oarlock.handles.ir.op_handle import one_or_all
+from oarlock.handles.ir.spec import spec_of
+from oarlock.handles.ops.elementwise import Ufunc
+from oarlock.handles.ops.indexing import UfuncAt
 
 _METHODS: dict[tuple[np.ufunc, str], Any] = {
     (np.add, "reduce"): np.sum,

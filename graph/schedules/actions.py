@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from oarlock.devices.errors import BadTypeError, BadValueError, real_number
+from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number
 
 KINDS = ("F", "B", "W", "BW")
 _MOST = 1e290  # so that no sum over a schedule overflows

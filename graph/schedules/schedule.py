@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
-from oarlock.devices import limits
-from oarlock.devices.errors import BadTypeError, ScheduleError, real_number, whole_number
+from oarlock.devices.base import limits
+from oarlock.devices.base.errors import BadTypeError, ScheduleError, real_number, whole_number
 from oarlock.graph.schedules import pictures
 from oarlock.graph.schedules.actions import EVEN, KINDS, Action, Costs, StageCosts, by_stage
 from oarlock.graph.schedules.families import FAMILIES

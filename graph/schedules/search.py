@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from oarlock.devices.collector import collector_paused
-from oarlock.devices.errors import ScheduleError
+from oarlock.devices.base.collector import collector_paused
+from oarlock.devices.base.errors import ScheduleError
 from oarlock.graph.schedules import families
 from oarlock.graph.schedules.actions import Action, Costs
 from oarlock.graph.schedules.filling import Habit, Score, Skeleton

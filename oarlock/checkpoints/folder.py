@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from oarlock.devices.errors import BadTypeError, BadValueError, CheckpointError
+from oarlock.devices.base.errors import BadTypeError, BadValueError, CheckpointError
 
 Location = str | os.PathLike[str]
 

@@ -10,12 +10,12 @@ import numpy as np
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json, ShardReader
-from oarlock.devices.errors import CheckpointError, real_number, whole_number
-from oarlock.devices.values import Array, numbers_of
-from oarlock.graph.fused import UPDATES
-from oarlock.guard import Guard
+from oarlock.devices.base.errors import CheckpointError, real_number, whole_number
+from oarlock.devices.base.values import Array, numbers_of
 from oarlock.lazy import Lazy
-from oarlock.parameters import Parameters, difference, type_of
+from oarlock.program.parameters import Parameters, difference, type_of
+from oarlock.training.flat_buffers import UPDATES
+from oarlock.training.guard import Guard
 
 
 class Loaded(NamedTuple):

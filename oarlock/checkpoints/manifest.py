@@ -12,8 +12,8 @@ import numpy as np
 
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json
-from oarlock.devices.errors import BadTypeError, CheckpointError
-from oarlock.devices.limits import within_the_stack
+from oarlock.devices.base.errors import BadTypeError, CheckpointError
+from oarlock.devices.base.limits import within_the_stack
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "oarlock-checkpoint", 1

@@ -10,15 +10,15 @@ from typing import Any
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json, ShardWriter, check_size
-from oarlock.devices.call import Replies
-from oarlock.devices.errors import CheckpointError, OpError
-from oarlock.devices.interrupts import Held
-from oarlock.devices.place import DRIVER, Place
-from oarlock.devices.plan import MAIN, Apply, Load, Purpose, Variables
-from oarlock.devices.values import numbers_of
-from oarlock.graph.fused import UPDATES, Bucket, state_name
-from oarlock.program import Launch, Program
-from oarlock.results import fetched
+from oarlock.devices.base.errors import CheckpointError, OpError
+from oarlock.devices.base.interrupts import Held
+from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
+from oarlock.devices.base.values import numbers_of
+from oarlock.devices.driver.call import Replies
+from oarlock.program.program import Launch, Program
+from oarlock.program.results import fetched
+from oarlock.training.flat_buffers import UPDATES, Bucket, state_name
 
 _WRITTEN = "@written"
 

@@ -4,7 +4,7 @@ import re
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
-from oarlock.devices.errors import CheckpointError
+from oarlock.devices.base.errors import CheckpointError
 
 
 def at_step(series: Folder, step: int) -> Folder:

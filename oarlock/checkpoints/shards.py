@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.checkpoints.folder import Folder
-from oarlock.devices.errors import CheckpointError, whole_number
-from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import NUMBERS, Array, SelectedRows, is_array, on_host
-from oarlock.graph.names import Namer
+from oarlock.devices.base.errors import CheckpointError, whole_number
+from oarlock.devices.base.offsets import Offsets
+from oarlock.devices.base.values import NUMBERS, Array, SelectedRows, is_array, on_host
+from oarlock.graph.codegen.names import Namer
 from oarlock.lazy import Lazy, open_safetensors, read_tensor
 
 Json = dict[str, Any]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from oarlock.cluster import Cluster
-from oarlock.devices.errors import BadTypeError, BadValueError, real_number
-from oarlock.devices.topology import Chip, Link, Topology
-from oarlock.graph.recorder import stage
+from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number
+from oarlock.devices.base.topology import Chip, Link, Topology
+from oarlock.graph.tracing.recorder import stage
 from oarlock.optim import SGD
 from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices import tree
-from oarlock.devices.offsets import Offsets
-from oarlock.devices.values import SelectedRows, numbers_of
-from oarlock.handles.spec import spec_of
+from oarlock.devices.base import tree
+from oarlock.devices.base.offsets import Offsets
+from oarlock.devices.base.values import SelectedRows, numbers_of
+from oarlock.handles.ir.spec import spec_of
 
 _TOLERANCES = {2: 1e-2, 4: 1e-4}  # by the bytes of a float
 

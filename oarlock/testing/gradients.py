@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.batches import as_plain, map_values
-from oarlock.devices import tree
-from oarlock.devices.errors import BadValueError, real_number, whole_number
-from oarlock.devices.values import SelectedRows, copied
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import BadValueError, real_number, whole_number
+from oarlock.devices.base.values import SelectedRows, copied
 from oarlock.optim import SGD
+from oarlock.program.batches import as_plain, map_values
 from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer
 

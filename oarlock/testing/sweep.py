@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.batches import Microbatches, as_plain
-from oarlock.devices import tree
-from oarlock.devices.errors import (
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import (
     BadValueError,
     OarlockError,
     TraceError,
     real_number,
     whole_number,
 )
-from oarlock.devices.values import copied
-from oarlock.graph.mean import Mean
+from oarlock.devices.base.values import copied
 from oarlock.graph.schedules.schedule import checked_name
-from oarlock.handles.copy_cross_scope import passes_state
-from oarlock.handles.draw import Draw
-from oarlock.handles.spec import spec_of
+from oarlock.graph.tracing.mean import Mean
+from oarlock.handles.comm.copy_cross_scope import passes_state
+from oarlock.handles.ir.spec import spec_of
+from oarlock.handles.ops.draw import Draw
 from oarlock.optim import SGD
 from oarlock.pipeline import Pipeline
+from oarlock.program.batches import Microbatches, as_plain
 from oarlock.simulator import Simulator
 from oarlock.testing.compare import difference, largest
 from oarlock.trainer import Trainer

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from oarlock.doctor import findings
+from oarlock.cli.doctor import findings
 from tests.hosts import Hosts
 from tests.processes import environment
 
@@ -65,7 +65,7 @@ def test_it_gives_up_on_a_server_that_never_answers():
 
 def survey(versions=None, missing=None, nice=0, node=None, **whole):
     """A sound cluster of the nodes a and b, but for what is given. Only b is changed."""
-    from oarlock.survey import Machine, Survey
+    from oarlock.cli.survey import Machine, Survey
 
     usual = {"Python": "3.11.7", "numpy": "2.3.1", "oarlock": "0123abcd"}
     sound = {"versions": usual, "missing": {}, "cores": 2, "nice": 0}

@@ -14,8 +14,8 @@ import pytest
 from typer.testing import CliRunner
 
 import oarlock as ol
-from oarlock import jobs, shipping
-from oarlock.cli import app
+from oarlock.cli import jobs, shipping
+from oarlock.cli.commands import app
 from tests.processes import DEADLINE, environment
 
 OARLOCK = Path(sys.executable).with_name("oarlock")
@@ -95,7 +95,7 @@ def oarlock(hosts):
     source = """
         import json, sys
         from typer.testing import CliRunner
-        from oarlock.cli import app
+        from oarlock.cli.commands import app
 
         for line in sys.stdin:
             done = CliRunner().invoke(app, json.loads(line), catch_exceptions=False)
@@ -260,5 +260,5 @@ def test_a_jobs_status_is_what_a_shell_would_give(state, code, status, outcome):
 
 
 def test_the_command_line_starts_without_ray():
-    source = "import sys, oarlock.cli; sys.exit('ray' in sys.modules)"
+    source = "import sys, oarlock.cli.commands; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", source], timeout=DEADLINE).returncode == 0

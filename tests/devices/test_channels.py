@@ -12,11 +12,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oarlock as ol
-from oarlock.devices.edges.pool import discard
-from oarlock.devices.place import DRIVER, places
-from oarlock.devices.process_channel import ProcessChannel, link
+from oarlock.devices.base.place import DRIVER, places
 from oarlock.devices.simulator.network import SimulatedChannel
-from oarlock.devices.wire import EVENT, opened
+from oarlock.devices.transport.edges.pool import discard
+from oarlock.devices.transport.process_channel import ProcessChannel, link
+from oarlock.devices.transport.wire import EVENT, opened
 from tests.processes import DEADLINE, descriptors, eventually, memfds
 
 TO = DRIVER.rank
@@ -238,7 +238,7 @@ def test_a_refused_message_holds_no_memory(shared, memory):
 
 
 def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory, monkeypatch):
-    monkeypatch.setattr("oarlock.devices.process_channel.TRIM_SECONDS", 0.05)
+    monkeypatch.setattr("oarlock.devices.transport.process_channel.TRIM_SECONDS", 0.05)
     kept, *dropped = [shared.carry(np.full(MIB, i + 1, np.uint8)) for i in range(8)]
     assert memory() >= 8 * MIB
     del dropped
@@ -258,7 +258,8 @@ def test_memory_is_shared_on_a_python_that_was_built_without_memfds(shared, monk
 
 
 @pytest.mark.parametrize(
-    "failing", ["oarlock.devices.edges.memfd.create", "os.ftruncate", "os.posix_fallocate"]
+    "failing",
+    ["oarlock.devices.transport.edges.memfd.create", "os.ftruncate", "os.posix_fallocate"],
 )
 def test_running_out_of_memory_names_the_edge_and_the_size(shared, failing):
     shared.carry(None)

@@ -7,8 +7,8 @@ import pytest
 from scipy import special
 
 import oarlock as ol
-from oarlock.devices import tree
-from oarlock.devices.gpu.backend import CudaBackend
+from oarlock.devices.backends.gpu.backend import CudaBackend
+from oarlock.devices.base import tree
 from tests.graph.tables import assert_same, run
 
 rng = np.random.default_rng(0)

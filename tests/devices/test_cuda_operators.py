@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import tree
-from oarlock.devices.values import map_arrays
+from oarlock.devices.base import tree
+from oarlock.devices.base.values import map_arrays
 from tests.graph.tables import each, run
 from tests.handles import test_coalesce, test_cond, test_steps
 from tests.handles.paddle_results import assert_stored

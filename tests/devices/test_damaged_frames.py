@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import limits, wire
-from oarlock.devices.edges import tcp
-from oarlock.devices.edges.lane import EMPTY_FRAME, framed, sealed
-from oarlock.devices.edges.shared import Inbox, SharedEdge
-from oarlock.devices.place import DRIVER, Place
+from oarlock.devices.base import limits
+from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.edges import tcp
+from oarlock.devices.transport.edges.lane import EMPTY_FRAME, framed, sealed
+from oarlock.devices.transport.edges.shared import Inbox, SharedEdge
 from tests.damage import chances, damaged, disfigure
 from tests.devices.test_channels import TO, Ends, connected
 from tests.processes import DEADLINE

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.devices import wire
-from oarlock.devices.gpu import intake, ipc
+from oarlock.devices.backends.gpu import intake, ipc
 from oarlock.devices.simulator import cuda, streams
+from oarlock.devices.transport import wire
 from tests.devices.conftest import real_cupy
 from tests.simulator.models import mlp_trainer
 

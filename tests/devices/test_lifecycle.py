@@ -52,7 +52,7 @@ def counter(cluster):
 def test_importing_and_simulating_load_neither_ray_nor_cupy():
     source = """
         import sys
-        import numpy as np, oarlock as ol, oarlock.cli
+        import numpy as np, oarlock as ol, oarlock.cli.commands
 
         ol.Pipeline(ol.Simulator(2), lambda x: x + 1)(np.ones(2))
         print(sorted({"ray", "cupy"} & sys.modules.keys()))

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 import oarlock as ol
-from oarlock.devices import ray_start
-from oarlock.devices.needs import Need, Node, pins, shortage
-from oarlock.devices.place import places
+from oarlock.devices.base.place import places
+from oarlock.devices.ray import ray_start
+from oarlock.devices.ray.needs import Need, Node, pins, shortage
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_with_an_autoscaler_a_large_request_waits_and_says_so(actors, caplog):
     assert not ray_start.has_autoscaler()
     with (
         mock.patch.object(ray_start, "has_autoscaler", return_value=True),
-        mock.patch("oarlock.devices.reservation._QUIET_SECONDS", 0),
+        mock.patch("oarlock.devices.ray.reservation._QUIET_SECONDS", 0),
         pytest.raises(ol.OarlockError, match=r"waited 0\.7 s for the autoscaler.*8 GPUs"),
     ):
         ol.Cluster(gpu=8, timeout=0.7)

@@ -73,7 +73,7 @@ def test_a_missing_hook_is_warned_of_with_its_consequence():
         from unittest import mock
         import ray
         from ray._private import node, ray_constants
-        from oarlock.devices.ray_start import start_private
+        from oarlock.devices.ray.ray_start import start_private
 
         ray.init, ray.get_runtime_context = mock.Mock(), mock.Mock()
 

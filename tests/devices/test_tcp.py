@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 import oarlock as ol
-from oarlock.devices import wire
-from oarlock.devices.edges import handshake
-from oarlock.devices.edges.arena import Arena
-from oarlock.devices.edges.handshake import Listener, dial
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.edges import handshake
+from oarlock.devices.transport.edges.arena import Arena
+from oarlock.devices.transport.edges.handshake import Listener, dial
 from tests.clusters import training
 from tests.devices.test_channels import TO, Ends, connected
 from tests.processes import DEADLINE, descriptors

@@ -8,7 +8,7 @@ import pytest
 
 import oarlock as ol
 from examples import byte_transformer as demo
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 
 TEXT = "Row, row, naïve café crew,\n[bold]gently[/red] down the stream.\n" * 3
 

@@ -6,7 +6,7 @@ import pytest
 
 import oarlock as ol
 from examples import recommender
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 
 USERS = 4001  # which the parts do not share evenly
 

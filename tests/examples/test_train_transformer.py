@@ -5,7 +5,7 @@ import pytest
 
 import oarlock as ol
 from examples import train_transformer as example
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 
 SMALL = {"WORDS": 40, "WIDTH": 16, "HEADS": 2, "CONTEXT": 6, "BATCH": 5, "WARM_UP_STEPS": 4}
 NO_DROPOUT = example.Loss(dropout=0)

@@ -7,8 +7,8 @@ import json
 import numpy as np
 
 import oarlock as ol
-from oarlock.devices import tree
-from oarlock.devices.offsets import Offsets
+from oarlock.devices.base import tree
+from oarlock.devices.base.offsets import Offsets
 
 ADAM = ol.optim.Adam(lambda step: 0.1 / (1 + step))
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import oarlock as ol
 from oarlock.checkpoints import shards
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 from tests.front_door.saved_runs import (
     ADAM,
     batch,

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import oarlock as ol
-from oarlock.cli import app
+from oarlock.cli.commands import app
 from tests.processes import DEADLINE, environment
 
 OARLOCK = Path(sys.executable).with_name("oarlock")

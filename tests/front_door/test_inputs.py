@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import limits
+from oarlock.devices.base import limits
 from tests.graph.tables import run, trainer_of
 
 X = np.arange(12.0).reshape(4, 3) % 2 * [0.5, 1, -3]

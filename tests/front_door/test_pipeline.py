@@ -154,7 +154,7 @@ def test_a_draw_from_a_generator_that_the_function_reaches_is_refused(sim):
 
 
 def test_a_forgotten_trace_leaves_the_device(sim, monkeypatch):
-    monkeypatch.setattr("oarlock.traces.MAX_TRACES", 2)
+    monkeypatch.setattr("oarlock.calls.traces.MAX_TRACES", 2)
     table = np.ones(1 << 17)
     pipe = ol.Pipeline(sim, lambda x: (x[0] * table)[len(x)])
     tracemalloc.start()

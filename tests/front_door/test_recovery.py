@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oarlock as ol
-from oarlock.devices import watchdog
+from oarlock.devices.worker import watchdog
 from tests.front_door.saved_runs import batch, bits, train, trainer_on, undisturbed
 from tests.front_door.stateful import Count
 from tests.processes import DEADLINE, Gate, eventually, processes_of, running

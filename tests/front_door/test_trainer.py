@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 
 SGD = ol.optim.SGD(0.1)
 rng = np.random.default_rng(0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oarlock.graph.traced import ATTRIBUTES, FUNCTIONS
+from oarlock.graph.tracing.traced import ATTRIBUTES, FUNCTIONS
 from tests.graph import numpy_table
 from tests.graph.numpy_table import DIFFERENTIABLE, OTHERS
 from tests.graph.tables import syntax_of

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.devices import blas
+from oarlock.devices.backends import blas
 
 X = np.linspace(-1, 2, 12).reshape(4, 3)
 

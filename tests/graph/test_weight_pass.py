@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import oarlock as ol
-from oarlock.handles.products import MatMul
+from oarlock.handles.ops.products import MatMul
 from tests.graph.tables import trainer_of
 from tests.graph.test_schedule import BATCH, MODELS, PARAMS, by_hand, layer
 from tests.oracles import assert_gradients, bytes_sent

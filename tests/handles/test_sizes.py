@@ -7,8 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock.handles.indexing import slice_length
-from oarlock.handles.sizes import (
+from oarlock.handles.ir.sizes import (
     Guards,
     Size,
     Symbol,
@@ -19,6 +18,7 @@ from oarlock.handles.sizes import (
     same,
     size_of,
 )
+from oarlock.handles.ops.indexing import slice_length
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]

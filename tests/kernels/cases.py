@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 import oarlock as ol
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 from oarlock.devices.simulator import cupy as simulated_cupy
 from oarlock.graph.kernels.kernel import Kernel
 from oarlock.graph.kernels.source import PRELUDE, kernel_source

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import numpy as np
 
 import oarlock as ol
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 from tests.random_programs.checks import PipelineCheck, TrainerCheck
 from tests.random_programs.programs import random_program
 from tests.random_programs.settings import random_setting

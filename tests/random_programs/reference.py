@@ -8,9 +8,9 @@ import warnings
 import numpy as np
 
 import oarlock as ol
-from oarlock.batches import as_plain, map_values
-from oarlock.handles.draw import draw
-from oarlock.runner import draw_key
+from oarlock.calls.runner import draw_key
+from oarlock.handles.ops.draw import draw
+from oarlock.program.batches import as_plain, map_values
 
 
 class Undefined(Exception):

@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 
 import oarlock as ol
-from oarlock.graph import batch_axis, grad
-from oarlock.graph.traced import Traced
-from oarlock.handles.shapes import unbroadcast
-from oarlock.losses import LossRunner
+from oarlock.graph.autodiff import grad
+from oarlock.graph.partition import batch_axis
+from oarlock.graph.tracing.traced import Traced
+from oarlock.handles.ops.shapes import unbroadcast
+from oarlock.training.losses import LossRunner
 from tests.random_programs.cases import Case
 
 

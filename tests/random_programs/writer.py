@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import oarlock as ol
-from oarlock.batches import as_plain
+from oarlock.program.batches import as_plain
 from tests.random_programs import prelude
 
 ROWS, LENGTH, ONE = (9, 4), (2, 3), (1, 1)

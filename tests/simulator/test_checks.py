@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.devices.gpu.backend import CudaBackend
-from oarlock.devices.plan import Send, Wait
-from oarlock.devices.values import map_arrays
-from oarlock.graph.codegen import DeviceWriter
-from oarlock.graph.lower import Lowered
-from oarlock.graph.plans import Plans
+from oarlock.devices.backends.gpu.backend import CudaBackend
+from oarlock.devices.base.plan import Send, Wait
+from oarlock.devices.base.values import map_arrays
+from oarlock.graph.codegen.lower import Lowered
+from oarlock.graph.codegen.writer import DeviceWriter
+from oarlock.graph.planning.plans import Plans
 from tests.simulator.models import mlp_trainer
 from tests.simulator.programs import (
     Consume,

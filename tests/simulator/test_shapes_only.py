@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import oarlock as ol
-from oarlock.devices import tree
+from oarlock.devices.base import tree
 from tests.simulator.losses import CASES, RAGGED, WEIGHTS, X, counted, pooled
 from tests.simulator.models import mlp, mlp_loss
 

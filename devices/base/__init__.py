@@ -1,0 +1,1 @@
+"""Values, places and errors, which every layer uses."""

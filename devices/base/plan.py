@@ -1,0 +1,195 @@
+"""What a device is told to do: generated code, and a list of instructions for each call."""
+
+import linecache
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cached_property
+from types import FrameType
+from typing import Any, NamedTuple
+
+from oarlock.devices.backends.backend import Backend
+from oarlock.devices.base.place import Place
+
+MAIN = -1  # in place of a micro-batch's number: the parent of the micro scopes
+
+ORIGIN = "__origin__"  # on an exception that no line of generated code raised: whose it is
+ORIGINS = "__origins__"  # among a Module's globals: its Code's `lines`
+
+Variables = dict[str, Any]
+Slot = tuple[int, str]  # a micro-batch or MAIN, and a name in its scope
+
+
+class Origin(NamedTuple):
+    op: str
+    line: str  # the user's
+
+
+@dataclass(frozen=True)
+class Code:
+    """One device's segments of one graph: Python source, and the table of names that it uses."""
+
+    source: str
+    segments: dict[str, tuple[str, int]]  # its functions, with the kind and stage of their actions
+    table: dict[str, Any]
+    lines: dict[int, Origin]  # by line of the source
+    ranks: dict[int, int] | None = None  # in a replica, which device stands for each in the source
+
+    def telling(self) -> "Code":
+        """For a simulator: each segment returns its variables, which show the data's sizes."""
+        lines = (line or "    return locals()" for line in self.source.split("\n"))
+        return replace(self, source="\n".join(lines))
+
+    def hollow(self) -> "Code":
+        """For a simulator of shapes, which calls none of the functions."""
+        return Code("".join(f"{name} = None\n" for name in self.segments), self.segments, {}, {})
+
+
+class Module:
+    """Code, compiled on its device."""
+
+    def __init__(self, code: Code, backend: Backend, buffer: Callable[..., Any]) -> None:
+        self._lines, self.passes = code.lines, code.segments
+        self._filename = name = f"<oarlock segments {id(self):x}>"
+        # So that tracebacks show the text that runs.
+        linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)
+        weakref.finalize(self, linecache.cache.pop, name, None).atexit = False
+        names = {key: backend.to_device(value) for key, value in code.table.items()}
+        names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
+        names[ORIGINS] = code.lines
+        if ranks := code.ranks:
+            names["buffer"] = lambda to, *args: buffer(ranks.get(to, to), *args)
+        exec(compile(code.source, name, "exec"), names)
+        self.segments = {name: backend.segment(names[name]) for name in code.segments}
+
+    def blame(self, stack: Iterable[tuple[FrameType, int]]) -> Origin | None:
+        """The op that a stack, outermost first, is in: the innermost, if one is within another."""
+        for frame, number in reversed([*stack]):
+            if frame.f_code.co_filename == self._filename:
+                return self._lines.get(number)
+        return None
+
+
+def _scope_name(microbatch: int) -> str:
+    return "main" if microbatch == MAIN else f"micro[{microbatch}]"
+
+
+class Wait(NamedTuple):
+    """Wait for an event, and put the values that came with it into a scope."""
+
+    event: str
+    microbatch: int
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"wait  {self.event} -> {_scope_name(self.microbatch)} {', '.join(self.names)}"
+
+
+class Run(NamedTuple):
+    """Run a segment in a micro scope."""
+
+    code: int
+    segment: str
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"run   {self.segment} in {_scope_name(self.microbatch)}"
+
+
+class Send(NamedTuple):
+    """Record an event for a device, with values from a scope. Never blocks."""
+
+    event: str
+    to: Place
+    microbatch: int
+    names: tuple[str, ...]
+    keep: bool = False  # whether the values also stay in the scope
+
+    def __str__(self) -> str:
+        values = f"{_scope_name(self.microbatch)} {', '.join(self.names)}"
+        return f"send  {self.event} to {self.to} <- {values}"
+
+
+class Load(NamedTuple):
+    """What a task costs, for the simulator's clock and its count of memory."""
+
+    kernels: int = 0  # each goes over `nbytes`, and over the main scope's values named in `over`
+    nbytes: int = 0
+    over: Sequence[str] = ()
+    scratch: int = 0  # how many temporary copies of those it makes
+    makes: Sequence[str] = ()  # values that it leaves in the main scope for this call
+    holds: Mapping[str, int] = {}  # the bytes of what it allocates for good, unless that exists
+    keeps: Sequence[str] = ()  # values that it leaves in the main scope for good
+    outline: Callable[[Variables], None] | None = None  # stands for it, where there are only shapes
+
+
+class Apply(NamedTuple):
+    """Call `task(main scope's variables, *the numbers that came with the commit)`."""
+
+    what: str
+    task: Callable[..., None]
+    load: Load = Load()
+
+    def __str__(self) -> str:
+        return f"apply {self.what}"
+
+
+Instruction = Wait | Run | Send | Apply
+_KINDS: list[Any] = [Run, Wait, Send, Apply]
+
+
+def doing(step: Instruction) -> str:
+    """Completes a sentence about a device."""
+    if isinstance(step, Run):
+        return f"runs {step.segment} for micro-batch {step.microbatch}"
+    if isinstance(step, Wait):
+        return f"waits for {step.event}"
+    return f"sends {step.event} to {step.to}" if isinstance(step, Send) else f"is at `{step}`"
+
+
+class Purpose(Enum):
+    CALL = auto()  # a Pipeline's, or a graph's
+    STEP = auto()
+    SEQUEL = auto()  # completes the step before it
+    SAVE = auto()
+    OTHER = auto()
+
+
+@dataclass
+class Plan:
+    """One device's part in a call: take the feeds, follow `steps`, and reply with the fetches.
+
+    With a `commit`, the reply is a vote: the device waits for the driver's verdict, and follows
+    those instructions, which alone change parameters and carried values, if all devices succeeded.
+    """
+
+    program: int
+    microbatches: range = range(0)  # those of its replica
+    purpose: Purpose = Purpose.CALL
+    feeds: list[tuple[int, int, str]] = field(default_factory=list)  # a value's number, its Slot
+    steps: list[Instruction] = field(default_factory=list)
+    fetches: list[Slot] = field(default_factory=list)
+    commit: list[Apply] = field(default_factory=list)
+    temporaries: list[str] = field(default_factory=list)  # in the main scope, for this call only
+    may_overflow: bool = False  # as scaled gradients do, so that NumPy is not to warn of it
+    is_brief: bool = False  # it is one segment of cheap ops, which cannot block
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain tuples pickle several times as fast, and a plan may have thousands of steps."""
+        return vars(self) | {"steps": [(_KINDS.index(type(s)), (*s,)) for s in self.steps]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        steps = [tuple.__new__(_KINDS[kind], fields) for kind, fields in state["steps"]]
+        vars(self).update(state, steps=steps)
+
+    @cached_property
+    def replies(self) -> bool:
+        """A plan that ends by sending need not: the receiver's reply speaks for it."""
+        return bool(self.fetches or self.commit) or not isinstance(self.steps[-1], Send)
+
+    def __str__(self) -> str:
+        reply = ", ".join(dict.fromkeys(name for _, name in self.fetches))
+        lines = [*map(str, self.steps)]
+        lines += [f"{'vote ' if self.commit else 'reply'} {reply}".strip()] if self.replies else []
+        return "\n".join([*lines, *map(str, self.commit)])

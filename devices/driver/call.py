@@ -1,0 +1,34 @@
+"""A call, as the driver keeps it from its start to its result."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.devices.transport.wire import Message
+
+Replies = dict[int, Message]  # by rank
+# Turns the replies into the result, and into the numbers to commit with or None to commit nothing.
+Conclude = Callable[[Replies], tuple[Any, Sequence[Any] | None]]
+
+
+@dataclass(slots=True)
+class Job:
+    """What the calls of one plan have in common."""
+
+    kind: int
+    tags: Mapping[int, Any]  # by rank, in the order in which the devices are told
+    repliers: int  # how many of them answer
+    voters: Collection[int] = ()  # those that then wait for a verdict
+    program: int | None = None
+
+
+class Call:
+    done = False
+    result: Any = None
+    error: BaseException | None = None
+
+    def __init__(self, number: int, job: Job, conclude: Conclude) -> None:
+        self.number = number
+        self.job = job
+        self.conclude = conclude
+        self.replies: Replies = {}

@@ -1,0 +1,373 @@
+"""The driver's end of the channels: it starts calls, collects replies and gives the verdict."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+from oarlock.devices.base import interrupts
+from oarlock.devices.base.errors import DeviceLostError, OarlockError
+from oarlock.devices.base.interrupts import Held
+from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.base.topology import Topology
+from oarlock.devices.driver.call import Call, Conclude, Job, Replies
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.channel import Channel
+from oarlock.devices.transport.wire import Message
+from oarlock.devices.worker.failure import Failure
+from oarlock.devices.worker.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from oarlock.devices.simulator.simulation import Simulation
+
+MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
+_INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
+STUCK = "it was stuck, and so was given up"
+STUCK_SECONDS = 1.0  # the last chance of a device that was busy when a deadline passed
+
+
+class Awaited(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+
+class Dispatcher:
+    """Whichever thread needs a reply reads the channel, so a plain call wakes no second thread.
+
+    Callers hold Ctrl-C (`Held`) from `start` to `result`, and around `wait` and `take_turn`.
+    """
+
+    def __init__(
+        self, places: Sequence[Place], channel: Channel, simulation: "Simulation | None" = None
+    ) -> None:
+        self.places = places
+        self.topology = simulation.topology if simulation else Topology()  # for estimates
+        self.simulation = simulation  # which must be shown more than the devices are sent
+        self.closed: str | None = None  # why
+        self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
+        self.watchdog = Watchdog(places, channel.ring)
+        self.replaced: list[tuple[int, str]] = []  # each rank that has a new device, and why
+        self._channel = channel
+        self._is_mending = self._has_held = False
+        self._is_paused = False  # the devices, until they have new edges
+        self._calls: dict[int, Call] = {}
+        self._lost: dict[int, str] = {}
+        self._pings: dict[int, int] = {}  # by rank: the reply that shows a suspect to be free again
+        self._dropped: deque[tuple[int, Iterable[int]]] = deque()
+        self.lock = threading.RLock()
+        self._changed = threading.Condition(self.lock)
+        self._reading = False
+        self._followers = 0
+        self._next_look = 0.0  # of the watchdog
+
+    @property
+    def pending(self) -> list[int]:
+        return list(self._calls)
+
+    @property
+    def engaged(self) -> list[int]:
+        """The ranks that owe a call something."""
+        with self.lock:
+            calls = self._calls.values()
+            return sorted({r for call in calls for r in call.job.tags if r not in call.replies})
+
+    @property
+    def lost(self) -> dict[int, str]:
+        return self._lost.copy()
+
+    @property
+    def living(self) -> list[int]:
+        return [place.rank for place in self.places if place.rank not in self._lost]
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.closed or self._lost)
+
+    def check(self, ranks: Iterable[int] = ()) -> None:
+        """Raise unless these devices can take work."""
+        if self.closed:
+            raise OarlockError(self.closed)
+        if self._lost:
+            for rank in ranks:
+                if rank in self._lost:
+                    raise DeviceLostError(self.places[rank].name, self._lost[rank])
+
+    def _admit(self, ranks: Collection[int]) -> None:
+        """Like `check`, but it also waits while lost devices are being replaced."""
+        self.check(ranks)
+        while self._is_mending:
+            self._changed.wait(_INTERRUPT_SECONDS)
+            interrupts.check()
+        self.check(self._lost if self._is_paused else ranks)
+
+    def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
+        """Send a command that has no reply."""
+        with Held(), self.lock:
+            self._admit([rank])
+            self._channel.send(rank, kind, 0, tag, values)
+
+    def install(self, rank: int, number: int, item: Any) -> None:
+        search_path = [os.path.abspath(folder) for folder in sys.path]
+        self.tell(rank, wire.INSTALL, (number, search_path), [wire.pickled(item)])
+
+    def forget(self, number: int, ranks: Iterable[int]) -> None:
+        """Have devices drop something soon. Takes no lock, so a finalizer may call it."""
+        self._dropped.append((number, ranks))
+
+    def tidy(self) -> bool:
+        """Housekeeping, which also moves on calls that nobody waits for. Says if none is left."""
+        with self.lock:
+            if not self.closed:
+                self._send_forgets()
+                self._channel.trim()
+                if not self._reading:
+                    self._receive()
+                self._watch()
+            return not self._calls
+
+    def _send_forgets(self) -> None:
+        while self._dropped and not self._is_paused:
+            number, ranks = self._dropped.popleft()
+            self.watchdog.forget(number)
+            for rank in ranks:
+                self._channel.send(rank, wire.FORGET, 0, number)
+
+    def start(
+        self, job: Job, values: Mapping[int, Sequence[Any]], conclude: Conclude, hold: bool = False
+    ) -> Call:
+        """Send each device its values, as one call. With `hold` they may wait for `flush`."""
+        while len(self._calls) >= MAX_IN_FLIGHT:
+            with self.lock:
+                oldest = next(iter(self._calls.values()), None)
+            if oldest is not None:
+                self.wait(oldest)
+        with self.lock:
+            if self.closed or self._lost or self._dropped:
+                self._admit(job.tags)
+                self._send_forgets()
+            number = self.new_number()
+            call = self._calls[number] = Call(number, job, conclude)
+            channel, kind = self._channel, job.kind
+            channel.is_corked = hold
+            self._has_held |= hold
+            try:
+                for rank, tag in job.tags.items():
+                    channel.send(rank, kind, number, tag, values[rank])
+            except BaseException as error:
+                channel.is_corked = False
+                self._end(call, error)
+                raise
+            channel.is_corked = False
+            if not job.tags:
+                self._conclude(call)
+        return call
+
+    def flush(self) -> None:
+        if self._has_held and not self.closed:
+            with Held(), self.lock:
+                self._has_held = False
+                self._channel.flush()
+
+    def result(self, call: Call) -> Any:
+        """Wait for a call, or give it up on Ctrl-C."""
+        try:
+            self.wait(call)
+        except BaseException:
+            self.cancel([call])
+            raise
+        if call.error is not None:
+            interrupts.check()  # which may be what a simulated op failed of
+            raise call.error
+        return call.result
+
+    def ask(
+        self,
+        kind: int,
+        tags: Mapping[int, Any],
+        read: Callable[[Replies], Any],
+        program: int | None = None,
+    ) -> Any:
+        """A call that changes nothing, from start to result."""
+        job, values = Job(kind, tags, len(tags), (), program), dict.fromkeys(tags, ())
+        with Held():
+            return self.result(self.start(job, values, lambda replies: (read(replies), None)))
+
+    def cancel(self, calls: Iterable[Call]) -> None:
+        with Held(), self.lock:
+            for call in calls:
+                self._end(call, CancelledError())
+
+    def cancel_program(self, program: int) -> None:
+        with self.lock:
+            calls = [call for call in self._calls.values() if call.job.program == program]
+        self.cancel(calls)
+
+    def lose(self, rank: int, reason: str) -> None:
+        """Note, from any thread, that a device is gone."""
+        with self.lock:
+            if not self.closed:
+                self._lost.setdefault(rank, reason)
+                # Behind the device's last words, which may name the real cause.
+                self._channel.send(DRIVER.rank, wire.LOST, 0, (rank, reason))
+
+    def lose_the_stuck(self) -> None:
+        """Give up the devices that held up a call past its deadline, unless they are free again."""
+        suspects, end = self.watchdog.suspects, time.monotonic() + STUCK_SECONDS
+        while suspects - self._lost.keys() and time.monotonic() < end:
+            self.tidy()
+            time.sleep(_INTERRUPT_SECONDS / 10)
+        with self.lock:
+            while suspects:
+                self.lose(suspects.pop(), STUCK)
+
+    @contextmanager
+    def mending(self) -> Iterator[None]:
+        """Holds new calls back."""
+        with Held():
+            with self.lock:
+                self._is_mending = True
+            try:
+                yield
+            finally:
+                self._is_mending = False
+
+    def pause(self) -> None:
+        """From here until `mended`, no device takes work."""
+        with self.lock:
+            for call in list(self._calls.values()):
+                self._end(call, OarlockError("the call held up the replacement of a lost device"))
+            for rank in () if self._is_paused else self.living:
+                self._channel.send(rank, wire.PAUSE, 0, None)
+            self._is_paused = True
+
+    def mended(self, ranks: Iterable[int]) -> None:
+        """These ranks have new devices, which hold nothing, and all have new edges."""
+        with self.lock:
+            self.replaced += [(rank, self._lost.pop(rank)) for rank in ranks]
+            self.watchdog.suspects.clear()  # all have left their ops
+            self._is_paused = False
+
+    def wait(self, call: Call) -> None:
+        while not call.done:
+            self.take_turn(call)
+            if not call.done:
+                interrupts.check()
+
+    def take_turn(
+        self, awaited: Awaited, eagerly: bool = True, longest: float = _INTERRUPT_SECONDS
+    ) -> None:
+        """Read the channel once, or wait while another thread does."""
+        with self.lock:
+            if awaited.done:
+                return
+            if self._reading:
+                self._followers += 1
+                self._changed.wait(min(longest, _INTERRUPT_SECONDS))
+                self._followers -= 1
+                return
+            self._reading = True
+        try:
+            self._channel.wait(min(longest, _INTERRUPT_SECONDS), eagerly)
+        finally:
+            with self.lock:
+                self._reading = False
+                if self._followers:
+                    self._changed.notify_all()
+                if not self.closed:
+                    self._receive()
+                    if time.monotonic() >= self._next_look:
+                        self._watch()
+
+    def _watch(self) -> None:
+        self._next_look = time.monotonic() + _INTERRUPT_SECONDS / 2
+        if self.simulation is None:  # which has a clock of its own
+            calls = reversed(self._calls.values())
+            oldest = {call.job.program: (call.number, call.job.tags) for call in calls}
+            for number, error in self.watchdog.overdue(oldest).items():
+                call = self._calls[number]
+                self._end(call, error)
+                for rank in self.watchdog.suspects.intersection(call.job.tags):
+                    self._pings[rank] = self.new_number()
+                    self._channel.send(rank, wire.PING, self._pings[rank], None)
+
+    def _receive(self) -> None:
+        try:
+            messages = self._channel.receive()
+        except OSError as lost:  # replies are lost, so their calls would never end
+            for pending in list(self._calls.values()):
+                self._end(pending, lost)
+            return
+        for message in messages:
+            sender, kind, number, tag, values = message
+            if (call := self._calls.get(number)) is None:
+                self._take_notice(message)
+            elif kind == wire.FAILED:
+                error = values[0] if values else Failure(*tag).error(self.places[sender].name)
+                self._end(call, error)
+            else:
+                call.replies[sender] = message
+                if len(call.replies) == call.job.repliers:
+                    self._conclude(call)
+
+    def _take_notice(self, message: Message) -> None:
+        """Of what is for no call. A reply to one that has ended early is dropped."""
+        if message.kind == wire.LOST:
+            self._lost.setdefault(*message.tag)
+            self._end_those_of(message.tag[0])
+        elif message.kind == wire.STATUS:
+            self.watchdog.answers[message.sender] = message.tag
+        elif self._pings.get(message.sender) == message.call:
+            self.watchdog.suspects.discard(message.sender)
+
+    def _end_those_of(self, lost: int) -> None:
+        for call in [call for call in self._calls.values() if lost in call.job.tags]:
+            self._end(call, DeviceLostError(self.places[lost].name, self._lost[lost]))
+
+    def _conclude(self, call: Call) -> None:
+        voters = call.job.voters
+        try:
+            if voters:
+                self.check(voters)
+            call.result, numbers = call.conclude(call.replies)
+        except BaseException as error:
+            self._end(call, error)
+            return
+        for rank in voters:
+            verdict = wire.ABORT if numbers is None else wire.COMMIT
+            self._channel.send(rank, verdict, call.number, wire.VERDICT, numbers or ())
+        self._end(call, None)
+
+    def _end(self, call: Call, error: BaseException | None) -> None:
+        if self._calls.pop(call.number, None) is None:
+            return
+        if error is not None:
+            call.error = error
+            for rank in call.job.tags:
+                self._channel.send(rank, wire.ABORT, call.number, None)
+        call.replies.clear()  # their values hold shared memory
+        del call.conclude  # which holds the program
+        call.done = True
+
+    def close(self) -> None:
+        """Cancel what is pending, and tell the devices to stop."""
+        with Held(), self.lock:
+            if self.closed:
+                return
+            for call in list(self._calls.values()):
+                self._end(call, CancelledError())
+            for place in self.places:
+                self._channel.send(place.rank, wire.STOP, 0, None)
+            self.closed = "the cluster is closed"
+            self._channel.close()
+
+    def disown(self) -> None:
+        """For a forked child, which shares the pipes and the memory but must touch neither."""
+        self.closed = "the cluster belongs to the process that made it, and not to a fork of that"
+        self.lock = threading.RLock()  # another thread may have held it
+        self._calls = {}

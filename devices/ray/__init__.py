@@ -1,0 +1,1 @@
+"""The actors that hold the workers, and the quiet start of Ray."""

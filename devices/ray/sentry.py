@@ -1,0 +1,54 @@
+"""The thread beside a worker, which still answers while an op runs or hangs."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.process_channel import ProcessChannel
+from oarlock.devices.worker.worker import Worker
+
+_TICK_SECONDS = 5.0
+_GRACE_SECONDS = 1.0  # for a worker that was told to stop just before the driver hung up
+_MOST_CHARACTERS = 900  # so that an answer is one atomic write
+
+
+class Sentry:
+    """It says what the worker is doing when the driver rings, and calls `tick` now and then.
+
+    It ends a process that is cut off from the driver, which Ray would leave running for minutes.
+    """
+
+    def __init__(self, channel: ProcessChannel, worker: Worker, tick: Callable[[], None]) -> None:
+        self._channel, self._worker, self._tick = channel, worker, tick
+        self._workers_thread = threading.get_ident()
+        self._relieved = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="oarlock-sentry", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._stop, self._stopper = os.pipe()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._relieved.set()
+        os.write(self._stopper, b"\0")
+        self._thread.join()
+        os.close(self._stop)
+        os.close(self._stopper)
+
+    def _watch(self) -> None:
+        try:
+            while not self._relieved.is_set():
+                if self._channel.await_ring(_TICK_SECONDS, self._stop):
+                    self._answer()
+                self._tick()
+        except OSError:
+            if not self._relieved.wait(_GRACE_SECONDS):
+                os._exit(1)
+
+    def _answer(self) -> None:
+        is_busy, doing = self._worker.activity(sys._current_frames()[self._workers_thread])
+        self._channel.send_aside(wire.STATUS, (is_busy, doing[:_MOST_CHARACTERS]))

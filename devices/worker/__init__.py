@@ -1,0 +1,1 @@
+"""A device's scopes, and the loop that follows its plans."""

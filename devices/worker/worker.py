@@ -1,0 +1,325 @@
+"""The worker: one device's scopes, and the loop that follows its plans.
+
+It never waits itself. `serve` yields to a shell, the Ray actor or the simulator, which passes what
+arrives to `accept`.
+"""
+
+import sys
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.backends.backend import Backend
+from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.base.plan import (
+    MAIN,
+    ORIGIN,
+    Apply,
+    Instruction,
+    Module,
+    Plan,
+    Purpose,
+    Run,
+    Send,
+    Variables,
+    Wait,
+    doing,
+)
+from oarlock.devices.base.values import copied
+from oarlock.devices.transport import wire
+from oarlock.devices.transport.channel import Channel
+from oarlock.devices.transport.edges.pool import discard
+from oarlock.devices.transport.wire import VERDICT, Message, Pickled, opened
+from oarlock.devices.worker.failure import Failure
+from oarlock.devices.worker.program_scope import Damaged, ProgramScope
+from oarlock.devices.worker.stopwatch import Stopwatch
+from oarlock.devices.worker.watchdog import Activity
+
+# What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
+Pause = Instruction | None
+_VERDICT = Wait("the driver's verdict", MAIN, ())
+_LOOK_SECONDS = 0.0003  # for which segments follow each other without a look for messages
+
+
+class Worker:
+    def __init__(
+        self, place: Place, channel: Channel, backend: Backend, stepwise: bool = False
+    ) -> None:
+        """If `stepwise`, it yields before every instruction, and not only to look for messages."""
+        self._stepwise = stepwise
+        self.current: tuple[int, Plan, dict[int, Variables]]  # the call, once one has begun
+        self.step: Instruction | None = None  # the one that it is at, within a call
+        self._rank = place.rank
+        self._channel = channel
+        self._backend = backend
+        self._stopwatch = Stopwatch(backend)
+        # All by the driver's numbers.
+        self._programs: defaultdict[int, ProgramScope] = defaultdict(ProgramScope)
+        self._installed: dict[int, Pickled] = {}
+        self._plans: dict[int, Plan] = {}
+        self._modules: dict[int, Module] = {}
+        self._commands: deque[Message] = deque()
+        self._events: dict[tuple[int, str], list[Any]] = {}  # by call and name
+        self._aborted: set[int] = set()
+        self._ahead: dict[int, ProgramScope] = {}  # by the call whose verdict each awaits
+        self._next_look = 0.0
+        # The plan of a run of brief calls, whose messages wait for a look, a wait or its end.
+        self._run: int | None = None
+        self.finished = 0  # calls are numbered in the order in which every device takes them
+
+    def accept(self, messages: Iterable[Message]) -> None:
+        self._next_look = monotonic() + _LOOK_SECONDS
+        for message in messages if self._backend.on_host else self._backend.receive(messages):
+            _, kind, call, tag, values = message
+            if kind <= wire.LAST_COMMAND:
+                self._commands.append(message)
+            elif call <= self.finished:  # else it is left over from a call that failed
+                if call in self._ahead and kind != wire.EVENT:
+                    self._ahead.pop(call).decide(kind == wire.COMMIT)
+            elif kind == wire.ABORT:
+                self._aborted.add(call)
+            else:
+                self._events[call, tag] = values
+
+    def clear(self) -> None:
+        for program in self._programs.values():
+            program.clear()
+
+    def is_aborted(self, call: int) -> bool:
+        return call in self._aborted
+
+    def activity(self, frame: FrameType) -> Activity:
+        """What it is doing, for any thread to ask. `frame` is where the worker's own thread is."""
+        step = self.step
+        if step is None:
+            return (True, "is taking in its work") if self._commands else (False, "is idle")
+        if type(step) is not Run:
+            return type(step) is not Wait, doing(step)
+        stack, module = [*traceback.walk_stack(frame)][::-1], self._modules.get(step.code)
+        if module is None or (origin := module.blame(stack)) is None:
+            return True, doing(step)
+        code = frame.f_code
+        now = f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
+        return True, f"{doing(step)}, in {origin.op} at {origin.line}, and there in {now}"
+
+    def serve(self) -> Iterator[Pause]:
+        """Carry out the driver's commands in order, until it says stop or pause."""
+        commands = self._commands
+        while True:
+            while not commands:
+                yield None
+            _, kind, _, tag, _ = commands[0]
+            if self._run is not None and (kind != wire.CALL or tag != self._run):
+                self._run = None
+                self._channel.flush()
+            if kind == wire.CALL:
+                yield from self._call(commands.popleft())
+            elif kind == wire.STOP:
+                self.clear()
+                return
+            elif kind == wire.PAUSE:
+                commands.popleft()
+                self._backend.forget_peers()
+                return
+            elif self._ahead and kind == wire.SHOW:
+                yield None
+            else:
+                self._manage(commands.popleft())
+
+    def _call(self, command: Message) -> Iterator[Pause]:
+        _, _, call, number, feeds = command
+        events, aborted, backend = self._events, self._aborted, self._backend
+        stepwise, watch = self._stepwise, self._stopwatch
+        plan = program = step = None
+        is_clean = False  # it has taken every message of this call
+        try:
+            plan = self._plans.get(number) or self._load(number)
+            program = self._programs[plan.program]
+            while program.undecided is not None:
+                yield None
+            scopes = program.open(plan, backend.arrived(feeds) if feeds else feeds)
+            feeds.clear()  # the scopes free each feed after its last reader
+            main = scopes[MAIN]
+            if plan.is_brief and self._commands and self._commands[0].tag == number:
+                self._run, self._channel.is_corked = number, True
+            self.current = call, plan, scopes
+            for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
+                self.step = step
+                if stepwise:
+                    yield step
+                if type(step) is Run:
+                    if not stepwise and monotonic() > self._next_look:
+                        yield step
+                    if call in aborted:
+                        return
+                    segment = self._modules[step.code].segments[step.segment]
+                    segment = _quiet(segment) if plan.may_overflow else segment
+                    segment(scopes[step.microbatch], main)
+                elif type(step) is Send:
+                    self._send(call, step, scopes[step.microbatch])
+                elif type(step) is Wait:
+                    while (key := (call, step.event)) not in events:
+                        if call in aborted:
+                            return
+                        yield None
+                    scope, values = scopes[step.microbatch], backend.arrived(events.pop(key))
+                    for name in reversed(step.names):
+                        scope[name] = values.pop()
+                elif type(step) is Apply:
+                    (_quiet(backend.apply) if plan.may_overflow else backend.apply)(step, main)
+            step = None
+            if plan.replies:
+                self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
+            if plan.commit:
+                yield from self._commit(call, plan, program)
+            else:
+                is_clean = True
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # an op's sys.exit() must not end the device
+            self._fail(call, error, step)
+        finally:
+            self.step, self.finished, self._channel.is_corked = None, call, False
+            if plan and program:
+                program.sweep(plan)
+            if aborted or not is_clean:
+                self._drop_messages(call)
+
+    def _commit(self, call: int, plan: Plan, program: ProgramScope) -> Iterator[Pause]:
+        # Other programs' calls need not wait for the verdict on a commit that can be undone.
+        goes_ahead, key = plan.purpose is Purpose.CALL, (call, VERDICT)
+        while not goes_ahead and key not in self._events:
+            if call in self._aborted:
+                return
+            self.step = _VERDICT
+            yield None
+        if goes_ahead:
+            program.commit_ahead(call, plan)
+        apply = _quiet(self._backend.apply) if plan.may_overflow else self._backend.apply
+        watch = self._stopwatch
+        try:
+            for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
+                self.step = step
+                yield step
+                apply(step, program.scope.variables, *self._events.get(key, ()))
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            program.damage = Failure.of(error)
+        if goes_ahead and (call in self._aborted or key in self._events):
+            program.decide(call not in self._aborted)
+        elif goes_ahead:
+            self._ahead[call] = program
+
+    def _load(self, number: int) -> Plan:
+        """Unpickle a plan and its code only now, so that a failure has a call to belong to."""
+        plan: Plan = opened(self._installed[number])
+        buffer = self._channel.buffer
+        for code in {step.code for step in plan.steps if type(step) is Run} - self._modules.keys():
+            self._modules[code] = Module(opened(self._installed[code]), self._backend, buffer)
+            del self._installed[code]
+        self._plans[number] = plan
+        return plan
+
+    def _send(self, call: int, step: Send, scope: Variables) -> None:
+        values = [*map(scope.__getitem__ if step.keep else scope.pop, step.names)]
+        rank = step.to.rank
+        if rank == self._rank:
+            self._events[call, step.event] = values
+        else:
+            values = self._backend.to_peer(step.to, values)
+            self._channel.send(rank, wire.EVENT, call, step.event, values)
+
+    def _reply(self, call: int, tag: Any, values: list[Any]) -> None:
+        self._channel.send(DRIVER.rank, wire.REPLY, call, tag, self._backend.to_host(values))
+
+    def _fail(self, call: int, error: BaseException, step: object = None) -> None:
+        microbatch = getattr(step, "microbatch", MAIN)
+        stack = traceback.walk_tb(error.__traceback__)
+        origin = self._modules[step.code].blame(stack) if isinstance(step, Run) else None
+        origin = origin or getattr(error, ORIGIN, None)
+        failure = Failure.of(error, None if microbatch == MAIN else microbatch, origin)
+        failure = error.failure if isinstance(error, Damaged) else failure
+        self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
+
+    def _drop_messages(self, call: int) -> None:
+        """Those of this call, and of earlier ones that never reached us."""
+        if self._aborted:
+            self._aborted -= {number for number in self._aborted if number <= call}
+        if self._events:
+            for key in [key for key in self._events if key[0] <= call]:
+                del self._events[key]
+
+    def _manage(self, command: Message) -> None:
+        if command.kind == wire.INSTALL:
+            number, search_path = command.tag
+            # An op may refer to any module that the driver can import.
+            sys.path.extend(folder for folder in search_path if folder not in sys.path)
+            self._installed[number] = command.values[0]
+        elif command.kind == wire.FORGET:
+            self._stopwatch.remember(self._modules)
+            for table in (self._installed, self._plans, self._modules, self._stopwatch.logs):
+                table.pop(command.tag, None)
+            if command.tag in self._programs:
+                self._programs.pop(command.tag).clear()
+                self._backend.release_memory()
+        elif command.kind == wire.WRITE:
+            self._write(command)
+        elif command.kind == wire.INHERIT:
+            heir, parent = command.tag
+            self._programs[heir].inherit_from(self._programs[parent])
+        elif command.kind == wire.PROFILE:
+            self._stopwatch.start(command.tag)
+        else:
+            try:
+                self._answer(command)
+            except Exception as error:
+                self._fail(command.call, error)
+            self.finished = command.call
+            self._drop_messages(command.call)
+
+    def _write(self, command: Message) -> None:
+        program, name = command.tag
+        try:
+            (value,) = self._backend.arrived(command.values)
+            self._programs[program].scope[name] = copied(value) if self._backend.on_host else value
+            discard(command.values[0])  # or all parameters would be held twice in the first call
+        except Exception as error:
+            self._programs[program].damage = Failure.of(error)
+
+    def _answer(self, command: Message) -> None:
+        if command.kind == wire.READ:
+            program, names = command.tag
+            self._programs[program].check()
+            self._reply(command.call, None, [self._programs[program].scope[n] for n in names])
+            return
+        if command.kind == wire.PING:
+            self._reply(command.call, None, [])
+            return
+        if command.kind == wire.LAPS:
+            self._reply(command.call, None, [self._stopwatch.stop(command.tag, self._modules)])
+            return
+        layout, values = [], []
+        for main in (self._programs[number].scope for number in sorted(self._programs)):
+            layout.append([list(scope.variables) for scope in (main, *main.kids)])
+            values += [v for scope in (main, *main.kids) for v in scope.variables.values()]
+        self._reply(command.call, layout, [*map(_sendable, self._backend.to_host(values))])
+
+
+def _quiet(function: Callable[..., None]) -> Callable[..., None]:
+    return np.errstate(over="ignore", invalid="ignore")(function)
+
+
+def _sendable(value: Any) -> Any:
+    """An op's instance may hold a lock or a file; its description is better than nothing."""
+    if type(value) is np.ndarray and value.dtype in wire.DTYPE_NUMBERS:
+        return value
+    try:
+        return wire.pickled(value)
+    except Exception:
+        return repr(value)

@@ -1,0 +1,1 @@
+"""What a graph costs and holds, as far as its types tell."""

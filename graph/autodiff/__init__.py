@@ -1,0 +1,1 @@
+"""The backward pass, and what it keeps from the forward pass."""

@@ -1,0 +1,1 @@
+"""Writing each device's segments as Python."""

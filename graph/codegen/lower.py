@@ -1,0 +1,128 @@
+"""One graph, ready for its devices: their code, and what enters and leaves each segment."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from oarlock.devices.base.errors import BadValueError
+from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.base.plan import Code
+from oarlock.graph.codegen.names import Identifiers
+from oarlock.graph.codegen.writer import DeviceWriter
+from oarlock.graph.graph import Graph
+from oarlock.graph.kernels.kernel import kernels_are_wanted
+from oarlock.graph.kernels.rewriting import with_kernels, with_listings
+from oarlock.graph.placement.segments import Lowering, Segment, place_graph
+from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.var_handle import Source, VarHandle
+
+
+class Feed(NamedTuple):
+    source: str  # an input's name, or `size_feed` of a symbol
+    name: str  # in the micro scope
+    whole: bool
+
+
+def size_feed(symbol: str) -> str:
+    return f"@{symbol}"
+
+
+class Parcel(NamedTuple):
+    """All values that one segment sends to one device, as one message."""
+
+    sender: Segment
+    place: Place
+    readers: frozenset[Segment]  # of any of them; with Ws, only the schedule says which is first
+    outgoing: tuple[str, ...]
+    incoming: tuple[str, ...]
+
+
+class Lowered:
+    def __init__(
+        self,
+        number: int,
+        graph: Graph,
+        outputs: Sequence[VarHandle],
+        stages: int,
+        lowering: Lowering,
+    ) -> None:
+        self.number = number  # by which the devices know its code
+        placed = place_graph(graph, outputs, stages, lowering)
+        self.graph, self.stages = placed.graph, placed.stages
+        self.segments, self.parameters = placed.segments, placed.parameters
+        self.numbers = {segment: number for number, segment in enumerate(self.segments)}
+        self.dependencies = [sorted(map(self.numbers.__getitem__, s.after)) for s in self.segments]
+        self.home = {id(op): segment for segment in self.segments for op in segment.ops}
+        self.names = Identifiers(self.graph, [segment.name for segment in self.segments])
+
+        self.in_place: dict[int, VarHandle] = {}
+        self.code: dict[Place, Code] = {}
+        self.feeds: dict[Place, list[Feed]] = {}
+        self.on: defaultdict[Place, list[Segment]] = defaultdict(list)
+        for segment in self.segments:
+            self.on[segment.place].append(segment)
+        for place, segments in sorted(self.on.items()):
+            has_kernels = place.is_gpu and kernels_are_wanted()
+            writer = DeviceWriter(with_kernels(segments) if has_kernels else segments, self.names)
+            self.code[place] = with_listings(writer.code) if has_kernels else writer.code
+            self.in_place |= writer.in_place
+            self.feeds[place] = [Feed(size_feed(name), name, False) for name in writer.sizes]
+        for var in self.graph.vars:
+            if var.source in (Source.FEED, Source.WHOLE) and var.place is not None:
+                feed = Feed(var.name, self.names[var], var.source is Source.WHOLE)
+                self.feeds[var.place].append(feed)
+        self.fetches = [
+            (self.home[id(var.producer)].place, self.names.outgoing(var))
+            for var in self.graph.outputs
+        ]
+        self.sends: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
+        self.waits: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
+        for parcel in self._parcels():
+            self.sends[parcel.sender].append(parcel)
+            for reader in parcel.readers:
+                self.waits[reader].append(parcel)
+
+        self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
+        self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
+        self.states: defaultdict[Hashable, list[Segment]] = defaultdict(list)
+        # The segments that add to each parameter's gradient, in order.
+        self.dense: defaultdict[str, list[Segment]] = defaultdict(list)
+        self.sparse: defaultdict[str, list[Segment]] = defaultdict(list)
+        for segment in self.segments:
+            for op in (inner for outer in segment.ops for inner in outer.with_sub_graphs()):
+                self._note(op, segment)
+
+    @property
+    def kept(self) -> list[str]:
+        """The carried values that reach the main scope."""
+        return [name for name, (_, op) in self.hands_on.items() if op.to_main_scope]
+
+    def _parcels(self) -> list[Parcel]:
+        contents: defaultdict[tuple[Segment, Place | None], list[VarHandle]] = defaultdict(list)
+        for op in self.graph.ops:
+            if isinstance(op, TransferOpHandle) and op.outputs[0].place != DRIVER:
+                contents[self.home[id(op)], op.outputs[0].place].append(op.outputs[0])
+        return [
+            Parcel(
+                sender,
+                place,
+                frozenset(self.home[id(reader)] for var in values for reader in var.readers),
+                tuple(map(self.names.outgoing, values)),
+                tuple(self.names[var] for var in values),
+            )
+            for (sender, place), values in contents.items()
+            if place is not None
+        ]
+
+    def _note(self, op: OpHandle, segment: Segment) -> None:
+        if isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+            known: dict[str, Any] = self.carries if isinstance(op, CarryOpHandle) else self.hands_on
+            if op.name in known:
+                raise BadValueError(f"the graph has two {op.label} ops for {op.name!r}")
+            known[op.name] = segment, op
+        elif isinstance(op, AccumulateOpHandle):
+            (self.sparse if op.is_sparse else self.dense)[op.parameter].append(segment)
+        elif op.state is not None:
+            self.states[op.state].append(segment)

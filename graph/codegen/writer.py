@@ -1,0 +1,253 @@
+"""Segments as straight-line Python, which frees or reuses each buffer after its last use."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.plan import Code, Origin
+from oarlock.devices.transport.wire import DTYPE_NUMBERS, SMALL_BYTES
+from oarlock.graph.codegen.accumulating import with_products_accumulated
+from oarlock.graph.codegen.names import Identifiers
+from oarlock.graph.placement.segments import Segment
+from oarlock.graph.placement.weight_pass import is_freed
+from oarlock.handles.comm.transfer import TransferOpHandle
+from oarlock.handles.ir.op_handle import Body, Emitter, OpHandle, listed
+from oarlock.handles.ir.sizes import Size, symbols
+from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
+from oarlock.handles.ops.elementwise import Ufunc
+
+
+class DeviceWriter:
+    """Writes the functions of one device. It is the `Emitter` that ops are given."""
+
+    def __init__(self, segments: Sequence[Segment], names: Identifiers) -> None:
+        segments = [
+            s if s.place.is_gpu else replace(s, ops=with_products_accumulated(s.ops))
+            for s in segments
+        ]
+        self.out: str | None = None
+        self.sizes: dict[str, None] = {}  # the symbols that the driver must send
+        self.in_place: dict[int, VarHandle] = {}  # by an op's id, the input that it writes into
+        self._names = names
+        self._table: dict[str, Any] = {}
+        self._functions = {segment.name: (segment.kind, segment.stage) for segment in segments}
+        self._numbers: dict[str, Any] = {}
+        self._lines: list[str] = []
+        self._blame: dict[int, Origin] = {}
+        self._origin = cache(lambda label, line: Origin(label, str(line)))
+        self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
+        self._segment_of = {id(op): segment for segment in segments for op in segment.ops}
+        # Within the segment being written:
+        self._is_gpu = False
+        self._local: set[VarHandle] = set()
+        self._local_sizes: set[str] = set()
+        self._written: list[Segment] = []  # kept, so that the ids of their ops stay their own
+        self._bodies: list[tuple[str, Body, Segment]] = []  # named, and still to be written
+        for segment in segments:
+            self._segment = segment
+            self._function(segment.name, segment)
+            while self._bodies:
+                self._body(*self._bodies.pop(0))
+
+    @property
+    def code(self) -> Code:
+        return Code("\n".join(self._lines), self._functions, self._table, self._blame)
+
+    def literal(self, value: Any) -> str:
+        if type(value) is tuple:
+            items = ", ".join(map(self.literal, value))
+            return f"({items},)" if len(value) == 1 else f"({items})"
+        if isinstance(value, Size):
+            self._load_sizes(value)
+            return repr(value)
+        if value is Ellipsis:
+            return "..."
+        if value is None or type(value) in (bool, int, str):
+            return ascii(value)
+        if type(value) is float and math.isfinite(value):
+            return repr(value)
+        if isinstance(value, np.dtype) and value in DTYPE_NUMBERS:
+            return "bool" if value.kind == "b" else f"xp.{value.name}"
+        return self._entry(value, str(value) if isinstance(value, np.dtype | float) else "constant")
+
+    def call(self, function: str | Callable[..., Any], *args: str, **constants: Any) -> str:
+        name = function if isinstance(function, str) else self._entry(function, function.__name__)
+        named = [f"{key}={self.literal(value)}" for key, value in constants.items()]
+        return f"{name}({', '.join([*args, *named])})"
+
+    def ufunc(self, ufunc: np.ufunc, *args: str) -> str:
+        """A name of its own, and `out` by position, each save a small op a sixth of its time."""
+        if self.out:
+            by_name = self._is_gpu or ufunc in (np.maximum, np.minimum)  # NumPy warns for those
+            args += (f"out={self.out}" if by_name else self.out,)
+        is_cupys = self._is_gpu and getattr(np, ufunc.__name__, None) is ufunc
+        return self.call(f"xp.{ufunc.__name__}" if is_cupys else ufunc, *args)
+
+    def on_device(self, source: str) -> str:
+        return f"to_device({source})" if self._is_gpu else source
+
+    def function(self, body: Body) -> str:
+        name = self._names.unique(body.name)
+        self._bodies.append((name, body, replace(self._segment, ops=list(body.ops))))
+        return name
+
+    def _entry(self, value: Any, name: str) -> str:
+        name = self._names.of_entry(value, name)
+        self._table[name] = value
+        return name
+
+    def _write(self, statement: str, op: OpHandle | None = None) -> None:
+        self._lines.append(f"    {statement}")
+        if op is not None and op.line is not None:
+            self._blame[len(self._lines)] = self._origin(op.label, op.line)
+
+    def _body(self, name: str, body: Body, segment: Segment) -> None:
+        """As a segment of its own, which ends in an op that returns."""
+        segment.ops.append(_Return(body.results))
+        self._last_reader |= {var: op for op in segment.ops for var in _reads(op)}
+        self._segment_of |= {id(op): segment for op in segment.ops}
+        self._written.append(segment)
+        self._function(name, segment, body.arguments)
+
+    def _function(self, name: str, segment: Segment, arguments: Sequence[VarHandle] = ()) -> None:
+        names = ", ".join(["micro", "main", *(self._names[var] for var in arguments)])
+        self._lines.append(f"def {name}({names}):")
+        self._is_gpu = segment.place.is_gpu
+        self._local, self._local_sizes = set(arguments), set()
+        last_here = {var: op for op in segment.ops for var in _reads(op)}
+        for op in segment.ops:
+            for var in (reads := _reads(op)):
+                self._load(var, segment)
+            self._statement(op, segment)
+            results = [] if isinstance(op, TransferOpHandle) else op.outputs
+            for var in results:
+                self._local.add(var)
+                if self._outlives(var, segment):
+                    self._write(f"micro[{self._names[var]!r}] = {self._names[var]}")
+            dead = [
+                self._names[var]
+                for var in dict.fromkeys([*reads, *results])
+                if last_here.get(var, op) is op and is_freed(var)
+            ]
+            if dead and op is not segment.ops[-1]:
+                self._write(f"del {', '.join(dead)}")
+        self._lines.append("")  # where a simulator has it return its variables
+
+    def _outlives(self, var: VarHandle, segment: Segment) -> bool:
+        reader = self._last_reader.get(var)
+        return reader is not None and self._segment_of[id(reader)] is not segment
+
+    def _load(self, var: VarHandle, segment: Segment) -> None:
+        if var in self._local or var.source is Source.CONSTANT:
+            return
+        self._local.add(var)
+        name = self._names[var]
+        if var.source is Source.PARAMETER:
+            self._write(f"{name} = main[{var.name!a}]")
+        elif self._outlives(var, segment) or not is_freed(var):
+            self._write(f"{name} = micro[{name!r}]")
+        else:
+            self._write(f"{name} = micro.pop({name!r})")
+
+    def _load_sizes(self, size: Size) -> None:
+        for symbol in symbols(size):
+            if symbol.hint is not None and symbol.name not in self._local_sizes:
+                self._local_sizes.add(symbol.name)
+                self.sizes[symbol.name] = None
+                self._write(f"{symbol.name} = micro[{symbol.name!r}]")
+
+    def _statement(self, op: OpHandle, segment: Segment) -> None:
+        args = [self._typed_number(var, op) or self._argument(var) for var in op.inputs]
+        if isinstance(op, TransferOpHandle):
+            self._write(f"micro[{self._names.outgoing(op.outputs[0])!r}] = {args[0]}")
+            return
+        self.out = self._channel_buffer(op) or self._dead_input(op, segment)
+        statement = op.code(self, *args)
+        results = ", ".join(self._names[var] for var in op.outputs)
+        if op.outputs:
+            statement = f"{results} = {statement}"
+            if len(op.outputs) == 1 and (spec := op.outputs[0].spec) and spec.dtype.kind in "biufc":
+                statement += f"  # {spec}"
+        if op.errstate:
+            statement = f"with {self.call(np.errstate, **op.errstate)}: {statement}"
+        if op.branch_rows is None:
+            self._write(statement, op)
+            return
+        self._write(f"if {self.literal(op.branch_rows)}:")
+        self._write(f"    {statement}", op)
+        if op.outputs:
+            self._write(f"else: {results.replace(',', ' =')} = {op.when_skipped}")
+
+    def _argument(self, var: VarHandle) -> str:
+        if isinstance(var, DummyVarHandle):
+            return "None"
+        return self.literal(var.value) if var.source is Source.CONSTANT else self._names[var]
+
+    def _typed_number(self, var: VarHandle, op: OpHandle) -> str | None:
+        """NumPy takes as long to convert a Python number as to add two small arrays."""
+        if type(var.value) not in (int, float) or not isinstance(op, Ufunc) or self._is_gpu:
+            return None
+        spec = op.outputs[0].spec
+        if spec is None or not spec.ndim or spec.dtype.char not in "fd" or not op.is_uniform:
+            return None
+        if not (1e-30 < abs(var.value) < 1e9 or repr(var.value) in ("0", "0.0")):
+            return None  # converting it could warn
+        name = f"float{8 * spec.dtype.itemsize}_{var.value}".replace("-", "minus")
+        return self._entry(self._numbers.setdefault(name, np.array(var.value, spec.dtype)), name)
+
+    def _channel_buffer(self, op: OpHandle) -> str | None:
+        """A result that goes to another process is computed straight into the edge's memory."""
+        spec = op.outputs[0].spec if op.writes_anywhere else None
+        if spec is None or not spec.ndim or spec.dtype not in DTYPE_NUMBERS or self._is_gpu:
+            return None
+        transfers = [r for r in op.outputs[0].readers if isinstance(r, TransferOpHandle)]
+        if not transfers or any(symbol.hint is None for symbol in symbols(spec.shape)):
+            return None
+        place = transfers[0].outputs[0].place
+        assert place is not None
+        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
+        rank, dtype = str(place.rank), self.literal(spec.dtype)
+        if not isinstance(nbytes, Size):
+            buffer = self.call("buffer", rank, self.literal(spec.shape), dtype, str(nbytes))
+            return buffer if nbytes > SMALL_BYTES else None
+        # An input of the same type tells the sizes, which the driver then need not send.
+        if like := next((self._names[v] for v in op.inputs if v.spec == spec), None):
+            shape, count = f"{like}.shape", f"{like}.nbytes"
+        else:
+            shape, count = self.literal(spec.shape), self.literal(nbytes)
+        buffer = self.call("buffer", rank, shape, dtype, count)
+        return f"{buffer} if {count} > {SMALL_BYTES} else None"
+
+    def _dead_input(self, op: OpHandle, segment: Segment) -> str | None:
+        """An input that this op is the last to see, in memory that nothing else refers to."""
+        for var in (op.inputs[i] for i in op.overwrites):
+            producer, spec = var.producer, var.spec
+            if (
+                producer is not None
+                and producer.fresh
+                and self._segment_of.get(id(producer)) is segment
+                and self._last_reader[var] is op
+                and all(reader.fresh for reader in var.readers)
+                and spec is not None
+                and spec.ndim
+                and (spec is op.outputs[0].spec or spec == op.outputs[0].spec)
+            ):
+                self.in_place[id(op)] = var
+                return self._names[var]
+        return None
+
+
+class _Return(OpHandle):
+    def __init__(self, results: Sequence[VarHandle]) -> None:
+        self.inputs = results
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return f"return {listed(args)}"
+
+
+def _reads(op: OpHandle) -> list[VarHandle]:
+    return [var for var in (*op.inputs, *op.waits) if not isinstance(var, DummyVarHandle)]

@@ -1,0 +1,1 @@
+"""What a traced function may use beyond NumPy: recurrence and collectives."""

@@ -1,0 +1,70 @@
+"""Bodies: ops that are recorded like any others, and then cut out of the graph as a function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.graph.tracing.recorder import Recorder
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.op_handle import Body, OpHandle, Primitive, SubScope
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import Source, VarHandle
+
+
+@dataclass(eq=False, repr=False)
+class _Arguments(Primitive):
+    specs: list[Spec]
+
+    def infer(self, *specs: Spec) -> list[Spec]:
+        return self.specs
+
+
+class Recording:
+    """A body while it is recorded. `values` are the stand-ins for its own arguments."""
+
+    def __init__(self, recorder: Recorder, specs: Sequence[Spec]) -> None:
+        self._graph = recorder.graph
+        self._start = len(self._graph.ops)
+        op = _Arguments(list(specs))
+        bind(op)
+        self.arguments = list(op.outputs)
+        self.values: list[Any] = [recorder.stand_in(var) for var in op.outputs]
+
+    def cut_out(self) -> list[OpHandle]:
+        return self._graph.cut_out(self._start)[1:]
+
+
+def needed(ops: Sequence[OpHandle], results: Sequence[VarHandle]) -> list[OpHandle]:
+    """Those of `ops`, which are in order, that the results need or that have effects."""
+    wanted, kept = set(results), []
+    for op in reversed(ops):
+        if not op.pure or not wanted.isdisjoint(op.outputs):
+            wanted.update(op.inputs, op.waits)
+            kept.append(op)
+    return kept[::-1]
+
+
+def free_variables(
+    arguments: Sequence[VarHandle], ops: Sequence[OpHandle], results: Sequence[VarHandle]
+) -> list[VarHandle]:
+    """What the body reads from outside."""
+    own = {*arguments, *(var for op in ops for var in op.outputs)}
+    read = [*(var for op in ops for var in (*op.inputs, *op.waits)), *results]
+    return [v for v in dict.fromkeys(read) if v not in own and v.source is not Source.CONSTANT]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A traced cell. Each list is flat: a LoDTensor is its data and its offsets."""
+
+    scope: SubScope
+    states: list[VarHandle]
+    xs: list[VarHandle]
+    ops: list[OpHandle]  # with some that only a gradient would need
+    new_states: list[VarHandle]
+    ys: list[VarHandle]
+
+    def body(self, saved: Sequence[VarHandle] = ()) -> Body:
+        own, results = [*self.states, *self.xs], [*self.new_states, *self.ys, *saved]
+        ops = needed(self.ops, results)
+        return Body("cell", [*own, *free_variables(own, ops, results)], ops, results)

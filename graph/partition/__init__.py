@@ -1,0 +1,1 @@
+"""Rewriting a graph of the whole batch for micro-batches."""

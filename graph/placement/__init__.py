@@ -1,0 +1,1 @@
+"""Giving each op a device and a segment."""

@@ -1,0 +1,1 @@
+"""Ordering a call's segments, and adding its sends and waits."""

@@ -1,0 +1,258 @@
+"""A plan for each device: the segments of all micro-batches in order, and the messages between.
+
+Every plan is cut from one order in which each segment follows all that it waits for. Sends never
+block, so once that order exists the plans cannot deadlock.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from oarlock.devices.base.place import Place
+from oarlock.devices.base.plan import (
+    MAIN,
+    Apply,
+    Instruction,
+    Load,
+    Plan,
+    Purpose,
+    Run,
+    Send,
+    Variables,
+    Wait,
+)
+from oarlock.devices.base.values import copied
+from oarlock.graph.codegen.lower import Lowered
+from oarlock.graph.placement.segments import Segment
+from oarlock.graph.planning.units import Unit
+from oarlock.handles.external.opaque import SCRATCH
+from oarlock.training.flat_buffers import rounds
+
+
+class Ticket(NamedTuple):
+    """Where a fetched value lies in the replies."""
+
+    rank: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Homes:
+    """Where what a program keeps between calls is kept."""
+
+    parameters: Mapping[str, Sequence[Place]]  # the first device owns it
+    carried: Mapping[str, Place]
+    present: frozenset[str]  # the carried values that exist so far
+    replicas: Sequence[Mapping[Place, Place]]  # each one's device for each of the first one's
+
+
+class Plans:
+    """The plans of one call. Its maker adds what to fetch, and what to commit.
+
+    The replicas take the micro-batches in turn, so that a short batch still spreads over them.
+    """
+
+    def __init__(
+        self,
+        program: int,
+        lowered_of: Mapping[int, Lowered],  # by micro-batch; an empty one has none
+        microbatches: int,
+        order: Callable[[Mapping[int, Lowered], int], list[Unit]],  # of one replica's
+        homes: Homes,
+    ) -> None:
+        self.purpose = Purpose.CALL
+        self.by_place: defaultdict[Place, Plan] = defaultdict(lambda: Plan(program))
+        self.feeds: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
+        self.lowered_of = lowered_of
+        self.replicas = homes.replicas
+        self.rounds = [rounds(r, len(self.replicas)) for r in range(len(self.replicas))]
+        self._homes = homes
+        self._microbatches = microbatches
+        # What carried values add to a unit. With those there is only one replica.
+        self._waits: defaultdict[Unit, list[Instruction]] = defaultdict(list)
+        self._sends: defaultdict[Unit, list[Instruction]] = defaultdict(list)
+        self._feed()
+        self._carry()
+        self._lend_parameters()
+        self._prologue = {place: len(plan.steps) for place, plan in self.by_place.items()}
+        self._ends: dict[tuple[Place, Segment], int] = {}  # in the plan, of its last unit
+        self._insertions: defaultdict[Place, list[tuple[int, Instruction]]] = defaultdict(list)
+        count = len(self.replicas)
+        orders: dict[Hashable, list[Unit]] = {}  # most replicas run the same
+        for replica in range(count):
+            own = {m // count: lowered_of[m] for m in self._turns(replica) if m in lowered_of}
+            if (key := (*own.items(),)) not in orders:
+                orders[key] = order(own, -(-microbatches // count))
+            self._run(replica, orders[key])
+        self._keep_carried()
+
+    def _run(self, replica: int, units: Sequence[Unit]) -> None:
+        mirror, count = self.replicas[replica], len(self.replicas)
+        arrived: set[tuple[int, Segment, Place]] = set()
+        for unit in units:
+            m, segment = unit.microbatch * count + replica, unit.segment
+            lowered, place = self.lowered_of[m], mirror[segment.place]
+            steps = self.by_place[place].steps
+            for sender, _, _, _, incoming in lowered.waits[segment]:
+                if (m, sender, place) not in arrived:
+                    arrived.add((m, sender, place))
+                    steps.append(Wait(f"{sender.name}[{m}]", m, incoming))
+            steps += self._waits.get(unit, ())
+            steps.append(Run(lowered.number, segment.name, m))
+            for _, there, _, outgoing, _ in lowered.sends[segment]:
+                steps.append(Send(f"{segment.name}[{m}]", mirror[there], m, outgoing))
+            steps += self._sends.get(unit, ())
+            self._ends[place, segment] = len(steps)
+
+    def _on(self, microbatch: int, place: Place) -> Place:
+        """The device that stands for `place` in this micro-batch's replica."""
+        return self.replicas[microbatch % len(self.replicas)][place]
+
+    def mirrors(self, place: Place) -> list[Place]:
+        return [replica[place] for replica in self.replicas]
+
+    def _turns(self, replica: int) -> range:
+        return range(replica, self._microbatches, len(self.replicas))
+
+    def graphs_of(self, replica: int) -> list[Lowered]:
+        return list(
+            {self.lowered_of[m]: None for m in self._turns(replica) if m in self.lowered_of}
+        )
+
+    def prepare(self, place: Place, step: Apply) -> None:
+        """Take `step` before any segment, once the lent parameters are there."""
+        self._insertions[place].append((self._prologue.get(place, 0), step))
+
+    def send_after(self, place: Place, segments: Iterable[Segment], sends: list[Send]) -> None:
+        """As soon as these segments have run for the last time."""
+        ends = (self._ends[place, segment] for segment in segments)
+        position = max(ends, default=self._prologue.get(place, 0))
+        self._insertions[place] += [(position, send) for send in sends]
+
+    def finished(self) -> dict[Place, Plan]:
+        """In order, so that the first stage starts while the others are still being told."""
+        while self._insertions:
+            place, insertions = self._insertions.popitem()
+            for position, step in sorted(insertions, key=lambda pair: pair[0])[::-1]:
+                self.by_place[place].steps.insert(position, step)
+        for replica, mirror in enumerate(self.replicas):
+            for plan in filter(None, map(self.by_place.get, mirror.values())):
+                plan.microbatches, plan.purpose = self._turns(replica), self.purpose
+        for place, plan in self.by_place.items():
+            plan.is_brief = self._is_brief(place) and not plan.commit
+        return dict(sorted(self.by_place.items()))
+
+    def _is_brief(self, place: Place) -> bool:
+        if self._microbatches != 1 or len(self.lowered_of) != 1 or self.purpose is not Purpose.CALL:
+            return False
+        segments = self.lowered_of[0].on.get(place, [])
+        return len(segments) == 1 and all(op.pure and not op.costly for op in segments[0].ops)
+
+    def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
+        fetches = self.by_place[place].fetches
+        fetches.append((microbatch, name))
+        return Ticket(place.rank, len(fetches) - 1)
+
+    def fetch_output(self, microbatch: int, output: int) -> Ticket:
+        place, name = self.lowered_of[microbatch].fetches[output]
+        return self.fetch(self._on(microbatch, place), microbatch, name)
+
+    def _feed(self) -> None:
+        positions: dict[tuple[Place, int | None, str], int] = {}
+        for microbatch, lowered in self.lowered_of.items():
+            for first, feeds in lowered.feeds.items():
+                place = self._on(microbatch, first)
+                for feed in feeds:
+                    key = (place, None if feed.whole else microbatch, feed.source)
+                    if key not in positions:
+                        positions[key] = len(self.feeds[place])
+                        self.feeds[place].append((microbatch, feed.source))
+                    self.by_place[place].feeds.append((positions[key], microbatch, feed.name))
+
+    def _carry(self) -> None:
+        previous: int | None = None
+        for m, lowered in self.lowered_of.items():
+            handed = {} if previous is None else self.lowered_of[previous].hands_on
+            for name, (segment, op) in lowered.carries.items():
+                reader, event = Unit(m, segment), f"{op.slot}[{m}]"
+                if previous is not None and name in handed:
+                    source, copy = handed[name]
+                    writer = Unit(previous, source)
+                    self._sends[writer].append(Send(event, segment.place, previous, (copy.slot,)))
+                elif name in self._homes.present:
+                    send = Send(event, segment.place, MAIN, (name,), keep=True)
+                    self.by_place[self._homes.carried[name]].steps.append(send)
+                else:
+                    continue
+                self._waits[reader].append(Wait(event, m, (op.slot,)))
+            previous = m
+
+    def wait(self, place: Place, event: str, names: Sequence[str]) -> None:
+        """For values that stay in the main scope until the call ends."""
+        self.by_place[place].steps.append(Wait(event, MAIN, (*names,)))
+        self.by_place[place].temporaries += names
+
+    def exchange(
+        self,
+        event: str,
+        names: Mapping[tuple[Place, Place], Collection[str]],
+        keep: bool = False,
+        rename: bool = True,
+    ) -> defaultdict[Place, dict[str, list[str]]]:
+        """Send main-scope values. Gives each receiver's names for what arrives under each name."""
+        arrived: defaultdict[Place, dict[str, list[str]]] = defaultdict(dict)
+        for (source, target), group in names.items():
+            send = Send(f"{event}@{source}", target, MAIN, (*group,), keep)
+            self.by_place[source].steps.append(send)
+        for (source, target), group in names.items():
+            local = [f"{name}@{source}" if rename else name for name in group]
+            self.wait(target, f"{event}@{source}", local)
+            for name, on_arrival in zip(group, local, strict=True):
+                arrived[target].setdefault(name, []).append(on_arrival)
+        return arrived
+
+    def _lend_parameters(self) -> None:
+        lent: defaultdict[tuple[Place, Place], dict[str, None]] = defaultdict(dict)
+        for replica, mirror in enumerate(self.replicas):
+            for lowered in self.graphs_of(replica):
+                for name, readers in lowered.parameters.items():
+                    holders = self._homes.parameters[name]
+                    for place in readers:
+                        if place not in holders:
+                            lent[mirror[holders[0]], mirror[place]][name] = None
+        self.exchange("parameters", lent, keep=True, rename=False)
+
+    def change_nothing(self) -> None:
+        """For a call that will not be committed: it leaves stateful ops' instances as they were."""
+        self.purpose = Purpose.OTHER
+        states = (segments for low in self.lowered_of.values() for segments in low.states.values())
+        for place in {segments[0].place for segments in states}:
+            self.prepare(place, Apply("copies in place of the instances", _open_scratch))
+            self.by_place[place].temporaries.append(SCRATCH)
+
+    def _keep_carried(self) -> None:
+        if not self.lowered_of:
+            return
+        last = max(self.lowered_of)
+        kept = [self.lowered_of[last].hands_on[name] for name in self.lowered_of[last].kept]
+        for segment, op in kept:
+            send = Send(op.slot, self._homes.carried[op.name], last, (op.slot,))
+            self.by_place[segment.place].steps.append(send)
+        for _, op in kept:
+            plan = self.by_place[self._homes.carried[op.name]]
+            plan.steps.append(Wait(op.slot, MAIN, (op.slot,)))
+            plan.temporaries.append(op.slot)
+            task = partial(_keep, op.slot, op.name)
+            load = Load(1, over=[op.slot], keeps=[op.name], outline=task)
+            plan.commit.append(Apply(f"{op.name} = {op.slot}", task, load))
+
+
+def _keep(slot: str, name: str, main: Variables, *_: float) -> None:
+    # It may be a view of a channel's memory, or of a parameter.
+    main[name] = copied(main.pop(slot))
+
+
+def _open_scratch(main: Variables) -> None:
+    main[SCRATCH] = {}

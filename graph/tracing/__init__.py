@@ -1,0 +1,1 @@
+"""Running a function on stand-ins, to record its graph."""

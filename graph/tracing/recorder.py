@@ -1,0 +1,215 @@
+"""The tracer that `bind` finds installed: it appends ops to a graph, with the user's marks."""
+
+import itertools
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.errors import BadTypeError, TraceError, whole_number
+from oarlock.devices.base.values import copied, is_array
+from oarlock.graph.graph import Graph
+from oarlock.graph.placement.stages import follow_inputs
+from oarlock.graph.tracing.signature import Question, Signature
+from oarlock.graph.tracing.traced import Traced, TracedSize
+from oarlock.graph.tracing.traced_rows import TracedRows
+from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.control.routing import LeaveBranch
+from oarlock.handles.ir.bind import tracer
+from oarlock.handles.ir.line import user_line
+from oarlock.handles.ir.op_handle import OpHandle, SubScope, one_or_all
+from oarlock.handles.ir.sizes import Dim, Size, hint
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import Source, VarHandle
+
+DRAW_KEY = "@draw"  # the feed from which a call's random numbers follow
+
+
+class Recorder:
+    def __init__(self, signature: Signature, pin_sizes: bool = False) -> None:
+        self.graph = Graph()
+        self.signature = signature
+        self.pin_sizes = pin_sizes  # hand out numbers in place of symbols
+        # What the next op is marked with.
+        self.stage: int | None = None
+        self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
+        self.scope: SubScope | None = None
+        self.stages = 1
+        self.is_cut_automatically = self.evaluates = False
+        self.metrics: dict[str, list[Traced]] = {}
+        self._key: Traced | None = None
+        self._draws = itertools.count()
+        self._followed: dict[int, tuple[int, int]] = {}  # for `stage_of`
+        self._looked_at = 0
+        # Constants, by the id of the user's array, which a later one may have too.
+        self._arrays: dict[int, tuple[weakref.ref[Any], VarHandle]] = {}
+        self._carried: dict[str, VarHandle] = {}
+        self._errstate = np.geterr()
+        self._names: Counter[str] = Counter()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        token = tracer.set(self)
+        try:
+            yield
+        finally:
+            tracer.reset(token)
+
+    def record(self, op: OpHandle, *args: Any) -> Any:
+        inputs = [self.handle_of(arg) for arg in args]
+        if self.differentiating is None and not isinstance(op, LeaveBranch):
+            for var in inputs:
+                self.check_visible(var)
+        if self.scope is not None and isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+            raise TraceError(f"{op.name!r} is carried in {self.scope.what}; do that outside it")
+        if isinstance(op, CarryOpHandle):
+            if op.name in self._carried:
+                return self.stand_in(self._carried[op.name])
+            op.spec = self.signature.admit_carried(op.name, inputs[0].spec)
+        forward = self.differentiating
+        op.stage, op.per_microbatch = self.stage, self.signature.guards.per_microbatch
+        op.line, op.backward = (user_line(), False) if forward is None else (forward.line, True)
+        op.sub_scope = self.scope
+        changed = np.geterr().items() - self._errstate.items()
+        op.errstate = (
+            {kind: str(how) for kind, how in sorted(changed)}
+            if forward is None
+            else forward.errstate
+        )
+        outputs = self.graph.append(op, inputs)
+        if isinstance(op, CarryOpHandle):
+            self._carried[op.name] = outputs[0]
+        return one_or_all([self.stand_in(var) for var in outputs])
+
+    def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[None]:
+        return self.within(SubScope(what, self.scope, rows))
+
+    def within(self, scope: SubScope | None) -> AbstractContextManager[None]:
+        return _setting(self, "scope", scope)
+
+    def on_stage(self, number: int | None) -> AbstractContextManager[None]:
+        return _setting(self, "stage", number)
+
+    def check_visible(self, var: VarHandle) -> None:
+        home = var.producer and var.producer.sub_scope
+        if var.producer and home and not (self.scope and self.scope.is_within(home)):
+            raise TraceError(
+                f"this value was computed, or written in place, in {home.what}, which may not "
+                f"run. Return it from there ({var.producer.line})"
+            )
+
+    def stage_of(self, value: Traced) -> int | None:
+        """As far as the marks so far can tell."""
+        ops = self.graph.ops
+        follow_inputs(ops, self._followed, min(self._looked_at, len(ops)))
+        self._looked_at = len(ops) if self.scope is None else 0  # a body's ops will be cut out
+        return self._followed.get(id(value.handle.producer), (0, None))[1]
+
+    def stand_in(self, var: VarHandle) -> Traced:
+        is_sparse = var.spec is not None and var.spec.height is not None
+        return (TracedRows if is_sparse else Traced)(self, var)
+
+    def handle_of(self, value: Any) -> VarHandle:
+        if isinstance(value, Traced):
+            if value._recorder is not self:
+                raise TraceError(f"{value!r} was kept from another trace; pass it as an argument")
+            return value.handle
+        if isinstance(value, list):
+            value = np.asarray(value)
+        if not is_array(value):
+            return self.graph.constant(copied(value))
+        if isinstance(value, np.ma.MaskedArray):
+            raise BadTypeError("a masked array would lose its mask; pass .filled() and the mask")
+        # A copy, since the user's code may go on to change the array.
+        source, known = self._arrays.get(id(value), (lambda: None, None))
+        if known is None or source() is not value or not identical(known.value, value):
+            array = np.array(value) if isinstance(value, np.ndarray) else value.get()
+            known = self.graph.constant(array)
+            self._arrays[id(value)] = weakref.ref(value), known
+        return known
+
+    def size(self, dim: Dim) -> Any:
+        """A size as the user's code sees it."""
+        if not isinstance(dim, Size):
+            return dim
+        if self.pin_sizes and hint(dim) is not None:
+            return operator.index(dim)
+        return TracedSize(self, dim)
+
+    def ask(self, question: Question, a: Dim, b: Dim) -> bool:
+        """Answer Python's question about two sizes."""
+        if self.differentiating is None:
+            self.signature.note_branch(question, a, b)
+        return question(a, b)
+
+    @property
+    def is_in_a_loop(self) -> bool:
+        scope = self.scope
+        while scope is not None and scope.rows is not None:
+            scope = scope.parent
+        return scope is not None
+
+    def next_draw(self) -> tuple[Traced, int]:
+        """The call's key, and a number of the draw's own."""
+        if self._key is None:
+            key = self.graph.input(DRAW_KEY, Spec((), int, weak=True), Source.WHOLE)
+            self._key = self.stand_in(key)
+        return self._key, next(self._draws)
+
+    def instance_key(self, name: str) -> str:
+        line = user_line()
+        key = f"{name}:{line.number}"
+        self._names[key] += 1
+        return f"{line.number}.{self._names[key]}"
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two arrays or numbers agree in type, shape and every bit."""
+    a, b = np.asarray(a), np.asarray(b)
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and bool(a.tobytes() == b.tobytes())
+
+
+def current_recorder() -> Recorder | None:
+    recorder = tracer.get()
+    return recorder if isinstance(recorder, Recorder) else None
+
+
+@contextmanager
+def stage(i: int) -> Iterator[None]:
+    """Ops within this block belong to stage `i`. In a plain call it does nothing."""
+    number, recorder = whole_number("a stage", i, 0), current_recorder()
+    if recorder is not None:
+        recorder.stages = max(recorder.stages, number + 1)
+    with _setting(recorder, "stage", number):
+        yield
+
+
+@contextmanager
+def per_microbatch() -> Iterator[None]:
+    """Ops within this block may mix rows, and see only their own micro-batch's."""
+    recorder = current_recorder()
+    with _setting(recorder and recorder.signature.guards, "per_microbatch", True):
+        yield
+
+
+@contextmanager
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
+    if owner is None:
+        yield
+        return
+    outer = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, outer)
+
+
+def row_offset() -> Any:
+    """The place of this micro-batch's first row in the whole batch; 0 in a plain call."""
+    recorder = current_recorder()
+    return 0 if recorder is None else recorder.size(recorder.signature.row_offset())

@@ -1,0 +1,1 @@
+"""Ops that move values between devices, scopes and buffers."""

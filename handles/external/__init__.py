@@ -1,0 +1,1 @@
+"""Ops that call code which is not ours."""

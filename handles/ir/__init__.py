@@ -1,0 +1,1 @@
+"""What a graph is made of: nodes, edges, types and sizes."""

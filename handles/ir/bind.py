@@ -1,0 +1,43 @@
+"""The one door by which ops are applied."""
+
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.sizes import Size
+from oarlock.handles.ir.var_handle import VarHandle
+
+
+class Tracer(Protocol):
+    """What `graph` installs to record ops in place of running them."""
+
+    def record(self, op: OpHandle, *args: Any) -> Any: ...
+
+    def stand_in(self, var: VarHandle) -> Any: ...
+
+    def instance_key(self, name: str) -> str:
+        """A key that the same call gets again in every trace of the function."""
+
+    def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[object]:
+        """Ops within this block belong to a new SubScope."""
+
+
+tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def bind(op: OpHandle, *args: Any) -> Any:
+    """Apply `op`: at once, unless a function is being traced."""
+    recorder = tracer.get()
+    return op.run(*args) if recorder is None else recorder.record(op, *args)
+
+
+def bind_all(op: OpHandle, *args: Any) -> tuple[Any, ...]:
+    """For an op with any number of results."""
+    results = bind(op, *args)
+    return results if type(results) is tuple else (results,)
+
+
+def is_tracing() -> bool:
+    """For closures, which could not be pickled if they named the variable itself."""
+    return tracer.get() is not None

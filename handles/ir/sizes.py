@@ -1,0 +1,308 @@
+"""Symbolic sizes: integer polynomials in the lengths that vary from call to call.
+
+A symbol has a hint, its value while tracing. Every question about a size is answered from the hints
+and noted as a guard, and a trace serves all calls that would get the same answers.
+"""
+
+import itertools
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from oarlock.devices.base.errors import TraceError
+from oarlock.handles.ir.line import Line, user_line
+
+_Relation = Callable[[int, int], bool]
+
+
+class Guards:
+    """What one trace has assumed about its symbols."""
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[Size, _Relation], bool] = {}
+        self.pinned: set[str] = set()  # symbols whose number Python has seen
+        self.per_microbatch = False  # whether the code now running may depend on its micro-batch
+        self.pin_lines: dict[str, Line] = {}  # where other code first saw each number
+
+    def note(self, difference: "Size", relation: _Relation, answer: bool) -> None:
+        self._answers[difference, relation] = answer
+
+    def hold(self, values: Mapping[str, int]) -> bool:
+        # In order: the guard that a divisor is not zero comes before its use.
+        return all(
+            relation(difference.at(values), 0) == answer
+            for (difference, relation), answer in self._answers.items()
+        )
+
+
+@dataclass(frozen=True)
+class Symbol:
+    name: str
+    hint: int | None = field(default=None, compare=False)  # None: it depends on the data
+    guards: Guards | None = field(default=None, compare=False, repr=False)
+    batch: bool = False  # it counts rows of a batch that is cut
+    # How many runs of those rows lie along the axis: t, once (t, n) is reshaped to (t * n,).
+    runs: "Dim" = 1
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class _Quotient:
+    dividend: "Dim"
+    divisor: "Dim"
+
+    def __str__(self) -> str:
+        return f"(({self.dividend}) // ({self.divisor}))"
+
+
+_Monomial = tuple[Symbol | _Quotient, ...]
+_Terms = tuple[tuple[_Monomial, int], ...]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A size that is no constant. `==` compares the form; `same` compares the value."""
+
+    terms: _Terms
+
+    def __add__(self, other: "Dim") -> "Dim":
+        return self if other == 0 else _collect([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: "Dim") -> "Dim":
+        if type(other) is int and other:
+            return self if other == 1 else Size(tuple([(a, m * other) for a, m in self.terms]))
+        return _collect((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Dim":
+        return self * -1
+
+    def __sub__(self, other: "Dim") -> "Dim":
+        return self + -other
+
+    def __rsub__(self, other: "Dim") -> "Dim":
+        return -self + other
+
+    def __floordiv__(self, other: "Dim") -> "Dim":
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: "Dim") -> "Dim":
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: "Dim") -> "Dim":
+        return self - self // other * other
+
+    def __rmod__(self, other: "Dim") -> "Dim":
+        return other - other // self * self
+
+    def __lt__(self, other: "Dim") -> bool:
+        return _ask(self - other, operator.lt)
+
+    def __gt__(self, other: "Dim") -> bool:
+        return _ask(other - self, operator.lt)
+
+    def __le__(self, other: "Dim") -> bool:
+        return not self > other
+
+    def __ge__(self, other: "Dim") -> bool:
+        return not self < other
+
+    def __index__(self) -> int:
+        """Pin the size: the trace will serve this value only."""
+        value = _known_hint(self)
+        _ask(self - value, operator.eq)
+        for symbol in symbols(self):
+            if symbol.guards is not None:
+                symbol.guards.pinned.add(symbol.name)
+                if not symbol.guards.per_microbatch:
+                    symbol.guards.pin_lines.setdefault(symbol.name, user_line())
+                _ask(size_of(symbol) - (symbol.hint or 0), operator.eq)
+        return value
+
+    def at(self, values: Mapping[str, int]) -> int:
+        result = substitute(self, lambda symbol: values[symbol.name])
+        assert isinstance(result, int)
+        return result
+
+    @cached_property
+    def _symbols(self) -> tuple[Symbol, ...]:
+        atoms = (atom for atoms, _ in self.terms for atom in atoms)
+        nests = ((a,) if isinstance(a, Symbol) else symbols((a.dividend, a.divisor)) for a in atoms)
+        return tuple(itertools.chain(*nests))
+
+    @cached_property
+    def _hint(self) -> int | None:
+        known = {symbol.name: symbol.hint for symbol in self._symbols if symbol.hint is not None}
+        return self.at(known) if all(s.hint is not None for s in self._symbols) else None
+
+    @property
+    def symbol(self) -> Symbol | None:
+        """The symbol, if this is just one."""
+        match self.terms:
+            case (((Symbol() as symbol,), 1),):
+                return symbol
+        return None
+
+    def __repr__(self) -> str:
+        """Python source, given variables named after the symbols."""
+        products = [
+            "*".join(map(str, atoms if factor == 1 and atoms else (factor, *atoms)))
+            for atoms, factor in self.terms
+        ]
+        return " + ".join(products).replace("+ -", "- ")
+
+
+Dim = int | Size
+Shape = tuple[Dim, ...]
+
+_data_numbers = itertools.count()
+
+
+def size_of(symbol: Symbol) -> Size:
+    return Size((((symbol,), 1),))
+
+
+def data_size(batch: bool = False) -> Size:
+    """A new size that only the data can tell, such as how many rows a mask selects."""
+    return size_of(Symbol(f"u{next(_data_numbers)}", batch=batch))
+
+
+def as_dim(value: Any) -> Dim:
+    """An integer, a Size, or the traced form of one, without pinning it."""
+    value = getattr(value, "_dim", value)
+    return value if isinstance(value, Size) else operator.index(value)
+
+
+def _terms(dim: Dim) -> _Terms:
+    return dim.terms if isinstance(dim, Size) else (((), operator.index(dim)),)
+
+
+def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
+    totals: defaultdict[_Monomial, int] = defaultdict(int)
+    for atoms, factor in terms:
+        totals[tuple(sorted(atoms, key=str)) if atoms[1:] else atoms] += factor
+    # Highest degree first, which is the order that `exact_quotient` divides in.
+    kept = sorted(
+        (t for t in totals.items() if t[1]), key=lambda t: (-len(t[0]), [*map(str, t[0])])
+    )
+    return Size(tuple(kept)) if kept and kept[0][0] else totals[()]
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, if the division leaves nothing whatever the symbols are."""
+    if type(dividend) is int and type(divisor) is int and divisor:
+        return None if dividend % divisor else dividend // divisor
+    if divisor == 1 or dividend == divisor != 0:
+        return dividend if divisor == 1 else 1
+    lead_atoms, lead_factor = _terms(divisor)[0]
+    quotient: Dim = 0
+    while dividend != 0:
+        atoms, factor = _terms(dividend)[0]
+        if lead_factor == 0 or factor % lead_factor or Counter(lead_atoms) - Counter(atoms):
+            return None
+        rest = tuple((Counter(atoms) - Counter(lead_atoms)).elements())
+        term = _collect([(rest, factor // lead_factor)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    if hint(divisor) is not None and same(divisor, 0):
+        raise ZeroDivisionError(f"a size is divided by {describe(divisor)}")
+    exact = exact_quotient(dividend, divisor)
+    return Size((((_Quotient(dividend, divisor),), 1),)) if exact is None else exact
+
+
+def substitute(dim: Dim, replacement: Callable[[Symbol], Dim]) -> Dim:
+    if not isinstance(dim, Size):
+        return dim
+    total: Dim = 0
+    for atoms, factor in dim.terms:
+        term: Dim = factor
+        for atom in atoms:
+            if isinstance(atom, Symbol):
+                term *= replacement(atom)
+            else:
+                parts = atom.dividend, atom.divisor
+                term *= operator.floordiv(*(substitute(part, replacement) for part in parts))
+        total += term
+    return total
+
+
+def symbols(value: object) -> Sequence[Symbol]:
+    """The symbols in a size, or in any nest of tuples and slices."""
+    if type(value) is Size:
+        return value._symbols
+    if isinstance(value, tuple):
+        return [symbol for item in value if type(item) in _NESTS for symbol in symbols(item)]
+    return symbols((value.start, value.stop)) if type(value) is slice else ()
+
+
+_NESTS = (Size, tuple, slice)
+
+
+def batch_symbol(value: object) -> Symbol | None:
+    return next((symbol for symbol in symbols(value) if symbol.batch), None)
+
+
+def in_runs(dim: Dim, count: Dim) -> Dim:
+    """The same size, with the batch's rows lying along it in `count` times as many runs."""
+    return substitute(dim, lambda s: size_of(replace(s, runs=s.runs * count) if s.batch else s))
+
+
+def batch_degree(size: Size) -> int | None:
+    """The k for which the size is proportional to the k-th power of the batch's rows, if any."""
+    degrees = set()
+    for atoms, _ in size.terms:
+        if any(batch_symbol((a.dividend, a.divisor)) for a in atoms if isinstance(a, _Quotient)):
+            return None
+        degrees.add(sum(isinstance(atom, Symbol) and atom.batch for atom in atoms))
+    return degrees.pop() if len(degrees) == 1 else None
+
+
+def hint(dim: Dim) -> int | None:
+    """The value while tracing, or None if it depends on the data."""
+    return dim._hint if isinstance(dim, Size) else dim
+
+
+def _known_hint(dim: Dim) -> int:
+    value = hint(dim)
+    if value is None:
+        raise TraceError(
+            "Python needs the number of a size that depends on the data. Keep it symbolic "
+            "(x.shape[0] rather than len(x); ol.arange and ol.zeros take it), or move this code "
+            "into an @ol.op"
+        )
+    return value
+
+
+def _ask(difference: Dim, relation: _Relation) -> bool:
+    answer = relation(_known_hint(difference), 0)
+    if isinstance(difference, Size) and (guards := symbols(difference)[0].guards):
+        guards.note(difference, relation, answer)
+    return answer
+
+
+def same(a: Dim, b: Dim) -> bool:
+    return a == b or _ask(a - b, operator.eq)
+
+
+def may_equal(a: Dim, b: Dim) -> bool:
+    """Like `same`, but leaves sizes that depend on the data for the kernel to check."""
+    return a == b or hint(a - b) is None or same(a, b)
+
+
+def is_pinned(symbol: Symbol) -> bool:
+    return symbol.guards is not None and symbol.name in symbol.guards.pinned
+
+
+def describe(value: Dim | Shape) -> str:
+    """For error messages: the actual numbers, with None where the data decides."""
+    return str(tuple(map(hint, value)) if isinstance(value, tuple) else hint(value))

@@ -1,0 +1,1 @@
+"""The primitives from which NumPy's functions are composed."""

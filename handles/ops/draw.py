@@ -1,0 +1,87 @@
+"""Random numbers as a hash of where they lie, so that any part can be drawn alone, and again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.offsets import Offsets
+from oarlock.devices.base.values import Array, array_module
+from oarlock.handles.ir.op_handle import Emitter, Primitive, listed
+from oarlock.handles.ir.sizes import Dim, Shape
+from oarlock.handles.ir.spec import Spec
+
+# SplitMix64's constants.
+_GAP, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def _mixed(bits: Array) -> Array:
+    bits ^= bits >> np.uint64(30)
+    bits *= _FIRST
+    bits ^= bits >> np.uint64(27)
+    bits *= _SECOND
+    bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def draw(
+    xp: Any,
+    key: int,
+    places: list[Array],
+    *,
+    number: int,
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    dtype: np.dtype[Any],
+) -> Array:
+    """Uniform in [0, 1). `places` are the indices of `axes`; any other's count from 0."""
+    given = dict(zip(axes, places, strict=True))
+    indices = [given[axis] if axis in given else xp.arange(n) for axis, n in enumerate(shape)]
+    bits = _mixed(xp.full(1, key, np.uint64))
+    for index in (xp.full(1, number), *indices):
+        bits = _mixed(bits[..., None] + (index.astype(np.uint64) + np.uint64(1)) * _GAP)
+    digits = min(np.finfo(dtype).nmant + 1, 53)
+    bits >>= np.uint64(64 - digits)
+    numbers = bits.view(np.int64).astype(dtype)
+    numbers *= 2.0**-digits
+    return numbers.reshape(shape)
+
+
+@dataclass(eq=False, repr=False)
+class Draw(Primitive):
+    """Inputs: the call's key, and for each of `axes` the places in the whole batch along it."""
+
+    number: int  # among the function's draws
+    shape: Shape
+    axes: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fresh = is_transcendental = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        fixed = {"number": self.number, "shape": self.shape, "axes": self.axes, "dtype": self.dtype}
+        return emit.call(draw, "xp", args[0], listed(args[1:]), **fixed)
+
+
+def row_places(offsets: Offsets, sequences: Array) -> Array:
+    xp, starts = array_module(sequences), offsets.first_rows(np.arange(len(sequences) + 1))
+    owners = np.repeat(np.arange(len(sequences)), np.diff(starts))
+    return (sequences[xp.asarray(owners)] << 32) + xp.asarray(
+        np.arange(len(owners)) - starts[owners]
+    )
+
+
+@dataclass(eq=False, repr=False)
+class RowPlaces(Primitive):
+    """From the top-level sequences' places, a number for each ragged row that no cut changes."""
+
+    rows: Dim
+    fresh = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec((self.rows,), np.int64)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(row_places, *args)

@@ -1,0 +1,66 @@
+"""Looking rows up in a table, with a gradient that holds only those rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.errors import BadTypeError, BadValueError
+from oarlock.devices.base.values import Array, SelectedRows, array_module, check_rows, take_rows
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.ir.spec import Spec, array_spec
+from oarlock.handles.ir.var_handle import Source
+from oarlock.handles.ops.creation import adopted, from_list, zeros
+from oarlock.handles.ops.indexing import OPERAND, SetItem
+from oarlock.handles.ragged.lod_tensor import LoDTensor
+
+
+def look_up(table: Array, ids: Array) -> Array:
+    ids = array_module(ids).asarray(ids)
+    check_rows(ids, len(table))
+    return take_rows(table, ids.astype(np.intp, copy=False))
+
+
+class Embedding(Primitive):
+    fresh = True
+    reads_all = False
+    adds = (0,)
+
+    def run(self, *values: Any) -> Array:
+        return look_up(*values)
+
+    def infer(self, *specs: Spec) -> Spec:
+        table, ids = specs
+        if not table.ndim:
+            raise BadValueError("embedding's table is a scalar, and has no rows")
+        if ids.dtype.kind not in "iu" and 0 not in ids.shape:
+            raise BadTypeError(f"ids must be integers, not {ids.dtype}")
+        return Spec((*ids.shape, *table.shape[1:]), table.dtype)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(look_up, *args)
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        return Crossing.MIX if 0 in specs[0].batch_axes else None
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Any:
+        table, ids = args
+        shape = table.spec.shape
+        if self.inputs[0].source is not Source.PARAMETER:  # the ops behind it take dense ones
+            return bind(SetItem((OPERAND,), add=True), zeros(shape, g.dtype), g, ids)
+        rows = np.reshape(ids, math.prod(getattr(ids, "shape", ())))
+        return SelectedRows(rows, g.reshape(rows.shape[0], *shape[1:]), shape[0])
+
+
+def embedding(table: Array, ids: Any) -> Any:
+    """`table[ids]`. If the table is a parameter, its gradient is a SelectedRows.
+
+    An id that is negative, or not below the table's height, is an error.
+    """
+    if isinstance(ids, LoDTensor):
+        return LoDTensor.of(embedding(table, ids.data), ids.offsets)
+    table, ids = adopted(table), from_list("ids", ids)
+    op = Embedding()
+    op.infer(array_spec("the table", table), array_spec("ids", ids))  # in a plain call too
+    return bind(op, table, ids)

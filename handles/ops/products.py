@@ -1,0 +1,80 @@
+"""The matrix product, from which every other product is composed."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.errors import BadValueError
+from oarlock.devices.base.values import Array
+from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.ir.sizes import describe, hint, may_equal
+from oarlock.handles.ir.spec import Spec, broadcast_shapes, cut_advice
+
+_SMALL = 1 << 18  # multiplications that take about as long as one more segment does
+
+
+def _as_matrix(stack: Array) -> Array:
+    return stack.reshape(math.prod(stack.shape[:-1]), stack.shape[-1])
+
+
+def stack_times_matrix(stack: Array, matrix: Array, out: Array | None = None) -> Array:
+    """One large product, where NumPy would make a small one for each matrix of the stack."""
+    if out is None:
+        return (_as_matrix(stack) @ matrix).reshape(*stack.shape[:-1], matrix.shape[1])
+    np.matmul(_as_matrix(stack), matrix, out=_as_matrix(out))
+    return out
+
+
+class MatMul(Primitive):
+    """Both operands have two axes or more."""
+
+    fresh = writes_anywhere = True
+    scales = (1, 1)
+
+    def infer(self, *specs: Spec) -> Spec:
+        a, b = specs
+        check_inner_sizes(a.shape, b.shape)
+        stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[-1]
+        shape = (*stack, a.shape[-2], b.shape[-1])
+        sizes = [hint(size) for size in (*shape, a.shape[-1])]
+        self.costly = None in sizes or math.prod(size or 0 for size in sizes) > _SMALL
+        return Spec(shape, dtype)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        a, b = (var.spec for var in self.inputs)
+        flat = a is not None and b is not None and a.ndim > b.ndim == 2
+        if flat:
+            return emit.call(stack_times_matrix, *args, *[f"out={emit.out}"] * bool(emit.out))
+        return emit.ufunc(np.matmul, *args)
+
+    @property
+    def recipe(self) -> Hashable:
+        return np.matmul
+
+    def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
+        return 2 * math.prod(result) * shapes[0][-1]
+
+    def crossing(self, *specs: Spec) -> Crossing | None:
+        a, b = specs
+        inner = a.ndim - 1 in a.batch_axes or b.ndim - 2 in b.batch_axes
+        return Crossing.SUM if inner else None
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        a, b = args
+        if index == 0:
+            return g @ b.mT
+        if a.ndim > b.ndim == 2:
+            a, g = _as_matrix(a), _as_matrix(g)
+        return a.mT @ g
+
+
+def check_inner_sizes(a: tuple[Any, ...], b: tuple[Any, ...]) -> None:
+    inner_a, inner_b = a[-1], b[max(len(b) - 2, 0)]
+    if not may_equal(inner_a, inner_b):
+        raise BadValueError(
+            f"cannot multiply shapes {describe(a)} and {describe(b)}: "
+            f"{describe(inner_a)} is not {describe(inner_b)}{cut_advice([(inner_a, inner_b)])}"
+        )

@@ -1,0 +1,1 @@
+"""Sequences of different lengths, and the ops on their offsets."""

@@ -1,0 +1,130 @@
+"""What is settled when a Pipeline or Trainer is made, and is shared by all its kinds of call."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from oarlock.calls.traces import Finish, Manner, Traces
+from oarlock.cluster import Cluster
+from oarlock.devices.base import limits
+from oarlock.devices.base.errors import BadTypeError, ScheduleError, whole_number
+from oarlock.graph.autodiff.recompute import Stages
+from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
+from oarlock.graph.placement.segments import Lowering
+from oarlock.graph.placement.stages import Placement
+from oarlock.graph.schedules.policy import Policy
+from oarlock.graph.schedules.schedule import Schedule
+from oarlock.program.parameters import Parameters
+from oarlock.program.program import Program
+from oarlock.simulator import Simulator
+
+StagePlaces = Sequence[int | str] | Mapping[int, int | str] | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    cluster: Cluster  # which closes once nothing refers to it
+    program: Program
+    parameters: Parameters
+    takes_parameters: bool
+    cutter: Cutter
+    lowering: Lowering
+    microbatches: int  # of all replicas
+    shapes_only: bool
+    tracing: "threading.RLock"
+
+    @classmethod
+    def of(
+        cls,
+        cluster: Cluster,
+        params: Any,
+        microbatches: int,
+        replicas: int,
+        placement: StagePlaces,
+        cut: AutoCut | None,
+        policy: Policy,
+        training: Training | None = None,
+        burst: float = math.inf,
+    ) -> "Setup":
+        if not isinstance(cluster, Cluster):
+            raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
+        if not isinstance(cut, AutoCut | None):
+            raise BadTypeError(f"cut must be an ol.AutoCut, not {cut!r}")
+        replicas = whole_number("replicas", replicas, 1)
+        microbatches = whole_number("microbatches", microbatches, 1)
+        dispatcher, trains = cluster._dispatcher, training is not None
+        dispatcher.check()
+        shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
+        with limits.within_the_stack():
+            parameters = Parameters(params, trains, shapes_only)
+        places = Placement(dispatcher.places, placement, replicas, policy.device_of)
+        limits.MICROBATCHES.check(microbatches * replicas)
+        lowering = Lowering(places, policy.splits, burst, policy.turns)
+        program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
+        cluster._programs.add(program)
+        return cls(
+            cluster,
+            program,
+            parameters,
+            trains or params is not None,
+            Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training),
+            lowering,
+            microbatches * replicas,
+            shapes_only,
+            threading.RLock(),
+        )
+
+    def for_evaluation(self) -> "Setup":
+        """Before the loss has been cut and placed, one whose choices do not bind that."""
+        if self.cutter.stages:
+            return self
+        cutter, lowering = deepcopy((self.cutter, self.lowering))
+        return replace(self, cutter=cutter, lowering=lowering)
+
+    def traces(
+        self,
+        function: Callable[..., Any],
+        finish: Finish,
+        convert: Callable[[Any], Any] | None = None,
+        *,
+        recomputed: Stages | None = None,
+        frozen: Collection[str] = (),
+        evaluates: bool = False,
+    ) -> Traces:
+        parameters = self.parameters if self.takes_parameters else None
+        manner = Manner(finish, convert, recomputed or Stages(), frozen, evaluates)
+        return Traces(function, parameters, self.program, self.cutter, self.lowering, manner)
+
+
+def fitted(
+    schedule: Schedule,
+    cluster: Cluster,
+    microbatches: int,
+    replicas: int,
+    placement: StagePlaces,
+) -> tuple[int, StagePlaces]:
+    """A Schedule brings its own count of micro-batches and, if made by hand, its own placement."""
+    places = cluster._dispatcher.places
+    if microbatches not in (1, schedule.microbatches):
+        raise ScheduleError(
+            f"the schedule has {schedule.microbatches} micro-batches, not {microbatches}"
+        )
+    if len(schedule.actions) * replicas > len(places):
+        raise ScheduleError(
+            f"the schedule has {len(schedule.actions)} devices, but the cluster has {len(places)}"
+            + (f" for {replicas} replicas" if replicas > 1 else "")
+        )
+    if schedule.name is not None:
+        return schedule.microbatches, placement
+    if placement is not None:
+        given = Placement(places, placement).chosen
+        for stage, device in schedule.placement.items():
+            if given.get(stage) != places[device]:
+                raise ScheduleError(
+                    f"the schedule has stage {stage} on {places[device]}, but the placement has "
+                    f"it on {given.get(stage)}"
+                )
+    return schedule.microbatches, schedule.placement

@@ -1,0 +1,1 @@
+"""What a Pipeline, a Trainer or a graph keeps on the devices."""

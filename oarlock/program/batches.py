@@ -1,0 +1,299 @@
+"""A call's arguments: which are cut into micro-batches, which go whole, and which are traced in."""
+
+import io
+import itertools
+import pickle
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from oarlock.devices.base import limits, tree
+from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceValueError
+from oarlock.devices.base.offsets import Offsets
+from oarlock.devices.base.values import as_array, is_array, is_array_like, on_host
+from oarlock.handles.ir.line import user_line
+from oarlock.handles.ir.spec import Spec, spec_of
+from oarlock.handles.ragged.lod_tensor import LoDTensor
+from oarlock.handles.ragged.steps import LoDTensorArray
+
+# How a leaf of the arguments reaches the function.
+ROWS, WHOLE, PIECES, STATIC = "rows", "whole", "pieces", "static"
+
+
+@dataclass(frozen=True)
+class _Marked(tree.Leaf):
+    role: str
+    value: Any
+
+
+def static(value: Any) -> Any:
+    """Pass `value` as part of the trace: Python may branch on it, and each value traces anew."""
+    return _Marked(STATIC, value)
+
+
+def whole(value: Any) -> Any:
+    """Pass an array, or a tree of them, uncut to every micro-batch."""
+    return tree.map_leaves(lambda x: x if _is_static(x) else _Marked(WHOLE, x), value)
+
+
+class Microbatches:
+    """Pass pieces of your own, one for each micro-batch, of any shapes."""
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        self.pieces = list(pieces)
+        if not self.pieces:
+            raise BadValueError("Microbatches needs at least one piece")
+
+    def _by_leaf(self) -> Any:
+        """The pieces' tree, with all pieces' values at each leaf."""
+        leaves, structures = zip(*map(tree.flatten, self.pieces), strict=True)
+        if any(structure != structures[0] for structure in structures):
+            raise BadValueError("the pieces of one Microbatches must all be trees of one structure")
+        columns = zip(*leaves, strict=True)
+        return tree.unflatten(structures[0], [_Marked(PIECES, column) for column in columns])
+
+
+@dataclass(frozen=True)
+class _Ragged:
+    """A LoDTensor's data. Its rows are no part of the layout, so each call finds its own cuts."""
+
+    data: Any
+    offsets: Offsets
+
+    def __getitem__(self, sequences: slice) -> Any:
+        start, stop, _ = sequences.indices(self.offsets.shape[0])
+        return self.data[self.offsets.first_rows(start) : self.offsets.first_rows(stop)]
+
+
+def _is_static(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, str) or (type(leaf) is _Marked and leaf.role == STATIC)
+
+
+def as_value(leaf: Any) -> Any:
+    """Anything array-like as a plain NumPy array; the rest as it is."""
+    return on_host(as_array(leaf)) if is_array_like(leaf) or is_array(leaf) else leaf
+
+
+def map_values(function: Callable[[Any], Any], args: Any) -> Any:
+    """`tree.map_leaves`, which also reaches into `whole` and `Microbatches`."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is Microbatches:
+            return Microbatches(map_values(function, leaf.pieces))
+        if type(leaf) is _Marked:
+            return leaf if leaf.role == STATIC else _Marked(leaf.role, function(leaf.value))
+        return function(leaf)
+
+    return tree.map_leaves(convert, args)
+
+
+def as_plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments of the plain call that a program's call stands for."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is Microbatches:
+            raise BadTypeError("there is no plain call on Microbatches; pass the whole batch")
+        return leaf.value if type(leaf) is _Marked else leaf
+
+    return tuple(tree.map_leaves(convert, args))
+
+
+def without_numbers(leaf: Any) -> Any:
+    """For a simulator of shapes: a Spec as an array that takes no memory."""
+    if not isinstance(leaf, Spec):
+        return leaf
+    if None in leaf.shape:
+        raise BadValueError(f"a simulator of shapes needs every size, but got {leaf}")
+    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+
+
+class _Fingerprinter(pickle.Pickler):
+    """Pickle names a function or a class, but one that is defined again is another."""
+
+    def __init__(self) -> None:
+        self.data = io.BytesIO()
+        self.definitions: list[Any] = []
+        super().__init__(self.data)
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not isinstance(obj, type | FunctionType | ModuleType):
+            return None
+        self.definitions.append(obj)
+        return len(self.definitions)
+
+
+def _fingerprint(value: Any) -> Hashable:
+    """Tells 1 from 1.0 and True, and an object from its later self."""
+    if value is None or type(value) in (str, int, bool):
+        return repr(value)
+    pickler = _Fingerprinter()
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise BadTypeError(
+            f"a static value must be picklable, so that a change to it can be seen: {error}"
+        ) from None
+    return pickler.data.getvalue(), *pickler.definitions
+
+
+class Batch(NamedTuple):
+    """The arguments of one call, taken apart."""
+
+    structure: tree.Structure
+    values: Sequence[Any]
+    types: tuple[tuple[Any, ...], ...]  # each leaf's role first
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...]) -> "Batch":
+        leaves, structure = tree.flatten(args)
+        if Microbatches in map(type, leaves):
+            expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
+            return cls.of(tree.unflatten(structure, expanded))
+        described = [_describe(leaf) for leaf in leaves]
+        for i in _ragged_leaves(structure) if _has_offsets(described) else ():
+            described[i] = _describe_ragged(*described[i], described[i + 1][0])
+        return cls(structure, [value for value, _ in described], tuple([t for _, t in described]))
+
+
+def key_and_values(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
+    """A key that is equal for calls that are laid out alike, and `Batch.of(args).values`."""
+    key: list[Any] = []
+    for arg in args:
+        if type(arg) is not ndarray or not arg.dtype.isnative:
+            structure, values, types = Batch.of(args)
+            return (structure, types), values
+        key += (arg.shape, arg.dtype)
+    return tuple(key), args  # plain arrays, as most calls have, need no taking apart
+
+
+def _describe(leaf: Any) -> tuple[Any, tuple[Any, ...]]:
+    role, value = (leaf.role, leaf.value) if type(leaf) is _Marked else (None, leaf)
+    if _is_static(leaf):
+        return value, (STATIC, _fingerprint(value))
+    if role == PIECES:
+        if all(map(_is_static, value)) and len({_describe(piece)[1] for piece in value}) == 1:
+            return _describe(value[0])
+        value = [as_value(piece) for piece in value]
+        return value, (PIECES, *map(spec_of, value))
+    value = as_value(value)
+    if role is None and isinstance(value, np.ndarray) and value.ndim:
+        return value, (ROWS, value.shape, value.dtype)
+    if role is None and type(value) is Offsets:
+        return value, (ROWS, value.shape, value.depth)
+    return value, (WHOLE, spec_of(value))
+
+
+def _has_offsets(described: Sequence[tuple[Any, tuple[Any, ...]]]) -> bool:
+    return any(type(value[0] if t[0] == PIECES else value) is Offsets for value, t in described)
+
+
+def _ragged_leaves(structure: tree.Structure) -> list[int]:
+    """The data of each LoDTensor. Its offsets are the next leaf."""
+    return tree.leaves_in(structure, LoDTensor)[::2]
+
+
+def _any_rows(spec: Spec | None) -> Spec | None:
+    return spec and spec.with_shape((None, *spec.shape[1:]))
+
+
+def _describe_ragged(
+    data: Any, types: tuple[Any, ...], offsets: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """With the number of rows left out, so that new lengths need no new trace or plan."""
+    if types[0] == PIECES and len(depths := {piece.depth for piece in offsets}) > 1:
+        raise BadValueError(f"the pieces of one Microbatches have lods of the depths {depths}")
+    if types[0] != ROWS:
+        return data, (types[0], *map(_any_rows, types[1:]))
+    return _Ragged(data, offsets.fitted(len(data))), (ROWS, data.shape[1:], data.dtype)
+
+
+class Layout:
+    """How a batch of these types is cut. Empty micro-batches are left out."""
+
+    def __init__(self, batch: Batch, names: Sequence[str], microbatches: int) -> None:
+        self._roles: list[str] = [described[0] for described in batch.types]
+        self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
+        limits.ARGUMENTS.check(len(self.leaves))
+        self.names = [names[i] for i in self.leaves]
+        if microbatches > 1 and any(
+            self._roles[i] == ROWS for i in tree.leaves_in(batch.structure, LoDTensorArray)
+        ):
+            raise TraceValueError(
+                "steps cannot be cut into micro-batches. Pass their LoDTensor, and call "
+                "ol.lod_tensor_to_array in the function",
+                str(user_line()),
+            )
+        self._ragged = set(_ragged_leaves(batch.structure))
+        counted = {i: v for i, v in enumerate(batch.values) if i not in self._ragged}
+        own = {names[i]: v for i, v in counted.items() if self._roles[i] == PIECES}
+        totals = {names[i]: v.shape[0] for i, v in counted.items() if self._roles[i] == ROWS}
+        if own:
+            sizes = _sizes_of_own(own, totals)
+        elif totals and microbatches > 1:
+            sizes = _even_sizes(_agreed(totals, "rows"), microbatches)
+        else:
+            sizes = [max(totals.values(), default=1)]
+        self.total = sum(sizes)
+        sizes = sizes if self.total else [0]
+        self.count = len(sizes)
+        self.cut = self.count > 1
+        self.rows = {m: size for m, size in enumerate(sizes) if size or not self.cut}
+        self.offsets = [0, *itertools.accumulate(sizes)]
+
+    def part(self, number: int, microbatch: int) -> slice | int | None:
+        """What a micro-batch takes of a run-time argument: the index to it, or None for all."""
+        role = self.role(number)
+        if role == ROWS and self.cut:
+            return slice(self.offsets[microbatch], self.offsets[microbatch + 1])
+        if role == ROWS and self.leaves[number] in self._ragged:
+            return slice(None)
+        return microbatch if role == PIECES else None
+
+    def specs(self, values: Sequence[Any], microbatch: int) -> list[Spec | None]:
+        """The types of one micro-batch's run-time arguments."""
+        specs = []
+        for number, leaf in enumerate(self.leaves):
+            part = self.part(number, microbatch)
+            spec = spec_of(values[leaf] if part is None else values[leaf][part])
+            specs.append(_any_rows(spec) if leaf in self._ragged else spec)
+        return specs
+
+    def role(self, number: int) -> str:
+        return self._roles[self.leaves[number]]
+
+
+def _even_sizes(total: int, count: int) -> list[int]:
+    """As np.array_split cuts."""
+    return [total // count + (i < total % count) for i in range(count)]
+
+
+def _counted(name: str, count: int, unit: str) -> str:
+    owner = name.removesuffix(".offsets")
+    return f"{owner} has {count} {'sequences' if owner != name and unit == 'rows' else unit}"
+
+
+def _agreed(counts: dict[str, int], unit: str) -> int:
+    if len(set(counts.values())) > 1:
+        found = ", ".join(_counted(name, count, unit) for name, count in counts.items())
+        raise TraceValueError(
+            f"the batch cannot be cut into micro-batches: {found}. Pass what is no batch as "
+            "ol.whole(x)",
+            str(user_line()),
+        )
+    return next(iter(counts.values()))
+
+
+def _sizes_of_own(own: dict[str, Sequence[Any]], totals: dict[str, int]) -> list[int]:
+    """The rows of the user's pieces. Plain arrays beside them are cut at the same places."""
+    count = _agreed({name: len(pieces) for name, pieces in own.items()}, "pieces")
+    for name, pieces in own.items():
+        specs = [spec_of(piece) for piece in pieces]
+        sizes = [spec.shape[0] for spec in specs if spec and spec.ndim]
+        if len(sizes) == count:
+            _agreed({name: sum(sizes), **totals}, "rows")
+            return sizes
+    return _even_sizes(_agreed(totals, "rows") if totals else count, count)

@@ -1,0 +1,328 @@
+"""A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from oarlock.devices.base.errors import DeviceLostError, OarlockError
+from oarlock.devices.base.interrupts import Held, interruptible
+from oarlock.devices.base.place import Place
+from oarlock.devices.base.plan import Code
+from oarlock.devices.driver.call import Call, Conclude, Job, Replies
+from oarlock.devices.driver.dispatcher import Dispatcher
+from oarlock.devices.transport import wire
+from oarlock.graph.codegen.lower import Lowered
+from oarlock.graph.graph import Graph
+from oarlock.graph.placement.segments import Lowering
+from oarlock.graph.planning.plans import Homes, Plans, Ticket
+from oarlock.graph.planning.sketches import sketched
+from oarlock.graph.planning.units import ordered_units
+from oarlock.graph.schedules.policy import Policy
+from oarlock.handles.ir.spec import Spec, spec_of
+from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.program.building import build, has_lazies, move
+from oarlock.program.holdings import Holdings
+from oarlock.program.results import fetched, owned
+
+Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
+_IN_ORDER = Policy()
+
+
+class Launch:
+    """Plans that the devices hold, until this object is dropped."""
+
+    def __init__(self, program: "Program", plans: Plans, lowered_of: Mapping[int, Lowered]) -> None:
+        dispatcher = program.dispatcher
+        self.number = dispatcher.new_number()
+        # Holding these keeps their scopes and code on the devices.
+        self.program = program
+        self.lowered_of = lowered_of
+        self.plans = plans.finished()
+        self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
+        self.job = Job(
+            wire.CALL,
+            dict.fromkeys(self.feeds, self.number),
+            sum(plan.replies for plan in self.plans.values()),
+            [place.rank for place, plan in self.plans.items() if plan.commit],
+            program.number,
+        )
+        _forget_when_dropped(self, dispatcher, list(self.feeds))
+        if dispatcher.simulation is not None:
+            dispatcher.simulation.show_plans(self.number, self.plans)
+        self.install(self.feeds)
+        program.launches.add(self)
+
+    def install(self, ranks: Collection[int]) -> None:
+        for place, plan in self.plans.items():
+            if place.rank in ranks:
+                self.program.dispatcher.install(place.rank, self.number, plan)
+
+
+def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) -> Callable[[], Any]:
+    finalizer = weakref.finalize(item, dispatcher.forget, item.number, ranks)
+    finalizer.atexit = False
+    return finalizer
+
+
+class Program:
+    """Hold `lock` from `settled_carried` to `start`, so that calls see each other's effects."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        lowering: Lowering,
+        parameters: Mapping[str, Any] | None = None,
+        trains: bool = False,
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.placement = lowering.placement
+        self.trains = trains
+        self._lowering = lowering
+        self.holdings = Holdings(parameters or {}, self.placement.replicas)
+        self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
+        self._open_scope()
+
+    def _open_scope(self) -> None:
+        """All that a SessionProgram has for itself."""
+        dispatcher = self.dispatcher
+        self.number = dispatcher.new_number()
+        self.lock = threading.RLock()
+        self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
+        self.sessions: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._carried: Carried = {}
+        self._retyping: Call | None = None  # a call in flight that would change `_carried`
+        self._replacements = len(dispatcher.replaced)  # that it has heard of
+        self._refusal: Callable[[], OarlockError] | None = None  # until `reset`
+        self.closed = False
+        self._forget = _forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
+
+    def check(self) -> None:
+        if self.closed:
+            raise OarlockError("this program is closed")
+        self.dispatcher.check()
+
+    def check_whole(self) -> None:
+        """Raise if it has lost some of its state."""
+        self.check()
+        self._meet_new_devices()
+        if self._refusal is not None:
+            raise self._refusal()
+
+    def _meet_new_devices(self) -> None:
+        """They get the code and the plans. What their forerunners held is gone."""
+        news = dict(replaced := self.dispatcher.replaced[self._replacements :])
+        if not news:
+            return
+        for place in self.holdings.keepers(self._carried):
+            if place.rank in news:
+                reason = f"{news[place.rank]}. It has been replaced, but without what it held"
+                self._refusal = partial(DeviceLostError, place.name, reason)
+        self._equip(news.keys() - self.dispatcher.lost.keys())
+        self._replacements += len(replaced)
+
+    def _equip(self, ranks: Collection[int]) -> None:
+        for lowered in [*self._lowered]:
+            self._install(lowered, ranks)
+        for launch in [*self.launches]:
+            launch.install(ranks)
+
+    def lower(
+        self,
+        graph: Graph,
+        outputs: Sequence[VarHandle],
+        stages: int = 1,
+        lowering: Lowering | None = None,
+        evaluates: bool = False,
+    ) -> Lowered:
+        """Place a graph, and give the devices its code and the values that they lack.
+
+        With a `lowering` of its own, it has no say in where instances live, and if it only
+        `evaluates`, none in where parameters do.
+        """
+        number, lowering = self.dispatcher.new_number(), lowering or self._lowering
+        lowered = interruptible(Lowered, number, graph, outputs, stages, lowering)
+        self.holdings.house_state(lowered, binds_instances=lowering is self._lowering)
+        replicas = self.placement.replicas
+        ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
+        _forget_when_dropped(lowered, self.dispatcher, ranks)
+        if (simulation := self.dispatcher.simulation) is not None:
+            simulation.show_code(number, sketched(lowered))
+        self._install(lowered, {*ranks})
+        self._lowered.add(lowered)
+        self.holdings.house_parameters(lowered, self.trains, as_visitors=evaluates)
+        self._upload()
+        for removal in () if evaluates else self.holdings.removals(lowered):
+            self._move(*removal)
+        return lowered
+
+    def _move(self, names: Sequence[str], old: Place, new: Place) -> None:
+        def conclude(_: Replies) -> tuple[None, tuple[()]]:
+            self.holdings.note_move(names[0], new)
+            return None, ()
+
+        plans = self.plan({}, len(self.placement.replicas))
+        move(plans, names, old, new)
+        self.run(Launch(self, plans, {}), conclude)
+
+    def build_lazies(self) -> None:
+        """Those that no trace has read yet too."""
+        self.holdings.house_lazies()
+        self._upload()
+
+    def _install(self, lowered: Lowered, ranks: Collection[int]) -> None:
+        codes = lowered.code
+        if (simulation := self.dispatcher.simulation) is not None:
+            adapted = Code.hollow if simulation.shapes_only else Code.telling
+            codes = {place: adapted(code) for place, code in codes.items()}
+        for mirror in self.placement.replicas:
+            moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
+            for place, code in codes.items():
+                if (rank := mirror[place].rank) in ranks:
+                    self.dispatcher.install(rank, lowered.number, replace(code, ranks=moved))
+
+    def _upload(self) -> None:
+        """Move each value that has a home by now."""
+        holders, unplaced = self.holdings.uploads(), self.holdings.unplaced
+        lazies = {key: value for key in holders if has_lazies(value := unplaced[key])}
+        for key in (key for key in holders if key not in lazies):
+            for place in holders[key]:
+                value = [unplaced[key]]
+                self.dispatcher.tell(place.rank, wire.WRITE, (self.number, key), value)
+        if lazies:
+            plans = self.plan({}, len(self.placement.replicas))
+            build(plans, lazies, holders)
+            self.run(Launch(self, plans, {}))
+        for key in holders:
+            del unplaced[key]
+
+    def run(self, launch: Launch, conclude: Conclude = lambda _: (None, None)) -> Any:
+        """Plans that take no feeds, from start to result."""
+        feeds = dict.fromkeys(launch.feeds, ())
+        with Held():
+            return self.dispatcher.result(self.dispatcher.start(launch.job, feeds, conclude))
+
+    def reset(
+        self, parameters: Mapping[str, Any], state: Mapping[str, Any], carried: Mapping[str, Any]
+    ) -> None:
+        """Have the devices hold these, and nothing else. `state` is the optimizer's, by name."""
+        with Held():
+            self.dispatcher.cancel_program(self.number)
+            self._close_sessions()
+            self._meet_new_devices()
+            self._refusal = partial(OarlockError, "this program is half loaded: load it again")
+            self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
+            self.holdings.refill(parameters, state, carried)
+            try:
+                for rank in self.dispatcher.living:
+                    self.dispatcher.tell(rank, wire.FORGET, self.number)
+                if self.trains:  # while the checkpoint that they are made from is still there
+                    self.build_lazies()
+                self._upload()
+            except DeviceLostError as error:
+                self._refusal = partial(DeviceLostError, *error.args)
+                raise
+            self._refusal = None
+
+    def settled_carried(self) -> Carried:
+        """What the next call will find in the main scope."""
+        if self.closed or self._refusal or self._replacements != len(self.dispatcher.replaced):
+            self.check_whole()
+        if self._retyping is not None:
+            self.dispatcher.wait(self._retyping)
+            self._retyping = None
+        return self._carried
+
+    def plan(
+        self, lowered_of: Mapping[int, Lowered], microbatches: int, policy: Policy = _IN_ORDER
+    ) -> Plans:
+        homes = Homes(
+            self.holdings.parameter_homes,
+            self.holdings.carried_homes,
+            frozenset(self._carried),
+            self.placement.replicas,
+        )
+        order = partial(ordered_units, policy=policy, topology=self.dispatcher.topology)
+        return Plans(self.number, lowered_of, microbatches, order, homes)
+
+    def start(
+        self,
+        launch: Launch,
+        feeds: Mapping[int, Sequence[Any]],
+        conclude: Conclude,
+        carried: Carried | None,
+        hold: bool = False,
+    ) -> Call:
+        """`feeds` are by rank. `carried` is what a commit leaves, if that is new.
+
+        `conclude` must refer to `launch`, which then lasts until the call has ended.
+        """
+        if carried is None:
+            return self.dispatcher.start(launch.job, feeds, conclude, hold)
+        self._retyping = self.dispatcher.start(
+            launch.job, feeds, partial(self._retype, conclude, carried)
+        )
+        return self._retyping
+
+    def _retype(self, conclude: Conclude, carried: Carried, replies: Replies) -> Any:
+        result, numbers = conclude(replies)
+        if numbers is not None:
+            self._carried = carried
+        return result, numbers
+
+    def check_updates(self) -> None:
+        """Wait for the commits that were sent, and raise if one has failed."""
+        keepers = self.holdings.keepers(self._carried)
+        tags = {place.rank: (self.number, ()) for place in sorted(keepers)}
+        self.dispatcher.ask(wire.READ, tags, lambda _: None, self.number)
+
+    def read_parameters(self, names: Iterable[str]) -> dict[str, Any]:
+        self.check_whole()
+        values, owners = {}, defaultdict(list)
+        for name in names:
+            if name in self.holdings.unplaced:
+                values[name] = owned(self.holdings.unplaced[name])
+            else:
+                owners[self.holdings.parameter_homes[name][0].rank].append(name)
+
+        def read(replies: Replies) -> None:
+            for rank, names in owners.items():
+                for position, name in enumerate(names):
+                    values[name] = owned(fetched(replies, Ticket(rank, position)))
+
+        tags = {rank: (self.number, names) for rank, names in owners.items()}
+        self.dispatcher.ask(wire.READ, tags, read, self.number)
+        return values
+
+    def _close_sessions(self) -> None:
+        for session in [*self.sessions]:
+            session.close()
+
+    def close(self) -> None:
+        self.closed, self.holdings = True, Holdings({}, self.placement.replicas)
+        self._close_sessions()
+        self.dispatcher.cancel_program(self.number)
+        self._forget()
+
+
+class SessionProgram(Program):
+    """A scope of its own on each device, in which a program's parameters can be read."""
+
+    def __init__(self, parent: Program) -> None:
+        parent.check_whole()
+        vars(self).update(vars(parent))
+        self._parent = parent
+        self._open_scope()
+        parent.sessions.add(self)
+        self._inherit(self.dispatcher.living)
+
+    def _inherit(self, ranks: Collection[int]) -> None:
+        for rank in ranks:
+            self.dispatcher.tell(rank, wire.INHERIT, (self.number, self._parent.number))
+
+    def _equip(self, ranks: Collection[int]) -> None:
+        self._inherit(ranks)
+        super()._equip(ranks)

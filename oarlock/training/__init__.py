@@ -1,0 +1,1 @@
+"""What a Trainer adds to a program: losses, gradient sums and updates."""

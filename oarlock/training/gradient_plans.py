@@ -1,0 +1,92 @@
+"""What a Trainer's plans do with the gradients: update with them, add them up, or fetch them."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from oarlock.calls.runner import MAX_PLANS
+from oarlock.calls.setups import Setup
+from oarlock.calls.traces import Choice
+from oarlock.devices.base.plan import MAIN, Purpose
+from oarlock.graph.planning.plans import Plans, Ticket
+from oarlock.handles.comm.transfer import gradient_name, rows_name
+from oarlock.optim import Optimizer
+from oarlock.program.caches import Recent
+from oarlock.program.program import Launch
+from oarlock.training.accumulation import Accumulated, commit_sums, recall_sums
+from oarlock.training.buckets import Buckets
+from oarlock.training.gradient_allreduce import Reduction
+from oarlock.training.losses import Readings
+from oarlock.training.update import Gradients, commit_updates, fetch_squared_norms, share_parameters
+
+STEP, GRADIENTS, ACCUMULATE = "step", "gradients", "accumulate"
+
+
+class Update(NamedTuple):
+    squared_norms: list[Ticket]  # by device
+    sharing: Launch | None  # what must follow a sharded update
+
+
+class Tickets(NamedTuple):
+    readings: Readings
+    gradients: Gradients
+    fetched: dict[str, Ticket]  # the gradients, for `gradients`
+    update: Update | None = None
+
+
+class GradientPlanner:
+    def __init__(
+        self, setup: Setup, buckets: Buckets, rule: Optimizer, clips: bool, scales_loss: bool
+    ) -> None:
+        self._setup, self._program, self._buckets = setup, setup.program, buckets
+        self._rule, self._clips, self._scales_loss = rule, clips, scales_loss
+        self._updates: Recent[tuple[Launch, Update]] = Recent(MAX_PLANS)  # of sums
+
+    def complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Tickets:
+        """Reduce the gradients that these plans compute, and use them as `mode` says."""
+        readings, bucket_of = Readings.fetch(plans, choices), self._buckets.of
+        for choice in choices.values():
+            self._buckets.add(choice.compiled.lowered, self._program.holdings.parameter_homes)
+        gradients = Gradients.of(Reduction(plans, bucket_of, whole=mode == GRADIENTS))
+        self._allow_overflow(plans)
+        if mode == STEP:
+            return Tickets(readings, gradients, {}, self._update(plans, gradients))
+        if mode == ACCUMULATE:
+            plans.purpose = Purpose.OTHER
+            commit_sums(plans, gradients, bucket_of)
+            return Tickets(readings, gradients, {})
+        plans.change_nothing()
+        tickets = {
+            name: plans.fetch(bucket_of[name].owner, MAIN, slot(name))
+            for names, slot in ((gradients.dense, gradient_name), (gradients.sparse, rows_name))
+            for name in names
+        }
+        return Tickets(readings, gradients, {} if self._setup.shapes_only else tickets)
+
+    def update_with(self, sums: Accumulated) -> tuple[Launch, Update]:
+        """A call that takes no batch, and updates with what was accumulated."""
+
+        def plan() -> tuple[Launch, Update]:
+            plans = self._program.plan({}, self._setup.microbatches)
+            recall_sums(plans, sums, self._buckets.of)
+            self._allow_overflow(plans)
+            update = self._update(plans, sums.gradients)
+            return Launch(self._program, plans, {}), update
+
+        return self._updates.obtain((sums.gradients, sums.tables), plan)
+
+    def clear(self) -> None:
+        self._updates.clear()
+
+    def _allow_overflow(self, plans: Plans) -> None:
+        for plan in plans.by_place.values():
+            plan.may_overflow = self._scales_loss
+
+    def _update(self, plans: Plans, gradients: Gradients) -> Update:
+        plans.purpose, bucket_of = Purpose.STEP, self._buckets.of
+        norms = fetch_squared_norms(plans, gradients, bucket_of, self._clips)
+        commit_updates(plans, gradients, bucket_of, self._rule)
+        if sharded := [bucket for bucket in gradients.buckets(bucket_of) if bucket.is_sharded]:
+            sharing = self._program.plan({}, self._setup.microbatches)
+            share_parameters(sharing, sharded)
+            return Update(norms, Launch(self._program, sharing, {}))
+        return Update(norms, None)
