@@ -4,7 +4,7 @@ import colorsys
 from collections import defaultdict
 from collections.abc import Sequence
 
-from oarlock.graph.placement.stages import assign_stages
+from oarlock.graph.stages import assign_stages
 from oarlock.handles.comm.transfer import TransferOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from oarlock.devices.base.values import NUMBERS
 from oarlock.graph.graph import Graph
-from oarlock.graph.placement.stages import assign_stages
+from oarlock.graph.stages import assign_stages
 from oarlock.handles.ir.op_handle import OpHandle, Primitive
 from oarlock.handles.ir.sizes import Shape, hint
 from oarlock.handles.ir.spec import Spec

@@ -260,7 +260,7 @@ class Trainer(LossRunner[Tickets]):
                 self._guard = replace(loaded.guard, loss_scale=scale)
                 self._sums = Accumulated(self._sums.number + 1)
                 if (simulation := self._dispatcher.simulation) is not None:
-                    simulation.faults.steps[self._program.number] = loaded.steps
+                    simulation.rewind(self._program.number, loaded.steps)
         return loaded.extra
 
     def fit(

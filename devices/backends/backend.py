@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.place import Place
+from oarlock.devices.base.plan import Apply
 from oarlock.devices.transport.wire import Message, Pickled, opened
-
-if TYPE_CHECKING:
-    from oarlock.devices.base.plan import Apply
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -52,7 +50,7 @@ class Backend:
         """A segment's function, as the worker calls it."""
         return function
 
-    def apply(self, step: "Apply", main: dict[str, Any], *numbers: Any) -> None:
+    def apply(self, step: Apply, main: dict[str, Any], *numbers: Any) -> None:
         step.task(main, *numbers)
 
     def to_host(self, values: list[Any]) -> list[Any]:

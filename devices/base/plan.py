@@ -1,15 +1,11 @@
 """What a device is told to do: generated code, and a list of instructions for each call."""
 
-import linecache
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from types import FrameType
 from typing import Any, NamedTuple
 
-from oarlock.devices.backends.backend import Backend
 from oarlock.devices.base.place import Place
 
 MAIN = -1  # in place of a micro-batch's number: the parent of the micro scopes
@@ -44,31 +40,6 @@ class Code:
     def hollow(self) -> "Code":
         """For a simulator of shapes, which calls none of the functions."""
         return Code("".join(f"{name} = None\n" for name in self.segments), self.segments, {}, {})
-
-
-class Module:
-    """Code, compiled on its device."""
-
-    def __init__(self, code: Code, backend: Backend, buffer: Callable[..., Any]) -> None:
-        self._lines, self.passes = code.lines, code.segments
-        self._filename = name = f"<oarlock segments {id(self):x}>"
-        # So that tracebacks show the text that runs.
-        linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)
-        weakref.finalize(self, linecache.cache.pop, name, None).atexit = False
-        names = {key: backend.to_device(value) for key, value in code.table.items()}
-        names.update(xp=backend.xp, buffer=buffer, to_device=backend.to_device)
-        names[ORIGINS] = code.lines
-        if ranks := code.ranks:
-            names["buffer"] = lambda to, *args: buffer(ranks.get(to, to), *args)
-        exec(compile(code.source, name, "exec"), names)
-        self.segments = {name: backend.segment(names[name]) for name in code.segments}
-
-    def blame(self, stack: Iterable[tuple[FrameType, int]]) -> Origin | None:
-        """The op that a stack, outermost first, is in: the innermost, if one is within another."""
-        for frame, number in reversed([*stack]):
-            if frame.f_code.co_filename == self._filename:
-                return self._lines.get(number)
-        return None
 
 
 def _scope_name(microbatch: int) -> str:

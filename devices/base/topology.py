@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.devices.base.errors import BadTypeError, BadValueError, as_float, whole_number
-from oarlock.devices.simulator.sketch import Work
+from oarlock.devices.base.plan import Origin
 
 _EXTREME = 1e100
 
@@ -30,6 +30,20 @@ def _check_numbers(owner: Any, times: Sequence[str], rates: Sequence[str] = ()) 
         if number > _EXTREME if name in times else number < 1 / _EXTREME:
             raise BadValueError(f"{label} is {number:g}, which would make the times overflow")
         object.__setattr__(owner, name, number)
+
+
+class Work(NamedTuple):
+    """What one run of a segment, or of a task, does."""
+
+    ops: int = 0
+    flops: float = 0  # of matrix products, in float32's worth
+    half_flops: float = 0
+    nbytes: float = 0  # read and written
+    functions: float = 0
+    seconds: float = 0  # that ops have declared
+    peak: int = 0  # the most bytes that it holds at once, above those at its start
+    peak_op: Origin = Origin("a task", "")
+    kept: int = 0  # how many more bytes are held after it than before
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from oarlock.devices.base import interrupts
 from oarlock.devices.base.errors import DeviceLostError, OarlockError
@@ -17,14 +17,12 @@ from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.topology import Topology
 from oarlock.devices.driver.call import Call, Conclude, Job, Replies
+from oarlock.devices.driver.simulated import Simulated
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.channel import Channel
 from oarlock.devices.transport.wire import Message
 from oarlock.devices.worker.failure import Failure
 from oarlock.devices.worker.watchdog import Watchdog
-
-if TYPE_CHECKING:
-    from oarlock.devices.simulator.simulation import Simulation
 
 MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
 _INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
@@ -44,7 +42,7 @@ class Dispatcher:
     """
 
     def __init__(
-        self, places: Sequence[Place], channel: Channel, simulation: "Simulation | None" = None
+        self, places: Sequence[Place], channel: Channel, simulation: Simulated | None = None
     ) -> None:
         self.places = places
         self.topology = simulation.topology if simulation else Topology()  # for estimates

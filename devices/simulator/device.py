@@ -21,7 +21,8 @@ from oarlock.devices.base.plan import (
     Wait,
     doing,
 )
-from oarlock.devices.base.topology import Chip
+from oarlock.devices.base.sketch import Sizes
+from oarlock.devices.base.topology import Chip, Work
 from oarlock.devices.base.values import map_arrays
 from oarlock.devices.simulator import cupy, streams
 from oarlock.devices.simulator.clocks import Thread
@@ -29,7 +30,6 @@ from oarlock.devices.simulator.memory import Ledger, nbytes_of
 from oarlock.devices.simulator.network import Host, Letter, SimulatedChannel
 from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
-from oarlock.devices.simulator.sketch import Sizes, Work
 from oarlock.devices.transport import wire
 from oarlock.devices.worker.watchdog import Activity
 from oarlock.devices.worker.worker import Worker

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from oarlock.devices.base.errors import BadValueError, whole_number
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Plan, Purpose, Run
+from oarlock.devices.base.sketch import Sketch
 from oarlock.devices.base.topology import checked_number
-from oarlock.devices.simulator.sketch import Sketch
 
 _POINTS = {"F": "a forward pass", "B": "a backward pass", "W": "a weight's gradient"}
 _POINTS |= {"update": "an update", "save": "a save"}

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import MAIN, Apply, Plan, Run, Send, Variables, Wait
+from oarlock.devices.base.sketch import Sketch
 from oarlock.devices.simulator.clocks import Moment, Thread
-from oarlock.devices.simulator.sketch import Sketch
 
 Finishes = dict[tuple[int, str], Moment]  # of one call's segments, by micro-batch and name
 

@@ -14,6 +14,7 @@ from oarlock.devices.base.errors import DeadlockError, OarlockError, RaceError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import Plan, Purpose, Wait
+from oarlock.devices.base.sketch import Sketch
 from oarlock.devices.base.topology import Topology
 from oarlock.devices.driver.attendant import Attendant
 from oarlock.devices.driver.dispatcher import STUCK, STUCK_SECONDS, Dispatcher
@@ -23,7 +24,6 @@ from oarlock.devices.simulator.faults import Fault, Faults, When
 from oarlock.devices.simulator.network import Host, Letter, Network, SimulatedChannel
 from oarlock.devices.simulator.races import unawaited
 from oarlock.devices.simulator.report import Records, Report
-from oarlock.devices.simulator.sketch import Sketch
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.wire import Message
 
@@ -101,6 +101,9 @@ class Simulation:
 
     def show_code(self, number: int, sketches: Mapping[str, Sketch]) -> None:
         self.sketches[number] = sketches
+
+    def rewind(self, program: int, steps: int) -> None:
+        self.faults.steps[program] = steps
 
     def show_plans(self, number: int, plans: Mapping[Place, Plan]) -> None:
         self._plans[number] = plans

@@ -7,7 +7,8 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from oarlock.devices.backends.backend import Backend
-from oarlock.devices.base.plan import MAIN, Apply, Instruction, Module, Run, Send
+from oarlock.devices.base.plan import MAIN, Apply, Instruction, Run, Send
+from oarlock.devices.worker.module import Module
 
 
 class Lap(NamedTuple):

@@ -21,7 +21,6 @@ from oarlock.devices.base.plan import (
     ORIGIN,
     Apply,
     Instruction,
-    Module,
     Plan,
     Purpose,
     Run,
@@ -36,6 +35,7 @@ from oarlock.devices.transport.channel import Channel
 from oarlock.devices.transport.edges.pool import discard
 from oarlock.devices.transport.wire import VERDICT, Message, Pickled, opened
 from oarlock.devices.worker.failure import Failure
+from oarlock.devices.worker.module import Module
 from oarlock.devices.worker.program_scope import Damaged, ProgramScope
 from oarlock.devices.worker.stopwatch import Stopwatch
 from oarlock.devices.worker.watchdog import Activity

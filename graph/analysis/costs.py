@@ -7,7 +7,8 @@ from typing import Any
 
 from oarlock.devices.base.place import DRIVER
 from oarlock.devices.base.plan import Origin
-from oarlock.devices.simulator.sketch import Sizes, Work
+from oarlock.devices.base.sketch import Sizes
+from oarlock.devices.base.topology import Work
 from oarlock.graph.placement.segments import Segment
 from oarlock.handles.comm.copy_cross_scope import CopyCrossScopeOpHandle
 from oarlock.handles.comm.gather import MakeSelectedRows

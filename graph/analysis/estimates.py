@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cache
 
-from oarlock.devices.base.topology import Chip
-from oarlock.devices.simulator.sketch import Sizes, Work
+from oarlock.devices.base.sketch import Sizes
+from oarlock.devices.base.topology import Chip, Work
 from oarlock.graph.analysis.costs import effort_of, estimate_sizes, nbytes, values_of
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Dim, Size, symbols

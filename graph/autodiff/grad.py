@@ -8,7 +8,7 @@ from typing import Any
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.values import NUMBERS
 from oarlock.graph.numpy_api.common import cast
-from oarlock.graph.placement.stages import assign_stages
+from oarlock.graph.stages import assign_stages
 from oarlock.graph.tracing.recorder import Recorder
 from oarlock.graph.tracing.trace import blaming_the_user
 from oarlock.graph.tracing.traced import Traced

@@ -21,7 +21,7 @@ from oarlock.graph.cutting.blocks import Blocks, Spine, bond_of, parameters_of
 from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights
 from oarlock.graph.graph import Graph
-from oarlock.graph.placement.stages import Placement
+from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.weight_pass import weight_ops
 from oarlock.graph.schedules.actions import Costs
 from oarlock.graph.schedules.policy import Policy, spread

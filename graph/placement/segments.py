@@ -12,8 +12,9 @@ from typing import NamedTuple
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.graph.graph import Graph
 from oarlock.graph.ordering import CircularError, in_order
-from oarlock.graph.placement.stages import Placement, assign_stages
+from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.weight_pass import weight_ops, with_own_names
+from oarlock.graph.stages import assign_stages
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle

@@ -26,9 +26,9 @@ from oarlock.devices.base.plan import (
 from oarlock.devices.base.values import copied
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.placement.segments import Segment
+from oarlock.graph.planning.rounds import rounds
 from oarlock.graph.planning.units import Unit
 from oarlock.handles.external.opaque import SCRATCH
-from oarlock.training.flat_buffers import rounds
 
 
 class Ticket(NamedTuple):

@@ -8,9 +8,9 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
+from oarlock.devices.base.sketch import Cost, Need, Order, Sizes
 from oarlock.devices.base.values import Hollow, numbers_of
 from oarlock.devices.simulator.memory import nbytes_of
-from oarlock.devices.simulator.sketch import Cost, Need, Order, Sizes
 from oarlock.graph.analysis.costs import (
     Buffers,
     Evaluator,

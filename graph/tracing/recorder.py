@@ -13,7 +13,7 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, TraceError, whole_number
 from oarlock.devices.base.values import copied, is_array
 from oarlock.graph.graph import Graph
-from oarlock.graph.placement.stages import follow_inputs
+from oarlock.graph.stages import follow_inputs
 from oarlock.graph.tracing.signature import Question, Signature
 from oarlock.graph.tracing.traced import Traced, TracedSize
 from oarlock.graph.tracing.traced_rows import TracedRows

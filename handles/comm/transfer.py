@@ -18,6 +18,10 @@ def gradient_name(parameter: str) -> str:
     return f"{parameter}@grad"
 
 
+def state_name(parameter: str) -> str:
+    return f"{parameter}@state"
+
+
 def rows_name(parameter: str) -> str:
     """Of the sparse parts of its gradient."""
     return f"{parameter}@rows"

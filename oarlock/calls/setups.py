@@ -13,8 +13,8 @@ from oarlock.devices.base import limits
 from oarlock.devices.base.errors import BadTypeError, ScheduleError, whole_number
 from oarlock.graph.autodiff.recompute import Stages
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
+from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.segments import Lowering
-from oarlock.graph.placement.stages import Placement
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
 from oarlock.program.parameters import Parameters

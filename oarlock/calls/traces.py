@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, TraceTypeError, TraceValueError
 from oarlock.devices.base.interrupts import interruptible

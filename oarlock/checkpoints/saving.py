@@ -16,9 +16,10 @@ from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.base.values import numbers_of
 from oarlock.devices.driver.call import Replies
+from oarlock.handles.comm.transfer import state_name
 from oarlock.program.program import Launch, Program
 from oarlock.program.results import fetched
-from oarlock.training.flat_buffers import UPDATES, Bucket, state_name
+from oarlock.training.flat_buffers import UPDATES, Bucket
 
 _WRITTEN = "@written"
 

@@ -8,8 +8,8 @@ from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.driver.call import Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.graph.graph import Graph
+from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.segments import Lowering
-from oarlock.graph.placement.stages import Placement
 from oarlock.graph.planning.plans import Ticket
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.spec import spec_of

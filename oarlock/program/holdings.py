@@ -10,8 +10,8 @@ from oarlock.devices.base.place import Place
 from oarlock.devices.base.values import numbers_of
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.handles.comm.copy_cross_scope import passes_state
+from oarlock.handles.comm.transfer import state_name
 from oarlock.lazy import Lazy
-from oarlock.training.flat_buffers import state_name
 
 
 class Holdings:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,29 +12,12 @@ import numpy as np
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.base.values import Array, Hollow, SelectedRows, numbers_of
+from oarlock.graph.planning.rounds import rounds
 from oarlock.handles.comm.coalesce import coalesce_tensor
-from oarlock.handles.comm.transfer import gradient_name
+from oarlock.handles.comm.transfer import gradient_name, state_name
 from oarlock.handles.ir.spec import Spec
 
-_MOST_PEERS = 8  # in one round; more replicas than that take several
 UPDATES = "step"  # among a parameter's state: how many it has had
-
-
-@cache
-def rounds(replica: int, replicas: int) -> list[dict[int, range]]:
-    """How replicas share out a sum: for each round, the chunks that this one and its peers take.
-
-    They divide the chunks that this one took in the round before, until only its own is left.
-    """
-    found, span = [], replicas
-    while span > 1:
-        divisors = [d for d in range(2, span + 1) if span % d == 0]
-        part = span // max((d for d in divisors if d <= _MOST_PEERS), default=divisors[0])
-        first = replica // span * span
-        starts = range(first, first + span, part)
-        found.append({start + replica % part: range(start, start + part) for start in starts})
-        span = part
-    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +181,3 @@ class Fused:
             start, stop = max(self._bucket.starts[first], low), min(self._bucket.starts[last], high)
             if steps[first] and start < stop:
                 yield slice(start, stop), slice(start - low, stop - low), int(steps[first])
-
-
-def state_name(parameter: str) -> str:
-    return f"{parameter}@state"

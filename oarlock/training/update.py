@@ -22,9 +22,9 @@ from oarlock.devices.base.values import (
 from oarlock.graph.kernels.in_place import run_as_kernel
 from oarlock.graph.kernels.kernel import kernels_are_wanted
 from oarlock.graph.planning.plans import Plans, Ticket
-from oarlock.handles.comm.transfer import gradient_name, rows_name
+from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
 from oarlock.optim import SGD, Optimizer
-from oarlock.training.flat_buffers import UPDATES, Bucket, Fused, state_name
+from oarlock.training.flat_buffers import UPDATES, Bucket, Fused
 from oarlock.training.gradient_allreduce import Reduction, share_chunks
 
 _SQUARED_NORM = "@squared_norm"

@@ -3,23 +3,10 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from oarlock.devices.base.plan import Origin, Variables
+from oarlock.devices.base.plan import Variables
+from oarlock.devices.base.topology import Work
 
 Sizes = dict[str, int]  # the symbols' values in one micro-batch
-
-
-class Work(NamedTuple):
-    """What one run of a segment, or of a task, does."""
-
-    ops: int = 0
-    flops: float = 0  # of matrix products, in float32's worth
-    half_flops: float = 0
-    nbytes: float = 0  # read and written
-    functions: float = 0
-    seconds: float = 0  # that ops have declared
-    peak: int = 0  # the most bytes that it holds at once, above those at its start
-    peak_op: Origin = Origin("a task", "")
-    kept: int = 0  # how many more bytes are held after it than before
 
 
 class Cost(NamedTuple):

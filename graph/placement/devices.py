@@ -1,4 +1,4 @@
-"""Which stage each op belongs to, and which device each stage runs on."""
+"""Which device each stage runs on."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,32 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.base.place import Place, find_place
 from oarlock.graph.schedules.policy import spread
-from oarlock.handles.ir.op_handle import OpHandle
-
-
-def follow_inputs(ops: Sequence[OpHandle], known: dict[int, tuple[int, int]], start: int) -> None:
-    """Add to `known`, by id, the number and stage of each op with a mark or a staged input."""
-    for number in range(start, len(ops)):
-        op = ops[number]
-        if op.stage is not None:
-            known[id(op)] = number, op.stage
-        elif id(op) not in known:
-            staged = [known[id(v.producer)] for v in op.inputs if id(v.producer) in known]
-            if staged:
-                known[id(op)] = number, max(staged)[1]
-
-
-def assign_stages(ops: Sequence[OpHandle]) -> list[int]:
-    """An unmarked op joins its latest staged input, else its first consumer, else stage 0."""
-    known: dict[int, tuple[int, int]] = {}
-    follow_inputs(ops, known, 0)
-    for number, op in reversed(list(enumerate(ops))):
-        if id(op) not in known:
-            staged = [known[id(r)] for var in op.outputs for r in var.readers if id(r) in known]
-            if staged:
-                known[id(op)] = number, min(staged)[1]
-    follow_inputs(ops, known, 0)
-    return [known.get(id(op), (0, 0))[1] for op in ops]
 
 
 class Placement:
