@@ -141,7 +141,7 @@ DIFFERENTIABLE = [
     lambda a, b, v: (np.trapezoid(a), np.trapezoid(a, v), np.trapezoid(a, b, axis=0)),
     lambda a, b: (np.cov(a), np.cov(a, b, False, True), np.corrcoef(a, rowvar=False)),
     lambda a: (np.partition(a, 1), np.partition(a, (0, -1), None), written(a, lambda y: y.sort())),
-    lambda a: (np.unique(a), np.unique_values(a), written(a, lambda y: y.partition(0))),
+    lambda a: (np.unique(a), np.unique_values(a), written(a, lambda y: y.partition(0))[..., 0]),
     lambda j, u: np.bincount(j, u) * 1.0,
     lambda c: (c.sum(), c.sum(1), np.sum(c, (0, -1)), c.sum(-1, keepdims=True), c.sum(())),
     lambda c: (c.mean(), c.mean(0), np.mean(c, (1, 2), keepdims=True), c.mean(dtype=float)),

@@ -7,7 +7,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import oarlock as ol
 from tests.graph.numpy_table import DIFFERENTIABLE, pool, without_axes
-from tests.graph.tables import accepted, arguments, differences, each, names, parts, trainer_of
+from tests.graph.tables import (
+    accepted,
+    arguments,
+    differences,
+    each,
+    label,
+    names,
+    parts,
+    trainer_of,
+)
 from tests.graph.test_numpy import indexed, quick
 from tests.oracles import numeric_gradients
 
@@ -87,7 +96,8 @@ def test_a_sample_of_the_table_on_a_simulated_gpu():
             check(gpu, fn, pool(3, 4))
 
 
-@each(DIFFERENTIABLE[::3])
+# Beside its kth element, a partition's order depends on the dtype and on the processor.
+@each([fn for fn in DIFFERENTIABLE[::3] if "np.partition" not in label(fn)])
 def test_narrow_gradients_have_the_parameters_types_and_are_close(sim, fn):
     def loss(params, rest):
         return scrambled(fn(**params, **rest))
