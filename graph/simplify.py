@@ -22,7 +22,7 @@ def simplify(graph: Graph) -> None:
         op.stage = stage  # or it might follow its new inputs elsewhere
         inputs = [same.get(var, var) for var in op.inputs]
         graph.rewire(op, _unbroadcast(op, inputs) if type(op) is Ufunc else inputs)
-        recipe = op.recipe if isinstance(op, Primitive) else None
+        recipe = op.cse_key if isinstance(op, Primitive) else None
         if recipe is None or op.sub_scope or op.errstate or op.signals:
             continue
         (result,) = op.outputs

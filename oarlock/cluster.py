@@ -15,7 +15,7 @@ from oarlock.devices.transport import wire
 from oarlock.devices.transport.edges.handshake import checked_ports
 from oarlock.graph.codegen.names import Namer
 from oarlock.graph.graph import Graph
-from oarlock.graph.planning.plans import Ticket
+from oarlock.graph.planning.plans import ResultRef
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.profile import Profile
 from oarlock.program.hand_built import GraphRunner
@@ -60,7 +60,7 @@ class Device:
                 main.new_scope()
             for scope, names in zip([main, *main.kids], program, strict=False):
                 for name in names:
-                    value = owned(fetched(replies, Ticket(self._rank, position)))
+                    value = owned(fetched(replies, ResultRef(self._rank, position)))
                     scope[namer.unique(name) if scope is main else name] = value
                     position += 1
         return main

@@ -15,7 +15,7 @@ from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.transport import wire
 from oarlock.devices.worker.stopwatch import Lap
-from oarlock.graph.planning.plans import Ticket
+from oarlock.graph.planning.plans import ResultRef
 from oarlock.graph.schedules.actions import Costs
 from oarlock.program.results import fetched
 
@@ -52,7 +52,7 @@ class Profile:
         found: dict[int, tuple[list[Lap], float, int]] = {}
 
         def read(replies: Replies) -> None:
-            found.update({rank: fetched(replies, Ticket(rank, 0)) for rank in replies})
+            found.update({rank: fetched(replies, ResultRef(rank, 0)) for rank in replies})
 
         for rank in dispatcher.living:
             with suppress(DeviceLostError):

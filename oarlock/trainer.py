@@ -295,7 +295,7 @@ class Trainer(LossRunner[Tickets]):
 
     @property
     def _has_instances(self) -> bool:
-        return bool(self._program.holdings.instance_homes)
+        return bool(self._program.state.instance_homes)
 
     def _finish_update(self, start: float) -> None:
         if not self._rule.is_built_in:  # so that a failure is this step's, and not a later call's

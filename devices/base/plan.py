@@ -37,7 +37,7 @@ class Code:
         lines = (line or "    return locals()" for line in self.source.split("\n"))
         return replace(self, source="\n".join(lines))
 
-    def hollow(self) -> "Code":
+    def shape_only(self) -> "Code":
         """For a simulator of shapes, which calls none of the functions."""
         return Code("".join(f"{name} = None\n" for name in self.segments), self.segments, {}, {})
 

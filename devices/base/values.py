@@ -129,7 +129,7 @@ def check_rows(rows: Array, height: int) -> None:
         raise BadValueError(f"row {int(outside[0])} is outside the height {height}")
 
 
-class Hollow:
+class ShapeOnlyArray:
     """An array's shape and dtype with no numbers, as a simulator of shapes holds it."""
 
     __slots__ = ("dtype", "nbytes", "shape")

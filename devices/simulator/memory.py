@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.plan import ORIGIN, Origin
-from oarlock.devices.base.values import Hollow, SelectedRows
+from oarlock.devices.base.values import SelectedRows, ShapeOnlyArray
 from oarlock.devices.simulator import cupy
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.transport.wire import Pickled, Shipment
@@ -15,7 +15,7 @@ from oarlock.devices.transport.wire import Pickled, Shipment
 
 def nbytes_of(value: Any) -> int:
     kind = type(value)
-    if kind is Hollow or kind is np.ndarray or kind is Shipment:
+    if kind is ShapeOnlyArray or kind is np.ndarray or kind is Shipment:
         return int(value.nbytes)
     if kind is list:
         return sum(map(nbytes_of, value))

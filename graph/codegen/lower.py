@@ -29,7 +29,7 @@ def size_feed(symbol: str) -> str:
     return f"@{symbol}"
 
 
-class Parcel(NamedTuple):
+class TransferBatch(NamedTuple):
     """All values that one segment sends to one device, as one message."""
 
     sender: Segment
@@ -77,12 +77,12 @@ class Lowered:
             (self.home[id(var.producer)].place, self.names.outgoing(var))
             for var in self.graph.outputs
         ]
-        self.sends: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
-        self.waits: dict[Segment, list[Parcel]] = {segment: [] for segment in self.segments}
-        for parcel in self._parcels():
-            self.sends[parcel.sender].append(parcel)
-            for reader in parcel.readers:
-                self.waits[reader].append(parcel)
+        self.sends: dict[Segment, list[TransferBatch]] = {segment: [] for segment in self.segments}
+        self.waits: dict[Segment, list[TransferBatch]] = {segment: [] for segment in self.segments}
+        for batch in self._batches():
+            self.sends[batch.sender].append(batch)
+            for reader in batch.readers:
+                self.waits[reader].append(batch)
 
         self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
         self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
@@ -99,13 +99,13 @@ class Lowered:
         """The carried values that reach the main scope."""
         return [name for name, (_, op) in self.hands_on.items() if op.to_main_scope]
 
-    def _parcels(self) -> list[Parcel]:
+    def _batches(self) -> list[TransferBatch]:
         contents: defaultdict[tuple[Segment, Place | None], list[VarHandle]] = defaultdict(list)
         for op in self.graph.ops:
             if isinstance(op, TransferOpHandle) and op.outputs[0].place != DRIVER:
                 contents[self.home[id(op)], op.outputs[0].place].append(op.outputs[0])
         return [
-            Parcel(
+            TransferBatch(
                 sender,
                 place,
                 frozenset(self.home[id(reader)] for var in values for reader in var.readers),

@@ -228,10 +228,10 @@ class DeviceWriter:
             producer, spec = var.producer, var.spec
             if (
                 producer is not None
-                and producer.fresh
+                and producer.allocates_output
                 and self._segment_of.get(id(producer)) is segment
                 and self._last_reader[var] is op
-                and all(reader.fresh for reader in var.readers)
+                and all(reader.allocates_output for reader in var.readers)
                 and spec is not None
                 and spec.ndim
                 and (spec is op.outputs[0].spec or spec == op.outputs[0].spec)

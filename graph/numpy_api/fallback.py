@@ -14,7 +14,7 @@ from oarlock.devices.base.values import NUMBERS, is_array, on_host
 from oarlock.graph.numpy_api.common import array, operand
 from oarlock.graph.tracing.traced import Traced, TracedSize
 from oarlock.handles.external.arguments import Arguments
-from oarlock.handles.external.foreign import Call, Foreign
+from oarlock.handles.external.foreign import Foreign, ForeignCall
 from oarlock.handles.ir.bind import bind_all, tracer
 from oarlock.handles.ir.sizes import Dim, hint, symbols
 from oarlock.handles.ir.spec import Spec
@@ -54,7 +54,7 @@ def forward_only(name: str, function: Any, args: Any, options: dict[str, Any]) -
     # Constants are inputs too, so that one that came of len(x) is seen.
     kinds = (*NUMBERS, np.generic, np.ndarray)
     arguments, given = Arguments.split(args, options, lambda leaf: isinstance(leaf, kinds))
-    call, inputs = Call(name, function, arguments), [*map(operand, given)]
+    call, inputs = ForeignCall(name, function, arguments), [*map(operand, given)]
     with _on_samples():
         trials = _trials(call, inputs)
         row_axes = _row_axes(call, inputs, trials)
@@ -99,7 +99,7 @@ def _sample(x: Any, fill: int, sizes: dict[str, int], rng: "np.random.Generator"
     return values.item() if x.spec.weak else values
 
 
-def _trials(call: Call, inputs: list[Any]) -> list[_Trial]:
+def _trials(call: ForeignCall, inputs: list[Any]) -> list[_Trial]:
     """Those that succeed. They speak for the present sizes only, which are therefore pinned."""
     specs = [x.spec for x in inputs if isinstance(x, Traced)]
     dims = tuple(dim for spec in specs for dim in spec.shape)
@@ -138,7 +138,7 @@ def _rows_of(x: Any) -> list[int]:
     return x.spec.batch_axes if isinstance(x, Traced) else []
 
 
-def _row_axes(call: Call, inputs: list[Any], trials: list[_Trial]) -> list[int] | None:
+def _row_axes(call: ForeignCall, inputs: list[Any], trials: list[_Trial]) -> list[int] | None:
     """For each result, the axis on which two batches' results join into that of both together."""
     if not any(map(_rows_of, inputs)):
         return None

@@ -31,7 +31,7 @@ from oarlock.graph.planning.units import Unit
 from oarlock.handles.external.opaque import SCRATCH
 
 
-class Ticket(NamedTuple):
+class ResultRef(NamedTuple):
     """Where a fetched value lies in the replies."""
 
     rank: int
@@ -150,12 +150,12 @@ class Plans:
         segments = self.lowered_of[0].on.get(place, [])
         return len(segments) == 1 and all(op.pure and not op.costly for op in segments[0].ops)
 
-    def fetch(self, place: Place, microbatch: int, name: str) -> Ticket:
+    def fetch(self, place: Place, microbatch: int, name: str) -> ResultRef:
         fetches = self.by_place[place].fetches
         fetches.append((microbatch, name))
-        return Ticket(place.rank, len(fetches) - 1)
+        return ResultRef(place.rank, len(fetches) - 1)
 
-    def fetch_output(self, microbatch: int, output: int) -> Ticket:
+    def fetch_output(self, microbatch: int, output: int) -> ResultRef:
         place, name = self.lowered_of[microbatch].fetches[output]
         return self.fetch(self._on(microbatch, place), microbatch, name)
 

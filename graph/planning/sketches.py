@@ -9,7 +9,7 @@ from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.base.sketch import Cost, Need, Order, Sizes
-from oarlock.devices.base.values import Hollow, numbers_of
+from oarlock.devices.base.values import ShapeOnlyArray, numbers_of
 from oarlock.devices.simulator.memory import nbytes_of
 from oarlock.graph.analysis.costs import (
     Buffers,
@@ -220,17 +220,17 @@ class SegmentSketch:
         return cost
 
     def _outlined(self, shapes: Any, sizes: Sizes) -> tuple[Variables, list[tuple[str, Any]]]:
-        def hollow(var: VarHandle) -> Any:
+        def shape_only(var: VarHandle) -> Any:
             if isinstance(var.producer, Measure):
                 return sizes.get(var.producer.symbol)
-            return var.spec and Hollow(shapes[var], var.spec.dtype)
+            return var.spec and ShapeOnlyArray(shapes[var], var.spec.dtype)
 
         sent, rows = {}, []
         for op in (inner for outer in self._ops for inner in outer.with_sub_graphs()):
             if isinstance(op, TransferOpHandle):
-                sent[self._graph.names.outgoing(op.outputs[0])] = hollow(op.inputs[0])
+                sent[self._graph.names.outgoing(op.outputs[0])] = shape_only(op.inputs[0])
             elif isinstance(op, CopyCrossScopeOpHandle):
-                sent[op.slot] = hollow(op.inputs[0])
+                sent[op.slot] = shape_only(op.inputs[0])
             elif isinstance(op, AccumulateOpHandle) and op.is_sparse:
-                rows.append((rows_name(op.parameter), hollow(op.inputs[0])))
+                rows.append((rows_name(op.parameter), shape_only(op.inputs[0])))
         return sent, rows

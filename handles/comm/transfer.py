@@ -40,7 +40,7 @@ class AccumulateOpHandle(OpHandle):
 
     def infer(self, *specs: Spec) -> list[Spec]:
         self.is_sparse = specs[0].height is not None
-        self.fresh = not self.is_sparse
+        self.allocates_output = not self.is_sparse
         if not self.is_sparse:
             self.nbytes = (hint(math.prod(specs[0].shape)) or 0) * specs[0].dtype.itemsize
         return []
@@ -57,7 +57,7 @@ class AccumulateProduct(OpHandle):
 
     parameter: str
     is_transposed: bool
-    fresh = True
+    allocates_output = True
 
     def code(self, emit: Emitter, *args: str) -> str:
         total = f"main[{emit.literal(gradient_name(self.parameter))}]{'.T' * self.is_transposed}"

@@ -56,7 +56,7 @@ def split_rows(x: Any, *routes: Array) -> Any:
 class SplitRows(Primitive):
     """Inputs: an array or offsets, then the routes."""
 
-    fresh = True
+    allocates_output = True
     adds = (0,)
 
     def run(self, *values: Any) -> Any:
@@ -102,7 +102,7 @@ class MergeRows(Primitive):
 
     rows: Dim
     count: int
-    fresh = True
+    allocates_output = True
 
     def __post_init__(self) -> None:
         self.adds = range(self.count)

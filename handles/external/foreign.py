@@ -18,7 +18,7 @@ from oarlock.handles.ops.elementwise import Ufunc
 
 
 @dataclass(frozen=True)
-class Call:
+class ForeignCall:
     """A function and its arguments, with a hole for each array and number."""
 
     name: str
@@ -29,7 +29,7 @@ class Call:
         return tree.flatten(self.arguments.call(self.function, values))
 
 
-def run_on_host(*values: Any, call: Call, types: Sequence[Any]) -> Any:
+def run_on_host(*values: Any, call: ForeignCall, types: Sequence[Any]) -> Any:
     """CuPy may lack the function. The types came from samples, and so are checked."""
     results = call([on_host(x) if is_array(x) else x for x in values])[0]
     found = [(np.shape(x), np.result_type(x)) for x in results]
@@ -53,7 +53,7 @@ def _fits(found: Any, wanted: Any) -> bool:
 
 @dataclass(eq=False, repr=False)
 class Foreign(Primitive):
-    call: Call
+    call: ForeignCall
     types: tuple[tuple[Any, np.dtype[Any]], ...]  # of the results; None is a size not yet seen
     mixes_rows: bool  # on the samples. If it did not, it may still do so on other data
     costly = True

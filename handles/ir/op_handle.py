@@ -104,7 +104,7 @@ class OpHandle:
     repeatable = False  # though not pure, it may be run again for the same results
     differentiable = True  # if not, no gradient flows through it
     state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
-    fresh = False  # its result is new memory, and it keeps no view of its inputs
+    allocates_output = False  # its result is new memory, and it keeps no view of its inputs
     overwrites: Sequence[int] = ()  # inputs into which it can write its result
     writes_anywhere = False  # it can write its result into any array of the right type
 
@@ -221,7 +221,7 @@ class Primitive(OpHandle):
     costly = False
 
     @property
-    def recipe(self) -> Hashable:
+    def cse_key(self) -> Hashable:
         """Equal for ops that make the same one result from the same inputs. None says nothing."""
         return None
 

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.tree import Leaf
-from oarlock.devices.base.values import NUMBERS, Hollow, SelectedRows, is_array
+from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, is_array
 from oarlock.handles.ir.sizes import (
     Dim,
     Shape,
@@ -145,7 +145,7 @@ def spec_of(value: Any) -> Spec | None:
         return value.known_spec
     if isinstance(value, SelectedRows):
         return Spec(value.value.shape, value.value.dtype, height=value.height)
-    if is_array(value) or isinstance(value, np.generic | Hollow):
+    if is_array(value) or isinstance(value, np.generic | ShapeOnlyArray):
         return Spec(value.shape, value.dtype)
     if isinstance(value, Offsets):
         return offsets_spec(value.shape[0], value.depth)

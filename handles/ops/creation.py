@@ -21,7 +21,7 @@ class Full(Primitive):
 
     shape: Shape
     dtype: np.dtype[Any]
-    fresh = True
+    allocates_output = True
 
     def run(self, *values: Any) -> Array:
         return np.full(self.shape, values[0], self.dtype)
@@ -44,7 +44,7 @@ class Full(Primitive):
 @dataclass(eq=False, repr=False)
 class Arange(Primitive):
     count: Dim
-    fresh = numbers_rows = True
+    allocates_output = numbers_rows = True
 
     def run(self, *values: Any) -> Array:
         return np.arange(int(self.count))
@@ -76,7 +76,7 @@ class Measure(Primitive):
 
     axis: int
     symbol: str
-    fresh = True
+    allocates_output = True
     when_skipped = "0"
 
     def infer(self, *specs: Spec) -> Spec:

@@ -55,7 +55,7 @@ class Draw(Primitive):
     shape: Shape
     axes: tuple[int, ...]
     dtype: np.dtype[Any]
-    fresh = is_transcendental = True
+    allocates_output = is_transcendental = True
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec(self.shape, self.dtype)
@@ -78,7 +78,7 @@ class RowPlaces(Primitive):
     """From the top-level sequences' places, a number for each ragged row that no cut changes."""
 
     rows: Dim
-    fresh = True
+    allocates_output = True
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec((self.rows,), np.int64)

@@ -48,7 +48,7 @@ def _traits(ufunc: np.ufunc) -> dict[str, Any]:
 class Ufunc(Primitive):
     """Any element-wise ufunc, NumPy's or another library's."""
 
-    fresh = True
+    allocates_output = True
     is_uniform: bool  # a floating result has the dtype that both inputs are converted to
 
     def __init__(self, ufunc: np.ufunc) -> None:
@@ -60,7 +60,7 @@ class Ufunc(Primitive):
         return self.ufunc.__name__
 
     @property
-    def recipe(self) -> Hashable:
+    def cse_key(self) -> Hashable:
         return self.ufunc if type(self) is Ufunc and self.ufunc.nout == 1 else None
 
     def symbols(self) -> Sequence[Symbol]:
@@ -139,7 +139,7 @@ def integer_power(base: int, exponent: int) -> Any:
 
 
 class Where(Primitive):
-    fresh = True
+    allocates_output = True
     adds = (1, 2)
 
     def infer(self, *specs: Spec) -> Spec:

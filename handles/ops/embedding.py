@@ -23,7 +23,7 @@ def look_up(table: Array, ids: Array) -> Array:
 
 
 class Embedding(Primitive):
-    fresh = True
+    allocates_output = True
     reads_all = False
     adds = (0,)
 

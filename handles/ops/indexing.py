@@ -245,7 +245,7 @@ class SetItem(Indexing):
     """A new version of an array. The second input is the values."""
 
     add: bool = False  # as np.add.at does, so that repeated indices add up
-    fresh = True
+    allocates_output = True
     overwrites = (0,)
     adds = (0, 1)
 
@@ -320,7 +320,7 @@ class UfuncAt(SetItem):
 
 @dataclass(eq=False, repr=False)
 class NonZero(Primitive):
-    fresh = True
+    allocates_output = True
 
     def infer(self, *specs: Spec) -> list[Spec]:
         count = data_size(batch=bool(specs[0].batch_axes))

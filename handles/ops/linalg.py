@@ -16,7 +16,7 @@ from oarlock.handles.ops.creation import arange
 class Linalg(AlongAxes):
     """The function of `np.linalg` with this name. Of a symmetric input it reads the lower half."""
 
-    fresh = costly = True
+    allocates_output = costly = True
 
     def __init__(self, name: str, **options: Any) -> None:
         self.name, self.options = name, options

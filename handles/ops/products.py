@@ -30,7 +30,7 @@ def stack_times_matrix(stack: Array, matrix: Array, out: Array | None = None) ->
 class MatMul(Primitive):
     """Both operands have two axes or more."""
 
-    fresh = writes_anywhere = True
+    allocates_output = writes_anywhere = True
     scales = (1, 1)
 
     def infer(self, *specs: Spec) -> Spec:
@@ -51,7 +51,7 @@ class MatMul(Primitive):
         return emit.ufunc(np.matmul, *args)
 
     @property
-    def recipe(self) -> Hashable:
+    def cse_key(self) -> Hashable:
         return np.matmul
 
     def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:

@@ -48,7 +48,7 @@ class Reduce(Primitive):
     keepdims: bool
     dtype: np.dtype[Any] | None = None
     may_be_empty: bool = False  # then a max or min is the value that loses to all others
-    fresh = True
+    allocates_output = True
 
     def __post_init__(self) -> None:
         self.adds = (0,) if self.method == "sum" else ()
@@ -58,7 +58,7 @@ class Reduce(Primitive):
         return self.method
 
     @property
-    def recipe(self) -> Hashable:
+    def cse_key(self) -> Hashable:
         return self.method, self.axes, self.keepdims, str(self.dtype), self.may_be_empty
 
     @property
@@ -123,7 +123,7 @@ class Scan(AlongAxis):
     name: str
     axis: int
     dtype: np.dtype[Any] | None = None
-    fresh = True
+    allocates_output = True
 
     def __post_init__(self) -> None:
         self.adds = (0,) if self.name == "cumsum" else ()
@@ -155,7 +155,7 @@ class Scan(AlongAxis):
 class Order(AlongAxis):
     """argsort, argpartition or partition along one axis."""
 
-    fresh = True
+    allocates_output = True
 
     def __init__(self, name: str, axis: int, **options: Any) -> None:
         self.name, self.axis, self.options = name, axis, tuple(options.items())
@@ -178,7 +178,7 @@ class SearchSorted(AlongAxes):
     """Inputs: a sorted vector, and the values whose places in it are wanted."""
 
     side: str
-    fresh = True
+    allocates_output = True
 
     def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
         return [(0,)]
@@ -200,7 +200,7 @@ class Bincount(AlongAxes):
     """Inputs: a vector of bins, and perhaps their weights. The largest bin decides the size."""
 
     least: Dim
-    fresh = True
+    allocates_output = True
 
     def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
         return [(0,), (0,)]

@@ -188,7 +188,7 @@ def unbroadcast(g: Array, shape: Shape) -> Array:
 
 
 class Concatenate(Primitive):
-    fresh = True
+    allocates_output = True
 
     def __init__(self, axis: int, count: int) -> None:
         self.axis = axis

@@ -79,7 +79,7 @@ class OverlapAdd(AlongAxes):
 
     axes: tuple[int, ...]
     shape: Shape
-    fresh = True
+    allocates_output = True
 
     def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
         return [self.axes]
@@ -96,7 +96,7 @@ class Convolve(AlongAxes):
     """Of two vectors. The mode is "full", or "valid" with the longer one first."""
 
     mode: str
-    fresh = costly = True
+    allocates_output = costly = True
     scales = (1, 1)
 
     def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
@@ -124,7 +124,7 @@ class Fourier(AlongAxis):
     axis: int
     count: Dim
     norm: str | None
-    fresh = costly = is_transcendental = True
+    allocates_output = costly = is_transcendental = True
     adds = (0,)
 
     def infer(self, *specs: Spec) -> Spec:

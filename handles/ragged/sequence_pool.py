@@ -75,7 +75,7 @@ def unpool(g: Array, offsets: Offsets, how: str) -> Array:
 @dataclass(eq=False, repr=False)
 class SequencePool(Primitive):
     how: str
-    fresh = True
+    allocates_output = True
 
     def __post_init__(self) -> None:
         self.adds = () if self.how == "max" else (0,)
@@ -106,7 +106,7 @@ class SequencePool(Primitive):
 class Unpool(Primitive):
     how: str
     rows: Dim
-    fresh = True
+    allocates_output = True
     adds = (0,)
 
     def infer(self, *specs: Spec) -> Spec:

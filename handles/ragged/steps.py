@@ -116,7 +116,7 @@ class _Reordering(Primitive):
     """Inputs: rows, their offsets, and a rank table's. Results: the same in another order."""
 
     spec: Spec | None = None  # of the rows, where they are some earlier value's gradient
-    fresh = True
+    allocates_output = True
     adds = (0,)
 
 

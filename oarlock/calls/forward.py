@@ -18,7 +18,7 @@ from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.partition.batch_axis import BatchAnalysis
 from oarlock.graph.partition.joins import Join, join_of
-from oarlock.graph.planning.plans import Plans, Ticket
+from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.graph.tracing.trace import Trace
 from oarlock.handles.ir.line import user_line
 from oarlock.program.batches import PIECES
@@ -34,7 +34,7 @@ _READY = (list, tuple, range, np.ndarray)
 
 class Outputs(NamedTuple):
     trace: Compiled  # the first micro-batch's, for the result's structure
-    values: list[tuple[Join, list[Ticket]]]  # for each output, its value from each micro-batch
+    values: list[tuple[Join, list[ResultRef]]]  # for each output, its value from each micro-batch
 
 
 class Calls(Runner[Outputs]):

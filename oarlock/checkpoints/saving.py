@@ -79,7 +79,7 @@ def _marked(folder: Folder) -> Iterator[str]:
 
 def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(_Share)
-    holdings = program.holdings
+    holdings = program.state
     for name in holdings.parameter_names:
         owner = DRIVER if name in holdings.unplaced else holdings.parameter_homes[name][0]
         shares[owner].parameters.append(name)
@@ -116,7 +116,7 @@ def _write_all(
             raise CheckpointError(cause.path, f"{cause.args[1]} (on {error.device})") from None
         raise CheckpointError(folder.url, f"cannot be saved: {error}") from error
     if DRIVER in shares:
-        parts.append(_write(folder, f"{token}-driver", shares[DRIVER], program.holdings.unplaced))
+        parts.append(_write(folder, f"{token}-driver", shares[DRIVER], program.state.unplaced))
     return parts
 
 

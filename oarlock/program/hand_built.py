@@ -10,7 +10,7 @@ from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.graph.graph import Graph
 from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.segments import Lowering
-from oarlock.graph.planning.plans import Ticket
+from oarlock.graph.planning.plans import ResultRef
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.spec import spec_of
 from oarlock.handles.ir.var_handle import Source, VarHandle
@@ -27,7 +27,7 @@ class GraphRunner:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._program = Program(dispatcher, Lowering(Placement(dispatcher.places)))
-        self._launches: Recent[tuple[Launch, list[list[Ticket]]]] = Recent(_MAX_PLANS)
+        self._launches: Recent[tuple[Launch, list[list[ResultRef]]]] = Recent(_MAX_PLANS)
 
     def run(
         self, graph: Graph, feed: Mapping[str | VarHandle, Any], fetch: Sequence[str | VarHandle]
@@ -41,7 +41,7 @@ class GraphRunner:
             feed = map_values(without_numbers, feed)
         feeds, is_cut = _microbatch_feeds(graph, feed)
 
-        def make() -> tuple[Launch, list[list[Ticket]]]:
+        def make() -> tuple[Launch, list[list[ResultRef]]]:
             stages = 1 + max((op.stage or 0 for op in graph.ops), default=0)
             lowered_of = dict.fromkeys(feeds, program.lower(graph, outputs, stages))
             plans = program.plan(lowered_of, len(feeds))
@@ -68,7 +68,7 @@ class GraphRunner:
 
 
 def _results(
-    _launch: Launch, tickets: list[list[Ticket]], is_cut: bool, replies: Replies
+    _launch: Launch, tickets: list[list[ResultRef]], is_cut: bool, replies: Replies
 ) -> tuple[list[Any], tuple[()]]:
     values = [[owned(fetched(replies, ticket)) for ticket in row] for row in tickets]
     return [row if is_cut else row[0] for row in values], ()

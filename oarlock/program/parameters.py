@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError
-from oarlock.devices.base.values import NUMBERS, Hollow, SelectedRows, copied, is_array_like
+from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, copied, is_array_like
 from oarlock.graph.codegen.names import Namer
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.lazy import Lazy
@@ -24,8 +24,8 @@ class Parameters:
         self._leaves = [_as_parameter(leaf, trains) for leaf in leaves]
         self._shapes_only = shapes_only
         if shapes_only:
-            self._leaves = list(map(_hollow, self._leaves))
-        kinds = np.ndarray | SelectedRows | Hollow | Lazy
+            self._leaves = list(map(_shape_only, self._leaves))
+        kinds = np.ndarray | SelectedRows | ShapeOnlyArray | Lazy
         arrays = [n for n, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
         paths, exact = tree.paths(self._structure), tree.paths(self._structure, spell=repr)
         # Paths may coincide. Which of them gets a number must not depend on a dict's order.
@@ -106,9 +106,9 @@ def difference(given: Mapping[str, Spec | None], wanted: Mapping[str, Spec | Non
     return "; ".join(problems[:4]) + (f"; and {len(problems) - 4} more" if problems[4:] else "")
 
 
-def _hollow(leaf: Any) -> Any:
+def _shape_only(leaf: Any) -> Any:
     leaf = without_numbers(leaf)
-    return Hollow(leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | Lazy) else leaf
+    return ShapeOnlyArray(leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | Lazy) else leaf
 
 
 def _as_parameter(leaf: Any, trains: bool) -> Any:

@@ -18,15 +18,15 @@ from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.graph import Graph
 from oarlock.graph.placement.segments import Lowering
-from oarlock.graph.planning.plans import Homes, Plans, Ticket
+from oarlock.graph.planning.plans import Homes, Plans, ResultRef
 from oarlock.graph.planning.sketches import sketched
 from oarlock.graph.planning.units import ordered_units
 from oarlock.graph.schedules.policy import Policy
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.program.building import build, has_lazies, move
-from oarlock.program.holdings import Holdings
 from oarlock.program.results import fetched, owned
+from oarlock.program.state_placement import StatePlacement
 
 Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
 _IN_ORDER = Policy()
@@ -82,7 +82,7 @@ class Program:
         self.placement = lowering.placement
         self.trains = trains
         self._lowering = lowering
-        self.holdings = Holdings(parameters or {}, self.placement.replicas)
+        self.state = StatePlacement(parameters or {}, self.placement.replicas)
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
         self._open_scope()
 
@@ -117,7 +117,7 @@ class Program:
         news = dict(replaced := self.dispatcher.replaced[self._replacements :])
         if not news:
             return
-        for place in self.holdings.keepers(self._carried):
+        for place in self.state.keepers(self._carried):
             if place.rank in news:
                 reason = f"{news[place.rank]}. It has been replaced, but without what it held"
                 self._refusal = partial(DeviceLostError, place.name, reason)
@@ -145,7 +145,7 @@ class Program:
         """
         number, lowering = self.dispatcher.new_number(), lowering or self._lowering
         lowered = interruptible(Lowered, number, graph, outputs, stages, lowering)
-        self.holdings.house_state(lowered, binds_instances=lowering is self._lowering)
+        self.state.place_state(lowered, binds_instances=lowering is self._lowering)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)
@@ -153,15 +153,15 @@ class Program:
             simulation.show_code(number, sketched(lowered))
         self._install(lowered, {*ranks})
         self._lowered.add(lowered)
-        self.holdings.house_parameters(lowered, self.trains, as_visitors=evaluates)
+        self.state.place_parameters(lowered, self.trains, as_visitors=evaluates)
         self._upload()
-        for removal in () if evaluates else self.holdings.removals(lowered):
+        for removal in () if evaluates else self.state.removals(lowered):
             self._move(*removal)
         return lowered
 
     def _move(self, names: Sequence[str], old: Place, new: Place) -> None:
         def conclude(_: Replies) -> tuple[None, tuple[()]]:
-            self.holdings.note_move(names[0], new)
+            self.state.note_move(names[0], new)
             return None, ()
 
         plans = self.plan({}, len(self.placement.replicas))
@@ -170,13 +170,13 @@ class Program:
 
     def build_lazies(self) -> None:
         """Those that no trace has read yet too."""
-        self.holdings.house_lazies()
+        self.state.place_lazy_parameters()
         self._upload()
 
     def _install(self, lowered: Lowered, ranks: Collection[int]) -> None:
         codes = lowered.code
         if (simulation := self.dispatcher.simulation) is not None:
-            adapted = Code.hollow if simulation.shapes_only else Code.telling
+            adapted = Code.shape_only if simulation.shapes_only else Code.telling
             codes = {place: adapted(code) for place, code in codes.items()}
         for mirror in self.placement.replicas:
             moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
@@ -186,7 +186,7 @@ class Program:
 
     def _upload(self) -> None:
         """Move each value that has a home by now."""
-        holders, unplaced = self.holdings.uploads(), self.holdings.unplaced
+        holders, unplaced = self.state.uploads(), self.state.unplaced
         lazies = {key: value for key in holders if has_lazies(value := unplaced[key])}
         for key in (key for key in holders if key not in lazies):
             for place in holders[key]:
@@ -215,7 +215,7 @@ class Program:
             self._meet_new_devices()
             self._refusal = partial(OarlockError, "this program is half loaded: load it again")
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
-            self.holdings.refill(parameters, state, carried)
+            self.state.refill(parameters, state, carried)
             try:
                 for rank in self.dispatcher.living:
                     self.dispatcher.tell(rank, wire.FORGET, self.number)
@@ -240,8 +240,8 @@ class Program:
         self, lowered_of: Mapping[int, Lowered], microbatches: int, policy: Policy = _IN_ORDER
     ) -> Plans:
         homes = Homes(
-            self.holdings.parameter_homes,
-            self.holdings.carried_homes,
+            self.state.parameter_homes,
+            self.state.carried_homes,
             frozenset(self._carried),
             self.placement.replicas,
         )
@@ -275,7 +275,7 @@ class Program:
 
     def check_updates(self) -> None:
         """Wait for the commits that were sent, and raise if one has failed."""
-        keepers = self.holdings.keepers(self._carried)
+        keepers = self.state.keepers(self._carried)
         tags = {place.rank: (self.number, ()) for place in sorted(keepers)}
         self.dispatcher.ask(wire.READ, tags, lambda _: None, self.number)
 
@@ -283,15 +283,15 @@ class Program:
         self.check_whole()
         values, owners = {}, defaultdict(list)
         for name in names:
-            if name in self.holdings.unplaced:
-                values[name] = owned(self.holdings.unplaced[name])
+            if name in self.state.unplaced:
+                values[name] = owned(self.state.unplaced[name])
             else:
-                owners[self.holdings.parameter_homes[name][0].rank].append(name)
+                owners[self.state.parameter_homes[name][0].rank].append(name)
 
         def read(replies: Replies) -> None:
             for rank, names in owners.items():
                 for position, name in enumerate(names):
-                    values[name] = owned(fetched(replies, Ticket(rank, position)))
+                    values[name] = owned(fetched(replies, ResultRef(rank, position)))
 
         tags = {rank: (self.number, names) for rank, names in owners.items()}
         self.dispatcher.ask(wire.READ, tags, read, self.number)
@@ -302,7 +302,7 @@ class Program:
             session.close()
 
     def close(self) -> None:
-        self.closed, self.holdings = True, Holdings({}, self.placement.replicas)
+        self.closed, self.state = True, StatePlacement({}, self.placement.replicas)
         self._close_sessions()
         self.dispatcher.cancel_program(self.number)
         self._forget()

@@ -8,18 +8,18 @@ import numpy as np
 from numpy import ndarray
 
 from oarlock.devices.base.offsets import Offsets
-from oarlock.devices.base.values import NUMBERS, Hollow, SelectedRows, copied
+from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, copied
 from oarlock.devices.driver.call import Replies
 from oarlock.devices.transport.edges.arena import own
 from oarlock.devices.transport.wire import SMALL_BYTES, Pickled, opened
 from oarlock.graph.partition.joins import Join
-from oarlock.graph.planning.plans import Ticket
+from oarlock.graph.planning.plans import ResultRef
 from oarlock.graph.tracing.recorder import identical
 from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.ir.spec import Spec, spec_of
 
 
-def fetched(replies: Replies, ticket: Ticket) -> Any:
+def fetched(replies: Replies, ticket: ResultRef) -> Any:
     """A fetched value. Its arrays are still the channel's, and read-only."""
     value = replies[ticket.rank].values[ticket.position]
     return copied(opened(value)) if type(value) is Pickled else value
@@ -29,7 +29,7 @@ def owned(value: Any) -> Any:
     kind = type(value)
     if kind is ndarray:
         return own(value) if value.nbytes > SMALL_BYTES else value.copy()
-    if kind is Hollow:
+    if kind is ShapeOnlyArray:
         return Spec(value.shape, value.dtype)
     return copied(value) if kind is SelectedRows else value
 
@@ -41,7 +41,7 @@ def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
     """
     if join.how == "once" and all(_same(value, values[0]) for value in values[1:]):
         return owned(values[0])
-    if type(values[0]) is Hollow:
+    if type(values[0]) is ShapeOnlyArray:
         return _joined_spec(join, values)
     if isinstance(values[0], Offsets):
         return values[0] if join.how == "once" else Offsets.joined(values)
@@ -64,7 +64,7 @@ def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
     return np.stack(values)
 
 
-def _joined_spec(join: Join, values: Sequence[Hollow]) -> Spec:
+def _joined_spec(join: Join, values: Sequence[ShapeOnlyArray]) -> Spec:
     shape = list(values[0].shape)
     if join.how in ("rows", "maybe rows"):
         shape[join.axis] = sum(value.shape[join.axis] for value in values)

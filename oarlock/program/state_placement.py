@@ -14,7 +14,7 @@ from oarlock.handles.comm.transfer import state_name
 from oarlock.lazy import Lazy
 
 
-class Holdings:
+class StatePlacement:
     """A home is a device of the first replica."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Holdings:
         self.unplaced |= {**parameters, **carried}
         self._with_state = {*state}
 
-    def house_state(self, lowered: Lowered, binds_instances: bool) -> None:
+    def place_state(self, lowered: Lowered, binds_instances: bool) -> None:
         """Give the graph's instances and carried values their devices, for good."""
         for op in filter(passes_state, lowered.graph.ops if self._replicas[1:] else ()):
             raise TraceValueError(
@@ -65,7 +65,7 @@ class Holdings:
                 )
             self.carried_homes.setdefault(name, segment.place)
 
-    def house_parameters(self, lowered: Lowered, trains: bool, as_visitors: bool) -> None:
+    def place_parameters(self, lowered: Lowered, trains: bool, as_visitors: bool) -> None:
         for name, readers in lowered.parameters.items():
             if name not in self.parameter_homes:
                 # What is never updated can stay on every device that reads it.
@@ -73,7 +73,7 @@ class Holdings:
                 if as_visitors:
                     self._visitors[name] = _bytes_of(self.unplaced[name])
 
-    def house_lazies(self) -> None:
+    def place_lazy_parameters(self) -> None:
         """Those that no trace has read yet, on whichever devices have had the least."""
         sizes = {
             name: _bytes_of(value)

@@ -53,7 +53,7 @@ def commit_sums(plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Buck
     """The commit's numbers are the series' and the factor that the gradients lack."""
     owned = _by_owner(gradients.buckets(bucket_of), gradients.sparse, bucket_of)
     for owner, (buckets, tables) in owned.items():
-        size = sum(bucket.hollow().nbytes for bucket in buckets)
+        size = sum(bucket.shape_only().nbytes for bucket in buckets)
         task = partial(_add, [bucket.name for bucket in buckets], tables)
         for place in plans.mirrors(owner):
             step = Apply(

@@ -66,7 +66,7 @@ class Evaluations:
 
     def of(self, fn: Callable[..., Any] | None) -> LossEvaluation | FunctionEvaluation:
         """With no function, of the loss."""
-        layout = self._setup.cutter.stages, self._setup.program.holdings.moves
+        layout = self._setup.cutter.stages, self._setup.program.state.moves
         if self._layout != layout:
             self.clear()
             self._layout = layout

@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
-from oarlock.devices.base.values import Array, Hollow, SelectedRows, numbers_of
+from oarlock.devices.base.values import Array, SelectedRows, ShapeOnlyArray, numbers_of
 from oarlock.graph.planning.rounds import rounds
 from oarlock.handles.comm.coalesce import coalesce_tensor
 from oarlock.handles.comm.transfer import gradient_name, state_name
@@ -40,12 +40,14 @@ class Bucket:
     def dtype(self) -> np.dtype[Any]:
         return next(iter(self.specs.values())).dtype
 
-    def hollow(self, part: slice | None = None) -> Hollow:
+    def shape_only(self, part: slice | None = None) -> ShapeOnlyArray:
         """The whole buffer, or a part of it, without its numbers."""
-        return Hollow((self.starts[-1] if part is None else part.stop - part.start,), self.dtype)
+        return ShapeOnlyArray(
+            (self.starts[-1] if part is None else part.stop - part.start,), self.dtype
+        )
 
-    def hollow_parts(self, replica: int) -> dict[str, Hollow]:
-        return {name: self.hollow(part) for name, part in self.parts(replica).items()}
+    def shape_only_parts(self, replica: int) -> dict[str, ShapeOnlyArray]:
+        return {name: self.shape_only(part) for name, part in self.parts(replica).items()}
 
     def place_of(self, chunks: range) -> slice:
         size = self.starts[-1]
@@ -85,7 +87,7 @@ class Bucket:
         return f"{self.name} ({first}{f' and {len(others)} more' if others else ''})"
 
 
-class Fused:
+class FlatBuffers:
     """A bucket's buffers on one device. Its parameters in the main scope become views."""
 
     def __init__(self, main: Variables, bucket: Bucket, replica: int) -> None:

@@ -33,7 +33,7 @@ def _grouped(pairs: Iterable[tuple[K, V]]) -> defaultdict[K, list[V]]:
     return groups
 
 
-class Reduction:
+class GradientAllReduce:
     """Adds to `plans` what leaves every gradient with its parameter's owner, in all replicas.
 
     Unless `whole`, each replica gets only its own chunk of a sharded bucket.
@@ -123,7 +123,7 @@ class Reduction:
             tasks.gather,
             parts,
             kernels=4,
-            outline=tasks.gather_hollow,
+            outline=tasks.gather_shape_only,
         )
 
     def _scatter(self, bucket: Bucket, replica: int, number: int) -> list[Send]:

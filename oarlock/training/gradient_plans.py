@@ -7,14 +7,14 @@ from oarlock.calls.runner import MAX_PLANS
 from oarlock.calls.setups import Setup
 from oarlock.calls.traces import Choice
 from oarlock.devices.base.plan import MAIN, Purpose
-from oarlock.graph.planning.plans import Plans, Ticket
+from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name
 from oarlock.optim import Optimizer
 from oarlock.program.caches import Recent
 from oarlock.program.program import Launch
 from oarlock.training.accumulation import Accumulated, commit_sums, recall_sums
 from oarlock.training.buckets import Buckets
-from oarlock.training.gradient_allreduce import Reduction
+from oarlock.training.gradient_allreduce import GradientAllReduce
 from oarlock.training.losses import Readings
 from oarlock.training.update import Gradients, commit_updates, fetch_squared_norms, share_parameters
 
@@ -22,14 +22,14 @@ STEP, GRADIENTS, ACCUMULATE = "step", "gradients", "accumulate"
 
 
 class Update(NamedTuple):
-    squared_norms: list[Ticket]  # by device
+    squared_norms: list[ResultRef]  # by device
     sharing: Launch | None  # what must follow a sharded update
 
 
 class Tickets(NamedTuple):
     readings: Readings
     gradients: Gradients
-    fetched: dict[str, Ticket]  # the gradients, for `gradients`
+    fetched: dict[str, ResultRef]  # the gradients, for `gradients`
     update: Update | None = None
 
 
@@ -45,8 +45,8 @@ class GradientPlanner:
         """Reduce the gradients that these plans compute, and use them as `mode` says."""
         readings, bucket_of = Readings.fetch(plans, choices), self._buckets.of
         for choice in choices.values():
-            self._buckets.add(choice.compiled.lowered, self._program.holdings.parameter_homes)
-        gradients = Gradients.of(Reduction(plans, bucket_of, whole=mode == GRADIENTS))
+            self._buckets.add(choice.compiled.lowered, self._program.state.parameter_homes)
+        gradients = Gradients.of(GradientAllReduce(plans, bucket_of, whole=mode == GRADIENTS))
         self._allow_overflow(plans)
         if mode == STEP:
             return Tickets(readings, gradients, {}, self._update(plans, gradients))

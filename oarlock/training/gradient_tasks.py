@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.devices.base.plan import Apply, Load, Variables
-from oarlock.devices.base.values import Hollow, SelectedRows, array_module, numbers_of
+from oarlock.devices.base.values import SelectedRows, ShapeOnlyArray, array_module, numbers_of
 from oarlock.handles.comm.gather import GatherOpHandle
 from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.training.flat_buffers import Bucket, Fused
+from oarlock.training.flat_buffers import Bucket, FlatBuffers
 
 
 class Slots(NamedTuple):
@@ -23,14 +23,14 @@ class Slots(NamedTuple):
     sparse: Sequence[str]
 
     def task(self) -> Apply:
-        sizes = {gradient_name(bucket.name): bucket.hollow().nbytes for bucket in self.buckets}
+        sizes = {gradient_name(bucket.name): bucket.shape_only().nbytes for bucket in self.buckets}
         guests = [*map(gradient_name, self.dense)]
         load = Load(
             1,
             sum(sizes.values()) // 2,
             makes=guests,
             holds=sizes,
-            outline=partial(open_hollow, self),
+            outline=partial(open_shape_only, self),
         )
         what = ", ".join(map(str, [*self.buckets, *self.dense, *self.sparse]))
         return Apply(f"zero {what}", partial(open_slots, self), load)
@@ -45,7 +45,7 @@ def open_slots(slots: Slots, main: Variables) -> None:
     replica, tables, buckets, dense, sparse = slots
     for bucket in (*tables, *buckets):
         if bucket.name not in main:
-            main[bucket.name] = Fused(main, bucket, replica)
+            main[bucket.name] = FlatBuffers(main, bucket, replica)
     for bucket in buckets:
         main[bucket.name].open_gradients()
     for name in dense:
@@ -88,13 +88,13 @@ def add_rows(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
 # The same tasks for a simulator of shapes.
 
 
-def open_hollow(slots: Slots, main: Variables) -> None:
+def open_shape_only(slots: Slots, main: Variables) -> None:
     for bucket in slots.buckets:
-        main |= {gradient_name(n): x for n, x in bucket.hollow_parts(slots.replica).items()}
+        main |= {gradient_name(n): x for n, x in bucket.shape_only_parts(slots.replica).items()}
     for name in (*slots.dense, *(name for bucket in slots.buckets for name in bucket.specs)):
         main[gradient_name(name)] = main[name]
     for name in slots.sparse:
-        main[rows_name(name)] = [Hollow((0, *main[name].shape[1:]), main[name].dtype)]
+        main[rows_name(name)] = [ShapeOnlyArray((0, *main[name].shape[1:]), main[name].dtype)]
 
 
 def drop(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
@@ -102,7 +102,7 @@ def drop(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
         _popped(main, sources)
 
 
-def gather_hollow(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
+def gather_shape_only(parts: Mapping[str, Sequence[str]], main: Variables) -> None:
     for name, sources in parts.items():
         first, *_ = flat = _popped(main, sources)
-        main[name] = Hollow((sum(x.shape[0] for x in flat), *first.shape[1:]), first.dtype)
+        main[name] = ShapeOnlyArray((sum(x.shape[0] for x in flat), *first.shape[1:]), first.dtype)

@@ -11,7 +11,7 @@ from oarlock.devices.driver.call import Replies
 from oarlock.graph.autodiff.grad import depends_on_parameters, differentiate
 from oarlock.graph.partition.batch_axis import BatchAnalysis
 from oarlock.graph.partition.joins import Join, check_loss, check_mean, join_of
-from oarlock.graph.planning.plans import Plans, Ticket
+from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.graph.tracing.recorder import current_recorder
 from oarlock.graph.tracing.trace import Trace
 from oarlock.metrics import scalar_parts
@@ -67,7 +67,7 @@ def differentiated(reduction: str, trace: Trace, analysis: BatchAnalysis | None)
 class Readings(NamedTuple):
     """Where a call's loss and metrics lie in the replies."""
 
-    tickets: list[list[Ticket]]  # by output and micro-batch
+    tickets: list[list[ResultRef]]  # by output and micro-batch
     loss: list[int]
     metrics: dict[str, list[int]]
 

@@ -21,11 +21,11 @@ from oarlock.devices.base.values import (
 )
 from oarlock.graph.kernels.in_place import run_as_kernel
 from oarlock.graph.kernels.kernel import kernels_are_wanted
-from oarlock.graph.planning.plans import Plans, Ticket
+from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
 from oarlock.optim import SGD, Optimizer
-from oarlock.training.flat_buffers import UPDATES, Bucket, Fused
-from oarlock.training.gradient_allreduce import Reduction, share_chunks
+from oarlock.training.flat_buffers import UPDATES, Bucket, FlatBuffers
+from oarlock.training.gradient_allreduce import GradientAllReduce, share_chunks
 
 _SQUARED_NORM = "@squared_norm"
 # A CPU updates this much at a time, so that each kernel finds the last one's result in the cache.
@@ -40,7 +40,7 @@ class Gradients(NamedTuple):
     made_dense: tuple[str, ...] = ()  # among the dense: they came as rows
 
     @classmethod
-    def of(cls, reduction: Reduction) -> "Gradients":
+    def of(cls, reduction: GradientAllReduce) -> "Gradients":
         return cls((*reduction.dense,), (*reduction.sparse,), (*reduction.made_dense,))
 
     def buckets(self, bucket_of: Mapping[str, Bucket]) -> list[Bucket]:
@@ -49,7 +49,7 @@ class Gradients(NamedTuple):
 
 def fetch_squared_norms(
     plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Bucket], is_wanted: bool
-) -> list[Ticket]:
+) -> list[ResultRef]:
     """Parts that add up to the whole: each replica takes its own chunks, and the first the rows.
 
     Unless the norm `is_wanted`, a part only tells whether all is finite, by being so itself.
@@ -75,7 +75,7 @@ def commit_updates(
     def commit(bucket: Bucket, whom: object, task: partial[None], rows: Sequence[str] = ()) -> None:
         scratch = 1 if rule.state_names or rule.weight_decay else 0
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
-            size = 0 if rows else bucket.hollow(bucket.shard(replica)).nbytes
+            size = 0 if rows else bucket.shape_only(bucket.shard(replica)).nbytes
             load = Load(rule.kernels, size, rows, scratch)
             plans.by_place[place].commit.append(
                 Apply(f"{type(rule).__name__} to {whom}", task, load)
@@ -91,7 +91,7 @@ def commit_updates(
     for bucket in dict.fromkeys([*buckets, *(bucket_of[n] for n in gradients.sparse)]):
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
             task = partial(_open_state, bucket.name, rule.state_names)
-            size = len(rule.state_names) * bucket.hollow(bucket.shard(replica)).nbytes
+            size = len(rule.state_names) * bucket.shape_only(bucket.shard(replica)).nbytes
             load = Load(holds={state_name(bucket.name): size})
             plans.prepare(place, Apply(f"open the optimizer's state of {bucket}", task, load))
     dense = set(gradients.dense)
@@ -111,7 +111,7 @@ def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
     for bucket in buckets:
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
             plan = plans.by_place[place]
-            load = Load(outline=partial(_show_hollow_chunks, bucket, replica))
+            load = Load(outline=partial(_show_shape_only_chunks, bucket, replica))
             plan.steps.append(Apply(f"cut {bucket}", partial(_show_chunks, bucket.name), load))
             plan.temporaries += bucket.parts(replica)
     share_chunks(plans, buckets, str)
@@ -126,8 +126,8 @@ def _show_chunks(bucket: str, main: Variables) -> None:
     main.update(main[bucket].parts(main[bucket].values))
 
 
-def _show_hollow_chunks(bucket: Bucket, replica: int, main: Variables) -> None:
-    main.update(bucket.hollow_parts(replica))
+def _show_shape_only_chunks(bucket: Bucket, replica: int, main: Variables) -> None:
+    main.update(bucket.shape_only_parts(replica))
 
 
 def _unknown_norm(main: Variables) -> None:
@@ -160,7 +160,7 @@ def _update(
     lr: float,
     scale: float,
 ) -> None:
-    fused: Fused = main[bucket.name]
+    fused: FlatBuffers = main[bucket.name]
     fused.count_update(members)
     decay = rule.weight_decay * bucket.decays
     if not rule.elementwise:
