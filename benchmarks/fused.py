@@ -1,4 +1,4 @@
-"""FlatBuffers: 500 small parameters reduced over two replicas and updated, in buckets or one by one.
+"""Fused: 500 small parameters reduced over two replicas and updated, in buckets or one by one.
 
 A whole step is timed. So that it is mostly the reduction and the update, the model does little
 else: it stacks the parameters into one matrix, and multiplies a small batch by it.
@@ -19,7 +19,7 @@ REPLICAS, PARAMETERS, WIDTH, ROWS = 2, 500, 256, 16
 BLOCK_STEPS = 10
 OPTIMIZERS = {"SGD": ol.optim.SGD(0.1), "Adam": ol.optim.Adam(1e-4)}
 CONTENDERS = {
-    "fused": Contender("FlatBuffers", "benchmarks.fused:start", args=({},)),
+    "fused": Contender("Fused", "benchmarks.fused:start", args=({},)),
     "apart": Contender("One by one", "benchmarks.fused:start", args=({"bucket_bytes": 0},)),
 }
 TARGET = Ratio(CONTENDERS["apart"].label, CONTENDERS["fused"].label, at_least=5)
@@ -29,7 +29,7 @@ def report(rounds: int) -> str:
     laps = race(CONTENDERS, list(OPTIMIZERS), rounds)
     check_losses(laps)
     times = milliseconds(CONTENDERS, laps)
-    return f"## FlatBuffers\n\n{ratio_table('ms a step', list(OPTIMIZERS), times, [TARGET])}"
+    return f"## Fused\n\n{ratio_table('ms a step', list(OPTIMIZERS), times, [TARGET])}"
 
 
 def loss(params: list[np.ndarray], x: np.ndarray, y: np.ndarray) -> np.floating:

@@ -79,17 +79,17 @@ def _marked(folder: Folder) -> Iterator[str]:
 
 def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(_Share)
-    holdings = program.state
-    for name in holdings.parameter_names:
-        owner = DRIVER if name in holdings.unplaced else holdings.parameter_homes[name][0]
+    state = program.state
+    for name in state.parameter_names:
+        owner = DRIVER if name in state.unplaced else state.parameter_homes[name][0]
         shares[owner].parameters.append(name)
-        if name not in holdings.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
+        if name not in state.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
             for replica, mirror in enumerate(program.placement.replicas):
                 shares[mirror[owner]].state.append((name, bucket.stretch(name, replica)))
         else:
             shares[owner].state.append((name, None))
     for name in program.settled_carried():
-        owner = DRIVER if name in holdings.unplaced else holdings.carried_homes[name]
+        owner = DRIVER if name in state.unplaced else state.carried_homes[name]
         shares[owner].carried.append(name)
     return dict(shares)
 
