@@ -9,7 +9,7 @@ from oarlock.devices.base.errors import BadTypeError, BadValueError, whole_numbe
 from oarlock.graph.dot import dot
 from oarlock.graph.ordering import in_order
 from oarlock.handles.ir.line import user_line
-from oarlock.handles.ir.op_handle import OpHandle, one_or_all
+from oarlock.handles.ir.op_handle import OpHandle, SubScope, one_or_all
 from oarlock.handles.ir.sizes import Size, data_size
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
@@ -25,7 +25,8 @@ class Graph:
         self.outputs: list[VarHandle] = []
         self.activation_gradients: set[VarHandle] = set()  # of values that depend on the batch
         self._latest: dict[str, VarHandle] = {}
-        self._sizes: dict[str, VarHandle] = {}  # of symbols that depend on the data
+        # The values of symbols that depend on the data: for each piece, and for what runs once.
+        self._sizes: dict[tuple[str, bool], VarHandle] = {}
 
     def __getitem__(self, name: str) -> VarHandle:
         """The latest version of a variable."""
@@ -37,8 +38,14 @@ class Graph:
         """A variable that `cluster.run` is fed."""
         if name in self._latest:
             raise BadValueError(f"the graph already has a variable {name!r}")
+        return self.add_source(name, spec, source)
+
+    def add_source(
+        self, name: str, spec: Spec | None, source: Source, once: bool = False
+    ) -> VarHandle:
+        """Like `input`, but the pieces and what runs once may each have one of that name."""
         var = self._new_var(name, spec)
-        var.source = source
+        var.source, var.once, var.version = source, once, 0
         self._measure(var)
         return var
 
@@ -94,7 +101,7 @@ class Graph:
             raise BadValueError("only ops can be ordered, and no op produces an input")
         edge = DummyVarHandle(f"after{len(self.vars)}")
         self.vars.append(edge)
-        edge.producer, edge.readers = first, [second]
+        edge.producer, edge.readers, edge.once = first, [second], first.once
         first.signals = [*first.signals, edge]
         second.waits = [*second.waits, edge]
         return edge
@@ -110,8 +117,18 @@ class Graph:
             specs = [inferred] if isinstance(inferred, Spec) else inferred
         if names is not None and len(names) != len(specs):
             raise BadValueError(f"{op.label} has {len(specs)} outputs, but {len(names)} names")
-        needed = {s.name: self._sizes[s.name] for s in op.symbols() if s.name in self._sizes}
-        op.inputs, op.waits = inputs, list(needed.values())
+        return self.append_typed(op, inputs, specs, names)
+
+    def append_typed(
+        self,
+        op: OpHandle,
+        inputs: Sequence[VarHandle],
+        specs: Sequence[Spec | None],
+        names: Sequence[str] | None = None,
+    ) -> list[VarHandle]:
+        """For a pass, which knows the results' types."""
+        sizes = (self.size(symbol.name, op.once) for symbol in op.symbols())
+        op.inputs, op.waits = inputs, [*dict.fromkeys(filter(None, sizes))]
         op.outputs = outputs = [
             self._new_var(names[i] if names else None, spec) for i, spec in enumerate(specs)
         ]
@@ -127,7 +144,7 @@ class Graph:
         for var in (*op.inputs, *op.waits):
             var.readers.append(op)
         for var in (*op.outputs, *op.signals):
-            var.producer = op
+            var.producer, var.once = op, op.once
         self.ops.append(op)
 
     def link_beside(
@@ -146,10 +163,14 @@ class Graph:
                 new.readers.append(op)
         op.inputs = inputs
 
+    def size(self, symbol: str, once: bool = False) -> VarHandle | None:
+        """The value of a size that the data decides, if it has been measured."""
+        return self._sizes.get((symbol, once))
+
     def measured(self, symbol: str) -> VarHandle | None:
         """The value whose shape first showed this size, if the data decides it."""
-        op = self._sizes[symbol].producer if symbol in self._sizes else None
-        return op.inputs[0] if op else None
+        size = self.size(symbol)
+        return size.producer.inputs[0] if size and size.producer else None
 
     def _new_var(self, name: str | None, spec: Spec | None) -> VarHandle:
         if spec is not None and None in spec.shape:
@@ -171,18 +192,25 @@ class Graph:
         """A size that the data decides is a value too, so it reaches other devices as one."""
         for axis, dim in enumerate(var.spec.shape if var.spec else ()):
             symbol = dim.symbol if type(dim) is Size else None
-            if symbol is not None and symbol.hint is None and symbol.name not in self._sizes:
-                op = Measure(axis, symbol.name)
-                if var.producer is not None:
-                    op.stage, op.backward = var.producer.stage, var.producer.backward
-                    op.sub_scope = var.producer.sub_scope
-                (self._sizes[symbol.name],) = self.append(op, [var])
+            if symbol is not None and symbol.hint is None and not self.size(symbol.name, var.once):
+                self.measure(var, axis, symbol.name)
 
-    def cut_out(self, start: int) -> list[OpHandle]:
-        """Remove the ops from this number on, for a body. Their variables stay."""
-        ops = self.ops[start:]
-        del self.ops[start:]
-        return ops
+    def measure(self, var: VarHandle, axis: int | None, symbol: str) -> None:
+        op = Measure(axis, symbol)
+        op.once = var.once
+        if var.producer is not None:
+            op.stage, op.backward = var.producer.stage, var.producer.backward
+            op.sub_scope = var.producer.sub_scope
+        (self._sizes[symbol, var.once],) = self.append(op, [var])
+
+    def cut_out(self, start: int, *scopes: SubScope) -> list[OpHandle]:
+        """Remove these scopes' ops from this number on, for a body. Their variables stay."""
+        ops, self.ops[start:] = self.ops[start:], []
+        body: list[OpHandle] = []
+        for op in ops:
+            is_within = op.sub_scope and any(map(op.sub_scope.is_within, scopes))
+            (body if is_within else self.ops).append(op)
+        return body
 
     def live_ops(self, outputs: Sequence[VarHandle]) -> list[OpHandle]:
         """The ops that `outputs` need or that have effects, each after those it waits for."""
@@ -224,4 +252,5 @@ def _feeds(earlier: OpHandle, later: OpHandle) -> bool:
 
 def _types(op: OpHandle) -> str:
     specs = [str(var.spec) for var in op.outputs if var.spec is not None]
-    return f"  # {', '.join(specs)}" if specs else ""
+    notes = specs + ["once"] * op.once
+    return f"  # {', '.join(notes)}" if notes else ""

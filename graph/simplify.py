@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from oarlock.devices.base.values import NUMBERS
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import assign_stages
-from oarlock.handles.ir.op_handle import OpHandle, Primitive
+from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Shape, hint
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ir.var_handle import VarHandle
@@ -16,24 +16,24 @@ from oarlock.handles.ops.shapes import Broadcast
 def simplify(graph: Graph) -> None:
     """Within each pass of a stage, compute nothing twice, and leave broadcasting to the ufuncs."""
     ops = graph.live_ops(graph.outputs)
-    firsts: dict[Hashable, VarHandle] = {}
+    firsts: dict[Hashable, OpHandle] = {}
     same: dict[VarHandle, VarHandle] = {}
     for op, stage in zip(ops, assign_stages(ops), strict=True):
         op.stage = stage  # or it might follow its new inputs elsewhere
         inputs = [same.get(var, var) for var in op.inputs]
         graph.rewire(op, _unbroadcast(op, inputs) if type(op) is Ufunc else inputs)
-        recipe = op.cse_key if isinstance(op, Primitive) else None
-        if recipe is None or op.sub_scope or op.errstate or op.signals:
+        key = op.cse_key
+        if key is None or op.sub_scope or op.errstate or op.signals:
             continue
-        (result,) = op.outputs
-        first = firsts.setdefault((recipe, stage, op.backward, *map(_identity, inputs)), result)
-        if first is not result and first.spec == result.spec:
-            same[result] = first
-            if result in graph.activation_gradients:
-                graph.activation_gradients.add(first)
+        first = firsts.setdefault((key, stage, op.backward, op.once, *map(identity, inputs)), op)
+        for result, earlier in zip(op.outputs, first.outputs, strict=True):
+            if earlier is not result and earlier.spec == result.spec:
+                same[result] = earlier
+                if result in graph.activation_gradients:
+                    graph.activation_gradients.add(earlier)
 
 
-def _identity(var: VarHandle) -> Hashable:
+def identity(var: VarHandle) -> Hashable:
     """A number is a new constant each time that it is written. Its text tells 0.0 from -0.0."""
     is_told_by_text = type(var.value) in NUMBERS and var.value == var.value  # a NaN has a sign too
     return repr(var.value) if is_told_by_text else var

@@ -1,8 +1,11 @@
 """Which stage each op belongs to."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.embedding import Embedding
 
 
 def follow_inputs(ops: Sequence[OpHandle], known: dict[int, tuple[int, int]], start: int) -> None:
@@ -28,3 +31,23 @@ def assign_stages(ops: Sequence[OpHandle]) -> list[int]:
                 known[id(op)] = number, min(staged)[1]
     follow_inputs(ops, known, 0)
     return [known.get(id(op), (0, 0))[1] for op in ops]
+
+
+def settle_stages(ops: Sequence[OpHandle]) -> None:
+    """So that an op no longer follows its inputs and readers, which passes may change."""
+    for op, stage in zip(ops, assign_stages(ops), strict=True):
+        op.stage = stage
+
+
+def look_up_at_home(ops: Sequence[OpHandle]) -> None:
+    """Ids go to a table and rows come back, so that it need not be lent whole in every step."""
+    readers: defaultdict[VarHandle, list[OpHandle]] = defaultdict(list)
+    for op in ops:
+        for var in op.inputs:
+            if var.source is Source.PARAMETER:
+                readers[var].append(op)
+    for table, (first, *others) in readers.items():
+        lookups = [op for op in others if isinstance(op, Embedding) and op.inputs[0] is table]
+        borrowers = {op.stage for op in others if op not in lookups} if lookups else set()
+        for op in lookups:
+            op.stage = op.stage if op.stage in borrowers else first.stage

@@ -40,3 +40,10 @@ def scalar_parts(what: str, value: Any) -> list[Any]:
         if spec.dtype.kind not in "biuf":
             raise TypeError(f"{what} must be a real number, not {spec.dtype}")
     return parts
+
+
+def with_metrics(loss: Any) -> tuple[list[Any], dict[str, list[Any]]]:
+    """What the trace of a loss returns."""
+    recorder = current_recorder()
+    assert recorder is not None
+    return scalar_parts("a loss", loss), recorder.metrics

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from oarlock.calls.forward import Calls, joins_of
+from oarlock.calls.forward import Calls
 from oarlock.calls.runner import Rehearsal, draw_key
 from oarlock.calls.setups import Setup, StagePlaces
 from oarlock.calls.traces import Traces
 from oarlock.cluster import Cluster
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadValueError, whole_number
+from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.schedules.policy import Policy
 from oarlock.program.parameters import Parameters, difference
@@ -57,7 +58,7 @@ class Pipeline(Session):
         deadline: float | None = None,
     ) -> None:
         setup = Setup.of(cluster, params, microbatches, replicas, placement, cut, Policy())
-        super().__init__(setup, setup.traces(fn, joins_of), seed, deadline)
+        super().__init__(setup, setup.traces(fn, TraceOptions()), seed, deadline)
         self._session_numbers = itertools.count(1)
         # For their cached plans. The program closes their scopes, which may outlive them.
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()

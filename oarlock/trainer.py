@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, replace
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -26,6 +25,7 @@ from oarlock.devices.driver.call import Replies
 from oarlock.fitting import loop as fitting
 from oarlock.fitting.feed import Batches
 from oarlock.graph.autodiff.recompute import Stages
+from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut, Training
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
@@ -34,7 +34,6 @@ from oarlock.optim import SGD, Optimizer
 from oarlock.program.parameters import Frozen, frozen_names
 from oarlock.program.program import Launch
 from oarlock.program.results import fetched
-from oarlock.training import losses
 from oarlock.training.accumulation import Accumulated
 from oarlock.training.buckets import Buckets
 from oarlock.training.evaluation import Evaluations
@@ -55,10 +54,10 @@ _BUCKET_BYTES = 1 << 22
 class Trainer(LossRunner[Tickets]):
     """Minimises `loss(params, *batch)`, a scalar or a `Mean`, as the plain call on the whole batch.
 
-    `reduction` says whether the loss is a "mean" or a "sum" over the rows. With `clip_norm`, the
-    gradients are scaled down to that global norm. `recompute` is True, or the stages that keep only
-    their inputs for the backward pass. `cut` is for a loss that marks no stages. A step or a
-    save that takes more than `deadline` seconds raises StuckError.
+    A loss that is each micro-batch's own is combined by `reduction`, "mean" or "sum". With
+    `clip_norm`, the gradients are scaled down to that global norm. `recompute` is True, or the
+    stages that keep only their inputs for the backward pass. `cut` is for a loss that marks no
+    stages. A step or a save that takes more than `deadline` seconds raises StuckError.
 
     `frozen` picks parameters that are not trained: paths, or a function of (path, leaf). A step
     whose gradients are not finite is skipped. `loss_scale` is the first factor for the gradients of
@@ -111,14 +110,8 @@ class Trainer(LossRunner[Tickets]):
             cluster, params, microbatches, replicas, placement, cut, policy, training, burst
         )
         leaves = setup.parameters.named_leaves(params)
-        traces = setup.traces(
-            loss,
-            partial(losses.differentiated, reduction),
-            losses.with_metrics,
-            recomputed=training.recomputed,
-            frozen=frozen_names(frozen, leaves),
-        )
-        super().__init__(setup, traces, policy)
+        options = TraceOptions(reduction, False, training.recomputed, frozen_names(frozen, leaves))
+        super().__init__(setup, setup.traces(loss, options), policy)
         self.deadline = deadline
         self._optimizer, self._reduction = optimizer, reduction
         self._clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
@@ -198,7 +191,7 @@ class Trainer(LossRunner[Tickets]):
         """The loss and its gradients, as a tree like the parameters'. Changes nothing."""
 
         def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
-            loss, scale = prepared.tickets.readings.read_loss(prepared, replies)
+            loss, scale = prepared.tickets.readings.read_loss(replies)
             scale, tickets = scale / self._loss_scale, prepared.tickets.fetched
             grads = {name: scaled(fetched(replies, t), scale) for name, t in tickets.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
@@ -323,9 +316,9 @@ class Trainer(LossRunner[Tickets]):
     def _read(self, prepared: Prepared[Tickets], replies: Replies) -> tuple[float, float]:
         """The loss, and the factor that the gradients lack. It also takes the metrics."""
         readings = prepared.tickets.readings
-        loss, scale = readings.read_loss(prepared, replies)
+        loss, scale = readings.read_loss(replies)
         if readings.metrics or self.metrics:
-            self.metrics = readings.read_metrics(prepared, replies)
+            self.metrics = readings.read_metrics(replies)
         return loss, scale / self._loss_scale
 
     def _verdict(

@@ -4,6 +4,10 @@ import gc
 
 import pytest
 
+import oarlock.graph.compile
+
+oarlock.graph.compile.VERIFIES = True
+
 
 def is_slow_to_start(item):
     params = item.callspec.params.values() if hasattr(item, "callspec") else ()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from oarlock.devices.base.place import Place
 
 MAIN = -1  # in place of a micro-batch's number: the parent of the micro scopes
+WHOLE_BATCH = -2  # likewise: the scope of the ops that run once, on the whole batch
 
 ORIGIN = "__origin__"  # on an exception that no line of generated code raised: whose it is
 ORIGINS = "__origins__"  # among a Module's globals: its Code's `lines`
@@ -43,7 +44,7 @@ class Code:
 
 
 def _scope_name(microbatch: int) -> str:
-    return "main" if microbatch == MAIN else f"micro[{microbatch}]"
+    return {MAIN: "main", WHOLE_BATCH: "whole"}.get(microbatch, f"micro[{microbatch}]")
 
 
 class Wait(NamedTuple):
@@ -52,6 +53,7 @@ class Wait(NamedTuple):
     event: str
     microbatch: int
     names: tuple[str, ...]
+    appends: bool = False  # each value to a list of that name
 
     def __str__(self) -> str:
         return f"wait  {self.event} -> {_scope_name(self.microbatch)} {', '.join(self.names)}"
@@ -76,6 +78,7 @@ class Send(NamedTuple):
     microbatch: int
     names: tuple[str, ...]
     keep: bool = False  # whether the values also stay in the scope
+    item: int | None = None  # if set, each value is a list, and only this item of it is sent
 
     def __str__(self) -> str:
         values = f"{_scope_name(self.microbatch)} {', '.join(self.names)}"
@@ -113,7 +116,8 @@ _KINDS: list[Any] = [Run, Wait, Send, Apply]
 def doing(step: Instruction) -> str:
     """Completes a sentence about a device."""
     if isinstance(step, Run):
-        return f"runs {step.segment} for micro-batch {step.microbatch}"
+        whom = f"micro-batch {step.microbatch}" if step.microbatch >= 0 else "the whole batch"
+        return f"runs {step.segment} for {whom}"
     if isinstance(step, Wait):
         return f"waits for {step.event}"
     return f"sends {step.event} to {step.to}" if isinstance(step, Send) else f"is at `{step}`"

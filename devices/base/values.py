@@ -167,7 +167,7 @@ class SelectedRows:
         self.rows = ids.astype(np.int64, copy=False)
 
     @classmethod
-    def unchecked(cls, rows: Array, value: Array, height: int) -> "SelectedRows":
+    def of_valid_rows(cls, rows: Array, value: Array, height: int) -> "SelectedRows":
         made = object.__new__(cls)
         made.rows, made.value, made.height = rows, value, height
         return made
@@ -179,7 +179,7 @@ class SelectedRows:
         rows = rows[order]
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         value = reduce_runs("add", take_rows(self.value, order), np.diff(firsts, append=len(rows)))
-        return self.unchecked(array_module(value).asarray(rows[firsts]), value, self.height)
+        return self.of_valid_rows(array_module(value).asarray(rows[firsts]), value, self.height)
 
     def to_dense(self) -> Array:
         merged = self.merged()
@@ -209,7 +209,9 @@ def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, SelectedRows):
-            return SelectedRows.unchecked(function(leaf.rows), function(leaf.value), leaf.height)
+            return SelectedRows.of_valid_rows(
+                function(leaf.rows), function(leaf.value), leaf.height
+            )
         return function(leaf) if is_array(leaf) else leaf
 
     if type(value) is np.ndarray:

@@ -153,7 +153,7 @@ def decode(items: Sequence[Any], reader: PoolReader | None = None) -> list[Any]:
                 item = reader.array(data, shape, DTYPES[dtype])
             elif form == SPARSE:
                 rows, value = decode(data, reader)
-                item = SelectedRows.unchecked(rows, value, shape)
+                item = SelectedRows.of_valid_rows(rows, value, shape)
             elif form == SHIPPED:
                 item = Shipment(*data)
             elif type(data) is not bytes:  # NumPy would allocate whatever the shape says

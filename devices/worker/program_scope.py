@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.devices.base.plan import MAIN, Plan, Variables
+from oarlock.devices.base.plan import MAIN, WHOLE_BATCH, Plan, Variables
 from oarlock.devices.base.scope import Scope
 from oarlock.devices.worker.failure import Failure
 
@@ -37,7 +37,8 @@ class ProgramScope:
         self.undecided: int | None = None  # the call whose commit was made ahead of its verdict
         self._replaced: Variables = {}  # by that commit
         self._microbatches = range(0)
-        self._variables = {MAIN: self.scope.variables}
+        self._whole: Variables = {}
+        self._variables = {MAIN: self.scope.variables, WHOLE_BATCH: self._whole}
 
     def inherit_from(self, parent: "ProgramScope") -> None:
         self.scope.variables = self._variables[MAIN] = _Inheriting(parent.scope.variables)
@@ -47,13 +48,13 @@ class ProgramScope:
             raise Damaged(self.damage)
 
     def open(self, plan: Plan, feeds: list[Any]) -> dict[int, Variables]:
-        """The variables of each scope, indexed by micro-batch or MAIN, with the feeds in them."""
+        """The variables of each scope, indexed as a plan does, with the feeds in them."""
         if self.damage is not None or self._microbatches != plan.microbatches:
             self.check()
             self.scope.kids.clear()
             self._microbatches = plan.microbatches
             self._variables = {m: self.scope.new_scope().variables for m in plan.microbatches}
-            self._variables[MAIN] = self.scope.variables
+            self._variables |= {MAIN: self.scope.variables, WHOLE_BATCH: self._whole}
         variables = self._variables
         for position, microbatch, name in plan.feeds:
             variables[microbatch][name] = feeds[position]
@@ -81,5 +82,6 @@ class ProgramScope:
         """Drop what a call left behind, whether or not it succeeded."""
         for kid in self.scope.kids:
             kid.variables.clear()
+        self._whole.clear()
         for name in plan.temporaries:
             self.scope.variables.pop(name, None)

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from oarlock.devices.backends.backend import Backend
-from oarlock.devices.base.plan import MAIN, Apply, Instruction, Run, Send
+from oarlock.devices.base.plan import Apply, Instruction, Run, Send
 from oarlock.devices.worker.module import Module
 
 
@@ -76,7 +76,7 @@ class Stopwatch:
     def _lap(self, call: int, step: Instruction, start: float, end: float) -> Lap:
         if isinstance(step, Apply):
             return Lap(call, "apply", step.what, None, start, end)
-        m = None if step.microbatch == MAIN else step.microbatch
+        m = None if step.microbatch < 0 else step.microbatch
         if isinstance(step, Run):
             kind, stage = self._passes[step.code][step.segment]
             return Lap(call, kind, step.segment, m, start, end, stage)

@@ -169,7 +169,10 @@ class Worker:
                         yield None
                     scope, values = scopes[step.microbatch], backend.arrived(events.pop(key))
                     for name in reversed(step.names):
-                        scope[name] = values.pop()
+                        if step.appends:
+                            scope.setdefault(name, []).append(values.pop())
+                        else:
+                            scope[name] = values.pop()
                 elif type(step) is Apply:
                     (_quiet(backend.apply) if plan.may_overflow else backend.apply)(step, main)
             step = None
@@ -228,6 +231,8 @@ class Worker:
 
     def _send(self, call: int, step: Send, scope: Variables) -> None:
         values = [*map(scope.__getitem__ if step.keep else scope.pop, step.names)]
+        if step.item is not None:
+            values = [items[step.item] for items in values]
         rank = step.to.rank
         if rank == self._rank:
             self._events[call, step.event] = values
@@ -243,7 +248,7 @@ class Worker:
         stack = traceback.walk_tb(error.__traceback__)
         origin = self._modules[step.code].blame(stack) if isinstance(step, Run) else None
         origin = origin or getattr(error, ORIGIN, None)
-        failure = Failure.of(error, None if microbatch == MAIN else microbatch, origin)
+        failure = Failure.of(error, None if microbatch < 0 else microbatch, origin)
         failure = error.failure if isinstance(error, Damaged) else failure
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
 

@@ -10,8 +10,9 @@ from oarlock.devices.base.plan import Origin
 from oarlock.devices.base.sketch import Sizes
 from oarlock.devices.base.topology import Work
 from oarlock.graph.placement.segments import Segment
-from oarlock.handles.comm.copy_cross_scope import CopyCrossScopeOpHandle
+from oarlock.handles.comm.copy_cross_scope import Put
 from oarlock.handles.comm.gather import MakeSelectedRows
+from oarlock.handles.comm.pieces import SplitWhole
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.control.routing import Route
 from oarlock.handles.ir.op_handle import OpHandle
@@ -75,7 +76,7 @@ def _end_of_use(op: OpHandle, segment: Segment) -> OpHandle | None:
         return None if op.outputs[0].place == DRIVER else segment.ops[-1]
     if isinstance(op, AccumulateOpHandle) and op.is_sparse:
         return None
-    return segment.ops[-1] if isinstance(op, CopyCrossScopeOpHandle) else op
+    return segment.ops[-1] if isinstance(op, Put) else op
 
 
 def values_of(ops: Sequence[OpHandle]) -> Iterator[VarHandle]:
@@ -115,7 +116,10 @@ class Evaluator:
         known: dict[Shape, int] = {}  # most values share their shape with others
         self._numbers = {v: known.setdefault(v.spec.shape, len(known)) for v in values if v.spec}
         shapes = (*known,)
-        guards = tuple(inner.branch_rows for op in ops for inner in op.with_sub_graphs())
+        guards: tuple[Any, ...] = tuple(
+            inner.branch_rows for op in ops for inner in op.with_sub_graphs()
+        )
+        guards += tuple(op.spec.shape for op in ops if isinstance(op, SplitWhole) and op.spec)
         self.symbols = sorted({symbol.name for symbol in symbols((shapes, guards))})
         self._code = compile(repr(shapes), "<shapes>", "eval")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.devices.base.errors import BadValueError, whole_number
 from oarlock.graph.graph import Graph
-from oarlock.handles.comm.copy_cross_scope import CarryOpHandle
+from oarlock.handles.comm.copy_cross_scope import Take
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.handles.ops.creation import Measure
@@ -28,7 +28,7 @@ class Stages:
 def is_repeatable(op: OpHandle) -> bool:
     """A user's op may draw numbers or have effects, and so its results are kept."""
     kernels = (inner for inner in op.with_sub_graphs() if inner.sub_graph is None)
-    is_once_only = isinstance(op, CarryOpHandle | Measure)
+    is_once_only = op.once or op.crosses or isinstance(op, Take | Measure)
     return not is_once_only and all(inner.pure or inner.repeatable for inner in kernels)
 
 
@@ -42,33 +42,46 @@ def recompute(graph: Graph, stages: Stages, count: int) -> None:
         return
     ops = graph.live_ops(graph.outputs)
     numbers = {id(op): number for number, op in enumerate(ops)}
-    again: dict[VarHandle, VarHandle] = {}
+    again: dict[tuple[VarHandle, int], VarHandle] = {}  # and the phase that it is for
+    # What one phase of the forward pass leaves to another is held for all pieces anyway.
+    held = {
+        var
+        for op in ops
+        for var in op.inputs
+        if var.producer and var.producer.phase != op.phase and not (op.backward or op.once)
+    }
 
-    def is_dropped(var: VarHandle, stage: int | None) -> bool:
+    def is_dropped(var: VarHandle, stage: int | None, phase: int) -> bool:
+        """After a join, even a stage's inputs would be held for all pieces at once."""
         op = var.producer
-        return op is not None and not op.backward and op.stage == stage and is_repeatable(op)
+        if op is None or op.backward or var in held or not is_repeatable(op):
+            return False
+        return op.stage == stage or (op.phase < phase and op.stage in stages)
 
-    def inputs_of(op: OpHandle) -> list[VarHandle]:
-        return [again[var] if is_dropped(var, op.stage) else var for var in op.inputs]
+    def inputs_of(op: OpHandle, phase: int) -> list[VarHandle]:
+        return [again[v, phase] if is_dropped(v, op.stage, phase) else v for v in op.inputs]
 
     def lacking(reader: OpHandle) -> list[OpHandle]:
         found: dict[int, OpHandle] = {}
-        pending = list(reader.inputs)
+        pending, phase = [reader], reader.phase
         while pending:
-            var = pending.pop()
-            is_new = var not in again and id(var.producer) not in found
-            if var.producer and is_new and is_dropped(var, reader.stage):
-                found[id(var.producer)] = var.producer
-                pending += var.producer.inputs
+            op = pending.pop()
+            for var in op.inputs:
+                is_new = (var, phase) not in again and id(var.producer) not in found
+                if var.producer and is_new and is_dropped(var, op.stage, phase):
+                    found[id(var.producer)] = var.producer
+                    pending.append(var.producer)
         return sorted(found.values(), key=lambda op: numbers[id(op)])
 
     graph.ops = []
     for op in ops:
-        if op.backward and op.stage in stages:
+        if op.backward and op.stage in stages and not op.once:
             for original in lacking(op):
                 copy = original.detached()
-                copy.backward, copy.waits = True, original.waits
-                outputs = graph.link_beside(copy, inputs_of(original), original.outputs)
-                again.update(zip(original.outputs, outputs, strict=True))
-            graph.rewire(op, inputs_of(op))
+                copy.backward, copy.phase, copy.waits = True, op.phase, original.waits
+                outputs = graph.link_beside(copy, inputs_of(original, op.phase), original.outputs)
+                again |= {
+                    (v, op.phase): new for v, new in zip(original.outputs, outputs, strict=True)
+                }
+            graph.rewire(op, inputs_of(op, op.phase))
         graph.ops.append(op)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.errors import BadValueError
@@ -13,7 +14,7 @@ from oarlock.graph.graph import Graph
 from oarlock.graph.kernels.kernel import kernels_are_wanted
 from oarlock.graph.kernels.rewriting import with_kernels, with_listings
 from oarlock.graph.placement.segments import Lowering, Segment, place_graph
-from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle, Put, Take
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
@@ -23,6 +24,7 @@ class Feed(NamedTuple):
     source: str  # an input's name, or `size_feed` of a symbol
     name: str  # in the micro scope
     whole: bool
+    once: bool  # it is for the whole batch's scope
 
 
 def size_feed(symbol: str) -> str:
@@ -52,8 +54,12 @@ class Lowered:
         placed = place_graph(graph, outputs, stages, lowering)
         self.graph, self.stages = placed.graph, placed.stages
         self.segments, self.parameters = placed.segments, placed.parameters
-        self.numbers = {segment: number for number, segment in enumerate(self.segments)}
-        self.dependencies = [sorted(map(self.numbers.__getitem__, s.after)) for s in self.segments]
+        # Those of each micro-batch, and those that run once.
+        self.scopes = [[s for s in self.segments if s.once == once] for once in (False, True)]
+        self.numbers = {s: number for own in self.scopes for number, s in enumerate(own)}
+        self.dependencies = {
+            s: sorted(map(self.numbers.__getitem__, s.after)) for s in self.segments
+        }
         self.home = {id(op): segment for segment in self.segments for op in segment.ops}
         self.names = Identifiers(self.graph, [segment.name for segment in self.segments])
 
@@ -68,10 +74,12 @@ class Lowered:
             writer = DeviceWriter(with_kernels(segments) if has_kernels else segments, self.names)
             self.code[place] = with_listings(writer.code) if has_kernels else writer.code
             self.in_place |= writer.in_place
-            self.feeds[place] = [Feed(size_feed(name), name, False) for name in writer.sizes]
+            self.feeds[place] = [
+                Feed(size_feed(name), name, False, once) for name, once in writer.sizes
+            ]
         for var in self.graph.vars:
             if var.source in (Source.FEED, Source.WHOLE) and var.place is not None:
-                feed = Feed(var.name, self.names[var], var.source is Source.WHOLE)
+                feed = Feed(var.name, self.names[var], var.source is Source.WHOLE, var.once)
                 self.feeds[var.place].append(feed)
         self.fetches = [
             (self.home[id(var.producer)].place, self.names.outgoing(var))
@@ -84,8 +92,8 @@ class Lowered:
             for reader in batch.readers:
                 self.waits[reader].append(batch)
 
-        self.carries: dict[str, tuple[Segment, CarryOpHandle]] = {}
-        self.hands_on: dict[str, tuple[Segment, CopyCrossScopeOpHandle]] = {}
+        self.takes: dict[str, tuple[Segment, Take]] = {}
+        self.puts: dict[str, tuple[Segment, Put]] = {}
         self.states: defaultdict[Hashable, list[Segment]] = defaultdict(list)
         # The segments that add to each parameter's gradient, in order.
         self.dense: defaultdict[str, list[Segment]] = defaultdict(list)
@@ -93,6 +101,15 @@ class Lowered:
         for segment in self.segments:
             for op in (inner for outer in segment.ops for inner in outer.with_sub_graphs()):
                 self._note(op, segment)
+
+    @cached_property
+    def carries(self) -> dict[str, tuple[Segment, CarryOpHandle]]:
+        return {op.name: (s, op) for s, op in self.takes.values() if isinstance(op, CarryOpHandle)}
+
+    @cached_property
+    def hands_on(self) -> dict[str, tuple[Segment, CopyCrossScopeOpHandle]]:
+        puts = self.puts.values()
+        return {op.name: (s, op) for s, op in puts if isinstance(op, CopyCrossScopeOpHandle)}
 
     @property
     def kept(self) -> list[str]:
@@ -117,8 +134,8 @@ class Lowered:
         ]
 
     def _note(self, op: OpHandle, segment: Segment) -> None:
-        if isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
-            known: dict[str, Any] = self.carries if isinstance(op, CarryOpHandle) else self.hands_on
+        if isinstance(op, Take | Put):
+            known: dict[str, Any] = self.takes if isinstance(op, Take) else self.puts
             if op.name in known:
                 raise BadValueError(f"the graph has two {op.label} ops for {op.name!r}")
             known[op.name] = segment, op

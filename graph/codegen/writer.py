@@ -30,7 +30,7 @@ class DeviceWriter:
             for s in segments
         ]
         self.out: str | None = None
-        self.sizes: dict[str, None] = {}  # the symbols that the driver must send
+        self.sizes: dict[tuple[str, bool], None] = {}  # symbols that the driver sends, and if once
         self.in_place: dict[int, VarHandle] = {}  # by an op's id, the input that it writes into
         self._names = names
         self._table: dict[str, Any] = {}
@@ -157,7 +157,7 @@ class DeviceWriter:
         for symbol in symbols(size):
             if symbol.hint is not None and symbol.name not in self._local_sizes:
                 self._local_sizes.add(symbol.name)
-                self.sizes[symbol.name] = None
+                self.sizes[symbol.name, self._segment.once] = None
                 self._write(f"{symbol.name} = micro[{symbol.name!r}]")
 
     def _statement(self, op: OpHandle, segment: Segment) -> None:

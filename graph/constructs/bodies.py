@@ -11,11 +11,12 @@ from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ir.var_handle import Source, VarHandle
 
 
-@dataclass(eq=False, repr=False)
-class _Arguments(Primitive):
-    specs: list[Spec]
+class Entry(Primitive):
+    """Stands for a body's own arguments while it is recorded."""
 
-    def infer(self, *specs: Spec) -> list[Spec]:
+    specs: Sequence[Spec | None]
+
+    def infer(self, *specs: Spec) -> Sequence[Spec | None]:
         return self.specs
 
 
@@ -23,15 +24,16 @@ class Recording:
     """A body while it is recorded. `values` are the stand-ins for its own arguments."""
 
     def __init__(self, recorder: Recorder, specs: Sequence[Spec]) -> None:
-        self._graph = recorder.graph
+        assert recorder.scope is not None
+        self._graph, self._scope = recorder.graph, recorder.scope
         self._start = len(self._graph.ops)
-        op = _Arguments(list(specs))
+        op = Entry(list(specs))
         bind(op)
         self.arguments = list(op.outputs)
         self.values: list[Any] = [recorder.stand_in(var) for var in op.outputs]
 
     def cut_out(self) -> list[OpHandle]:
-        return self._graph.cut_out(self._start)[1:]
+        return self._graph.cut_out(self._start, self._scope)[1:]
 
 
 def needed(ops: Sequence[OpHandle], results: Sequence[VarHandle]) -> list[OpHandle]:
@@ -64,7 +66,15 @@ class Cell:
     new_states: list[VarHandle]
     ys: list[VarHandle]
 
+    @property
+    def arguments(self) -> list[VarHandle]:
+        return [*self.states, *self.xs]
+
+    @property
+    def results(self) -> list[VarHandle]:
+        return [*self.new_states, *self.ys]
+
     def body(self, saved: Sequence[VarHandle] = ()) -> Body:
-        own, results = [*self.states, *self.xs], [*self.new_states, *self.ys, *saved]
+        own, results = self.arguments, [*self.results, *saved]
         ops = needed(self.ops, results)
         return Body("cell", [*own, *free_variables(own, ops, results)], ops, results)

@@ -19,10 +19,10 @@ from oarlock.graph.tracing.recorder import current_recorder, stage
 from oarlock.graph.tracing.traced import Traced
 from oarlock.handles.comm.gather import gather
 from oarlock.handles.ir.bind import bind, bind_all
-from oarlock.handles.ir.sizes import batch_symbol, describe, hint, may_equal
+from oarlock.handles.ir.sizes import describe, hint, may_equal
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ops.elementwise import Identity
-from oarlock.handles.ops.shapes import Sized, Split
+from oarlock.handles.ops.shapes import ArraySplit, Sized
 from oarlock.handles.ragged.lod_tensor import LoDTensor, flatten_ragged
 from oarlock.handles.ragged.offsets import same_offsets
 
@@ -163,7 +163,7 @@ def _all_reduce(xs: Sequence[Any]) -> list[Any]:
     xs = _on_each(xs, lambda i: xs[i].to_dense() if isinstance(xs[i], SelectedRows) else xs[i])
     spec = _specs(xs)[0]
     # With two parts, swapping them whole already sends the least that can be sent.
-    axes = [i for i, size in enumerate(spec.shape) if hint(size) and not batch_symbol(size)]
+    axes = [i for i, size in enumerate(spec.shape) if type(size) is int and size]
     if len(xs) > 2 and axes and current_recorder() and _is_large(spec):
         axis = max(axes, key=lambda i: hint(spec.shape[i]) or 0)
         return _all_gather(_reduce_scatter(xs, axis), axis)
@@ -186,7 +186,11 @@ def _all_gather(xs: Sequence[Any], axis: int) -> list[Any]:
 
 
 def _split(x: Array, count: int, axis: int) -> Sequence[Array]:
-    return bind_all(Split(axis, count), x) if current_recorder() else np.array_split(x, count, axis)
+    return (
+        bind_all(ArraySplit(axis, count), x)
+        if current_recorder()
+        else np.array_split(x, count, axis)
+    )
 
 
 def _reduce_scatter(xs: Sequence[Any], axis: int) -> list[Any]:

@@ -15,14 +15,12 @@ from oarlock.graph.tracing.recorder import Recorder, current_recorder
 from oarlock.handles.control.loop import run_loop
 from oarlock.handles.ir.bind import bind_all
 from oarlock.handles.ir.op_handle import OpHandle
-from oarlock.handles.ir.sizes import Dim, describe, hint, may_equal
+from oarlock.handles.ir.sizes import Dim, data_size, describe, hint, may_equal
 from oarlock.handles.ir.spec import (
     Spec,
     array_spec,
-    cut_advice,
     offsets_spec,
     preferred,
-    ragged_size,
     same_rows,
     spec_of,
 )
@@ -72,7 +70,7 @@ def _checked_init(init: Any, count: Dim) -> Array:
     if not shape or not may_equal(shape[0], count):
         raise BadValueError(
             f"init needs a row for each of {describe(count)} sequences, but has shape "
-            f"{describe(shape)}{cut_advice([shape, (count,)])}"
+            f"{describe(shape)}"
         )
     return init
 
@@ -163,25 +161,25 @@ def _traced(
     recorder: Recorder, flat: _FlatCell, table: Any, inits: list[Array], packed: list[LoDTensor]
 ) -> tuple[list[Array], list[Any]]:
     while True:
-        cell = _traced_cell(recorder, flat, table, inits, packed)
+        cell = _traced_cell(recorder, flat, inits, packed)
         dtypes = [var.spec and var.spec.dtype for var in cell.new_states]
         if dtypes == [init.dtype for init in inits]:
             break
         inits = list(map(cast, inits, dtypes))
     count = entries_of(table)
     finals = [s.with_shape((preferred(count, s.shape[0]), *s.shape[1:])) for s in map(_spec, inits)]
-    ys = [_of_all_steps(var.spec, table) for var in cell.ys if var.spec]
-    loop = LoopOpHandle(cell, [*finals, *ys])
-    with recorder.on_stage(_stage_of(loop.sub_graph.ops, recorder.stage)):
+    ys = [_of_all_steps(var.spec) for var in cell.ys if var.spec]
+    loop = LoopOpHandle(cell, [*finals, *ys, None])
+    with recorder.on_stage(_stage_of([*loop.with_sub_graphs()][1:], recorder.stage)):
         shared = map(recorder.stand_in, loop.shared)
         *results, _tape = bind_all(loop, table, *inits, *tree.flatten(packed)[0], *shared)
     return results[: len(inits)], results[len(inits) :]
 
 
-def _of_all_steps(y: Spec, table: Any) -> Spec:
+def _of_all_steps(y: Spec) -> Spec:
     """A size that was measured in the cell means nothing outside it."""
     row = (None if hint(size) is None else size for size in y.shape[1:])
-    return y.with_shape([ragged_size(_spec(table)), *row])
+    return y.with_shape([data_size(), *row])
 
 
 def _stage_of(ops: Sequence[OpHandle], default: int | None) -> int | None:
@@ -196,13 +194,13 @@ def _stage_of(ops: Sequence[OpHandle], default: int | None) -> int | None:
 
 
 def _traced_cell(
-    recorder: Recorder, flat: _FlatCell, table: Any, inits: list[Array], packed: list[LoDTensor]
+    recorder: Recorder, flat: _FlatCell, inits: list[Array], packed: list[LoDTensor]
 ) -> Cell:
-    running = ragged_size(_spec(table))
+    running = data_size()
     specs = [Spec((running, *_spec(init).shape[1:]), init.dtype) for init in inits]
     for x in packed:
         depth = depth_of(x.offsets)
-        rows = ragged_size(_spec(table)) if depth else running
+        rows = data_size() if depth else running
         specs.append(Spec((rows, *_spec(x.data).shape[1:]), x.dtype))
         specs += [offsets_spec(running, depth)] if depth else []
     count = len(inits)

@@ -1,7 +1,7 @@
 """A loop's gradient: a second loop, over the steps in reverse, on the cell's gradient."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.values import Array
@@ -11,7 +11,7 @@ from oarlock.graph.tracing.recorder import Recorder
 from oarlock.handles.comm.transfer import AccumulateOpHandle
 from oarlock.handles.control.loop import loop_grad
 from oarlock.handles.ir.bind import bind, bind_all
-from oarlock.handles.ir.op_handle import Body, Emitter, OpHandle, SubScope, listed
+from oarlock.handles.ir.op_handle import Body, BuiltIn, Emitter, OpHandle, SubScope, listed
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ir.var_handle import VarHandle
@@ -71,7 +71,8 @@ class CellGradient:
         )
         carried, joined, summed = inputs_specs
         factors = [v.spec.with_shape((None, *v.spec.shape[1:])) for v in self._factors if v.spec]
-        op = LoopGradOpHandle(self._body, self._ys, carried, [*joined, *factors], summed)
+        specs = [*carried, *joined, *factors, *summed]
+        op = LoopGradOpHandle(self._body, (*self._ys,), len(carried), len(joined + factors), specs)
         first_y = len(self._cell.states)
         seeds = [*(gs[i] for i in self._states), *(gs[first_y + i] for i in self._ys)]
         results = iter(
@@ -131,29 +132,29 @@ def _is_made_in(var: VarHandle, scope: SubScope) -> bool:
     return home is not None and home.is_within(scope)
 
 
-class LoopGradOpHandle(OpHandle):
+class LoopGradOpHandle(BuiltIn):
     """Inputs: the table, the tape, the gradients of the finals and of `ys`, and shared values.
 
     Results: what it carries through all steps, what it joins over them, and what it sums.
     """
 
-    sub_graph: Body
+    body: Body = field(repr=False)
+    ys: tuple[int, ...]
+    carried: int
+    joined: int
+    specs: Sequence[Spec] = field(repr=False)
 
-    def __init__(
-        self, body: Body, ys: list[int], carried: list[Spec], joined: list[Spec], summed: list[Spec]
-    ) -> None:
-        self.sub_graph = body
-        self._ys, self._carried, self._joined = tuple(ys), len(carried), len(joined)
-        self._specs = [*carried, *joined, *summed]
-        self.pure = all(op.pure for op in body.ops)
+    def __post_init__(self) -> None:
+        self.sub_graph = self.body
+        self.pure = all(op.pure for op in self.body.ops)
 
-    def infer(self, *specs: Spec | None) -> list[Spec]:
-        return self._specs
+    def infer(self, *specs: Spec | None) -> Sequence[Spec]:
+        return self.specs
 
     def code(self, emit: Emitter, *args: str) -> str:
-        first, last = 2 + self._carried, 2 + self._carried + len(self._ys)
+        first, last = 2 + self.carried, 2 + self.carried + len(self.ys)
         lists = map(listed, (args[2:first], args[first:last], args[last:]))
-        body = emit.function(self.sub_graph)
+        body = emit.function(self.body)
         return emit.call(
-            loop_grad, body, "micro", "main", *args[:2], *lists, ys=self._ys, joined=self._joined
+            loop_grad, body, "micro", "main", *args[:2], *lists, ys=self.ys, joined=self.joined
         )

@@ -6,8 +6,7 @@ neighbouring blocks are merged.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,6 +81,7 @@ class Cutter:
         self.explanation: list[str] = []
         self._first: dict[tuple[str, ...], list[int]] = {}  # its ops' labels, and their stages
         self._homes: dict[Hashable, int] = {}  # of parameters and of bonds
+        self._blocks: tuple[Blocks, list[OpHandle]] | None = None  # and the forward ops
 
     @property
     def wants_times(self) -> bool:
@@ -92,26 +92,29 @@ class Cutter:
         """Under which another program finds the same blocks."""
         return replace(self._options, stages=self._wanted(), memory=None, measure=False)
 
-    @contextmanager
-    def cutting(self, graph: Graph, is_marked: bool) -> Iterator[bool]:
-        """Gives each op a stage, also those that the block adds. Yields whether ops have blocks."""
-        wanted = self._wanted()
+    def mark_blocks(self, graph: Graph, is_marked: bool) -> bool:
+        """Give each op its block or its stage, unless the user has. Says whether it did."""
+        wanted, self._blocks = self._wanted(), None
         if is_marked or self.stages == 1 or (wanted == 1 and self._options.memory is None):
             self.stages = self.stages or 1
-            yield False
-            return
+            return False
         ops = graph.live_ops(graph.outputs)
         if self.stages:
             self._follow(ops)
-            yield True
-            return
+            return True
         blocks = Blocks(ops, self._topology.chip_of(self._placement.alike[0].rank), wanted)
         for op in ops:
             op.stage = blocks.of(op)
-        yield True
-        self._merge(graph, blocks, min(wanted, len(blocks)))
-        self._first[tuple(op.label for op in ops)] = [op.stage or 0 for op in ops]
-        self._note_homes(ops)
+        self._blocks = blocks, ops
+        return True
+
+    def merge_blocks(self, graph: Graph) -> None:
+        """Into stages, once the graph also has its backward pass."""
+        if self._blocks is not None:
+            (blocks, ops), self._blocks = self._blocks, None
+            self._merge(graph, blocks, min(self._wanted(), len(blocks)))
+            self._first[tuple(op.label for op in ops)] = [op.stage or 0 for op in ops]
+            self._note_homes(ops)
 
     def _wanted(self) -> int:
         placement = self._placement

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.numpy_api.common import array, cast, operand, paired, traces
+from oarlock.graph.numpy_api.common import array, cast, operand, traces
 from oarlock.graph.tracing.traced import Traced
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ops.elementwise import Part, Where
@@ -16,7 +16,7 @@ def _where(condition: Any, *choices: Any) -> Any:
     if not choices:
         return np.nonzero(condition)
     x, y = map(operand, choices)
-    return bind(Where(), *paired([cast(condition, bool), x, y]))
+    return bind(Where(), cast(condition, bool), x, y)
 
 
 @traces(np.select)

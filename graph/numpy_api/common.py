@@ -10,13 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.values import NUMBERS, as_array, is_array
-from oarlock.graph.tracing.recorder import current_recorder
 from oarlock.graph.tracing.traced import FUNCTIONS, Traced, TracedSize
 from oarlock.handles.ir.bind import bind, tracer
-from oarlock.handles.ir.sizes import Dim, hint
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ops.elementwise import Cast, Identity
-from oarlock.handles.ops.shapes import Sized
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -94,21 +91,6 @@ def root(x: Any, degree: float = 2) -> Any:
     is_zero = x == 0
     safe = np.where(is_zero, 1, x)
     return (np.sqrt(safe) if degree == 2 else safe ** (1 / degree)) * ~is_zero
-
-
-def paired(operands: list[Any]) -> list[Any]:
-    """To be broadcast. A micro-batch's ragged rows may happen to be one, but must not stretch."""
-    recorder = current_recorder()
-    if recorder is None or recorder.signature.guards.per_microbatch or recorder.differentiating:
-        return operands
-    sizes: dict[int, Dim] = {}  # by axis, from the right
-    for number, x in enumerate(operands):
-        for axis in x.spec.batch_axes if isinstance(x, Traced) else ():
-            size = x.spec.shape[axis]
-            if hint(size) is None and sizes.setdefault(x.ndim - axis, size) != size:
-                what = "ragged or selected rows that are paired differ in number in a micro-batch"
-                operands[number] = bind(Sized(axis, sizes[x.ndim - axis], what), operands[number])
-    return operands
 
 
 def one_axis(axis: Any, ndim: int) -> int:

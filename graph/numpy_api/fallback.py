@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,18 +51,16 @@ def forward_only(name: str, function: Any, args: Any, options: dict[str, Any]) -
         return array(result) if is_array(result) else result
     if function in _WRITE_FILES:
         raise _refusal(name, "writes a file")
-    # Constants are inputs too, so that one that came of len(x) is seen.
     kinds = (*NUMBERS, np.generic, np.ndarray)
     arguments, given = Arguments.split(args, options, lambda leaf: isinstance(leaf, kinds))
     call, inputs = ForeignCall(name, function, arguments), [*map(operand, given)]
     with _on_samples():
         trials = _trials(call, inputs)
-        row_axes = _row_axes(call, inputs, trials)
     types = tuple(
-        (_shape(trials, inputs, number, row_axes and row_axes[number]), result.dtype)
+        (_shape(trials, inputs, number), result.dtype)
         for number, result in enumerate(trials[0].results)
     )
-    results = bind_all(Foreign(call, types, mixes_rows=row_axes is None), *inputs)
+    results = bind_all(Foreign(call, types), *inputs)
     for trial in trials:
         for result, sample in zip(results, trial.results, strict=True):
             for x, value in zip(inputs, trial.values, strict=True):
@@ -134,55 +132,15 @@ def _is_numeric(x: Any) -> bool:
     return (type(x) is np.ndarray or isinstance(x, np.generic)) and x.dtype.kind in "biufc"
 
 
-def _rows_of(x: Any) -> list[int]:
-    return x.spec.batch_axes if isinstance(x, Traced) else []
-
-
-def _row_axes(call: ForeignCall, inputs: list[Any], trials: list[_Trial]) -> list[int] | None:
-    """For each result, the axis on which two batches' results join into that of both together."""
-    if not any(map(_rows_of, inputs)):
-        return None
-    fitting = [set(range(result.ndim)) for result in trials[0].results]
-    rng, is_tried = np.random.default_rng(1), False
-    for trial in trials[:3]:
-        other, both = list(trial.values), list(trial.values)
-        for i, x in enumerate(inputs):
-            for axis in _rows_of(x)[:1]:
-                other[i] = _sample(x, trial.fill, trial.sizes, rng)
-                both[i] = np.concatenate([trial.values[i], other[i]], axis)
-        with suppress(Exception):
-            cases = list(zip(fitting, trial.results, call(other)[0], call(both)[0], strict=True))
-            fitting = [{axis for axis in axes if _join(axis, *parts)} for axes, *parts in cases]
-            is_tried = True
-    return [min(axes) for axes in fitting] if is_tried and all(fitting) else None
-
-
-def _join(axis: int, first: Any, second: Any, whole: Any) -> bool:
-    try:
-        joined = np.concatenate([first, second], axis)
-    except ValueError:
-        return False
-    slack = np.finfo(whole.dtype).eps ** 0.5 if whole.dtype.kind in "fc" else 0
-    return joined.shape == whole.shape and np.allclose(joined, whole, slack, slack, equal_nan=True)
-
-
-def _shape(
-    trials: list[_Trial], inputs: Sequence[Any], number: int, row_axis: Any
-) -> tuple[Dim | None, ...]:
-    """A result's shape. Its rows, and a size that only the data tells, may be an input's."""
+def _shape(trials: list[_Trial], inputs: Sequence[Any], number: int) -> tuple[Dim | None, ...]:
+    """A result's shape. A size that only the data tells may be an input's."""
     specs: list[Spec] = [x.spec for x in inputs if isinstance(x, Traced)]
-    rows = [spec.shape[axis] for spec in specs for axis in spec.batch_axes]
-    unknown = [d for spec in specs for d in spec.shape if hint(d) is None and d not in rows]
+    unknown = [dim for spec in specs for dim in spec.shape if hint(dim) is None]
     shape: list[Dim | None] = []
-    for axis, seen in enumerate(zip(*(t.results[number].shape for t in trials), strict=True)):
-        if axis == row_axis:
-            given = rows[0].at(trials[0].sizes)
-            candidates = [rows[0] * (seen[0] // given if given else 1)]
-        else:
-            candidates = [seen[0], *unknown]
+    for seen in zip(*(trial.results[number].shape for trial in trials), strict=True):
         fits = (
             dim
-            for dim in candidates
+            for dim in (seen[0], *unknown)
             if seen == tuple(dim if type(dim) is int else dim.at(t.sizes) for t in trials)
         )
         shape.append(next(fits, None))

@@ -14,7 +14,6 @@ from oarlock.graph.numpy_api.common import (
     is_traced,
     one_axis,
     operand,
-    paired,
     target_of,
     traces,
 )
@@ -22,7 +21,8 @@ from oarlock.graph.tracing.traced import Traced, is_size
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.sizes import as_dim, describe
 from oarlock.handles.ops.creation import arange
-from oarlock.handles.ops.indexing import OPERAND, GetItem, Index, NonZero, SetItem
+from oarlock.handles.ops.indexing import GetItem, NonZero, SetItem
+from oarlock.handles.ops.selection import OPERAND, Index
 
 
 def parse_index(key: Any) -> tuple[Index, list[Any]]:
@@ -42,8 +42,7 @@ def parse_index(key: Any) -> tuple[Index, list[Any]]:
             is_empty_list = isinstance(item, list) and not item
             index.append(OPERAND)
             operands.append(operand(np.zeros(0, np.intp) if is_empty_list else item))
-    are_integers = all(getattr(x, "dtype", None) != np.dtype(bool) for x in operands)
-    return tuple(index), paired(operands) if are_integers else operands
+    return tuple(index), operands
 
 
 @traces(operator.getitem)

@@ -19,7 +19,7 @@ from oarlock.handles.ops.shapes import Concatenate
 @traces(np.concatenate)
 def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     parts = [flat_unless(axis, cast(a, dtype)) for a in arrays]
-    return bind(Concatenate(parts[0][1], len(parts)), *(part for part, _ in parts))
+    return bind(Concatenate(parts[0][1]), *(part for part, _ in parts))
 
 
 @traces(np.stack)

@@ -14,7 +14,7 @@ from oarlock.handles.ops.linalg import Linalg
 
 
 def _applied(name: str, a: Any, **options: Any) -> Any:
-    results = bind(Linalg(name, **options), array(a))
+    results = bind(Linalg(name, options), array(a))
     if type(results) is not tuple:
         return results
     return type(getattr(np.linalg, name)([[1.0]]))(*results)  # with NumPy's names for them

@@ -21,8 +21,17 @@ from oarlock.graph.numpy_api.fallback import forward_only
 from oarlock.graph.tracing.traced import is_size
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.op_handle import one_or_all
-from oarlock.handles.ir.sizes import as_dim, batch_symbol, describe, hint, may_equal, same
-from oarlock.handles.ir.spec import broadcast_shapes, ragged_size
+from oarlock.handles.ir.sizes import (
+    PIECE_ROWS,
+    as_dim,
+    data_size,
+    describe,
+    hint,
+    may_equal,
+    same,
+    symbols,
+)
+from oarlock.handles.ir.spec import broadcast_shapes
 from oarlock.handles.ops.creation import arange, as_shape
 from oarlock.handles.ops.shapes import Broadcast, Reshape, Transpose
 from oarlock.handles.ragged.offsets import coarse_offsets, level_of
@@ -95,7 +104,8 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
     shape = a.spec.shape
     if axis is None:
         # A micro-batch of one row keeps the axis that the whole batch would keep.
-        axis = tuple(i for i, dim in enumerate(shape) if not batch_symbol(dim) and same(dim, 1))
+        rows = [any(symbol.name == PIECE_ROWS for symbol in symbols(dim)) for dim in shape]
+        axis = tuple(i for i, dim in enumerate(shape) if not rows[i] and same(dim, 1))
     gone = many_axes(axis, a.ndim)
     if not all(may_equal(shape[i], 1) for i in gone):
         raise ValueError(f"cannot squeeze axis {axis} of shape {describe(shape)}")
@@ -181,7 +191,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = flat_unless(axis, a)
     if level := level_of(repeats, as_lengths=True):  # a row for each sequence, onto its elements
         offsets = coarse_offsets(level[1], level[0] + 1)
-        rows = bind(Unpool("sum", ragged_size(offsets.spec)), np.moveaxis(a, axis, 0), offsets)
+        rows = bind(Unpool("sum", data_size()), np.moveaxis(a, axis, 0), offsets)
         return np.moveaxis(rows, 0, axis)
     if is_traced(repeats):  # the data decides the size
         positions = forward_only("np.repeat", np.repeat, (arange(a.spec.shape[axis]), repeats), {})

@@ -17,7 +17,7 @@ def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) ->
     a, axis = flat_unless(axis if np.ndim(a) else None, a)
     # The kind decides the order of ties. CuPy knows only these two.
     is_stable = stable or kind in ("stable", "mergesort")
-    return bind(Order("argsort", axis, kind="stable" if is_stable else None), a)
+    return bind(Order("argsort", axis, (("kind", "stable" if is_stable else None),)), a)
 
 
 @traces(np.sort)
@@ -34,7 +34,7 @@ def _partition(method: str, a: Any, kth: Any, axis: Any = -1, kind: str = "intro
     places = tuple(map(as_dim, kth if np.ndim(kth) else [kth]))
     if any(hint(size - k) is not None and size > 0 and not -size <= k < size for k in places):
         raise ValueError(f"kth={describe(places)} is out of bounds for a size of {describe(size)}")
-    return bind(Order(method, axis, kth=places if np.ndim(kth) else places[0]), a)
+    return bind(Order(method, axis, (("kth", places if np.ndim(kth) else places[0]),)), a)
 
 
 traces(np.partition)(partial(_partition, "partition"))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.base.errors import TraceError
-from oarlock.graph.numpy_api.common import array, cast, operand, paired, target_of, traces
+from oarlock.graph.numpy_api.common import array, cast, operand, target_of, traces
 from oarlock.graph.numpy_api.dispatch import by_rule, written_into
 from oarlock.graph.numpy_api.fallback import forward_only
 from oarlock.graph.numpy_api.indexing import parse_index, write
@@ -81,7 +81,7 @@ def _results(ufunc: np.ufunc, method: str, args: Any, options: dict[str, Any]) -
 
 
 def elementwise(ufunc: np.ufunc, *args: Any, dtype: Any = None, order: str = "K") -> Any:
-    operands = paired([operand(arg) for arg in args])
+    operands = [operand(arg) for arg in args]
     if dtype is not None:
         wanted = (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)
         given = (*(_spec(x).promotes_as for x in operands), *[None] * ufunc.nout)

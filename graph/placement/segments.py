@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,16 +33,26 @@ class Segment:
     place: Place
     ops: list[OpHandle] = field(default_factory=list)
     after: set["Segment"] = field(default_factory=set)
+    phase: int = 1
     depth: int = 0  # how many times its pass changes device on the way here
 
     @property
     def backward(self) -> bool:
         return self.kind != "F"
 
+    @property
+    def once(self) -> bool:
+        return self.phase % 2 == 0
+
+    @property
+    def sweep(self) -> tuple[int, bool]:
+        """Equal for the segments of one pass within one phase."""
+        return self.phase, self.backward
+
     @cached_property
     def name(self) -> str:
         visit = f"_visit{self.visit}" if self.visit else ""
-        return f"{_NAMES[self.kind]}{self.stage}{visit}"
+        return f"{'whole_' * self.once}{_NAMES[self.kind]}{self.stage}{visit}"
 
 
 class Lowering(NamedTuple):
@@ -88,7 +98,8 @@ def place_graph(
     kinds = ["W" if id(op) in weights else backward if op.backward else "F" for op in ops]
     segments = _segments(ops, kinds, assigned, places, lowering.burst)
     segments = _in_turn(segments, lowering.turns) if lowering.turns else segments
-    _chain(segments)
+    for once in (False, True):
+        _chain([segment for segment in segments if segment.once == once])
     _measure_depths(segments)
     copier = _Copier(readers)
     for segment in segments:
@@ -166,20 +177,25 @@ def _segments(
     ops: list[OpHandle], kinds: list[str], stages: list[int], places: dict[int, Place], burst: float
 ) -> list[Segment]:
     """An op joins its stage's latest segment, unless that must end."""
-    passes = {id(op): (op.backward, stage) for op, stage in zip(ops, stages, strict=True)}
+    passes = {
+        id(op): ((op.phase, op.backward), stage) for op, stage in zip(ops, stages, strict=True)
+    }
     gradients: defaultdict[int, int] = defaultdict(int)
     for op, stage in zip(ops, stages, strict=True):
         gradients[stage] += _gradient_bytes(op)
-    latest: dict[tuple[str, int], _Draft] = {}
+    latest: dict[tuple[str, int, int], _Draft] = {}
+    visits: defaultdict[tuple[str, int, bool], Iterator[int]] = defaultdict(itertools.count)
     drafts, home = [], dict[int, Segment]()
     for number, (op, kind) in enumerate(zip(ops, kinds, strict=True)):
-        key = backward, stage = passes[id(op)]
+        key = sweep, stage = passes[id(op)]
         sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
-        awaited = {s for s in sources if s.backward == backward and s.stage != stage}
-        draft = latest.get((kind, stage))
+        awaited = {s for s in sources if s.sweep == sweep and s.stage != stage}
+        draft = latest.get((kind, stage, op.phase))
         if draft is None or draft.must_end_before(op, awaited):
-            segment = Segment(kind, stage, draft.segment.visit + 1 if draft else 0, places[stage])
-            draft = latest[kind, stage] = _Draft(
+            segment = Segment(
+                kind, stage, next(visits[kind, stage, op.once]), places[stage], phase=op.phase
+            )
+            draft = latest[kind, stage, op.phase] = _Draft(
                 segment, max(burst, gradients[stage] // _MOST_BURSTS)
             )
             drafts.append(draft)
@@ -188,10 +204,8 @@ def _segments(
             draft.settled = number
         segment.after |= sources - {segment}
         readers = {passes.get(id(r), key) for v in (*op.outputs, *op.signals) for r in v.readers}
-        draft.add(
-            op, {s: places[s] for is_backward, s in readers - {key} if is_backward == backward}
-        )
-    drafts.sort(key=lambda d: (d.segment.backward, d.segment.kind == "W", d.settled))
+        draft.add(op, {s: places[s] for theirs, s in readers - {key} if theirs == sweep})
+    drafts.sort(key=lambda d: (d.segment.sweep, d.segment.kind == "W", d.settled))
     return [draft.segment for draft in drafts]
 
 
@@ -199,9 +213,9 @@ def _in_turn(segments: list[Segment], turns: Mapping[tuple[str, int], int]) -> l
     """Reorder each pass, so that independent stages of one device go as the schedule has them."""
     numbers = {segment: number for number, segment in enumerate(segments)}
     after = {numbers[s]: [numbers[other] for other in s.after] for s in segments}
-    rows: defaultdict[tuple[Place, str], list[int]] = defaultdict(list)
+    rows: defaultdict[tuple[Place, str, int], list[int]] = defaultdict(list)
     for segment in sorted(segments, key=lambda s: turns.get((s.kind[0], s.stage), 0)):
-        rows[segment.place, segment.kind].append(numbers[segment])
+        rows[segment.place, segment.kind, segment.phase].append(numbers[segment])
     for earlier, later in (pair for row in rows.values() for pair in itertools.pairwise(row)):
         after[later].append(earlier)
     with suppress(CircularError):  # which ordering the units shows in the schedule's own terms
@@ -215,32 +229,35 @@ def _chain(segments: list[Segment]) -> None:
     A W only follows its own stage, so that the schedule is free to put it off.
     """
     on_device: dict[Place, Segment] = {}
-    last_forward: dict[Place, Segment] = {}
+    before_last_pass: dict[Place, Segment] = {}
     of_stage: dict[int, Segment] = {}  # in the backward pass
     for segment in segments:
         if segment.kind == "W":
-            previous = of_stage.get(segment.stage) or last_forward.get(segment.place)
+            previous = of_stage.get(segment.stage)
+            if previous is None or previous.phase < segment.phase:
+                previous = before_last_pass.get(segment.place)
         else:
             previous, on_device[segment.place] = on_device.get(segment.place), segment
         if previous is not None:
             segment.after.add(previous)
         if segment.backward:
             of_stage[segment.stage] = segment
-        else:
-            last_forward[segment.place] = segment
+        if segment.sweep < segments[-1].sweep:
+            before_last_pass[segment.place] = segment
 
 
 def _measure_depths(segments: list[Segment]) -> None:
     for segment in segments:
-        same_pass = (s for s in segment.after if s.backward == segment.backward)
+        same_pass = (s for s in segment.after if s.sweep == segment.sweep)
         segment.depth = max((s.depth + (s.place != segment.place) for s in same_pass), default=0)
     # What only prepares for a gradient, as recomputing does, must not run long before that comes.
     awaited = {s for segment in segments for s in segment.after if s.place != segment.place}
-    following: dict[Place, Segment] = {}
+    following: dict[tuple[Place, int], Segment] = {}
     for segment in reversed([s for s in segments if s.kind in ("B", "BW")]):
-        if segment not in awaited and not segment.depth and segment.place in following:
-            segment.depth = following[segment.place].depth
-        following[segment.place] = segment
+        key = segment.place, segment.phase
+        if segment not in awaited and not segment.depth and key in following:
+            segment.depth = following[key].depth
+        following[key] = segment
 
 
 class _Copier:
@@ -252,7 +269,7 @@ class _Copier:
     def on(self, var: VarHandle, place: Place) -> VarHandle:
         if (var, place) not in self._copies:
             copy = type(var)(var.name, var.spec, var.version, var.source, var.value)
-            copy.graph, copy.place = self.graph, place
+            copy.graph, copy.place, copy.once = self.graph, place, var.once
             self.graph.vars.append(copy)
             self._copies[var, place] = copy
         return self._copies[var, place]
@@ -272,6 +289,7 @@ class _Copier:
                     transfer = TransferOpHandle()
                     transfer.inputs, transfer.outputs = [self.on(var, here)], [self.on(var, there)]
                     transfer.line, transfer.backward = op.line, op.backward
+                    transfer.once, transfer.phase = op.once, op.phase
                     copies.append(transfer)
         for new in copies:
             new.stage, new.place = segment.stage, here

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from oarlock.devices.base.place import Place
 from oarlock.graph.graph import Graph
+from oarlock.handles.comm.copy_cross_scope import Put
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.elementwise import Identity
@@ -30,8 +31,10 @@ def weight_ops(ops: Sequence[OpHandle], activation_gradients: Collection[VarHand
         var for var in activation_gradients if var.producer and var.producer.stage not in senders
     }
     weights = set()
+    last = max((op.phase for op in ops if not op.once), default=1)
     for op in reversed(backward):
-        if needed.isdisjoint((*op.outputs, *op.signals)):
+        can_wait = op.phase == last and not isinstance(op, Put)
+        if can_wait and needed.isdisjoint((*op.outputs, *op.signals)):
             weights.add(id(op))
         else:
             needed.update(_edges(op))
@@ -58,6 +61,7 @@ def with_own_names(
             if (var, op.stage) not in aliases and is_shared(var, op.stage or 0):
                 alias = Identity()
                 alias.stage, alias.line, alias.backward = op.stage, op.line, True
+                alias.phase = op.phase
                 (aliases[var, op.stage],) = graph.link_beside(alias, [var], [var])
                 live.add(id(alias))
                 ordered.append(alias)

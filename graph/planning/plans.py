@@ -4,15 +4,18 @@ Every plan is cut from one order in which each segment follows all that it waits
 block, so once that order exists the plans cannot deadlock.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import (
     MAIN,
+    WHOLE_BATCH,
     Apply,
     Instruction,
     Load,
@@ -27,7 +30,8 @@ from oarlock.devices.base.values import copied
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.planning.rounds import rounds
-from oarlock.graph.planning.units import Unit
+from oarlock.graph.planning.units import Unit, handoffs
+from oarlock.handles.comm.copy_cross_scope import To
 from oarlock.handles.external.opaque import SCRATCH
 
 
@@ -52,6 +56,7 @@ class Plans:
     """The plans of one call. Its maker adds what to fetch, and what to commit.
 
     The replicas take the micro-batches in turn, so that a short batch still spreads over them.
+    The first replica also runs the ops of the whole batch.
     """
 
     def __init__(
@@ -70,11 +75,14 @@ class Plans:
         self.rounds = [rounds(r, len(self.replicas)) for r in range(len(self.replicas))]
         self._homes = homes
         self._microbatches = microbatches
-        # What carried values add to a unit. With those there is only one replica.
+        first = next(iter(lowered_of.values()), None)
+        self._whole = {WHOLE_BATCH: first} if first and first.scopes[True] else {}
+        self._graphs = {**lowered_of, **self._whole}
+        # What handoffs add to a unit, whose micro-batch is numbered among all replicas' here.
         self._waits: defaultdict[Unit, list[Instruction]] = defaultdict(list)
         self._sends: defaultdict[Unit, list[Instruction]] = defaultdict(list)
         self._feed()
-        self._carry()
+        self._hand_off()
         self._lend_parameters()
         self._prologue = {place: len(plan.steps) for place, plan in self.by_place.items()}
         self._ends: dict[tuple[Place, Segment], int] = {}  # in the plan, of its last unit
@@ -83,6 +91,7 @@ class Plans:
         orders: dict[Hashable, list[Unit]] = {}  # most replicas run the same
         for replica in range(count):
             own = {m // count: lowered_of[m] for m in self._turns(replica) if m in lowered_of}
+            own |= {} if replica else self._whole
             if (key := (*own.items(),)) not in orders:
                 orders[key] = order(own, -(-microbatches // count))
             self._run(replica, orders[key])
@@ -91,9 +100,9 @@ class Plans:
     def _run(self, replica: int, units: Sequence[Unit]) -> None:
         mirror, count = self.replicas[replica], len(self.replicas)
         arrived: set[tuple[int, Segment, Place]] = set()
-        for unit in units:
-            m, segment = unit.microbatch * count + replica, unit.segment
-            lowered, place = self.lowered_of[m], mirror[segment.place]
+        for turn, segment in units:
+            m = WHOLE_BATCH if segment.once else turn * count + replica
+            unit, lowered, place = Unit(m, segment), self._graphs[m], mirror[segment.place]
             steps = self.by_place[place].steps
             for sender, _, _, _, incoming in lowered.waits[segment]:
                 if (m, sender, place) not in arrived:
@@ -108,7 +117,7 @@ class Plans:
 
     def _on(self, microbatch: int, place: Place) -> Place:
         """The device that stands for `place` in this micro-batch's replica."""
-        return self.replicas[microbatch % len(self.replicas)][place]
+        return self.replicas[max(microbatch, 0) % len(self.replicas)][place]
 
     def mirrors(self, place: Place) -> list[Place]:
         return [replica[place] for replica in self.replicas]
@@ -117,9 +126,8 @@ class Plans:
         return range(replica, self._microbatches, len(self.replicas))
 
     def graphs_of(self, replica: int) -> list[Lowered]:
-        return list(
-            {self.lowered_of[m]: None for m in self._turns(replica) if m in self.lowered_of}
-        )
+        turns = [*self._turns(replica), *([] if replica else self._whole)]
+        return list({self._graphs[m]: None for m in turns if m in self._graphs})
 
     def prepare(self, place: Place, step: Apply) -> None:
         """Take `step` before any segment, once the lent parameters are there."""
@@ -127,7 +135,7 @@ class Plans:
 
     def send_after(self, place: Place, segments: Iterable[Segment], sends: list[Send]) -> None:
         """As soon as these segments have run for the last time."""
-        ends = (self._ends[place, segment] for segment in segments)
+        ends = (self._ends[place, s] for s in segments if (place, s) in self._ends)
         position = max(ends, default=self._prologue.get(place, 0))
         self._insertions[place] += [(position, send) for send in sends]
 
@@ -156,38 +164,43 @@ class Plans:
         return ResultRef(place.rank, len(fetches) - 1)
 
     def fetch_output(self, microbatch: int, output: int) -> ResultRef:
-        place, name = self.lowered_of[microbatch].fetches[output]
+        """One that is computed once is the same for every micro-batch."""
+        lowered = self.lowered_of[microbatch]
+        place, name = lowered.fetches[output]
+        microbatch = WHOLE_BATCH if lowered.graph.outputs[output].once else microbatch
         return self.fetch(self._on(microbatch, place), microbatch, name)
 
     def _feed(self) -> None:
         positions: dict[tuple[Place, int | None, str], int] = {}
-        for microbatch, lowered in self.lowered_of.items():
+        for microbatch, lowered in self._graphs.items():
             for first, feeds in lowered.feeds.items():
                 place = self._on(microbatch, first)
-                for feed in feeds:
+                for feed in (f for f in feeds if f.once == (microbatch == WHOLE_BATCH)):
                     key = (place, None if feed.whole else microbatch, feed.source)
                     if key not in positions:
                         positions[key] = len(self.feeds[place])
                         self.feeds[place].append((microbatch, feed.source))
                     self.by_place[place].feeds.append((positions[key], microbatch, feed.name))
 
-    def _carry(self) -> None:
-        previous: int | None = None
+    def _hand_off(self) -> None:
+        _check_same_joins(self.lowered_of.values())
+        given = set()
+        for source, put, target, take, piece in handoffs(self._graphs):
+            gathers, deals = put.to is To.WHOLE, put.to in (To.ALL, To.EACH)
+            event = f"{take.name}[{(source if gathers else target).microbatch}]"
+            there = self._on(target.microbatch, target.segment.place)
+            item = piece if put.to is To.EACH else None
+            self._sends[source].append(
+                Send(event, there, source.microbatch, (put.slot,), deals, item)
+            )
+            self._waits[target].append(Wait(event, target.microbatch, (take.slot,), gathers))
+            given.add((target.microbatch, take.name))
         for m, lowered in self.lowered_of.items():
-            handed = {} if previous is None else self.lowered_of[previous].hands_on
-            for name, (segment, op) in lowered.carries.items():
-                reader, event = Unit(m, segment), f"{op.slot}[{m}]"
-                if previous is not None and name in handed:
-                    source, copy = handed[name]
-                    writer = Unit(previous, source)
-                    self._sends[writer].append(Send(event, segment.place, previous, (copy.slot,)))
-                elif name in self._homes.present:
-                    send = Send(event, segment.place, MAIN, (name,), keep=True)
+            for name, (segment, take) in lowered.carries.items():
+                if (m, name) not in given and name in self._homes.present:
+                    send = Send(f"{name}[{m}]", segment.place, MAIN, (name,), keep=True)
                     self.by_place[self._homes.carried[name]].steps.append(send)
-                else:
-                    continue
-                self._waits[reader].append(Wait(event, m, (op.slot,)))
-            previous = m
+                    self._waits[Unit(m, segment)].append(Wait(send.event, m, (take.slot,)))
 
     def wait(self, place: Place, event: str, names: Sequence[str]) -> None:
         """For values that stay in the main scope until the call ends."""
@@ -247,6 +260,20 @@ class Plans:
             task = partial(_keep, op.slot, op.name)
             load = Load(1, over=[op.slot], keeps=[op.name], outline=task)
             plan.commit.append(Apply(f"{op.name} = {op.slot}", task, load))
+
+
+def _check_same_joins(graphs: Iterable[Lowered]) -> None:
+    joins = [
+        {name: op for name, (_, op) in graph.puts.items() if op.to not in (To.NEXT, To.PREVIOUS)}
+        for graph in dict.fromkeys(graphs)
+    ]
+    for ours, theirs in itertools.pairwise(joins):
+        for name in ours.keys() ^ theirs.keys():
+            raise TraceError(
+                "this combines the micro-batches, but Python goes different ways for them, so that "
+                "not all of them come here alike",
+                str((ours | theirs)[name].line),
+            )
 
 
 def _keep(slot: str, name: str, main: Variables, *_: float) -> None:

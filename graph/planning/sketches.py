@@ -1,5 +1,6 @@
 """Each segment as the simulator sees it: what it costs, and what must have happened before it."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -23,7 +24,8 @@ from oarlock.graph.analysis.costs import (
 )
 from oarlock.graph.codegen.lower import Feed, Lowered, size_feed
 from oarlock.graph.placement.segments import Segment
-from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.comm.copy_cross_scope import Put, Take
+from oarlock.handles.comm.pieces import SplitWhole
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle, rows_name
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Size, hint, symbols
@@ -37,9 +39,12 @@ def sketched(lowered: Lowered) -> dict[str, "SegmentSketch"]:
     """By segment. Each device is now also fed its symbols, under names that no code reads."""
     graph = _Graph(lowered)
     for place, segments in lowered.on.items():
-        shapes = tuple(v.spec.shape for s in segments for v in values_of(s.ops) if v.spec)
-        known = dict.fromkeys(size_feed(s.name) for s in symbols(shapes) if s.hint is not None)
-        lowered.feeds[place] += [Feed(name, name, False) for name in known]
+        for once in {segment.once for segment in segments}:
+            ops = [op for segment in segments if segment.once == once for op in segment.ops]
+            shapes = tuple(var.shape for var in values_of(ops))
+            shapes += tuple(op.spec.shape for op in ops if isinstance(op, SplitWhole) and op.spec)
+            known = dict.fromkeys(size_feed(s.name) for s in symbols(shapes) if s.hint is not None)
+            lowered.feeds[place] += [Feed(name, name, False, once) for name in known]
     return {segment.name: SegmentSketch(segment, graph) for segment in lowered.segments}
 
 
@@ -124,15 +129,14 @@ class SegmentSketch:
         found: dict[str, str] = {}
         for op in reversed(self._ops):
             names = [var.name for var in op.inputs if var.source is Source.PARAMETER]
-            if isinstance(op, CarryOpHandle):  # from the main scope, or from the micro-batch before
-                names += [op.name, CopyCrossScopeOpHandle(op.name).slot]
+            if isinstance(op, Take):  # from the main scope, or from another
+                names += [op.name, Put(op.name).slot]
             found |= dict.fromkeys(names, op.label_and_line)
         return found
 
     @cached_property
     def hands_on(self) -> dict[str, str]:
-        copies = (op for op in self._ops if isinstance(op, CopyCrossScopeOpHandle))
-        return {op.slot: op.label_and_line for op in copies}
+        return {op.slot: op.label_and_line for op in self._ops if isinstance(op, Put)}
 
     @cached_property
     def follows(self) -> list[Order]:
@@ -223,13 +227,16 @@ class SegmentSketch:
         def shape_only(var: VarHandle) -> Any:
             if isinstance(var.producer, Measure):
                 return sizes.get(var.producer.symbol)
+            if isinstance(var.producer, SplitWhole) and (spec := var.producer.spec):
+                shape = tuple(size or 1 for size in spec.at(sizes).shape)
+                return defaultdict(lambda: ShapeOnlyArray(shape, spec.dtype))
             return var.spec and ShapeOnlyArray(shapes[var], var.spec.dtype)
 
         sent, rows = {}, []
         for op in (inner for outer in self._ops for inner in outer.with_sub_graphs()):
             if isinstance(op, TransferOpHandle):
                 sent[self._graph.names.outgoing(op.outputs[0])] = shape_only(op.inputs[0])
-            elif isinstance(op, CopyCrossScopeOpHandle):
+            elif isinstance(op, Put):
                 sent[op.slot] = shape_only(op.inputs[0])
             elif isinstance(op, AccumulateOpHandle) and op.is_sparse:
                 rows.append((rows_name(op.parameter), shape_only(op.inputs[0])))

@@ -2,23 +2,27 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from oarlock.devices.base.errors import ScheduleError
+from oarlock.devices.base.plan import WHOLE_BATCH
 from oarlock.devices.base.topology import Topology
 from oarlock.graph.analysis.estimates import Estimator
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.ordering import CircularError, in_order
 from oarlock.graph.placement.segments import Segment
+from oarlock.graph.reach import descendants, sources
 from oarlock.graph.schedules import pictures
 from oarlock.graph.schedules.actions import EVEN, Action, Costs
 from oarlock.graph.schedules.policy import Policy, spread
 from oarlock.graph.schedules.schedule import Schedule
+from oarlock.handles.comm.copy_cross_scope import Put, Take, To
+from oarlock.handles.ir.var_handle import Source
 
 
 class Unit(NamedTuple):
-    """What is scheduled: one segment on one of its replica's micro-batches."""
+    """What is scheduled: one segment on one of its replica's micro-batches, or on WHOLE_BATCH."""
 
     microbatch: int
     segment: Segment
@@ -28,7 +32,17 @@ class Unit(NamedTuple):
         return Action(self.segment.kind, self.segment.stage, self.microbatch)
 
     def __str__(self) -> str:
-        return f"{self.action} on {self.segment.place}"
+        return f"{self.segment.name if self.segment.once else self.action} on {self.segment.place}"
+
+
+class Handoff(NamedTuple):
+    """A value's way from one scope to another."""
+
+    source: Unit
+    put: Put
+    target: Unit
+    take: Take
+    piece: int  # among those that have rows: the one that it comes from, or else goes to
 
 
 def ordered_units(
@@ -39,43 +53,107 @@ def ordered_units(
     firsts: dict[int, int] = {}
     for m, lowered in lowered_of.items():
         first = firsts[m] = len(units)
-        units += [Unit(m, segment) for segment in lowered.segments]
-        after |= {first + i: [first + j for j in js] for i, js in enumerate(lowered.dependencies)}
+        segments = lowered.scopes[m == WHOLE_BATCH]
+        units += [Unit(m, segment) for segment in segments]
+        for number, segment in enumerate(segments, first):
+            after[number] = [first + earlier for earlier in lowered.dependencies[segment]]
 
-    def number(unit: Unit) -> int:
+    def number_of(unit: Unit) -> int:
         return firsts[unit.microbatch] + lowered_of[unit.microbatch].numbers[unit.segment]
 
-    for earlier, later in handovers(lowered_of):
-        after[number(later)].append(number(earlier))
+    pieces = [unit for unit in units if not unit.segment.once]
+    pairs = [
+        *_instances_in_order(lowered_of),
+        *((h.source, h.target) for h in handoffs(lowered_of)),
+    ]
     if policy.by_hand is not None:
-        for earlier, later in _strictly(units, policy.by_hand):
-            after[number(later)].append(number(earlier))
-        priorities = [0.0] * len(units)
+        _check_joins(pieces, lowered_of, policy.by_hand)
+        pairs += _strictly(pieces, policy.by_hand)
+        starts = {}
     else:
-        priorities = _priorities(units, [*{*lowered_of.values()}], microbatches, policy, topology)
+        graphs = [*{*lowered_of.values()}]
+        starts = dict(
+            zip(pieces, _priorities(pieces, graphs, microbatches, policy, topology), strict=True)
+        )
+    for earlier, later in pairs:
+        after[number_of(later)].append(number_of(earlier))
+    # Every replica goes phase by phase, so that none waits at a join for one that waits for it.
+    priorities = [(unit.segment.phase, starts.get(unit, 0.0)) for unit in units]
     try:
         return [units[n] for n in in_order(after, priorities.__getitem__, lambda n: str(units[n]))]
     except CircularError as error:
         if policy.by_hand is None:
             raise
-        places = _places(policy.by_hand)
-        marked = [places[_first_part(units[n].action)] for n in error.cycle]
-        listing = pictures.listing(policy.by_hand.actions, marked)
-        raise ScheduleError(f"{error}\n{listing}") from None
+        cycle = [units[n] for n in error.cycle]
+        problem = str(error)
+        for handoff in handoffs(lowered_of):
+            if handoff.put.to is To.PREVIOUS and {handoff.source, handoff.target} <= {*cycle}:
+                problem += (
+                    f"\nThe gradient of the value carried at {handoff.put.line} goes from each "
+                    "micro-batch to the one before, so the backward passes must run in reverse"
+                )
+                break
+        raise _showing(problem, policy.by_hand, cycle) from None
 
 
-def handovers(lowered_of: Mapping[int, Lowered]) -> Iterator[tuple[Unit, Unit]]:
-    """Carried values, and instances, pass from each micro-batch to the next."""
+def _showing(problem: str, schedule: Schedule, units: Iterable[Unit]) -> ScheduleError:
+    places = _places(schedule)
+    marked = [places[_first_part(unit.action)] for unit in units if not unit.segment.once]
+    return ScheduleError(f"{problem}\n{pictures.listing(schedule.actions, marked)}")
+
+
+def handoffs(lowered_of: Mapping[int, Lowered]) -> Iterator[Handoff]:
+    """Each Put with each Take that gets its value, in the order of the micro-batches."""
+    pieces = [m for m in lowered_of if m != WHOLE_BATCH]
+    for number, m in enumerate(pieces):
+        others = {
+            To.NEXT: [(m, other) for other in pieces[number + 1 : number + 2]],
+            To.PREVIOUS: [(m, pieces[number - 1])] * bool(number),
+            To.WHOLE: [(m, WHOLE_BATCH)],
+        }
+        for name, (_, put) in lowered_of[m].puts.items():
+            for source, target in others.get(put.to, [(WHOLE_BATCH, m)]):
+                if {source, target} <= lowered_of.keys() and name in lowered_of[target].takes:
+                    sender, put = lowered_of[source].puts[name]
+                    reader, take = lowered_of[target].takes[name]
+                    yield Handoff(Unit(source, sender), put, Unit(target, reader), take, number)
+
+
+def _instances_in_order(lowered_of: Mapping[int, Lowered]) -> Iterator[tuple[Unit, Unit]]:
     last_use: dict[object, Unit] = {}
     for m, lowered in lowered_of.items():
-        for state, segments in lowered.states.items():
-            if state in last_use:
-                yield last_use[state], Unit(m, segments[0])
-            last_use[state] = Unit(m, segments[-1])
-    for previous, m in itertools.pairwise(lowered_of):
-        for name, (reader, _) in lowered_of[m].carries.items():
-            if name in lowered_of[previous].hands_on:
-                yield Unit(previous, lowered_of[previous].hands_on[name][0]), Unit(m, reader)
+        for state, all_segments in lowered.states.items() if m != WHOLE_BATCH else ():
+            if segments := [segment for segment in all_segments if not segment.once]:
+                if state in last_use:
+                    yield last_use[state], Unit(m, segments[0])
+                last_use[state] = Unit(m, segments[-1])
+
+
+def _check_joins(units: list[Unit], lowered_of: Mapping[int, Lowered], schedule: Schedule) -> None:
+    """A backward pass cannot come before a forward pass that it needs through a join."""
+    if not units:
+        return
+    lowered, places = lowered_of[units[0].microbatch], _places(schedule)
+    ops = lowered.graph.ops
+    learned = descendants(ops, sources(ops, Source.PARAMETER))
+    puts = (op for _, op in lowered.puts.values() if op.to is To.WHOLE and not op.backward)
+    join = min(
+        (op for op in puts if op.inputs[0] in learned), key=lambda op: op.phase, default=None
+    )
+    first_backward: dict[int, Unit] = {}  # by device
+    scheduled = (unit for unit in units if _first_part(unit.action) in places)
+    for unit in sorted(scheduled, key=lambda u: places[_first_part(u.action)]) if join else ():
+        device, segment = places[_first_part(unit.action)][0], unit.segment
+        assert join is not None
+        if segment.backward and segment.phase > join.phase:
+            first_backward.setdefault(device, unit)
+        elif not segment.backward and segment.phase <= join.phase and device in first_backward:
+            problem = (
+                f"the schedule has {first_backward[device].action} before {unit.action}, but no "
+                "backward pass can start until all forward passes have met in the join at "
+                f"{join.line}"
+            )
+            raise _showing(problem, schedule, [first_backward[device], unit])
 
 
 def _priorities(
@@ -86,7 +164,7 @@ def _priorities(
     For a true chain this is the named schedule exactly; elsewhere the dependencies overrule it.
     Where the schedule lays the stages out, they are the chain's; else the graph's depths are.
     """
-    segments = [segment for graph in graphs for segment in graph.segments]
+    segments = [segment for graph in graphs for segment in graph.scopes[0]]
     if not segments:
         return []
     if policy.lays_out:
@@ -108,9 +186,9 @@ def _priorities(
 def _estimated(
     graph: Lowered, positions: Mapping[Segment, int], depths: int, topology: Topology
 ) -> list[Costs]:
-    estimator = Estimator([op for segment in graph.segments for op in segment.ops])
+    estimator = Estimator([op for segment in graph.scopes[0] for op in segment.ops])
     times: defaultdict[tuple[int, str], float] = defaultdict(float)
-    for segment in graph.segments:
+    for segment in graph.scopes[0]:
         chip = topology.chip_of(segment.place.rank)
         seconds = sum(estimator.seconds(op, chip) for op in segment.ops)
         times[positions[segment], segment.kind] += topology.segment_time + seconds
@@ -134,10 +212,10 @@ def _places(schedule: Schedule) -> dict[Action, tuple[int, int]]:
 
 def _strictly(units: list[Unit], schedule: Schedule) -> Iterator[tuple[Unit, Unit]]:
     places = _places(schedule)
-    rows: defaultdict[int, list[tuple[int, Unit]]] = defaultdict(list)
+    rows: defaultdict[int, list[tuple[tuple[int, int], Unit]]] = defaultdict(list)
     for unit in units:
         if (place := places.get(_first_part(unit.action))) is None:
             raise ScheduleError(f"the schedule is missing {unit.action}")
-        rows[place[0]].append((place[1], unit))
+        rows[place[0]].append(((unit.segment.phase, place[1]), unit))
     for row in rows.values():
         yield from itertools.pairwise(unit for _, unit in sorted(row, key=lambda pair: pair[0]))

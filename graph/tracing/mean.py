@@ -1,8 +1,10 @@
 """A loss that is a mean over something other than rows."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError
 
 
@@ -35,3 +37,9 @@ class Mean:
 
     def __float__(self) -> float:
         return float(self.total) / float(self.count)
+
+
+def loss_outputs(structure: tree.Structure) -> tuple[list[int], dict[str, list[int]]]:
+    """In the trace of a loss: the numbers of the outputs that are its parts, and each metric's."""
+    numbers: tuple[list[int], dict[str, list[int]]] = tree.unflatten(structure, itertools.count())
+    return numbers

@@ -2,10 +2,12 @@
 
 import itertools
 import operator
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,13 @@ from oarlock.devices.base.errors import BadTypeError, TraceError, whole_number
 from oarlock.devices.base.values import copied, is_array
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import follow_inputs
-from oarlock.graph.tracing.signature import Question, Signature
+from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.traced import Traced, TracedSize
 from oarlock.graph.tracing.traced_rows import TracedRows
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.control.routing import LeaveBranch
 from oarlock.handles.ir.bind import tracer
-from oarlock.handles.ir.line import user_line
+from oarlock.handles.ir.line import call_site, user_line
 from oarlock.handles.ir.op_handle import OpHandle, SubScope, one_or_all
 from oarlock.handles.ir.sizes import Dim, Size, hint
 from oarlock.handles.ir.spec import Spec
@@ -30,14 +32,22 @@ DRAW_KEY = "@draw"  # the feed from which a call's random numbers follow
 
 
 class Recorder:
-    def __init__(self, signature: Signature, pin_sizes: bool = False) -> None:
-        self.graph = Graph()
+    def __init__(
+        self,
+        signature: Signature,
+        pin_sizes: bool = False,
+        row_offset: Dim = 0,
+        graph: Graph | None = None,
+    ) -> None:
+        self.graph = graph or Graph()
         self.signature = signature
+        self.row_offset = row_offset
         self.pin_sizes = pin_sizes  # hand out numbers in place of symbols
         # What the next op is marked with.
         self.stage: int | None = None
         self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
         self.scope: SubScope | None = None
+        self.per_microbatch = self.once = False
         self.stages = 1
         self.is_cut_automatically = self.evaluates = False
         self.metrics: dict[str, list[Traced]] = {}
@@ -49,31 +59,37 @@ class Recorder:
         self._arrays: dict[int, tuple[weakref.ref[Any], VarHandle]] = {}
         self._carried: dict[str, VarHandle] = {}
         self._errstate = np.geterr()
+        self._caller: FrameType | None = None  # of the function, while that runs
         self._names: Counter[str] = Counter()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        token = tracer.set(self)
+        token, self._caller = tracer.set(self), sys._getframe(2)
         try:
             yield
         finally:
             tracer.reset(token)
+            self._caller = None
 
     def record(self, op: OpHandle, *args: Any) -> Any:
         inputs = [self.handle_of(arg) for arg in args]
         if self.differentiating is None and not isinstance(op, LeaveBranch):
             for var in inputs:
                 self.check_visible(var)
-        if self.scope is not None and isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
-            raise TraceError(f"{op.name!r} is carried in {self.scope.what}; do that outside it")
+        if isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle):
+            if self.scope is not None:
+                raise TraceError(f"{op.name!r} is carried in {self.scope.what}; do that outside it")
+            self.signature.is_marked = True
         if isinstance(op, CarryOpHandle):
             if op.name in self._carried:
                 return self.stand_in(self._carried[op.name])
-            op.spec = self.signature.admit_carried(op.name, inputs[0].spec)
+            spec = self.signature.admit_carried(op.name, inputs[0].spec)
+            op = op.detached(spec=spec, gives_init=not self.signature.has_carried(op.name))
         forward = self.differentiating
-        op.stage, op.per_microbatch = self.stage, self.signature.guards.per_microbatch
+        op.stage, op.per_microbatch = self.stage, self.per_microbatch
+        op.once = self.once != op.crosses
         op.line, op.backward = (user_line(), False) if forward is None else (forward.line, True)
-        op.sub_scope = self.scope
+        op.sub_scope, op.site = self.scope, None if forward else call_site(self._caller)
         changed = np.geterr().items() - self._errstate.items()
         op.errstate = (
             {kind: str(how) for kind, how in sorted(changed)}
@@ -90,6 +106,10 @@ class Recorder:
 
     def within(self, scope: SubScope | None) -> AbstractContextManager[None]:
         return _setting(self, "scope", scope)
+
+    def beside(self, var: VarHandle) -> AbstractContextManager[None]:
+        """Ops within this block run once if `var` is made once, and else for each piece."""
+        return _setting(self, "once", self.once if var.source else var.once)
 
     def on_stage(self, number: int | None) -> AbstractContextManager[None]:
         return _setting(self, "stage", number)
@@ -140,12 +160,6 @@ class Recorder:
             return operator.index(dim)
         return TracedSize(self, dim)
 
-    def ask(self, question: Question, a: Dim, b: Dim) -> bool:
-        """Answer Python's question about two sizes."""
-        if self.differentiating is None:
-            self.signature.note_branch(question, a, b)
-        return question(a, b)
-
     @property
     def is_in_a_loop(self) -> bool:
         scope = self.scope
@@ -192,7 +206,9 @@ def stage(i: int) -> Iterator[None]:
 def per_microbatch() -> Iterator[None]:
     """Ops within this block may mix rows, and see only their own micro-batch's."""
     recorder = current_recorder()
-    with _setting(recorder and recorder.signature.guards, "per_microbatch", True):
+    if recorder is not None:
+        recorder.signature.is_marked = True
+    with _setting(recorder, "per_microbatch", True):
         yield
 
 
@@ -210,6 +226,6 @@ def _setting(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def row_offset() -> Any:
-    """The place of this micro-batch's first row in the whole batch; 0 in a plain call."""
+    """The place of this micro-batch's first row in the whole batch; 0 outside marked code."""
     recorder = current_recorder()
-    return 0 if recorder is None else recorder.size(recorder.signature.row_offset())
+    return 0 if recorder is None else recorder.size(recorder.row_offset)

@@ -1,28 +1,22 @@
 """Which sizes of a function's inputs are symbols, and which later inputs its trace will serve."""
 
-import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.sizes import (
+    PIECE_ROWS,
     Dim,
     Guards,
     Size,
     Symbol,
-    batch_symbol,
     data_size,
     hint,
     size_of,
-    substitute,
-    symbols,
 )
 from oarlock.handles.ir.spec import Spec
-
-ROW_OFFSET = "row_offset"
-
-Question = Callable[[Dim, Dim], bool]
-_Branch = tuple[Question, Dim, Dim]
+from oarlock.handles.ir.var_handle import Source
 
 
 class Inputs(NamedTuple):
@@ -31,7 +25,15 @@ class Inputs(NamedTuple):
     specs: Sequence[Spec | None]  # of the run-time arguments
     carried: Mapping[str, Spec | None]  # of what `carry` would find
     offset: int  # of its first row
+    rows: int
     total: int  # rows in the whole batch
+
+
+class Argument(NamedTuple):
+    name: str
+    source: Source
+    has_rows: bool  # its first axis is the batch's
+    lod: int | None = None  # for a LoDTensor's data and offsets; equal lods have equal numbers
 
 
 class SizeHistory:
@@ -50,32 +52,40 @@ class SizeHistory:
 
 
 class Signature:
-    """Grows while a function is traced on `inputs`; afterwards `match` tells where it holds."""
+    """Grows while a function is traced on `inputs`; afterwards `match` tells where it holds.
+
+    If the batch is split, `total` is its rows, and a micro-batch has `rows` of them from `offset`.
+    """
 
     def __init__(
-        self, inputs: Inputs, has_rows: Sequence[bool], cut: bool, history: SizeHistory
+        self, inputs: Inputs, arguments: Sequence[Argument], is_split: bool, history: SizeHistory
     ) -> None:
         self.guards = Guards()
-        self._inputs = inputs
-        self._cut = cut
-        self._history = history
+        self.is_marked = False  # the function has code that is meant to see one micro-batch
+        self._inputs, self.arguments, self._history = inputs, arguments, history
+        self.total, self.rows, self.offset = (
+            size_of(Symbol(name, value, self.guards)) for name, value in _counts(inputs).items()
+        )
         # Sizes that start equal share a symbol, which keeps their arithmetic simple.
-        self._symbols: dict[tuple[bool, int], Size] = {}
+        self._symbols = {(True, inputs.rows): self.rows if is_split else self.total}
+        self._ragged: defaultdict[int | None, Size] = defaultdict(data_size)  # rows, by lod
         self._carried: dict[str, tuple[Spec | None, Spec | None]] = {}  # its type, and its init's
-        self._branches: list[_Branch] = []
+        self._settled: dict[str, bool] = {}  # whether a carried value must be on its way
         self.specs = [
-            self._admit(i, spec, rows)
-            for i, (spec, rows) in enumerate(zip(inputs.specs, has_rows, strict=True))
+            self._admit(i, spec, argument)
+            for i, (spec, argument) in enumerate(zip(inputs.specs, arguments, strict=True))
         ]
 
-    def _admit(self, key: Hashable, spec: Spec | None, has_rows: bool = False) -> Spec | None:
+    def _admit(
+        self, key: Hashable, spec: Spec | None, argument: Argument | None = None
+    ) -> Spec | None:
         if spec is None:
             return None
         shape = list(spec.shape)
         for axis, size in enumerate(shape):
-            is_rows = has_rows and axis == 0
+            is_rows = argument is not None and argument.has_rows and axis == 0
             if size is None:
-                shape[axis] = data_size(batch=is_rows and self._cut)
+                shape[axis] = self._ragged[argument.lod] if argument and is_rows else data_size()
             elif is_rows or (key, axis) in self._history.changing:
                 shape[axis] = self._symbol(is_rows, size)
         return spec.with_shape(shape)
@@ -84,13 +94,23 @@ class Signature:
         if (is_rows, value) not in self._symbols:
             number = sum(kind == is_rows for kind, _ in self._symbols)
             name = f"{'n' if is_rows else 's'}{number or ''}"
-            symbol = Symbol(name, value, self.guards, batch=is_rows and self._cut)
-            self._symbols[is_rows, value] = size_of(symbol)
+            self._symbols[is_rows, value] = size_of(Symbol(name, value, self.guards))
         return self._symbols[is_rows, value]
+
+    @cached_property
+    def whole_specs(self) -> list[Spec | None]:
+        """Of the arguments, once all micro-batches' rows are joined."""
+        wholes: defaultdict[Dim, Size] = defaultdict(data_size, {self.rows: self.total})
+        return [
+            spec.with_shape((wholes[spec.shape[0]], *spec.shape[1:]))
+            if spec and argument.source is Source.FEED
+            else spec
+            for spec, argument in zip(self.specs, self.arguments, strict=True)
+        ]
 
     def admit_carried(self, name: str, init: Spec | None) -> Spec | None:
         """The type that `carry` gives: that of the value on its way, if there is one."""
-        if name in self._inputs.carried:
+        if self.has_carried(name):
             spec = self._admit(name, self._inputs.carried[name])
         else:
             spec = init
@@ -98,49 +118,30 @@ class Signature:
         self._carried[name] = (spec, init)
         return spec
 
-    def row_offset(self) -> Size:
-        return size_of(Symbol(ROW_OFFSET, self._inputs.offset, self.guards))
+    def has_carried(self, name: str) -> bool:
+        return name in self._inputs.carried
 
-    @property
-    def carries(self) -> bool:
-        return bool(self._carried)
-
-    @property
-    def pin_of_rows(self) -> tuple[int, Line] | None:
-        """The rows of a cut batch, if Python has seen their number, and where it did."""
-        for (_, rows), size in self._symbols.items():
-            symbol = batch_symbol(size)
-            if symbol is not None and symbol.name in self.guards.pin_lines:
-                return rows, self.guards.pin_lines[symbol.name]
-        return None
-
-    def note_branch(self, question: Question, a: Dim, b: Dim) -> None:
-        """A question about the rows is harmless while the whole batch would answer it alike."""
-        rows = batch_symbol((a, b))
-        if rows is None or self.guards.per_microbatch:
-            return
-        hints = {symbol.name: symbol.hint or 0 for symbol in symbols((a, b))}
-        if _answered_alike((question, a, b), hints, self._inputs.total):
-            self._branches.append((question, a, b))
-        else:
-            operator.index(size_of(rows))
+    def settle_carried(self, name: str) -> None:
+        """The trace now holds only where `carry` gives `init`, or only where it does not."""
+        self._settled[name] = self.has_carried(name)
 
     def match(self, inputs: Inputs) -> dict[str, int] | None:
         """The symbols' values for `inputs`, or None if the trace does not hold for them."""
-        if inputs.total != self._inputs.total and self.pin_of_rows:
-            return None  # it was checked against the plain call on that many rows
-        values = {ROW_OFFSET: inputs.offset}
+        values = _counts(inputs)
         pairs = zip(self.specs, inputs.specs, strict=True)
         if not all(_unify(ours, actual, values) for ours, actual in pairs):
+            return None
+        if any((name in inputs.carried) != wanted for name, wanted in self._settled.items()):
             return None
         for name, (ours, init) in self._carried.items():
             actual = inputs.carried[name] if name in inputs.carried else init and init.at(values)
             if not _unify(ours, actual, values):
                 return None
-        holds = self.guards.hold(values) and all(
-            _answered_alike(branch, values, inputs.total) for branch in self._branches
-        )
-        return values if holds else None
+        return values if self.guards.hold(values) else None
+
+
+def _counts(inputs: Inputs) -> dict[str, int]:
+    return {"n": inputs.total, PIECE_ROWS: inputs.rows, "row_offset": inputs.offset}
 
 
 def _unify(ours: Spec | None, actual: Spec | None, values: dict[str, int]) -> bool:
@@ -158,14 +159,3 @@ def _unify(ours: Spec | None, actual: Spec | None, values: dict[str, int]) -> bo
         if (dim.at(values) if isinstance(dim, Size) else dim) != size:
             return False
     return True
-
-
-def _answered_alike(branch: _Branch, values: Mapping[str, int], total: int) -> bool:
-    def on_own(symbol: Symbol) -> int:
-        return values[symbol.name]
-
-    def on_whole(symbol: Symbol) -> int:
-        return total if symbol.batch else 0 if symbol.name == ROW_OFFSET else on_own(symbol)
-
-    question, a, b = branch
-    return len({question(substitute(a, at), substitute(b, at)) for at in (on_own, on_whole)}) == 1

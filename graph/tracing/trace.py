@@ -1,14 +1,13 @@
 """Running a function on stand-ins to get its graph."""
 
-import itertools
 import random
 import threading
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import (
@@ -22,25 +21,21 @@ from oarlock.devices.base.values import SelectedRows
 from oarlock.graph.graph import Graph
 from oarlock.graph.tracing.generators import UNSEEDED, progress
 from oarlock.graph.tracing.recorder import Recorder, identical
-from oarlock.graph.tracing.signature import Inputs, Signature, SizeHistory
+from oarlock.graph.tracing.signature import Argument, Signature
 from oarlock.graph.tracing.traced import Traced
 from oarlock.handles.comm.copy_cross_scope import CopyCrossScopeOpHandle
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.line import Line, is_users, package_of, user_line
-from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.sizes import Dim
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.elementwise import Identity
 
-
-class Argument(NamedTuple):
-    name: str
-    source: Source
-    has_rows: bool  # its first axis is the batch's
+Specs = Sequence[Spec | None]
 
 
 @dataclass(frozen=True)
-class Subject:
+class TraceTarget:
     """A function as the tracer calls it: on lists of parameters and of run-time arguments."""
 
     call: Callable[[list[Traced], list[Traced]], Any]
@@ -48,8 +43,6 @@ class Subject:
     line: Line | None  # where the user defined it
     parameters: Mapping[str, Spec | None]
     arguments: Sequence[Argument]
-    cut: bool  # whether it sees micro-batches
-    history: SizeHistory
     frozen: Collection[str] = ()  # the parameters that get no gradient
     evaluates: bool = False  # so that dropout is off
 
@@ -69,20 +62,24 @@ class Trace:
         return self.recorder.signature
 
 
-def trace(subject: Subject, inputs: Inputs) -> Trace:
+def trace(target: TraceTarget, signature: Signature, specs: Specs, row_offset: Dim = 0) -> Trace:
+    """`specs` are the arguments' types: the whole batch's, or one micro-batch's."""
+    attempt = partial(
+        _trace_or_pin, target, partial(Recorder, signature, row_offset=row_offset), specs
+    )
     # Many threads use Python's generator. Unless the function names it, only constants count.
-    before = progress(subject.generators), random.getstate()
-    first = _trace_or_pin(subject, inputs)
-    after = progress(subject.generators)
-    if (after, random.getstate()) != before or UNSEEDED in subject.generators:
+    before = progress(target.generators), random.getstate()
+    first = attempt()
+    after = progress(target.generators)
+    if (after, random.getstate()) != before or UNSEEDED in target.generators:
         # Another thread may be the one that draws. Then a second trace is like the first.
-        drawn = _first_difference(first.graph, _trace_or_pin(subject, inputs).graph)
-        if drawn or (progress(subject.generators) != after and _is_only_thread()):
+        drawn = _first_difference(first.graph, attempt().graph)
+        if drawn or (progress(target.generators) != after and _is_only_thread()):
             raise TraceError(
                 "the function draws from a random generator (a global one, one that it refers to, "
                 "or a new one with no seed), so every call would reuse one draw. Use ol.random or "
                 "ol.dropout, pass the numbers as an argument, or draw them in an @ol.op",
-                str(drawn or subject.line),
+                str(drawn or target.line),
             )
     return first
 
@@ -92,8 +89,8 @@ def _is_only_thread() -> bool:
     return all(t.daemon or t is threading.current_thread() for t in threading.enumerate())
 
 
-def _first_difference(graph: Graph, twin: Graph) -> Line | None:
-    for var, other in zip(graph.vars, twin.vars, strict=False):
+def _first_difference(graph: Graph, second: Graph) -> Line | None:
+    for var, other in zip(graph.vars, second.vars, strict=False):
         if (
             var.source is Source.CONSTANT
             and var.spec
@@ -104,37 +101,37 @@ def _first_difference(graph: Graph, twin: Graph) -> Line | None:
     return None
 
 
-def _trace_or_pin(subject: Subject, inputs: Inputs) -> Trace:
-    with blaming_the_user(subject.line), within_the_stack():
+def _trace_or_pin(
+    target: TraceTarget, new_recorder: Callable[..., Recorder], specs: Specs
+) -> Trace:
+    with blaming_the_user(target.line), within_the_stack():
         try:
-            return _trace_once(subject, inputs, pin_sizes=False)
+            return _trace_once(target, new_recorder(pin_sizes=False), specs)
         except LimitError:
             raise
         except Exception:
             pass  # the code may need its sizes to be real integers; if not, it fails again
-        return _trace_once(subject, inputs, pin_sizes=True)
+        return _trace_once(target, new_recorder(pin_sizes=True), specs)
 
 
-def _trace_once(subject: Subject, inputs: Inputs, pin_sizes: bool) -> Trace:
-    has_rows = [argument.has_rows for argument in subject.arguments]
-    recorder = Recorder(Signature(inputs, has_rows, subject.cut, subject.history), pin_sizes)
+def _trace_once(target: TraceTarget, recorder: Recorder, specs: Specs) -> Trace:
     graph = recorder.graph
     parameters = [
         recorder.stand_in(graph.input(name, spec, Source.PARAMETER))
-        for name, spec in subject.parameters.items()
+        for name, spec in target.parameters.items()
     ]
-    recorder.evaluates = subject.evaluates
+    recorder.evaluates = target.evaluates
     for parameter in parameters:
-        parameter.handle.is_frozen = parameter.handle.name in subject.frozen
+        parameter.handle.is_frozen = parameter.handle.name in target.frozen
     arguments = [
         recorder.stand_in(graph.input(argument.name, spec, argument.source))
-        for argument, spec in zip(subject.arguments, recorder.signature.specs, strict=True)
+        for argument, spec in zip(target.arguments, specs, strict=True)
     ]
     with recorder.installed():
-        leaves, structure = tree.flatten(subject.call(parameters, arguments))
+        leaves, structure = tree.flatten(target.call(parameters, arguments))
         leaves = [_as_output(recorder, leaf) for leaf in leaves]
     graph.outputs = [leaf for leaf in leaves if isinstance(leaf, VarHandle)]
-    _order_effects(graph)
+    _drop_overwritten_copies(graph)
     return Trace(recorder, structure, leaves)
 
 
@@ -146,24 +143,11 @@ def _as_output(recorder: Recorder, leaf: Any) -> Any:
     return var if var.producer else bind(Identity(), leaf).handle
 
 
-def _order_effects(graph: Graph) -> None:
-    """Ops that run for their effect alone, and the calls of one instance, keep their order."""
-    chains: defaultdict[object, list[OpHandle]] = defaultdict(list)
-    outputs = set(graph.outputs)
-    for op in graph.ops:
-        if isinstance(op, CopyCrossScopeOpHandle):
-            chains[op.slot].append(op)
-        elif not op.pure:
-            if op.state is not None:
-                chains[op.state].append(op)
-            if not any(var.readers or var in outputs for var in op.outputs):
-                chains[None].append(op)
-    for chain in chains.values():
-        for earlier, later in itertools.pairwise(chain):
-            if isinstance(earlier, CopyCrossScopeOpHandle):
-                earlier.pure = True  # overwritten, and so dropped
-            else:
-                graph.order(earlier, later)
+def _drop_overwritten_copies(graph: Graph) -> None:
+    last = {op.name: op for op in graph.ops if isinstance(op, CopyCrossScopeOpHandle)}
+    graph.ops = [
+        op for op in graph.ops if not isinstance(op, CopyCrossScopeOpHandle) or last[op.name] is op
+    ]
 
 
 @contextmanager

@@ -339,11 +339,11 @@ class TracedSize(Traced):
             if ufunc in _SIZE_ARITHMETIC and all(map(_is_weak, args)):
                 return self._recorder.size(PYTHON_OPERATORS[ufunc][1](*dims))
             if ufunc in _SIZE_QUESTIONS and hint(dims[0] - dims[1]) is not None:
-                return self._recorder.ask(_SIZE_QUESTIONS[ufunc], *dims)
+                return _SIZE_QUESTIONS[ufunc](*dims)
         return _operate(ufunc, *args)
 
     def __bool__(self) -> bool:
-        return not self._recorder.ask(same, self._dim, 0)
+        return not same(self._dim, 0)
 
     def __index__(self) -> int:
         return operator.index(self._dim)

@@ -1,63 +1,108 @@
-"""Handing a value from one micro-batch to the next.
+"""Handing a value from one scope to another: to the next micro-batch, or to the whole batch.
 
-These two ops only take a value out of their micro scope and put one into it. The plan moves it from
-scope to scope, or device to device, as it moves any other.
+These ops only take a value out of their scope and put one into it. The plan moves it from scope to
+scope, or device to device, as it moves any other.
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import field
+from enum import Enum, auto
 from typing import Any
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError
-from oarlock.devices.base.values import copied
+from oarlock.devices.base.values import Array, copied
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Emitter, OpHandle, Primitive
+from oarlock.handles.ir.op_handle import BuiltIn, Emitter, OpHandle, Primitive
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ops.creation import adopted
 
 
-@dataclass(eq=False, repr=False)
-class CarryOpHandle(Primitive):
-    """Gives what the previous micro-batch, or call, handed on as `name`; else its one input."""
+class To(Enum):
+    """Which scopes get a value."""
+
+    NEXT = auto()  # micro-batch
+    PREVIOUS = auto()
+    WHOLE = auto()  # the whole batch's scope, as a list with an item from each micro-batch
+    ALL = auto()  # micro-batches
+    EACH = auto()  # micro-batch gets its own item of a list
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Put(BuiltIn):
+    """Hands its one input to the `Take` of that name in other scopes."""
 
     name: str
-    spec: Spec | None = None  # of the result; the tracer knows what is on its way
-    differentiable = False
-
-    @property
-    def slot(self) -> str:
-        return f"{self.name}@carry"
-
-    def run(self, *values: Any) -> Any:
-        return copied(values[0])  # or a write to it would change `init`
-
-    def infer(self, *specs: Spec | None) -> Spec | None:
-        return self.spec
-
-    def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call("micro.pop", emit.literal(self.slot), *args)
-
-
-@dataclass(eq=False, repr=False)
-class CopyCrossScopeOpHandle(OpHandle):
-    """Hands its one input to the next micro-batch, and with `to_main_scope` to the next call."""
-
-    name: str
-    to_main_scope: bool = False
+    to: To = field(default=To.NEXT, kw_only=True)
     costly = False
 
     @property
     def slot(self) -> str:
-        return f"{self.name}@next"
-
-    def run(self, *values: Any) -> None:
-        """A plain call has no next micro-batch."""
+        return f"{self.name}@out"
 
     def infer(self, *specs: Spec | None) -> list[Spec]:
         return []
 
     def code(self, emit: Emitter, *args: str) -> str:
         return f"micro[{emit.literal(self.slot)}] = {args[0]}"
+
+
+class Take(Primitive):
+    """Gives what another scope has put as `name`, or else its input."""
+
+    name: str
+    spec: Spec | None = field(default=None, repr=False)
+
+    @property
+    def slot(self) -> str:
+        return f"{self.name}@in"
+
+    @property
+    def cse_key(self) -> Hashable:
+        return None
+
+    def infer(self, *specs: Spec | None) -> Spec | None:
+        return self.spec
+
+    def resized(self, *results: Spec | None) -> dict[str, Any]:
+        return {"spec": results[0]}
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call("micro.pop", emit.literal(self.slot), *args)
+
+
+class CarryOpHandle(Take):
+    """Gives what the previous micro-batch, or call, handed on as `name`; else its one input."""
+
+    gives_init: bool = field(default=False, repr=False)  # nothing was on its way while tracing
+
+    def run(self, *values: Any) -> Any:
+        return copied(values[0])  # or a write to it would change `init`
+
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> list[Array | None]:
+        bind(Put(_gradient_name(self.name), to=To.PREVIOUS), gs[0])
+        return [gs[0] if wanted[0] and self.gives_init else None]
+
+
+class CopyCrossScopeOpHandle(Put):
+    """Hands its one input to the next micro-batch, and with `to_main_scope` to the next call."""
+
+    to_main_scope: bool = False
+
+    def run(self, *values: Any) -> None:
+        """A plain call has no next micro-batch."""
+
+    def gradient(self, zeros: Array) -> Array:
+        """Of its input. It comes from the next micro-batch, and for the last one it is `zeros`."""
+        return bind(Take(_gradient_name(self.name), zeros.spec), zeros)
+
+
+def _gradient_name(carried: str) -> str:
+    return f"{carried}@grad"
 
 
 def passes_state(op: OpHandle) -> bool:
@@ -75,7 +120,7 @@ def _named_leaves(name: str, value: Any) -> tuple[list[tuple[str, Any]], tree.St
 def carry(name: str, init: Any) -> Any:
     """This micro-batch's `name`: what the one before handed on, else the main scope's, else `init`.
 
-    `init` may be a tree. No gradient flows through a carried value.
+    `init` may be a tree. Gradients flow through a carried value within a call, never across calls.
     """
     leaves, structure = _named_leaves(name, init)
     return tree.unflatten(structure, [bind(CarryOpHandle(path), leaf) for path, leaf in leaves])

@@ -1,7 +1,6 @@
 """SelectedRows in a graph, and `gather`, which brings parts from many devices to one."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, BadValueError, MixedDtypesError
 from oarlock.devices.base.values import Array, SelectedRows, concatenate, numbers_of
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.ir.layout import Partitioning, Proposal, by_labels, labels_except
+from oarlock.handles.ir.op_handle import Emitter, Primitive
 from oarlock.handles.ir.sizes import data_size, describe, may_equal
 from oarlock.handles.ir.spec import Spec, StandIn, preferred, spec_of
-from oarlock.handles.ops.shapes import Concatenate, joined_shape, split_like
+from oarlock.handles.ops.shapes import joined_shape, split_like
 
 
 class GatherOpHandle(Primitive):
@@ -27,14 +27,17 @@ class GatherOpHandle(Primitive):
 
     def infer(self, *specs: Spec | None) -> Spec | None:
         known = [spec for spec in specs if spec is not None]
-        self.adds = range(len(specs))
         return _gathered_spec(known) if len(known) == len(specs) else None
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(gather_parts, *args)
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return Concatenate(0, len(specs)).crossing(*specs)
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        split = proposal.split
+        is_dense = all(var.spec and var.spec.is_dense for var in self.inputs)
+        return (
+            Partitioning([split] * len(self.inputs), [split]) if split.axis and is_dense else None
+        )
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -69,7 +72,7 @@ def gather_parts(*parts: Any) -> Any:
     if height is None:
         return concatenate(parts)
     rows, value = concatenate([p.rows for p in parts]), concatenate([p.value for p in parts])
-    return SelectedRows.unchecked(rows, value, height)
+    return SelectedRows.of_valid_rows(rows, value, height)
 
 
 def gather(parts: Iterable[Any]) -> Any:
@@ -79,10 +82,8 @@ def gather(parts: Iterable[Any]) -> Any:
     return bind(GatherOpHandle(), *parts)
 
 
-@dataclass(eq=False, repr=False)
 class MakeSelectedRows(Primitive):
     height: int
-    adds = (1,)
 
     def infer(self, *specs: Spec) -> Spec:
         rows, value = specs
@@ -99,18 +100,20 @@ class MakeSelectedRows(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(SelectedRows, *args, height=self.height)
 
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        labels = labels_except(self.inputs[1], range(1, len(self.inputs[1].shape)))
+        return by_labels(proposal, [[0], labels], [labels]) if proposal.split.runs == 1 else None
+
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return g
 
 
-@dataclass(eq=False, repr=False)
 class SelectedRowsMember(Primitive):
     """One of `rows`, `value`, `merged()` and `to_dense()`."""
 
     member: str
 
     def __post_init__(self) -> None:
-        self.adds = () if self.member == "rows" else (0,)
         self.is_view = not self.member.endswith("()")
 
     def infer(self, *specs: Spec) -> Spec:
@@ -127,8 +130,9 @@ class SelectedRowsMember(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return f"{args[0]}.{self.member}"
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return {"merged()": Crossing.MIX, "to_dense()": Crossing.SUM}.get(self.member)
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        split = proposal.split
+        return Partitioning([split], [split]) if self.is_view and not split.axis else None
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         if self.member == "value":

@@ -1,10 +1,9 @@
 """Ops by which a value leaves its segment for good: to another device, or into a gradient."""
 
 import math
-from dataclasses import dataclass
 
 from oarlock.devices.backends.blas import add_product
-from oarlock.handles.ir.op_handle import Emitter, OpHandle
+from oarlock.handles.ir.op_handle import BuiltIn, Emitter
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ops.elementwise import Identity
@@ -27,22 +26,31 @@ def rows_name(parameter: str) -> str:
     return f"{parameter}@rows"
 
 
-@dataclass(eq=False, repr=False)
-class AccumulateOpHandle(OpHandle):
+class AccumulateOpHandle(BuiltIn):
     """Adds its input to a parameter's gradient, in the main scope of the device that it runs on.
 
     A dense one goes into its slot of a fused buffer. A SelectedRows joins a list, to be gathered.
     """
 
     parameter: str
-    is_sparse = costly = False
-    nbytes = 0  # of a dense one
+    costly = False
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.inputs[0].spec is not None and self.inputs[0].spec.height is not None
+
+    @property
+    def allocates_output(self) -> bool:  # type: ignore[override]
+        return not self.is_sparse
+
+    @property
+    def nbytes(self) -> int:
+        """Of a dense gradient."""
+        spec = self.inputs[0].spec
+        is_dense = spec is not None and spec.is_dense
+        return (hint(math.prod(spec.shape)) or 0) * spec.dtype.itemsize if spec and is_dense else 0
 
     def infer(self, *specs: Spec) -> list[Spec]:
-        self.is_sparse = specs[0].height is not None
-        self.allocates_output = not self.is_sparse
-        if not self.is_sparse:
-            self.nbytes = (hint(math.prod(specs[0].shape)) or 0) * specs[0].dtype.itemsize
         return []
 
     def code(self, emit: Emitter, *args: str) -> str:
@@ -51,8 +59,7 @@ class AccumulateOpHandle(OpHandle):
         return f"main[{emit.literal(gradient_name(self.parameter))}] += {args[0]}"
 
 
-@dataclass(eq=False, repr=False)
-class AccumulateProduct(OpHandle):
+class AccumulateProduct(BuiltIn):
     """A matrix product and the Accumulate that alone reads it, or its transpose, as one."""
 
     parameter: str

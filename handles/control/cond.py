@@ -12,7 +12,6 @@ from oarlock.handles.ir.sizes import Dim, describe, may_equal
 from oarlock.handles.ir.spec import (
     Spec,
     array_spec,
-    cut_advice,
     preferred,
     same_rows,
 )
@@ -114,7 +113,7 @@ def _agreed_rows(name: str, index: Array, leaves: Sequence[Any]) -> Dim:
         if isinstance(x, LoDTensor):
             shape, unit = (entries_of(x.offsets),), "sequences"
         if not may_equal(shape[0], rows):
-            advice = _BY_ROWS if unit == "sequences" else cut_advice([(rows, shape[0])])
+            advice = _BY_ROWS if unit == "sequences" else ""
             raise BadValueError(
                 f"the {name} has length {describe(rows)}, but input {number} has "
                 f"{describe(shape[0])} {unit}{advice}"

@@ -1,8 +1,7 @@
 """The ops that send rows to their branches and bring them back. Each pair is a gradient's too."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +9,18 @@ from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import Array, array_module, on_host, put_rows, take_rows
 from oarlock.handles.ir.bind import bind, bind_all
-from oarlock.handles.ir.op_handle import Emitter, Primitive, one_or_all
-from oarlock.handles.ir.sizes import Dim, batch_symbol, in_runs
-from oarlock.handles.ir.spec import Spec, StandIn, ragged_size
+from oarlock.handles.ir.layout import (
+    Layout,
+    Partitioning,
+    Proposal,
+    Split,
+    by_levels,
+    levels_of,
+)
+from oarlock.handles.ir.op_handle import Elementwise, Emitter, Primitive, one_or_all
+from oarlock.handles.ir.sizes import Dim, data_size
+from oarlock.handles.ir.spec import Spec, StandIn
+from oarlock.handles.ir.var_handle import VarHandle
 
 
 def route(index: Array, count: int) -> Any:
@@ -24,7 +32,22 @@ def route(index: Array, count: int) -> Any:
     return one_or_all(routes)
 
 
-@dataclass(eq=False, repr=False)
+class _Routed(NamedTuple):
+    """A route is private: it numbers the rows of its piece from 0."""
+
+    flags: VarHandle  # that the user gave, which may have been spread over ragged rows
+    branch: int
+    source: Dim  # the part that it picks from
+    is_spread: bool
+
+
+def _routes(layouts: Sequence[Layout]) -> list[tuple[Split, _Routed]]:
+    """None at all, unless each of them is split."""
+    splits = [layout for layout in layouts if isinstance(layout, Split)]
+    found = [(split, split.private) for split in splits if isinstance(split.private, _Routed)]
+    return found if len(found) == len(layouts) else []
+
+
 class Route(Primitive):
     """From each row's branch, each branch's rows in ascending order."""
 
@@ -34,12 +57,22 @@ class Route(Primitive):
         return route(values[0], self.count)
 
     def infer(self, *specs: Spec) -> list[Spec]:
-        rows = batch_symbol(specs[0].shape)
-        sizes = (in_runs(ragged_size(*specs), rows.runs if rows else 1) for _ in range(self.count))
-        return [Spec((size,), np.intp) for size in sizes]
+        return [Spec((data_size(),), np.intp) for _ in range(self.count)]
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(route, *args, count=self.count)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        part, index = proposal.split.part, self.inputs[0]
+        if proposal.at or proposal.split != Split(0, part):
+            return None
+        is_spread = isinstance(index.producer, SpreadIndex)
+        index = index.producer.inputs[0] if index.producer and is_spread else index
+        routes = [
+            Split(0, proposal.part_by(index, i, part), private=_Routed(index, i, part, is_spread))
+            for i in range(self.count)
+        ]
+        return Partitioning([proposal.split], routes)
 
 
 def split_rows(x: Any, *routes: Array) -> Any:
@@ -57,7 +90,6 @@ class SplitRows(Primitive):
     """Inputs: an array or offsets, then the routes."""
 
     allocates_output = True
-    adds = (0,)
 
     def run(self, *values: Any) -> Any:
         return split_rows(*values)
@@ -68,6 +100,17 @@ class SplitRows(Primitive):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(split_rows, *args)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        given, routes = proposal.layouts[0], _routes(proposal.layouts[1:])
+        if not routes:
+            return None
+        below = given.levels if isinstance(given, Split) else ()
+        parts = [
+            Split(0, split.part, 1, tuple(proposal.part_by(*routed[:2], level) for level in below))
+            for split, routed in routes
+        ]
+        return Partitioning([Split(0, routes[0][1].source), *proposal.layouts[1:]], parts)
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -96,16 +139,12 @@ def merge_rows(*values: Any) -> Any:
     return merged
 
 
-@dataclass(eq=False, repr=False)
 class MergeRows(Primitive):
     """Inputs: each branch's array or offsets, then each branch's route."""
 
     rows: Dim
     count: int
     allocates_output = True
-
-    def __post_init__(self) -> None:
-        self.adds = range(self.count)
 
     def run(self, *values: Any) -> Any:
         return merge_rows(*values)
@@ -115,6 +154,20 @@ class MergeRows(Primitive):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(merge_rows, *args)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        given, routes = proposal.layouts[: self.count], _routes(proposal.layouts[self.count :])
+        if not routes:
+            return None
+        # A LoDTensor's rows fit its offsets, whatever their parts are called.
+        parts = [
+            Split(0, own.part if routed.is_spread and isinstance(own, Split) else split.part)
+            for own, (split, routed) in zip(given, routes, strict=True)
+        ]
+        depth = len(given[0].levels) if isinstance(given[0], Split) else 0
+        below = tuple(proposal.part_by(self.outputs[0], level) for level in range(depth))
+        merged = Split(0, routes[0][1].source, 1, below)
+        return Partitioning([*parts, *proposal.layouts[self.count :]], [merged])
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -139,23 +192,25 @@ class SpreadIndex(Primitive):
         return spread_index(*values)
 
     def infer(self, *specs: Spec) -> Spec:
-        return Spec((ragged_size(*specs),), specs[0].dtype)
+        return Spec((data_size(),), specs[0].dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(spread_index, *args)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[1])
+        return by_levels(proposal, [levels[:1], levels], [levels[-1:]])
 
 
 def no_offsets(depth: int) -> Offsets:
     return Offsets([np.zeros(1, np.int64)] * depth, 0)
 
 
-@dataclass(eq=False, repr=False)
-class LeaveBranch(Primitive):
+class LeaveBranch(Elementwise):
     """A branch's value for its parent scope: zeros, if the branch was skipped."""
 
     shape: tuple[Dim, ...]
-    adds = (0,)
-    rearranges = is_view = True
+    is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0]

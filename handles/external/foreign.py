@@ -1,7 +1,7 @@
 """Ops that run in host memory: a NumPy function that has no rule, and a ufunc that CuPy lacks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,7 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import is_array, on_host
 from oarlock.handles.external.arguments import Arguments
-from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive
-from oarlock.handles.ir.sizes import data_size
+from oarlock.handles.ir.op_handle import Emitter, Primitive
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ops.derivatives import GRADIENTS
 from oarlock.handles.ops.elementwise import Ufunc
@@ -51,29 +50,24 @@ def _fits(found: Any, wanted: Any) -> bool:
     )
 
 
-@dataclass(eq=False, repr=False)
 class Foreign(Primitive):
-    call: ForeignCall
-    types: tuple[tuple[Any, np.dtype[Any]], ...]  # of the results; None is a size not yet seen
-    mixes_rows: bool  # on the samples. If it did not, it may still do so on other data
+    call: ForeignCall = field(repr=False)
+    types: tuple[tuple[Any, np.dtype[Any]], ...] = field(repr=False)  # None: a size not yet seen
     costly = True
 
     @property
     def label(self) -> str:
         return self.call.name
 
+    @property
+    def cse_key(self) -> Hashable:
+        return None  # nothing is known about the function
+
     def infer(self, *specs: Spec) -> list[Spec]:
-        is_rows = not self.mixes_rows and any(spec.batch_axes for spec in specs)
-        return [
-            Spec([data_size(is_rows) if dim is None else dim for dim in shape], dtype)
-            for shape, dtype in self.types
-        ]
+        return [Spec(shape, dtype) for shape, dtype in self.types]
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.on_device(emit.call(run_on_host, *args, call=self.call, types=self.types))
-
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return Crossing.MIX if self.mixes_rows else None
 
 
 def cupy_has(ufunc: np.ufunc, specs: Sequence[Spec]) -> bool:
@@ -92,8 +86,8 @@ def ufunc_on_host(*values: Any, ufunc: np.ufunc) -> Any:
 
 
 class HostUfunc(Ufunc):
-    def __init__(self, ufunc: np.ufunc) -> None:
-        super().__init__(ufunc)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.writes_anywhere, self.overwrites = False, range(0)
 
     def code(self, emit: Emitter, *args: str) -> str:

@@ -6,7 +6,7 @@ import reprlib
 import zlib
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,12 @@ from oarlock.devices.base.values import (
 )
 from oarlock.devices.transport.wire import pickled
 from oarlock.handles.external.arguments import Arguments
+from oarlock.handles.external.rowwise import by_first_sizes
 from oarlock.handles.ir.bind import bind_all, is_tracing, tracer
-from oarlock.handles.ir.op_handle import Emitter, OpHandle
-from oarlock.handles.ir.spec import Spec, StandIn
+from oarlock.handles.ir.layout import Partitioning, Proposal
+from oarlock.handles.ir.op_handle import BuiltIn, Emitter
+from oarlock.handles.ir.sizes import Symbol, symbols
+from oarlock.handles.ir.spec import Spec, StandIn, spec_of
 
 # While the main scope has this dict, a call works on copies of the instances, which are kept in it.
 SCRATCH = "@scratch"
@@ -44,6 +47,7 @@ class _Declared:
     grad: Callable[..., Any] | None
     cost: Cost
     pure: bool = False
+    rowwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,67 +139,71 @@ def _plain_result(declared: _Declared, result: Any) -> Any:
     return result if declared.out is None else copied(tree.map_leaves(_adopted, result))
 
 
-class OpaqueOpHandle(OpHandle):
-    def __init__(
-        self,
-        name: str,
-        target: Callable[..., Any] | _Recipe,
-        arguments: Arguments,
-        declared: _Declared,
-    ) -> None:
-        self._out, self._grad, self._cost = declared.out, declared.grad, declared.cost
-        self.repeatable = declared.pure
-        self._name = name
-        self._target = target
-        self._arguments = arguments
-        self.state = target.name if isinstance(target, _Recipe) else None
-        self.structure: tree.Structure = None  # of the results; `infer` finds these three
-        self._shapes: tuple[tuple[Any, ...], ...] = ()
-        self._dtypes: list[np.dtype[Any]] | None = None
+class OpaqueOpHandle(BuiltIn):
+    name: str = field(repr=False)
+    target: Callable[..., Any] | _Recipe = field(repr=False)
+    arguments: Arguments = field(repr=False)
+    declared: _Declared = field(repr=False)
+    # What `out` says of the results. A size of None is left to the data.
+    structure: tree.Structure = field(repr=False)
+    specs: tuple[Spec, ...] | None = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self.repeatable = self.declared.pure
+        if isinstance(self.target, _Recipe) and not self.declared.pure:
+            self.state = self.target.name
 
     @property
     def label(self) -> str:
-        return self._name
+        return self.name
 
-    def infer(self, *specs: Spec | None) -> list[Spec] | None:
-        out = self._out
-        if out is None:
-            return None
-        if callable(out):
-            args, kwargs = self._arguments.filled(specs)
-            out = out(*args, **kwargs)
-        declared, self.structure = tree.flatten(out)
-        if not all(isinstance(spec, Spec) for spec in declared):
-            raise BadTypeError(f"{self._name}'s `out` must give a Spec, or a tree of them: {out!r}")
-        self._shapes = tuple(spec.shape for spec in declared)
-        self._dtypes = [spec.dtype for spec in declared]
-        return [Spec(spec.shape, spec.dtype, depth=spec.depth) for spec in declared]
+    @property
+    def _shapes(self) -> tuple[tuple[Any, ...], ...]:
+        return tuple(spec.shape for spec in self.specs or ())
+
+    def symbols(self) -> Sequence[Symbol]:
+        return symbols((self._shapes, self.branch_rows))
+
+    def infer(self, *specs: Spec | None) -> Sequence[Spec] | None:
+        return self.specs
+
+    def resized(self, *results: Spec | None) -> dict[str, Any]:
+        specs = [
+            old.with_shape([a and b for a, b in zip(old.shape, new.shape, strict=True)])
+            for old, new in zip(self.specs or (), filter(None, results), strict=True)
+        ]
+        return {"specs": tuple(specs)} if specs else {}
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        return by_first_sizes(self, proposal) if self.declared.rowwise and self.specs else None
 
     def simulated_seconds(self, *specs: Spec | None) -> float | None:
-        cost = self._cost
+        cost = self.declared.cost
         if callable(cost):
-            args, kwargs = self._arguments.filled(specs)
+            args, kwargs = self.arguments.filled(specs)
             cost = cost(*args, **kwargs)
-        return None if cost is None else real_number(f"{self._name}'s cost", cost)
+        return None if cost is None else real_number(f"{self.name}'s cost", cost)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        kernel = _Kernel(self._name, self._target, self._arguments, self._dtypes, self.structure)
-        shapes = {"shapes": self._shapes} if self._shapes else {}
+        dtypes = None if self.specs is None else [spec.dtype for spec in self.specs]
+        kernel = _Kernel(self.name, self.target, self.arguments, dtypes, self.structure)
+        shapes = {"shapes": self._shapes} if self.specs else {}
         call = emit.call(kernel, "main", *args, **shapes)
-        return call if self._dtypes is None else emit.on_device(call)
+        return call if dtypes is None else emit.on_device(call)
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
     ) -> Sequence[Array | None]:
-        if self._grad is None:
+        if self.declared.grad is None:
             return super().grads(wanted, gs, outs, *args)
         chosen = [i for i, is_wanted in enumerate(wanted) if is_wanted]
-        gradient = _Gradient(self._name, self._grad, self._arguments, chosen)
+        gradient = _Gradient(self.name, self.declared.grad, self.arguments, chosen)
         out = [Spec(args[i].shape, args[i].dtype) for i in chosen]
         pairs = zip(gs, outs, strict=True)  # the gradient of a LoDTensor has the same offsets
         g = tree.unflatten(self.structure, [g if y.spec.depth is None else y for g, y in pairs])
-        cost = None if self._cost is None else lambda _g, *specs: self.simulated_seconds(*specs)
-        results = _apply(f"{self._name}_grad", gradient, _Declared(out, None, cost), (g, *args), {})
+        is_free = self.declared.cost is None
+        cost = None if is_free else lambda _g, *specs: self.simulated_seconds(*specs)
+        results = _apply(f"{self.name}_grad", gradient, _Declared(out, None, cost), (g, *args), {})
         by_input = dict(zip(chosen, results, strict=True))
         return [by_input.get(i) for i in range(len(wanted))]
 
@@ -256,9 +264,17 @@ def _apply(
     kwargs: dict[str, Any],
 ) -> Any:
     arguments, values = Arguments.split(args, kwargs, _is_value)
-    handle = OpaqueOpHandle(name, target, arguments, declared)
-    results = bind_all(handle, *values)
-    return tree.unflatten(handle.structure, results)
+    structure, specs, out = None, None, declared.out
+    if out is not None:
+        if callable(out):
+            args, kwargs = arguments.filled([*map(spec_of, values)])
+            out = out(*args, **kwargs)
+        leaves, structure = tree.flatten(out)
+        if not all(isinstance(spec, Spec) for spec in leaves):
+            raise BadTypeError(f"{name}'s `out` must give a Spec, or a tree of them: {out!r}")
+        specs = tuple(Spec(spec.shape, spec.dtype, depth=spec.depth) for spec in leaves)
+    handle = OpaqueOpHandle(name, target, arguments, declared, structure, specs)
+    return tree.unflatten(structure, bind_all(handle, *values))
 
 
 _instance_numbers = itertools.count()
@@ -301,25 +317,26 @@ def op(
     grad: Callable[..., Any] | None = None,
     cost: Cost = None,
     pure: bool = False,
+    rowwise: bool = False,
 ) -> Any:
     """Make a function, or a class with `__call__`, one node that runs on real, read-only values.
 
     `out` is a Spec, a tree of them, or a function from the arguments, with Specs for arrays, to
     that. `grad(g, *args)` returns the gradient of each positional argument, or None.
     `cost` is its seconds on a simulator, and its gradient's: a number, or a function like `out`.
-    `pure` says that it draws nothing and has no effects, so that `recompute` may run it again.
+    `pure` says that it draws nothing and has no effects, so that `recompute` may run it again,
+    and of a class that calls do not change its instance. The op sees the whole batch in one call,
+    unless `rowwise` promises that it may be given any run of rows, in order.
     """
     if function is None:
-        return functools.partial(op, out=out, grad=grad, cost=cost, pure=pure)
+        return functools.partial(op, out=out, grad=grad, cost=cost, pure=pure, rowwise=rowwise)
     if not callable(function):
         raise BadTypeError(f"ol.op takes a function or a class, not {function!r}")
     if grad is not None and out is None:
         raise BadValueError("an op with `grad` must declare `out` too")
     if cost is not None and not callable(cost):
         real_number("cost", cost)
-    if pure and isinstance(function, type):
-        raise BadValueError("a class keeps state, and so cannot be a pure op")
-    declared = _Declared(out, grad, cost, bool(pure))
+    declared = _Declared(out, grad, cost, bool(pure), bool(rowwise))
     name = getattr(function, "__name__", type(function).__name__)
 
     @functools.wraps(function, updated=())

@@ -29,3 +29,13 @@ def user_line() -> Line:
     while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def call_site(outermost: FrameType | None) -> tuple[int, ...]:
+    """The numbers of the user's lines on the stack, out to that frame."""
+    numbers, frame = [], sys._getframe(1)
+    while frame is not outermost and frame.f_back is not None:
+        if is_users(frame):
+            numbers.append(frame.f_lineno)
+        frame = frame.f_back
+    return tuple(numbers)

@@ -1,16 +1,23 @@
-"""The nodes of a graph. One op is one class: its type rule, kernel and gradient side by side."""
+"""The nodes of a graph. One op is one class: its attributes, and all its rules side by side."""
 
 import copy
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum
-from typing import Any, Protocol, Self
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
+from typing import Any, ClassVar, Protocol, Self, dataclass_transform
 
 import numpy as np
 
 from oarlock.devices.base.errors import BadValueError, TraceError
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.values import Array, copied, read_only
+from oarlock.handles.ir.layout import (
+    Partitioning,
+    Proposal,
+    broadcast_labels,
+    by_labels,
+    labels_except,
+)
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.sizes import Size, Symbol, symbols
 from oarlock.handles.ir.spec import Spec
@@ -69,17 +76,6 @@ def one_or_all(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-class Crossing(Enum):
-    """What an op does along the batch axis, if it does not treat each row by itself."""
-
-    SUM = "sum"
-    MAX = "max"
-    MIN = "min"
-    LOOKUP = "lookup"  # indexes the rows by an array: harmless if that numbers them in order
-    MIX = "mix"
-    UNKNOWN = "unknown"
-
-
 class OpHandle:
     """A node of a graph. A subclass defines `run`, and may define `infer` and `grad`."""
 
@@ -91,13 +87,17 @@ class OpHandle:
     stage: int | None = None
     place: Place | None = None
     line: Line | None = None
+    site: Hashable = None  # the lines of all the user's calls that led to it
     backward = False
     sub_scope: SubScope | None = None
-    per_microbatch = False
+    per_microbatch = False  # it was traced within that block
+    once = False  # it runs once on the whole batch, and not on each micro-batch
+    phase = 1  # all micro-batches end a phase before any begins the next; see placement/phases.py
     errstate: Mapping[str, str] | None = None  # what an `np.errstate` around it had changed
 
     # For the passes.
     sub_graph: Body | None = None
+    crosses = False  # it runs once and reads the micro-batches' values, or the other way round
     costly = True  # it may take long, so a value bound for another device should not wait for it
     when_skipped = "None"  # source for each result in a branch with no rows
     pure = False  # it may be dropped if nothing reads its results
@@ -106,6 +106,7 @@ class OpHandle:
     state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
     allocates_output = False  # its result is new memory, and it keeps no view of its inputs
     overwrites: Sequence[int] = ()  # inputs into which it can write its result
+    keeps_elements = False  # its result has its first input's values, in their order
     writes_anywhere = False  # it can write its result into any array of the right type
 
     # For the simulator's clock and its count of memory.
@@ -114,12 +115,6 @@ class OpHandle:
     is_transcendental = False
     writes_after: Sequence[int] = ()  # the numbers of the ops whose variables it writes anew
     graph_number = -1
-
-    # For tracking the batch axis.
-    adds: Sequence[int] = ()  # it is linear in these inputs together
-    scales: Sequence[int] = ()  # it is a product of these powers of its inputs
-    rearranges = False  # it only moves the values of its first input
-    numbers_rows = False  # its result counts rows from 0
 
     def run(self, *values: Any) -> Any:
         """The kernel: read-only values in, and one result, a tuple of several, or None out."""
@@ -150,8 +145,8 @@ class OpHandle:
         """How long it takes, if that is known better than its values' sizes can tell."""
         return None
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        """Asked when an input has a batch axis."""
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        """How it runs piece by piece. With None, its inputs are joined and it runs once."""
         return None
 
     def code(self, emit: Emitter, *args: str) -> str:
@@ -185,17 +180,42 @@ class OpHandle:
         """The symbolic sizes that its code mentions."""
         return symbols((*vars(self).values(), self.branch_rows))
 
-    def detached(self) -> Self:
-        """A copy that is in no graph."""
-        op = copy.copy(self)
-        op.inputs = op.outputs = op.waits = op.signals = ()
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """What, beside its class and its inputs, decides its results."""
+        return {}
+
+    @property
+    def cse_key(self) -> Hashable:
+        """Equal for ops that make the same results from the same inputs. None says nothing."""
+        return None
+
+    def detached(self, **changes: Any) -> Self:
+        """A copy with the same marks that is in no graph, perhaps with other attributes."""
+        op = self._copy()
+        vars(op).update(changes, inputs=(), outputs=(), waits=(), signals=())
         return op
+
+    def _copy(self) -> Self:
+        return copy.copy(self)
+
+    def resized(self, *results: Spec | None) -> dict[str, Any]:
+        """The changes to its attributes with which it gives results of these types."""
+        return {}
 
     def __repr__(self) -> str:
         results = ", ".join(map(repr, [*self.outputs, *self.signals]))
-        text = f"{self.label}({', '.join(map(repr, self.inputs))})"
+        shown = (f"{name}={_text(value)}" for name, value in self._shown().items())
+        text = f"{self.label}({', '.join([*map(repr, self.inputs), *shown])})"
         text += f" after {', '.join(map(repr, self.waits))}" if self.waits else ""
         return f"{results} = {text}" if results else text
+
+    def _shown(self) -> dict[str, Any]:
+        return {}
+
+
+def _text(value: Any) -> str:
+    return str(value) if isinstance(value, np.dtype | Spec) else repr(value)
 
 
 class _GuardedRun:
@@ -214,44 +234,92 @@ class _GuardedRun:
         return result
 
 
-class Primitive(OpHandle):
-    """A built-in op. Its kernel is the expression that `code` gives, most often one NumPy call."""
+class _Frozen:
+    """An attribute that can be set once. With no `__get__`, reading it costs nothing extra."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __set__(self, op: OpHandle, value: Any) -> None:
+        if self._name in vars(op):
+            raise FrozenInstanceError(f"{op.label}'s {self._name} is frozen; see detached()")
+        vars(op)[self._name] = value
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+class BuiltIn(OpHandle):
+    """One of our own ops. Its annotated names are its attributes, as in a frozen dataclass.
+
+    By convention `shape` is its result's shape, and `rows` that shape's first size.
+    """
+
+    _fields: ClassVar[tuple[Field[Any], ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("oarlock.") and inspect.get_annotations(cls):
+            cls._fields = fields(dataclass(eq=False, repr=False)(cls))  # type: ignore[arg-type]
+            for one in cls._fields:
+                setattr(cls, one.name, _Frozen(one.name))
+
+    def __post_init__(self) -> None:
+        """Sets what follows from the attributes."""
+
+    def detached(self, **changes: Any) -> Self:
+        op = super().detached(**changes)
+        if changes:
+            op.__post_init__()
+        return op
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in self._fields}
+
+    def _shown(self) -> dict[str, Any]:
+        values = ((one, getattr(self, one.name)) for one in self._fields if one.repr)
+        return {one.name: value for one, value in values if value is not one.default}
+
+    def _copy(self) -> Self:
+        op = object.__new__(type(self))  # a tenth of the time that `copy` takes
+        vars(op).update(vars(self))
+        return op
+
+    def resized(self, *results: Spec | None) -> dict[str, Any]:
+        shape = results[0].shape if results and results[0] else ()
+        known = {"shape": shape, "rows": shape[0] if shape else None}
+        return {one.name: known[one.name] for one in self._fields if one.name in known}
+
+
+class Primitive(BuiltIn):
+    """A pure op. Its kernel is the expression that `code` gives, most often one NumPy call."""
 
     pure = True
     costly = False
 
     @property
     def cse_key(self) -> Hashable:
-        """Equal for ops that make the same one result from the same inputs. None says nothing."""
-        return None
-
-    def detached(self) -> Self:
-        op = object.__new__(type(self))  # a tenth of the time that `copy` takes
-        vars(op).update(vars(self), inputs=(), outputs=(), waits=(), signals=())
-        return op
+        return type(self).__name__, repr(self.attributes)
 
 
-class AlongAxes(Primitive):
-    """Each of its results draws on all of certain axes, which therefore must not be the batch's."""
+class Elementwise(Primitive):
+    """Its inputs are broadcast to its results' shape, and each element is treated by itself."""
 
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        """Those axes, for the first inputs."""
-        raise NotImplementedError
-
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        pairs = zip(specs, self.along(*specs), strict=False)
-        return Crossing.MIX if any(set(x.batch_axes) & set(axes) for x, axes in pairs) else None
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        shape = self.outputs[0].shape
+        labels = range(len(shape))
+        inputs = [broadcast_labels(var.shape, labels, shape) for var in self.inputs]
+        return by_labels(proposal, inputs, [labels] * len(self.outputs))
 
 
-class AlongAxis(AlongAxes):
-    """The NumPy function `name`, along one axis of its first input."""
+class AlongAxis(Primitive):
+    """The NumPy function `name` along one axis of its input. It keeps the other axes apart."""
 
-    name: str
+    name: str = field(repr=False)
     axis: int
 
     @property
     def label(self) -> str:
         return self.name
 
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(self.axis,)]
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        labels = labels_except(self.inputs[0], [self.axis])
+        return by_labels(proposal, [labels], [labels])

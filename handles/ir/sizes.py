@@ -7,14 +7,15 @@ and noted as a guard, and a trace serves all calls that would get the same answe
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from oarlock.devices.base.errors import TraceError
-from oarlock.handles.ir.line import Line, user_line
 
+T = TypeVar("T")
 _Relation = Callable[[int, int], bool]
 
 
@@ -24,8 +25,6 @@ class Guards:
     def __init__(self) -> None:
         self._answers: dict[tuple[Size, _Relation], bool] = {}
         self.pinned: set[str] = set()  # symbols whose number Python has seen
-        self.per_microbatch = False  # whether the code now running may depend on its micro-batch
-        self.pin_lines: dict[str, Line] = {}  # where other code first saw each number
 
     def note(self, difference: "Size", relation: _Relation, answer: bool) -> None:
         self._answers[difference, relation] = answer
@@ -37,15 +36,19 @@ class Guards:
             for (difference, relation), answer in self._answers.items()
         )
 
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Questions within this block leave no guards."""
+        answers, pinned = self._answers.copy(), self.pinned.copy()
+        yield
+        self._answers, self.pinned = answers, pinned
+
 
 @dataclass(frozen=True)
 class Symbol:
     name: str
     hint: int | None = field(default=None, compare=False)  # None: it depends on the data
     guards: Guards | None = field(default=None, compare=False, repr=False)
-    batch: bool = False  # it counts rows of a batch that is cut
-    # How many runs of those rows lie along the axis: t, once (t, n) is reshaped to (t * n,).
-    runs: "Dim" = 1
 
     def __str__(self) -> str:
         return self.name
@@ -121,8 +124,6 @@ class Size:
         for symbol in symbols(self):
             if symbol.guards is not None:
                 symbol.guards.pinned.add(symbol.name)
-                if not symbol.guards.per_microbatch:
-                    symbol.guards.pin_lines.setdefault(symbol.name, user_line())
                 _ask(size_of(symbol) - (symbol.hint or 0), operator.eq)
         return value
 
@@ -162,6 +163,7 @@ class Size:
 Dim = int | Size
 Shape = tuple[Dim, ...]
 
+PIECE_ROWS = "rows"  # the symbol for the rows of one micro-batch
 _data_numbers = itertools.count()
 
 
@@ -169,9 +171,9 @@ def size_of(symbol: Symbol) -> Size:
     return Size((((symbol,), 1),))
 
 
-def data_size(batch: bool = False) -> Size:
+def data_size() -> Size:
     """A new size that only the data can tell, such as how many rows a mask selects."""
-    return size_of(Symbol(f"u{next(_data_numbers)}", batch=batch))
+    return size_of(Symbol(f"u{next(_data_numbers)}"))
 
 
 def as_dim(value: Any) -> Dim:
@@ -199,18 +201,29 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if the division leaves nothing whatever the symbols are."""
     if type(dividend) is int and type(divisor) is int and divisor:
         return None if dividend % divisor else dividend // divisor
-    if divisor == 1 or dividend == divisor != 0:
+    if divisor == 0:
+        return None
+    if divisor == 1 or dividend == divisor:
         return dividend if divisor == 1 else 1
     lead_atoms, lead_factor = _terms(divisor)[0]
-    quotient: Dim = 0
+    found: Dim = 0
     while dividend != 0:
         atoms, factor = _terms(dividend)[0]
-        if lead_factor == 0 or factor % lead_factor or Counter(lead_atoms) - Counter(atoms):
+        if factor % lead_factor or Counter(lead_atoms) - Counter(atoms):
             return None
         rest = tuple((Counter(atoms) - Counter(lead_atoms)).elements())
         term = _collect([(rest, factor // lead_factor)])
-        quotient, dividend = quotient + term, dividend - term * divisor
-    return quotient
+        found, dividend = found + term, dividend - term * divisor
+    return found
+
+
+def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Like `exact_quotient`, but a pinned size may be a symbol here and its number there."""
+    exact = exact_quotient(dividend, divisor)
+    if exact is not None:
+        return exact
+    pins = {s.name: s.hint or 0 for s in symbols((dividend, divisor)) if is_pinned(s)}
+    return exact_quotient(renamed(dividend, pins), renamed(divisor, pins)) if pins else None
 
 
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
@@ -248,23 +261,21 @@ def symbols(value: object) -> Sequence[Symbol]:
 _NESTS = (Size, tuple, slice)
 
 
-def batch_symbol(value: object) -> Symbol | None:
-    return next((symbol for symbol in symbols(value) if symbol.batch), None)
+def data_symbols(value: object) -> list[str]:
+    """The names of those that only the data can tell."""
+    return [symbol.name for symbol in symbols(value) if symbol.hint is None]
 
 
-def in_runs(dim: Dim, count: Dim) -> Dim:
-    """The same size, with the batch's rows lying along it in `count` times as many runs."""
-    return substitute(dim, lambda s: size_of(replace(s, runs=s.runs * count) if s.batch else s))
-
-
-def batch_degree(size: Size) -> int | None:
-    """The k for which the size is proportional to the k-th power of the batch's rows, if any."""
-    degrees = set()
-    for atoms, _ in size.terms:
-        if any(batch_symbol((a.dividend, a.divisor)) for a in atoms if isinstance(a, _Quotient)):
-            return None
-        degrees.add(sum(isinstance(atom, Symbol) and atom.batch for atom in atoms))
-    return degrees.pop() if len(degrees) == 1 else None
+def renamed(value: T, others: Mapping[str, Dim]) -> T:
+    """A size, or any nest of tuples and slices, with other sizes for some symbols."""
+    new: Any = value
+    if type(new) is Size and any(symbol.name in others for symbol in new._symbols):
+        new = substitute(new, lambda symbol: others.get(symbol.name, size_of(symbol)))
+    elif type(new) is tuple:
+        new = tuple([renamed(item, others) for item in new])
+    elif type(new) is slice:
+        new = slice(*renamed((new.start, new.stop, new.step), others))
+    return cast(T, new)
 
 
 def hint(dim: Dim) -> int | None:

@@ -1,6 +1,5 @@
 """Types: what is known of a value before it exists."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +16,11 @@ from oarlock.handles.ir.sizes import (
     Shape,
     Size,
     as_dim,
-    batch_symbol,
     data_size,
     describe,
     hint,
     may_equal,
+    renamed,
     same,
     symbols,
 )
@@ -103,12 +102,12 @@ class Spec(Leaf):
         """What NumPy's promotion takes for this type: a dtype, or Python's own number type."""
         return type(self.example) if self.weak and self.dtype != bool else self.dtype
 
-    @cached_property
-    def batch_axes(self) -> list[int]:
-        return [i for i, dim in enumerate(self.shape) if type(dim) is Size and batch_symbol(dim)]
-
     def with_shape(self, shape: Sequence[Dim | None]) -> "Spec":
         return replace(self, shape=tuple(shape))
+
+    def renamed(self, others: Mapping[str, Dim]) -> "Spec":
+        shape = renamed(self.shape, others)
+        return self if shape == self.shape else self.with_shape(shape)
 
     def at(self, values: Mapping[str, int]) -> "Spec":
         """This type in one micro-batch, with None where the data decides."""
@@ -177,18 +176,8 @@ def offsets_spec(entries: Dim, depth: int) -> Spec:
     return Spec((entries,), np.int64, depth=depth)
 
 
-def ragged_size(*inputs: Spec) -> Size:
-    """A new size that the data decides, which counts rows of the batch if the inputs' first do."""
-    return data_size(batch=any(0 in spec.batch_axes for spec in inputs))
-
-
 def result_type(*specs: Spec) -> np.dtype[Any]:
     return np.result_type(*[spec.example for spec in specs])
-
-
-def keeps_sums(spec: Spec, dtype: np.dtype[Any]) -> bool:
-    """Whether converting to `dtype` commutes with adding, as cutting off a fraction does not."""
-    return dtype.kind in "fc" or (dtype.kind in "iu" and spec.dtype.kind in "biu")
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -200,7 +189,6 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if None in dims:
                 raise BadValueError(
                     f"shapes {' and '.join(map(describe, shapes))} do not broadcast together"
-                    + cut_advice(shapes)
                 )
             result = result[:lead] + tuple(dim for dim in dims if dim is not None)
     return result
@@ -212,31 +200,15 @@ def _broadcast(a: Dim, b: Dim) -> Dim | None:
     if a == 1:
         return b
     if hint(a) is None or hint(b) is None:
-        for dim in (a, b):
-            if hint(dim) is not None and (batch_symbol(dim) or not same(dim, 1)):
-                return dim
-        return data_size(batch=batch_symbol((a, b)) is not None)  # either may turn out to be 1
+        for dim, other in ((a, b), (b, a)):
+            if hint(dim) is not None:
+                return other if same(dim, 1) else dim
+        return data_size()  # either may turn out to be 1
     if same(a, b):
-        if (batch_symbol(a) is None) != (batch_symbol(b) is None):
-            operator.index(preferred(a, b))  # it fits this many rows only, so it is a pin
         return preferred(a, b)
-    for one, other in ((a, b), (b, a)):
-        # A micro-batch of one row must not stretch where the whole batch would not.
-        if batch_symbol(one) is None and same(one, 1):
-            return other
-    return None
+    return b if same(a, 1) else a if same(b, 1) else None
 
 
 def preferred(a: Dim, b: Dim) -> Dim:
-    """Of two equal sizes, the one that says more: the batch's, else one that is known."""
-    return max(a, b, key=lambda dim: (batch_symbol(dim) is not None, hint(dim) is not None))
-
-
-def cut_advice(shapes: Sequence[Shape]) -> str:
-    """What to add to a shape error that cutting the batch may have caused."""
-    if batch_symbol(tuple(shapes)) is None:
-        return ""
-    return (
-        ". The batch is cut into micro-batches: an array that goes with the rows must be an "
-        "argument, so that it is cut too, and one that does not needs ol.whole()"
-    )
+    """Of two equal sizes, the one that says more: one that is known, and then a symbol."""
+    return max(a, b, key=lambda dim: (hint(dim) is not None, type(dim) is Size))

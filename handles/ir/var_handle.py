@@ -36,10 +36,16 @@ class VarHandle:
         self.source = source
         self.value = value  # a constant's
         self.is_frozen = False  # a parameter that gets no gradient
+        self.once = False  # it belongs to the whole batch, and not to each micro-batch
         self.graph: object = None
         self.place: Place | None = None  # until the graph is placed
         self.producer: OpHandle | None = None
         self.readers: list[OpHandle] = []
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """That of a scalar, if its type is not known."""
+        return self.spec.shape if self.spec else ()
 
     def __repr__(self) -> str:
         version = f".{self.version}" if self.version else ""

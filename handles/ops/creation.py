@@ -1,6 +1,6 @@
 """Ops that make values from sizes, and sizes from values."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,23 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array, as_array, is_array_like
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Emitter, Primitive
+from oarlock.handles.ir.layout import Partitioning, Proposal
+from oarlock.handles.ir.op_handle import Elementwise, Emitter, Primitive
 from oarlock.handles.ir.sizes import Dim, Shape, as_dim, describe, hint
-from oarlock.handles.ir.spec import Spec, StandIn, keeps_sums
+from oarlock.handles.ir.spec import Spec, StandIn
 from oarlock.handles.ops.shapes import broadcast_onto
 
 
-@dataclass(eq=False, repr=False)
-class Full(Primitive):
+class Full(Elementwise):
     """A new array, filled with its one input."""
 
     shape: Shape
     dtype: np.dtype[Any]
     allocates_output = True
+
+    @property
+    def cse_key(self) -> Hashable:
+        return None  # a shared one would have to be copied before each write
 
     def run(self, *values: Any) -> Array:
         return np.full(self.shape, values[0], self.dtype)
@@ -29,7 +33,6 @@ class Full(Primitive):
     def infer(self, *specs: Spec) -> Spec:
         if any(hint(dim) is not None and dim < 0 for dim in self.shape):
             raise BadValueError(f"the shape {describe(self.shape)} has a negative size")
-        self.adds = (0,) if keeps_sums(specs[0], self.dtype) else ()
         return Spec(broadcast_onto(specs[0].shape, self.shape), self.dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
@@ -41,23 +44,27 @@ class Full(Primitive):
         return g
 
 
-@dataclass(eq=False, repr=False)
 class Arange(Primitive):
-    count: Dim
-    allocates_output = numbers_rows = True
+    rows: Dim
+    start: Dim = 0
+    allocates_output = True
 
     def run(self, *values: Any) -> Array:
-        return np.arange(int(self.count))
+        return np.arange(int(self.rows))
 
     def infer(self, *specs: Spec) -> Spec:
-        is_negative = hint(self.count) is not None and self.count < 0
-        return Spec((0 if is_negative else self.count,), np.intp)
+        is_negative = hint(self.rows) is not None and self.rows < 0
+        return Spec((0 if is_negative else self.rows,), np.intp)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call("xp.arange", emit.literal(self.count))
+        bounds = (self.rows,) if self.start == 0 else (self.start, self.start + self.rows)
+        return emit.call("xp.arange", *map(emit.literal, bounds))
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        start = proposal.start_of(proposal.split)
+        return None if start is None else Partitioning([], [proposal.split], {"start": start})
 
 
-@dataclass(eq=False, repr=False)
 class SizeValue(Primitive):
     """A symbolic size as a Python integer."""
 
@@ -70,22 +77,25 @@ class SizeValue(Primitive):
         return emit.literal(self.size)
 
 
-@dataclass(eq=False, repr=False)
 class Measure(Primitive):
-    """Gives a symbol that depends on the data its value."""
+    """Gives a symbol that depends on the data its value: its input's size, or that number."""
 
-    axis: int
+    axis: int | None
     symbol: str
     allocates_output = True
     when_skipped = "0"
+
+    @property
+    def cse_key(self) -> Hashable:
+        return None  # its result is named after its symbol
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec((), int, weak=True)
 
     def code(self, emit: Emitter, *args: str) -> str:
         spec = self.inputs[0].spec
-        is_sparse = spec is not None and spec.height is not None
-        return f"{args[0]}{'.value' if is_sparse else ''}.shape[{self.axis}]"
+        numbers = f"{args[0]}.value" if spec and spec.height is not None else args[0]
+        return numbers if self.axis is None else f"{numbers}.shape[{self.axis}]"
 
 
 def as_shape(shape: Any) -> Shape:

@@ -1,15 +1,22 @@
 """Random numbers as a hash of where they lie, so that any part can be drawn alone, and again."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import Array, array_module
+from oarlock.handles.ir.layout import (
+    Partitioning,
+    Proposal,
+    by_labels,
+    by_levels,
+    levels_of,
+)
 from oarlock.handles.ir.op_handle import Emitter, Primitive, listed
 from oarlock.handles.ir.sizes import Dim, Shape
 from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ops.creation import Arange
 
 # SplitMix64's constants.
 _GAP, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -24,19 +31,8 @@ def _mixed(bits: Array) -> Array:
     return bits
 
 
-def draw(
-    xp: Any,
-    key: int,
-    places: list[Array],
-    *,
-    number: int,
-    shape: tuple[int, ...],
-    axes: tuple[int, ...],
-    dtype: np.dtype[Any],
-) -> Array:
-    """Uniform in [0, 1). `places` are the indices of `axes`; any other's count from 0."""
-    given = dict(zip(axes, places, strict=True))
-    indices = [given[axis] if axis in given else xp.arange(n) for axis, n in enumerate(shape)]
+def draw(xp: Any, key: int, indices: list[Array], *, number: int, dtype: np.dtype[Any]) -> Array:
+    """Uniform in [0, 1), with an axis for each vector of `indices`."""
     bits = _mixed(xp.full(1, key, np.uint64))
     for index in (xp.full(1, number), *indices):
         bits = _mixed(bits[..., None] + (index.astype(np.uint64) + np.uint64(1)) * _GAP)
@@ -44,16 +40,18 @@ def draw(
     bits >>= np.uint64(64 - digits)
     numbers = bits.view(np.int64).astype(dtype)
     numbers *= 2.0**-digits
-    return numbers.reshape(shape)
+    return numbers.reshape([len(index) for index in indices])
 
 
-@dataclass(eq=False, repr=False)
+class Places(Arange):
+    """Numbers one axis of a draw. Code that sees one micro-batch still gets the whole batch's."""
+
+
 class Draw(Primitive):
-    """Inputs: the call's key, and for each of `axes` the places in the whole batch along it."""
+    """Inputs: the call's key, and for each axis the places in the whole batch along it."""
 
-    number: int  # among the function's draws
+    number: Dim  # among the function's draws
     shape: Shape
-    axes: tuple[int, ...]
     dtype: np.dtype[Any]
     allocates_output = is_transcendental = True
 
@@ -61,8 +59,13 @@ class Draw(Primitive):
         return Spec(self.shape, self.dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
-        fixed = {"number": self.number, "shape": self.shape, "axes": self.axes, "dtype": self.dtype}
-        return emit.call(draw, "xp", args[0], listed(args[1:]), **fixed)
+        return emit.call(
+            draw, "xp", args[0], listed(args[1:]), number=self.number, dtype=self.dtype
+        )
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        axes = range(len(self.shape))
+        return by_labels(proposal, [(), *([axis] for axis in axes)], [axes])
 
 
 def row_places(offsets: Offsets, sequences: Array) -> Array:
@@ -73,7 +76,6 @@ def row_places(offsets: Offsets, sequences: Array) -> Array:
     )
 
 
-@dataclass(eq=False, repr=False)
 class RowPlaces(Primitive):
     """From the top-level sequences' places, a number for each ragged row that no cut changes."""
 
@@ -85,3 +87,7 @@ class RowPlaces(Primitive):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(row_places, *args)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[0])
+        return by_levels(proposal, [levels, levels[:1]], [levels[-1:]])

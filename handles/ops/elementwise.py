@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import field
 from functools import lru_cache
 from typing import Any
 
@@ -13,13 +13,12 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError
 from oarlock.devices.base.values import Array, copied
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Emitter, Primitive, one_or_all
+from oarlock.handles.ir.op_handle import Elementwise, Emitter, one_or_all
 from oarlock.handles.ir.sizes import Symbol, symbols
 from oarlock.handles.ir.spec import (
     Spec,
     StandIn,
     broadcast_shapes,
-    keeps_sums,
     result_type,
     spec_like,
     spec_of,
@@ -27,8 +26,6 @@ from oarlock.handles.ir.spec import (
 from oarlock.handles.ops.derivatives import GRADIENTS, STEPWISE
 
 _TRANSCENDENTAL = re.compile(r"arc|cbrt|cos|erf|exp|hypot|log(?!ical)|power|sin|tan")
-_ADDS = {"add": (0, 1), "subtract": (0, 1), "negative": (0,), "positive": (0,)}
-_SCALES = {"multiply": (1, 1), "divide": (1, -1), "reciprocal": (-1,)}
 
 
 @lru_cache(512)
@@ -39,21 +36,19 @@ def _traits(ufunc: np.ufunc) -> dict[str, Any]:
         "overwrites": range(ufunc.nin if is_single else 0),
         "is_transcendental": bool(_TRANSCENDENTAL.match(name)),
         "differentiable": name not in STEPWISE,
-        "adds": _ADDS.get(name, ()),
-        "scales": _SCALES.get(name, ()),
         "is_uniform": {"ff->f", "dd->d"} <= {*ufunc.types},
     }
 
 
-class Ufunc(Primitive):
+class Ufunc(Elementwise):
     """Any element-wise ufunc, NumPy's or another library's."""
 
+    ufunc: np.ufunc = field(repr=False)
     allocates_output = True
-    is_uniform: bool  # a floating result has the dtype that both inputs are converted to
+    is_uniform = False  # a floating result has the dtype that both inputs are converted to
 
-    def __init__(self, ufunc: np.ufunc) -> None:
-        self.ufunc = ufunc
-        vars(self).update(_traits(ufunc))
+    def __post_init__(self) -> None:
+        vars(self).update(_traits(self.ufunc))
 
     @property
     def label(self) -> str:
@@ -61,7 +56,7 @@ class Ufunc(Primitive):
 
     @property
     def cse_key(self) -> Hashable:
-        return self.ufunc if type(self) is Ufunc and self.ufunc.nout == 1 else None
+        return type(self).__name__, self.ufunc
 
     def symbols(self) -> Sequence[Symbol]:
         return symbols(self.branch_rows)
@@ -138,9 +133,8 @@ def integer_power(base: int, exponent: int) -> Any:
     return base**exponent
 
 
-class Where(Primitive):
+class Where(Elementwise):
     allocates_output = True
-    adds = (1, 2)
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec(broadcast_shapes(*(spec.shape for spec in specs)), result_type(*specs[1:]))
@@ -152,15 +146,16 @@ class Where(Primitive):
         return [None, np.where(args[0], g, 0), np.where(args[0], 0, g)][index]
 
 
-@dataclass(eq=False, repr=False)
-class Cast(Primitive):
+class Cast(Elementwise):
     """To another dtype, or from a Python number to an array."""
 
     dtype: np.dtype[Any]
     is_implied: bool = False  # by promotion, and not asked for
 
+    def __post_init__(self) -> None:
+        self.keeps_elements = self.dtype.kind in "iu" and self.dtype.itemsize >= 4
+
     def infer(self, *specs: Spec) -> Spec:
-        self.adds = (0,) if keeps_sums(specs[0], self.dtype) else ()
         return Spec(specs[0].shape, self.dtype)
 
     def code(self, emit: Emitter, *args: str) -> str:
@@ -170,12 +165,10 @@ class Cast(Primitive):
         return g
 
 
-@dataclass(eq=False, repr=False)
-class Part(Primitive):
+class Part(Elementwise):
     """The "real" or the "imag" part of complex numbers."""
 
     name: str
-    adds = (0,)
     is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
@@ -188,9 +181,12 @@ class Part(Primitive):
         return g if self.name == "real" else g * -1j
 
 
-class Identity(Primitive):
-    adds = (0,)
-    rearranges = is_view = True
+class Identity(Elementwise):
+    is_view = keeps_elements = True
+
+    @property
+    def cse_key(self) -> Hashable:
+        return None  # it is there to be a value of its own
 
     def run(self, *values: Any) -> Any:
         return values[0]

@@ -8,11 +8,13 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.base.values import Array, SelectedRows, array_module, check_rows, take_rows
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.ir.layout import Partitioning, Proposal, by_labels
+from oarlock.handles.ir.op_handle import Emitter, Primitive
 from oarlock.handles.ir.spec import Spec, array_spec
 from oarlock.handles.ir.var_handle import Source
 from oarlock.handles.ops.creation import adopted, from_list, zeros
-from oarlock.handles.ops.indexing import OPERAND, SetItem
+from oarlock.handles.ops.indexing import SetItem
+from oarlock.handles.ops.selection import OPERAND
 from oarlock.handles.ragged.lod_tensor import LoDTensor
 
 
@@ -25,7 +27,6 @@ def look_up(table: Array, ids: Array) -> Array:
 class Embedding(Primitive):
     allocates_output = True
     reads_all = False
-    adds = (0,)
 
     def run(self, *values: Any) -> Array:
         return look_up(*values)
@@ -41,8 +42,10 @@ class Embedding(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(look_up, *args)
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return Crossing.MIX if 0 in specs[0].batch_axes else None
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        table, ids = self.inputs
+        of_ids, of_row = range(len(ids.shape)), range(1 - len(table.shape), 0)
+        return by_labels(proposal, [(None, *of_row), of_ids], [(*of_ids, *of_row)])
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Any:
         table, ids = args

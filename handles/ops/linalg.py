@@ -1,25 +1,26 @@
 """Linear algebra on stacks of matrices. Each matrix of a stack is treated by itself."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.errors import BadValueError, TraceError
 from oarlock.devices.base.values import Array
-from oarlock.handles.ir.op_handle import AlongAxes, Emitter
+from oarlock.handles.ir.layout import Partitioning, Proposal, broadcast_labels, by_labels
+from oarlock.handles.ir.op_handle import Emitter, Primitive
 from oarlock.handles.ir.sizes import Shape, describe, may_equal
 from oarlock.handles.ir.spec import Spec, broadcast_shapes
 from oarlock.handles.ops.creation import arange
 
 
-class Linalg(AlongAxes):
+class Linalg(Primitive):
     """The function of `np.linalg` with this name. Of a symmetric input it reads the lower half."""
 
+    name: str = field(repr=False)
+    options: dict[str, Any] = field(default_factory=dict)
     allocates_output = costly = True
-
-    def __init__(self, name: str, **options: Any) -> None:
-        self.name, self.options = name, options
 
     @property
     def label(self) -> str:
@@ -28,10 +29,6 @@ class Linalg(AlongAxes):
     @property
     def _is_full(self) -> bool:
         return bool(self.options.get("full_matrices")) or self.options.get("mode") == "complete"
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        # The columns of solve's right-hand side are separate problems.
-        return [(spec.ndim - 2, spec.ndim - 1)[: 2 - i] for i, spec in enumerate(specs)]
 
     def infer(self, *specs: Spec) -> list[Spec]:
         shapes = [spec.shape for spec in specs]
@@ -63,6 +60,18 @@ class Linalg(AlongAxes):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(f"xp.linalg.{self.name}", *args, **self.options)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        stack = broadcast_shapes(*(var.shape[:-2] for var in self.inputs))
+        labels = range(len(stack))
+        # The columns of solve's right-hand side are separate problems.
+        column = "column" if self.name == "solve" else None
+        inputs = [
+            (*broadcast_labels(var.shape[:-2], labels, stack), None, column if number else None)
+            for number, var in enumerate(self.inputs)
+        ]
+        outputs = [(*labels, None, column)[: len(var.shape)] for var in self.outputs]
+        return by_labels(proposal, inputs, outputs)
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any

@@ -1,16 +1,16 @@
 """The matrix product, from which every other product is composed."""
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array
-from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive
+from oarlock.handles.ir.layout import Partial, Partitioning, Proposal, broadcast_labels, by_labels
+from oarlock.handles.ir.op_handle import Emitter, Primitive
 from oarlock.handles.ir.sizes import describe, hint, may_equal
-from oarlock.handles.ir.spec import Spec, broadcast_shapes, cut_advice
+from oarlock.handles.ir.spec import Spec, broadcast_shapes
 
 _SMALL = 1 << 18  # multiplications that take about as long as one more segment does
 
@@ -31,17 +31,18 @@ class MatMul(Primitive):
     """Both operands have two axes or more."""
 
     allocates_output = writes_anywhere = True
-    scales = (1, 1)
 
     def infer(self, *specs: Spec) -> Spec:
         a, b = specs
         check_inner_sizes(a.shape, b.shape)
         stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[-1]
-        shape = (*stack, a.shape[-2], b.shape[-1])
-        sizes = [hint(size) for size in (*shape, a.shape[-1])]
-        self.costly = None in sizes or math.prod(size or 0 for size in sizes) > _SMALL
-        return Spec(shape, dtype)
+        return Spec((*stack, a.shape[-2], b.shape[-1]), dtype)
+
+    @property
+    def costly(self) -> bool:  # type: ignore[override]
+        sizes = [hint(size) for size in (*self.outputs[0].shape, self.inputs[0].shape[-1])]
+        return None in sizes or math.prod(size or 0 for size in sizes) > _SMALL
 
     def code(self, emit: Emitter, *args: str) -> str:
         a, b = (var.spec for var in self.inputs)
@@ -50,17 +51,17 @@ class MatMul(Primitive):
             return emit.call(stack_times_matrix, *args, *[f"out={emit.out}"] * bool(emit.out))
         return emit.ufunc(np.matmul, *args)
 
-    @property
-    def cse_key(self) -> Hashable:
-        return np.matmul
-
     def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
         return 2 * math.prod(result) * shapes[0][-1]
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        a, b = specs
-        inner = a.ndim - 1 in a.batch_axes or b.ndim - 2 in b.batch_axes
-        return Crossing.SUM if inner else None
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        result = self.outputs[0].spec
+        assert result is not None
+        stack = range(result.ndim - 2)
+        a, b = (broadcast_labels(var.shape[:-2], stack, result.shape[:-2]) for var in self.inputs)
+        # In half precision a piece's sum could overflow where the whole does not.
+        summed = None if result.dtype == np.float16 else Partial(np.add)
+        return by_labels(proposal, [(*a, "i", "j"), (*b, "j", "k")], [(*stack, "i", "k")], summed)
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         a, b = args
@@ -76,5 +77,5 @@ def check_inner_sizes(a: tuple[Any, ...], b: tuple[Any, ...]) -> None:
     if not may_equal(inner_a, inner_b):
         raise BadValueError(
             f"cannot multiply shapes {describe(a)} and {describe(b)}: "
-            f"{describe(inner_a)} is not {describe(inner_b)}{cut_advice([(inner_a, inner_b)])}"
+            f"{describe(inner_a)} is not {describe(inner_b)}"
         )

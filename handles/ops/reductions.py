@@ -1,23 +1,23 @@
 """Ops that work along axes: reductions, running totals and orderings."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array, array_module
-from oarlock.handles.ir.op_handle import AlongAxes, AlongAxis, Crossing, Emitter, Primitive
-from oarlock.handles.ir.sizes import Dim, data_size, describe, hint, same, symbols
-from oarlock.handles.ir.spec import Spec, keeps_sums
+from oarlock.handles.ir.layout import Partial, Partitioning, Proposal, by_labels, labels_except
+from oarlock.handles.ir.op_handle import AlongAxis, Emitter, Primitive
+from oarlock.handles.ir.sizes import Dim, data_size, describe, hint, same
+from oarlock.handles.ir.spec import Spec
 
-_CROSSINGS = {
-    "sum": Crossing.SUM,
-    "max": Crossing.MAX,
-    "any": Crossing.MAX,
-    "min": Crossing.MIN,
-    "all": Crossing.MIN,
+_COMBINED_BY: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "any": np.logical_or,
+    "all": np.logical_and,
 }
 
 
@@ -27,8 +27,8 @@ def _result_dtype(method: str, x: Spec, dtype: np.dtype[Any] | None) -> np.dtype
     return result
 
 
-def extreme_of_selection(x: Array, method: str, axis: Any, keepdims: bool = False) -> Array:
-    """A mask may select nothing from one micro-batch, which must then lose to all the others."""
+def extreme_or_loser(x: Array, method: str, axis: Any, keepdims: bool = False) -> Array:
+    """Of no elements, it is the value that loses to all others."""
     if not x.size:
         limits = np.iinfo(x.dtype) if x.dtype.kind in "iu" else None
         low, high = (
@@ -39,36 +39,22 @@ def extreme_of_selection(x: Array, method: str, axis: Any, keepdims: bool = Fals
     return getattr(x, method)(axis=axis, keepdims=keepdims)
 
 
-@dataclass(eq=False, repr=False)
 class Reduce(Primitive):
     """The array method sum, prod, max, min, any or all; or, over one axis, argmax or argmin."""
 
-    method: str
+    method: str = field(repr=False)
     axes: tuple[int, ...]
     keepdims: bool
     dtype: np.dtype[Any] | None = None
     may_be_empty: bool = False  # then a max or min is the value that loses to all others
     allocates_output = True
 
-    def __post_init__(self) -> None:
-        self.adds = (0,) if self.method == "sum" else ()
-
     @property
     def label(self) -> str:
         return self.method
 
-    @property
-    def cse_key(self) -> Hashable:
-        return self.method, self.axes, self.keepdims, str(self.dtype), self.may_be_empty
-
-    @property
-    def combines_by(self) -> Crossing:
-        return _CROSSINGS.get(self.method, Crossing.MIX)
-
     def infer(self, *specs: Spec) -> Spec:
         (x,) = specs
-        if self.dtype is not None and not keeps_sums(x, self.dtype):
-            self.adds = ()
         if self.method.endswith(("max", "min")) and not self.may_be_empty:
             for axis in self.axes:
                 if hint(x.shape[axis]) is not None and same(x.shape[axis], 0):
@@ -85,15 +71,25 @@ class Reduce(Primitive):
             options["keepdims"] = True
         if self.dtype is not None:
             options["dtype"] = self.dtype
-        spec = self.inputs[0].spec
-        selected = [s for axis in self.axes for s in symbols(spec and spec.shape[axis]) if s.batch]
-        may_be_empty = self.may_be_empty or any(symbol.hint is None for symbol in selected)
-        if self.method in ("max", "min") and may_be_empty:
-            return emit.call(extreme_of_selection, *args, method=self.method, **options)
+        if self.method in ("max", "min") and self.may_be_empty:
+            return emit.call(extreme_or_loser, *args, method=self.method, **options)
         return emit.call(f"{args[0]}.{self.method}", **options)
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        return self.combines_by if set(specs[0].batch_axes) & set(self.axes) else None
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        (x,), result, split = self.inputs, self.outputs[0].spec, proposal.split
+        assert result is not None
+        kept = [
+            label for label in labels_except(x, self.axes) if self.keepdims or label is not None
+        ]
+        ufunc = _COMBINED_BY.get(self.method)
+        if proposal.at or split.axis not in self.axes or ufunc is None:
+            return by_labels(proposal, [range(len(x.shape))], [kept])
+        if self.method in ("max", "min") and hint(split.part) is None and not self.may_be_empty:
+            return None  # a piece may be empty, but the whole must not be
+        if ufunc is np.add and result.dtype.itemsize == 2 and result.dtype.kind not in "iu":
+            wide = np.dtype(np.float32)  # or a piece could overflow where the whole does not
+            return Partitioning([split], [Partial(ufunc, wide)], {"dtype": wide})
+        return Partitioning([split], [Partial(ufunc)])
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         (x,) = args
@@ -116,22 +112,14 @@ class Reduce(Primitive):
         return np.where(other_zeros == 0, nonzero.prod(self.axes, keepdims=True) / nonzero, 0)
 
 
-@dataclass(eq=False, repr=False)
 class Scan(AlongAxis):
     """cumsum or cumprod along one axis."""
 
-    name: str
-    axis: int
     dtype: np.dtype[Any] | None = None
     allocates_output = True
 
-    def __post_init__(self) -> None:
-        self.adds = (0,) if self.name == "cumsum" else ()
-
     def infer(self, *specs: Spec) -> Spec:
-        dtype = _result_dtype(self.name, specs[0], self.dtype)
-        self.adds = self.adds if keeps_sums(specs[0], dtype) else ()
-        return Spec(specs[0].shape, dtype)
+        return Spec(specs[0].shape, _result_dtype(self.name, specs[0], self.dtype))
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(f"xp.{self.name}", *args, axis=self.axis, dtype=self.dtype)
@@ -155,10 +143,8 @@ class Scan(AlongAxis):
 class Order(AlongAxis):
     """argsort, argpartition or partition along one axis."""
 
+    options: tuple[tuple[str, Any], ...] = ()
     allocates_output = True
-
-    def __init__(self, name: str, axis: int, **options: Any) -> None:
-        self.name, self.axis, self.options = name, axis, tuple(options.items())
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0] if self.name == "partition" else Spec(specs[0].shape, np.intp)
@@ -173,15 +159,11 @@ class Order(AlongAxis):
         return np.take_along_axis(by_rank, ranks, self.axis)
 
 
-@dataclass(eq=False, repr=False)
-class SearchSorted(AlongAxes):
+class SearchSorted(Primitive):
     """Inputs: a sorted vector, and the values whose places in it are wanted."""
 
     side: str
     allocates_output = True
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(0,)]
 
     def infer(self, *specs: Spec) -> Spec:
         if specs[0].ndim != 1 or self.side not in ("left", "right"):
@@ -194,16 +176,16 @@ class SearchSorted(AlongAxes):
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call("xp.searchsorted", *args, side=self.side)
 
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        labels = range(len(self.inputs[1].shape))
+        return by_labels(proposal, [(None,), labels], [labels])
 
-@dataclass(eq=False, repr=False)
-class Bincount(AlongAxes):
+
+class Bincount(Primitive):
     """Inputs: a vector of bins, and perhaps their weights. The largest bin decides the size."""
 
     least: Dim
     allocates_output = True
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(0,), (0,)]
 
     def infer(self, *specs: Spec) -> Spec:
         if specs[0].dtype.kind not in "biu" or any(spec.ndim != 1 for spec in specs):

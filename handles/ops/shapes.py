@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -11,39 +11,33 @@ import numpy as np
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Crossing, Emitter, Primitive, listed
+from oarlock.handles.ir.layout import (
+    Partitioning,
+    Proposal,
+    Split,
+    by_labels,
+)
+from oarlock.handles.ir.op_handle import Elementwise, Emitter, Primitive, listed
 from oarlock.handles.ir.sizes import (
     Dim,
     Shape,
     as_dim,
-    batch_symbol,
     describe,
     exact_quotient,
     hint,
-    in_runs,
-    is_pinned,
     may_equal,
+    quotient,
     same,
-    size_of,
-    substitute,
 )
 from oarlock.handles.ir.spec import Spec, broadcast_shapes, preferred, result_type
 
 
-class _Rearrangement(Primitive):
-    adds = (0,)
-    rearranges = is_view = True
-
-
-@dataclass(eq=False, repr=False)
-class Reshape(_Rearrangement):
+class Reshape(Primitive):
     shape: Shape  # may hold one -1
+    is_view = keeps_elements = True
 
     def infer(self, *specs: Spec) -> Spec:
-        (x,) = specs
-        return Spec(
-            _follow_batch_axis(x, self._resolved(x), self.shape) or self._resolved(x), x.dtype
-        )
+        return Spec(self._resolved(specs[0]), specs[0].dtype)
 
     def _resolved(self, x: Spec) -> Shape:
         total: Dim = math.prod(x.shape)
@@ -65,60 +59,33 @@ class Reshape(_Rearrangement):
             )
         return emit.call(f"{args[0]}.reshape", emit.literal(shape))
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        (x,) = specs
-        resolved = self._resolved(x)
-        if _follow_batch_axis(x, resolved, self.shape) is not None:
-            return None
-        # Rows that lead and still lead, though regrouped, may well be joined as they are.
-        stays_first = x.batch_axes == [0] and not batch_symbol(resolved[1:])
-        return Crossing.MIX if batch_symbol(resolved) and not stays_first else Crossing.UNKNOWN
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        shapes = self.inputs[0].shape, self.outputs[0].shape
+        other = _regrouped(proposal.split, shapes[proposal.at], shapes[1 - proposal.at])
+        given, made = (other, proposal.split) if proposal.at else (proposal.split, other)
+        return Partitioning([given], [made]) if other else None
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return np.reshape(g, args[0].shape)
 
 
-def _follow_batch_axis(x: Spec, resolved: Shape, written: Shape) -> Shape | None:
-    """The new shape with the rows' symbol on the axis that holds them; None if no one axis does.
-
-    The user's sizes may not show it: `len(x)` is a plain number, and -1 takes what is left.
-    """
-    if len(x.batch_axes) != 1:
-        return None
-    (old_axis,) = x.batch_axes
-    rows = batch_symbol(x.shape[old_axis])
-    assert rows is not None
-    if exact_quotient(x.shape[old_axis], size_of(rows)) is None:
-        return None
-    plain = size_of(replace(rows, runs=1))
-    count: Dim = rows.hint if rows.hint and is_pinned(rows) else plain
-
-    def counted(dim: Dim) -> Dim:
-        return substitute(dim, lambda s: count if s.name == rows.name else size_of(s))
-
-    shape = [counted(dim) for dim in resolved]
-    runs_before: Dim = counted(math.prod(x.shape[:old_axis]) * rows.runs)
-    for axis in sorted(range(len(shape)), key=lambda axis: not batch_symbol(written[axis])):
-        runs = _divided(runs_before, math.prod(shape[:axis]))
-        each = _divided(shape[axis], count)
-        if runs is not None and each is not None and _divided(each, runs) is not None:
-            shape[axis] = size_of(replace(rows, runs=runs)) * each
-            return tuple(shape)
+def _regrouped(split: Split, old: Shape, new: Shape) -> Split | None:
+    """Where the pieces lie after a reshape, if they still lie along one axis."""
+    before: Dim = math.prod(old[: split.axis]) * split.runs
+    within: Dim = math.prod(old[split.axis + 1 :]) * split.part
+    for axis in range(len(new)):
+        runs, part = (
+            quotient(before, math.prod(new[:axis])),
+            quotient(within, math.prod(new[axis + 1 :])),
+        )
+        if runs and part:
+            return replace(split, axis=axis, part=part, runs=runs)
     return None
 
 
-def _divided(dividend: Dim, divisor: Dim) -> Dim | None:
-    quotient = exact_quotient(dividend, divisor)
-    if quotient is not None or batch_symbol((dividend, divisor)):
-        return quotient
-    # Another pinned size may stand as a symbol on one side and as its number on the other.
-    known = hint(dividend) is not None and hint(divisor) and same(dividend % divisor, 0)
-    return (1 if same(dividend, divisor) else dividend // divisor) if known else None
-
-
-@dataclass(eq=False, repr=False)
-class Transpose(_Rearrangement):
+class Transpose(Primitive):
     axes: tuple[int, ...]
+    is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0].with_shape([specs[0].shape[axis] for axis in self.axes])
@@ -128,13 +95,16 @@ class Transpose(_Rearrangement):
             return f"{args[0]}.T"
         return emit.call(f"{args[0]}.transpose", emit.literal(self.axes))
 
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        return by_labels(proposal, [range(len(self.axes))], [self.axes])
+
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return np.transpose(g, [self.axes.index(axis) for axis in range(len(self.axes))])
 
 
-@dataclass(eq=False, repr=False)
-class Broadcast(_Rearrangement):
+class Broadcast(Elementwise):
     shape: Shape
+    is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec(broadcast_onto(specs[0].shape, self.shape), specs[0].dtype)
@@ -160,7 +130,6 @@ def sum_to_shape(g: Array, shape: tuple[int, ...]) -> Array:
     return g.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
 
 
-@dataclass(eq=False, repr=False)
 class SumToShape(Primitive):
     """Undoes a broadcast between sizes that only the data can tell."""
 
@@ -188,11 +157,8 @@ def unbroadcast(g: Array, shape: Shape) -> Array:
 
 
 class Concatenate(Primitive):
+    axis: int
     allocates_output = True
-
-    def __init__(self, axis: int, count: int) -> None:
-        self.axis = axis
-        self.adds = range(count)
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec(joined_shape([spec.shape for spec in specs], self.axis), result_type(*specs))
@@ -200,9 +166,13 @@ class Concatenate(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call("xp.concatenate", listed(args), axis=self.axis)
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        along = {self.axis in spec.batch_axes for spec in specs}
-        return Crossing.MIX if len(along) > 1 else None
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        split, count = proposal.split, len(self.inputs)
+        if split.axis != self.axis:
+            return Partitioning([split] * count, [split])
+        if any(layout != split for layout in proposal.layouts) or proposal.at == count:
+            return None
+        return Partitioning([split] * count, [replace(split, runs=split.runs * count)])
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -230,33 +200,20 @@ def joined_shape(shapes: list[Shape], axis: int) -> Shape:
             ours + theirs if i == axis else preferred(ours, theirs)
             for i, (ours, theirs) in enumerate(zip(result, shape, strict=True))
         ]
-    if len(shapes) > 1 and all(batch_symbol(shape[axis]) for shape in shapes):
-        result[axis] = in_runs(result[axis], len(shapes))
     return tuple(result)
 
 
-@dataclass(eq=False, repr=False)
-class Split(Primitive):
+class ArraySplit(Primitive):
     """Into `count` parts, as np.array_split cuts. Its gradient is one concatenation."""
 
     axis: int
     count: int
-    adds = (0,)
     is_view = True
-
-    def _undoes_runs(self, x: Spec) -> bool:
-        """Whether the parts are the equal runs of the batch's rows that were concatenated."""
-        rows = batch_symbol(x.shape[self.axis])
-        is_even = exact_quotient(x.shape[self.axis], self.count) is not None
-        return rows is not None and is_even and exact_quotient(rows.runs, self.count) is not None
 
     def infer(self, *specs: Spec) -> list[Spec]:
         (x,), count = specs, self.count
         size = x.shape[self.axis]
         sizes = [(size + count - 1 - i) // count for i in range(count)]
-        if self._undoes_runs(x):
-            fewer = substitute(size, lambda s: size_of(replace(s, runs=s.runs // count or 1)))
-            sizes = [fewer // count] * count
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
         return [x.with_shape((*before, part, *after)) for part in sizes]
 
@@ -264,9 +221,12 @@ class Split(Primitive):
         parts = emit.call("xp.array_split", *args, str(self.count), axis=self.axis)
         return parts if self.count > 1 else args[0]
 
-    def crossing(self, *specs: Spec) -> Crossing | None:
-        cuts_rows = self.axis in specs[0].batch_axes and self.count > 1
-        return Crossing.MIX if cuts_rows and not self._undoes_runs(specs[0]) else None
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        split = proposal.split
+        if split.axis != self.axis:
+            return Partitioning([split], [split] * self.count)
+        runs = None if proposal.at else exact_quotient(split.runs, self.count)
+        return Partitioning([split], [replace(split, runs=runs)] * self.count) if runs else None
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -280,13 +240,13 @@ def sized(x: Array, axis: int, size: int, what: str) -> Array:
     return x
 
 
-@dataclass(eq=False, repr=False)
-class Sized(_Rearrangement):
+class Sized(Primitive):
     """Its input, once an axis that only the data can tell is known to have `size`."""
 
     axis: int
     size: Dim
-    what: str  # is wrong otherwise
+    what: str = field(repr=False)  # is wrong otherwise
+    is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
         shape = specs[0].shape
@@ -294,6 +254,14 @@ class Sized(_Rearrangement):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(sized, *args, axis=self.axis, size=self.size, what=self.what)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        # Sizes that are split alike are equal, so a piece can check its own.
+        split = proposal.split
+        if split.axis != self.axis:
+            return Partitioning([split], [split])
+        fits = proposal.split_of(self.size) == split.on(0)
+        return Partitioning([split], [split], {"size": split.size}) if fits else None
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return bind(Sized(self.axis, args[0].spec.shape[self.axis], self.what), g)

@@ -1,7 +1,5 @@
 """Ops of signal processing: sliding windows, convolution and Fourier transforms."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,8 @@ import numpy as np
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array, array_module
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import AlongAxes, AlongAxis, Emitter
+from oarlock.handles.ir.layout import Partitioning, Proposal, by_labels, labels_except
+from oarlock.handles.ir.op_handle import AlongAxis, Emitter, Primitive
 from oarlock.handles.ir.sizes import Dim, Shape, as_dim, describe, hint
 from oarlock.handles.ir.spec import Spec, result_type
 from oarlock.handles.ops.creation import arange, zeros
@@ -25,17 +24,12 @@ def windows(x: Array, axes: tuple[int, ...], sizes: tuple[int, ...]) -> Array:
     return array_module(x).lib.stride_tricks.as_strided(x, (*shape, *sizes), strides)
 
 
-@dataclass(eq=False, repr=False)
-class Windows(AlongAxes):
+class Windows(Primitive):
     """A view of all windows along distinct axes. The windows' own axes come last."""
 
     axes: tuple[int, ...]
     sizes: Shape
-    adds = (0,)
-    rearranges = is_view = True
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [self.axes]
+    is_view = True
 
     def infer(self, *specs: Spec) -> Spec:
         shape = list(specs[0].shape)
@@ -50,6 +44,10 @@ class Windows(AlongAxes):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(windows, *args, axes=self.axes, sizes=self.sizes)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        labels = labels_except(self.inputs[0], self.axes)
+        return by_labels(proposal, [labels], [(*labels, *[None] * len(self.axes))])
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return bind(OverlapAdd(self.axes, args[0].spec.shape), g)
@@ -73,16 +71,12 @@ def overlap_add(g: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Arra
     return total
 
 
-@dataclass(eq=False, repr=False)
-class OverlapAdd(AlongAxes):
+class OverlapAdd(Primitive):
     """Adds windows up where they came from, in an array of `shape`."""
 
     axes: tuple[int, ...]
     shape: Shape
     allocates_output = True
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [self.axes]
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0].with_shape(self.shape)
@@ -91,16 +85,11 @@ class OverlapAdd(AlongAxes):
         return emit.call(overlap_add, *args, axes=self.axes, shape=self.shape)
 
 
-@dataclass(eq=False, repr=False)
-class Convolve(AlongAxes):
+class Convolve(Primitive):
     """Of two vectors. The mode is "full", or "valid" with the longer one first."""
 
     mode: str
     allocates_output = costly = True
-    scales = (1, 1)
-
-    def along(self, *specs: Spec) -> Sequence[Sequence[int]]:
-        return [(0,), (0,)]
 
     def infer(self, *specs: Spec) -> Spec:
         (n,), (m,) = (spec.shape for spec in specs)
@@ -116,16 +105,12 @@ class Convolve(AlongAxes):
         return bind(Convolve("valid"), other, g) if index else bind(Convolve("full"), g, other)
 
 
-@dataclass(eq=False, repr=False)
 class Fourier(AlongAxis):
     """fft, ifft, rfft or irfft of `count` points."""
 
-    name: str
-    axis: int
     count: Dim
     norm: str | None
     allocates_output = costly = is_transcendental = True
-    adds = (0,)
 
     def infer(self, *specs: Spec) -> Spec:
         (x,) = specs

@@ -1,7 +1,6 @@
 """Ops on a LoDTensor's offsets, which are a value of their own beside its data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import Array
 from oarlock.handles.ir.bind import bind, tracer
+from oarlock.handles.ir.layout import Partitioning, Proposal, Split, by_levels, levels_of
 from oarlock.handles.ir.op_handle import Emitter, Primitive, listed
-from oarlock.handles.ir.sizes import Dim, describe, may_equal
-from oarlock.handles.ir.spec import Spec, StandIn, offsets_spec, preferred, ragged_size, spec_of
+from oarlock.handles.ir.sizes import Dim, data_size, describe, may_equal
+from oarlock.handles.ir.spec import Spec, StandIn, offsets_spec, preferred, spec_of
 
 
 def depth_of(offsets: Any) -> int:
@@ -28,36 +28,40 @@ def entries_of(offsets: Any) -> Dim:
     return entries
 
 
-@dataclass(eq=False, repr=False)
 class MakeOffsets(Primitive):
-    """From one array a level, for data with `rows` rows."""
+    """From one array a level, for data with `data_rows` rows."""
 
-    rows: Dim
+    data_rows: Dim
 
     def infer(self, *specs: Spec) -> Spec:
         for number, level in enumerate(specs):
             if level.ndim != 1:
                 raise BadValueError(f"level {number} of the lod has shape {describe(level.shape)}")
-        return offsets_spec(specs[0].shape[0] - 1 if specs else self.rows, len(specs))
+        return offsets_spec(specs[0].shape[0] - 1 if specs else self.data_rows, len(specs))
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(Offsets.checked, listed(args), rows=self.rows)
+        return emit.call(Offsets.checked, listed(args), rows=self.data_rows)
 
 
-@dataclass(eq=False, repr=False)
 class FitOffsets(Primitive):
-    """Its input, once that is known to end at `rows`."""
+    """Its input, once that is known to end at `data_rows`."""
 
-    rows: Dim
+    data_rows: Dim
 
     def run(self, *values: Any) -> Any:
-        return values[0].fitted(self.rows)
+        return values[0].fitted(self.data_rows)
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0]
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return emit.call(f"{args[0]}.fitted", emit.literal(self.rows))
+        return emit.call(f"{args[0]}.fitted", emit.literal(self.data_rows))
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        split = proposal.split
+        rows = (split.part, *split.levels)[-1]
+        fits = not proposal.at and proposal.split_of(self.data_rows) == Split(0, rows)
+        return Partitioning([split], [split], {"data_rows": rows}) if fits else None
 
 
 class SameOffsets(Primitive):
@@ -81,6 +85,10 @@ class SameOffsets(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return f"{args[0]}.same_as({args[1]})"
 
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[0])
+        return by_levels(proposal, [levels, levels], [levels])
+
 
 def same_offsets(first: Any, *others: Any) -> Any:
     for other in {id(x): x for x in others if x is not first}.values():
@@ -88,7 +96,6 @@ def same_offsets(first: Any, *others: Any) -> Any:
     return first
 
 
-@dataclass(eq=False, repr=False)
 class CoarseOffsets(Primitive):
     """The first `depth` levels."""
 
@@ -103,45 +110,53 @@ class CoarseOffsets(Primitive):
     def code(self, emit: Emitter, *args: str) -> str:
         return f"{args[0]}.coarse({self.depth})"
 
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[0])
+        return by_levels(proposal, [levels], [levels[: self.depth + 1]])
 
-@dataclass(eq=False, repr=False)
+
 class FineOffsets(Primitive):
     """What lies below the first `depth` levels."""
 
     depth: int
 
     def infer(self, *specs: Any) -> Spec:
-        return offsets_spec(ragged_size(*specs), specs[0].depth - self.depth)
+        return offsets_spec(data_size(), specs[0].depth - self.depth)
 
     def code(self, emit: Emitter, *args: str) -> str:
         return f"{args[0]}.fine({self.depth})"
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[0])
+        return by_levels(proposal, [levels], [levels[self.depth :]])
 
 
 def coarse_offsets(offsets: Any, depth: int) -> Any:
     return offsets if depth == depth_of(offsets) else bind(CoarseOffsets(depth), offsets)
 
 
-@dataclass(eq=False, repr=False)
 class Level(Primitive):
     """One level as an array: its offsets, or with `as_lengths` their differences."""
 
     number: int
     as_lengths: bool = False
 
-    def __post_init__(self) -> None:
-        self.numbers_rows = not self.as_lengths
-
     def run(self, *values: Any) -> Array:
         level = values[0].levels[self.number]
         return np.diff(level) if self.as_lengths else level.copy()
 
     def infer(self, *specs: Spec) -> Spec:
-        count = ragged_size(specs[0]) if self.number else specs[0].shape[0] + self.numbers_rows
+        count = data_size() if self.number else specs[0].shape[0] + (not self.as_lengths)
         return Spec((count,), np.int64)
 
     def code(self, emit: Emitter, *args: str) -> str:
         level = f"{args[0]}.levels[{self.number}]"
         return emit.on_device(emit.call(np.diff if self.as_lengths else np.copy, level))
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        if not self.as_lengths:
+            return None  # each piece's offsets start at 0
+        return by_levels(proposal, [levels_of(self.inputs[0])], [[self.number]])
 
 
 def level_of(value: Any, as_lengths: bool = False) -> tuple[int, Any] | None:

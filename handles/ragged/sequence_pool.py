@@ -1,6 +1,5 @@
 """One row for each sequence of a LoDTensor's last level."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,10 @@ from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import Array, array_module, put_rows, reduce_runs, take_rows
 from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.layout import Partitioning, Proposal, by_levels, levels_of
 from oarlock.handles.ir.op_handle import Emitter, Primitive
-from oarlock.handles.ir.sizes import Dim
-from oarlock.handles.ir.spec import Spec, ragged_size
+from oarlock.handles.ir.sizes import Dim, data_size
+from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ragged.lod_tensor import LoDTensor, checked_lod
 from oarlock.handles.ragged.offsets import coarse_offsets, depth_of
 
@@ -72,24 +72,24 @@ def unpool(g: Array, offsets: Offsets, how: str) -> Array:
     return take_rows(rows, np.repeat(np.arange(len(lengths)), lengths))
 
 
-@dataclass(eq=False, repr=False)
 class SequencePool(Primitive):
     how: str
     allocates_output = True
-
-    def __post_init__(self) -> None:
-        self.adds = () if self.how == "max" else (0,)
 
     def run(self, *values: Any) -> Array:
         return pool(values[0], values[1], self.how)
 
     def infer(self, *specs: Spec) -> Spec:
         data, offsets = specs
-        count = offsets.shape[0] if offsets.depth == 1 else ragged_size(offsets)
+        count = offsets.shape[0] if offsets.depth == 1 else data_size()
         return Spec((count, *data.shape[1:]), _pooled_dtype(data.dtype, self.how))
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(pool, *args, how=self.how)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[1])
+        return by_levels(proposal, [levels[-1:], levels], [levels[-2:-1]])
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         data, offsets = args
@@ -102,18 +102,20 @@ class SequencePool(Primitive):
         return winners * bind(Unpool("sum", rows), shares, offsets)
 
 
-@dataclass(eq=False, repr=False)
 class Unpool(Primitive):
     how: str
     rows: Dim
     allocates_output = True
-    adds = (0,)
 
     def infer(self, *specs: Spec) -> Spec:
         return specs[0].with_shape((self.rows, *specs[0].shape[1:]))
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(unpool, *args, how=self.how)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels = levels_of(self.inputs[1])
+        return by_levels(proposal, [levels[-2:-1], levels], [levels[-1:]])
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return bind(SequencePool(self.how), g, args[1])

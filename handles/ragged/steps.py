@@ -1,7 +1,7 @@
 """Ragged sequences step by step: the rank table, and the two operators that undo each other."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
@@ -16,9 +16,18 @@ from oarlock.devices.base.errors import (
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import Array, put_rows, take_rows
 from oarlock.handles.ir.bind import bind, is_tracing
+from oarlock.handles.ir.layout import (
+    Layout,
+    Partitioning,
+    Proposal,
+    Split,
+    by_levels,
+    levels_of,
+)
 from oarlock.handles.ir.op_handle import Emitter, Primitive
-from oarlock.handles.ir.sizes import describe, in_runs
-from oarlock.handles.ir.spec import Spec, StandIn, array_spec, offsets_spec, ragged_size, same_rows
+from oarlock.handles.ir.sizes import data_size, describe
+from oarlock.handles.ir.spec import Spec, StandIn, array_spec, offsets_spec, same_rows
+from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.handles.ragged.lod_tensor import LoDTensor, checked_lod, joined_rows
 from oarlock.handles.ragged.offsets import coarse_offsets, depth_of
 
@@ -111,13 +120,17 @@ def from_steps(packed: Array, inner: Offsets, table: Offsets) -> tuple[Array, Of
     return take_rows(packed, rows), offsets
 
 
-@dataclass(eq=False, repr=False)
+def in_steps(layout: Layout, table: VarHandle) -> Split:
+    """A piece orders its steps by its own rank table, and not as the whole batch would."""
+    assert isinstance(layout, Split)
+    return replace(layout, private=table)
+
+
 class _Reordering(Primitive):
     """Inputs: rows, their offsets, and a rank table's. Results: the same in another order."""
 
     spec: Spec | None = None  # of the rows, where they are some earlier value's gradient
     allocates_output = True
-    adds = (0,)
 
 
 class ToSteps(_Reordering):
@@ -126,8 +139,7 @@ class ToSteps(_Reordering):
 
     def infer(self, *specs: Any) -> list[Spec]:
         data, offsets, table = specs
-        # Cut, the steps of one micro-batch would be followed by the next one's: no rows to join.
-        rows, elements = (in_runs(ragged_size(data, offsets), 2) for _ in range(2))
+        rows, elements = data_size(), data_size()
         depth = offsets.depth - table.depth
         return [
             self.spec or data.with_shape((rows, *data.shape[1:])),
@@ -136,6 +148,16 @@ class ToSteps(_Reordering):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(to_steps, *args)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        levels, ranked = levels_of(self.inputs[1]), levels_of(self.inputs[2])
+        found = by_levels(
+            proposal, [levels[-1:], levels, ranked], [levels[-1:], levels[ranked[-1] :]]
+        )
+        if found is None or proposal.split.private:
+            return None
+        steps = [in_steps(layout, self.inputs[2]) for layout in found.outputs]
+        return found._replace(outputs=steps)
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -150,12 +172,22 @@ class FromSteps(_Reordering):
     def infer(self, *specs: Any) -> list[Spec]:
         packed, inner, table = specs
         return [
-            self.spec or packed.with_shape((ragged_size(packed, table), *packed.shape[1:])),
+            self.spec or packed.with_shape((data_size(), *packed.shape[1:])),
             offsets_spec(table.shape[0], table.depth + inner.depth),
         ]
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(from_steps, *args)
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        packed, inner, table = proposal.layouts
+        if not (
+            isinstance(packed, Split) and isinstance(inner, Split) and isinstance(table, Split)
+        ):
+            return None
+        rows, offsets = Split(0, packed.part), replace(table, levels=(*table.levels, *inner.levels))
+        steps = [in_steps(Split(0, layout.part), self.inputs[2]) for layout in (packed, inner)]
+        return Partitioning([*steps, table], [rows, offsets])
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
@@ -211,7 +243,7 @@ class JoinSteps(Primitive):
         return join_steps(*values)
 
     def infer(self, *specs: Any) -> Spec:
-        return offsets_spec(ragged_size(*specs), specs[1].depth)
+        return offsets_spec(data_size(), specs[1].depth)
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call(join_steps, *args)

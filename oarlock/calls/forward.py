@@ -16,12 +16,9 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError, whole_number
 from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.driver.call import Call, Replies
-from oarlock.graph.partition.batch_axis import BatchAnalysis
-from oarlock.graph.partition.joins import Join, join_of
+from oarlock.graph.partition.results import Join
 from oarlock.graph.planning.plans import Plans, ResultRef
-from oarlock.graph.tracing.trace import Trace
 from oarlock.handles.ir.line import user_line
-from oarlock.program.batches import PIECES
 from oarlock.program.results import fetched, joined, owned
 
 # How long a source may take before the results are looked after. On a simulator that would change
@@ -135,30 +132,23 @@ class Calls(Runner[Outputs]):
                 "the function returns trees of different structure for different micro-batches",
                 str(user_line()),
             )
-        # With pieces of the user's own, what seems fixed may follow from their differing shapes.
-        may_differ = PIECES in first.form.leaves
         outputs = []
         for number, join in enumerate(first.joins):
-            if any(trace.joins[number][:2] != join[:2] for trace in traces):
+            if any(trace.joins[number] != join for trace in traces):
                 join = Join("stack")
-            needed = list(choices)[: 1 if join.how == "once" and not may_differ else None]
+            needed = list(choices)[: 1 if join.how == "once" else None]
             outputs.append((join, [plans.fetch_output(m, number) for m in needed]))
         return Outputs(first, outputs)
-
-
-def joins_of(trace: Trace, analysis: BatchAnalysis | None) -> list[Join]:
-    return [join_of(analysis, var) if analysis else Join("once") for var in trace.graph.outputs]
 
 
 def read_outputs(prepared: Prepared[Outputs], replies: Replies) -> tuple[Any, tuple[()]]:
     trace, values = prepared.tickets
     outputs = []
-    for number, (join, tickets) in enumerate(values):
-        if prepared.layout.cut:
-            pieces = [fetched(replies, ticket) for ticket in tickets]
-            outputs.append(joined(join, pieces, prepared.mean_weights(number)))
-        else:
+    for join, tickets in values:
+        if join.how == "once":
             outputs.append(owned(fetched(replies, tickets[0])))
+        else:
+            outputs.append(joined(join, [fetched(replies, ticket) for ticket in tickets]))
     if outputs and trace.structure is None:
         return outputs[0], ()
     remaining = iter(outputs)

@@ -16,16 +16,15 @@ from oarlock.devices.base.errors import (
     real_number,
 )
 from oarlock.devices.base.interrupts import Held, interruptible
+from oarlock.devices.base.plan import WHOLE_BATCH
 from oarlock.devices.driver.call import Call, Replies
-from oarlock.graph.autodiff.grad import WEIGHT
+from oarlock.graph.autodiff.grad import LOSS_SCALE
 from oarlock.graph.codegen.lower import size_feed
 from oarlock.graph.graph import Graph
-from oarlock.graph.partition.joins import Join
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.tracing.recorder import DRAW_KEY
-from oarlock.handles.ir.sizes import Size
-from oarlock.program.batches import Batch, Layout, key_and_values, map_values, without_numbers
+from oarlock.program.batches import Batch, BatchSplit, key_and_values, map_values, without_numbers
 from oarlock.program.caches import Recent
 from oarlock.program.program import Carried, Launch
 
@@ -43,9 +42,8 @@ class Prepared(Generic[T]):
     """What calls with the same shapes have in common, so that a warm call makes one lookup."""
 
     key: Hashable
-    layout: Layout
+    layout: BatchSplit
     choices: dict[int, Choice]
-    weights: dict[int, float]
     launch: Launch
     tickets: T
     carried: Carried | None  # after the call, if that differs from before
@@ -53,10 +51,10 @@ class Prepared(Generic[T]):
     fixed_feeds: dict[int, list[Any]] = field(default_factory=dict)
     holes: dict[int, list[tuple[int, int, slice | int | None]]] = field(default_factory=dict)
     keys: list[tuple[int, int]] = field(default_factory=list)  # holes for the key of its draws
-    weighted: dict[int, list[int]] = field(default_factory=dict)  # where the weights are
+    scaled: dict[int, list[int]] = field(default_factory=dict)  # where the loss's scale is
 
     def lay_out_feeds(self) -> None:
-        arguments = {name: number for number, name in enumerate(self.layout.names)}
+        arguments = {x.name: number for number, x in enumerate(self.layout.arguments)}
         for rank, wanted in self.launch.feeds.items():
             feeds: list[Any] = [None] * len(wanted)
             self.fixed_feeds[rank] = feeds
@@ -69,11 +67,12 @@ class Prepared(Generic[T]):
                     self.holes.setdefault(rank, []).append((position, leaf, part))
                 elif name == DRAW_KEY:
                     self.keys.append((rank, position))
-                elif name == WEIGHT:
-                    feeds[position] = self.weights[m]
-                    self.weighted.setdefault(rank, []).append(position)
+                elif name == LOSS_SCALE:
+                    feeds[position] = 1.0
+                    self.scaled.setdefault(rank, []).append(position)
                 else:
-                    sizes = {size_feed(symbol): n for symbol, n in self.choices[m].sizes.items()}
+                    choice = self.choices[min(self.choices) if m == WHOLE_BATCH else m]
+                    sizes = {size_feed(symbol): n for symbol, n in choice.sizes.items()}
                     feeds[position] = sizes[name]
 
     @cached_property
@@ -84,15 +83,6 @@ class Prepared(Generic[T]):
         ((compiled, sizes),) = self.choices.values()
         specs = [var.spec and var.spec.at(sizes) for var in compiled.lowered.graph.vars]
         return all(s and None not in s.shape and math.prod(s.shape) <= _LIGHT_SIZE for s in specs)
-
-    def join(self, output: int) -> Join:
-        return next(iter(self.choices.values())).compiled.joins[output]
-
-    def mean_weights(self, output: int) -> list[int]:
-        """What each micro-batch's mean is of: its elements where that is known, else its rows."""
-        counts = [(c.compiled.joins[output].weight, c.sizes) for c in self.choices.values()]
-        weights = [count.at(sizes) for count, sizes in counts if isinstance(count, Size)]
-        return weights if len(weights) == len(counts) else list(self.layout.rows.values())
 
 
 Concluding = Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]]
@@ -149,11 +139,7 @@ class Runner(Generic[T]):
         """Another program of this function, and a call of it that does this one's work."""
         return None
 
-    def _weights(self, layout: Layout, choices: dict[int, Choice]) -> dict[int, float]:
-        """How much each micro-batch's gradients count, if there are any."""
-        return {}
-
-    def _check_layout(self, layout: Layout) -> None:
+    def _check_layout(self, layout: BatchSplit) -> None:
         """Refuse a batch before it is traced."""
 
     def _call(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Any:
@@ -185,7 +171,7 @@ class Runner(Generic[T]):
                 drawn = self._draw_key()
                 for rank, position in prepared.keys:
                     feeds[rank] = [*feeds[rank][:position], drawn, *feeds[rank][position + 1 :]]
-            for rank, positions in prepared.weighted.items() if self._loss_scale != 1 else ():
+            for rank, positions in prepared.scaled.items() if self._loss_scale != 1 else ():
                 feed = feeds[rank] = feeds[rank].copy()
                 for position in positions:
                     feed[position] *= self._loss_scale
@@ -199,7 +185,7 @@ class Runner(Generic[T]):
     ) -> Prepared[T]:
         self._program.check()
         batch = Batch.of(args)
-        layout = Layout(batch, self._traces.names(batch.structure), self._setup.microbatches)
+        layout = BatchSplit(batch, self._traces.names(batch.structure), self._setup.microbatches)
         self._check_layout(layout)
         if self._cutter.wants_times:
             self._measure_blocks(args)
@@ -214,9 +200,8 @@ class Runner(Generic[T]):
 
         plan_key = (tuple(lowered_of.items()), layout.count, mode, frozenset(carried))
         launched, tickets = self._launches.obtain(plan_key, launch)
-        weights = self._weights(layout, choices)
         new_carried = None if after == carried else after
-        prepared = Prepared(key, layout, choices, weights, launched, tickets, new_carried)
+        prepared = Prepared(key, layout, choices, launched, tickets, new_carried)
         prepared.lay_out_feeds()
         return prepared
 
@@ -276,8 +261,7 @@ class Runner(Generic[T]):
         ]
         parts += ["\n".join(self._cutter.explanation)] if self._cutter.explanation else []
         traces = list(dict.fromkeys(choice.compiled for choice in last.choices.values()))
-        parts += dict.fromkeys(f"unchecked: {gap}" for trace in traces for gap in trace.gaps)
-        parts += dict.fromkeys(f"promoted: {line}" for trace in traces for line in trace.promotions)
+        parts += dict.fromkeys(note for trace in traces for note in trace.notes)
         for place, plan in last.launch.plans.items():
             parts.append(f"# plan of {place}\n{plan}")
             for trace in traces:

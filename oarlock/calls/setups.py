@@ -2,16 +2,16 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oarlock.calls.traces import Finish, Manner, Traces
+from oarlock.calls.traces import Traces
 from oarlock.cluster import Cluster
 from oarlock.devices.base import limits
 from oarlock.devices.base.errors import BadTypeError, ScheduleError, whole_number
-from oarlock.graph.autodiff.recompute import Stages
+from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.segments import Lowering
@@ -84,19 +84,9 @@ class Setup:
         cutter, lowering = deepcopy((self.cutter, self.lowering))
         return replace(self, cutter=cutter, lowering=lowering)
 
-    def traces(
-        self,
-        function: Callable[..., Any],
-        finish: Finish,
-        convert: Callable[[Any], Any] | None = None,
-        *,
-        recomputed: Stages | None = None,
-        frozen: Collection[str] = (),
-        evaluates: bool = False,
-    ) -> Traces:
+    def traces(self, function: Callable[..., Any], options: TraceOptions) -> Traces:
         parameters = self.parameters if self.takes_parameters else None
-        manner = Manner(finish, convert, recomputed or Stages(), frozen, evaluates)
-        return Traces(function, parameters, self.program, self.cutter, self.lowering, manner)
+        return Traces(function, parameters, self.program, self.cutter, self.lowering, options)
 
 
 def fitted(

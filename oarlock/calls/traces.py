@@ -1,41 +1,35 @@
 """A function's traces, and which of them each micro-batch runs."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import oarlock.graph.numpy_api  # noqa: F401
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, TraceTypeError, TraceValueError
 from oarlock.devices.base.interrupts import interruptible
-from oarlock.devices.base.values import NUMBERS
+from oarlock.graph.analysis.joins import joins, lost_overlap
 from oarlock.graph.analysis.promotions import promotions
-from oarlock.graph.autodiff.recompute import Stages, recompute
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.codegen.names import Namer
+from oarlock.graph.compile import Compilation, TraceOptions
 from oarlock.graph.cutting.cutter import Cutter
-from oarlock.graph.partition.batch_axis import BatchAnalysis
-from oarlock.graph.partition.joins import Join, gaps
-from oarlock.graph.partition.twin import Twin
+from oarlock.graph.partition.results import Join
 from oarlock.graph.placement.segments import Lowering
-from oarlock.graph.simplify import simplify
 from oarlock.graph.tracing.generators import generators_of
-from oarlock.graph.tracing.signature import Inputs, Signature, SizeHistory
-from oarlock.graph.tracing.trace import Argument, Subject, Trace, trace
+from oarlock.graph.tracing.signature import Argument, Inputs, Signature, SizeHistory
+from oarlock.graph.tracing.trace import TraceTarget
 from oarlock.handles.ir.line import Line
-from oarlock.handles.ir.var_handle import Source, VarHandle
-from oarlock.program.batches import STATIC, WHOLE, Batch, Layout
+from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.metrics import with_metrics
+from oarlock.program.batches import STATIC, Batch, BatchSplit
 from oarlock.program.caches import Recent
 from oarlock.program.parameters import Parameters
 from oarlock.program.program import Carried, Program
 
 MAX_TRACES = 64
-
-# Checks a fresh trace, may add to its graph, and says how its outputs are joined. The analysis is
-# None if the batch is not cut.
-Finish = Callable[[Trace, BatchAnalysis | None], list[Join]]
 
 OUTPUT = object()  # among a result's leaves: the graph's next output
 
@@ -50,8 +44,7 @@ class Compiled:
     structure: tree.Structure
     leaves: list[Any]
     joins: list[Join]
-    gaps: list[str]
-    promotions: list[str]
+    notes: list[str]  # for `explain`
 
 
 class Choice(NamedTuple):
@@ -63,18 +56,10 @@ class _Form(NamedTuple):
     """All about a call's arguments that a trace fixes, other than their types."""
 
     structure: tree.Structure
-    leaves: tuple[Any, ...]
-    cut: bool
-
-
-class Manner(NamedTuple):
-    """How one kind of call has its function traced."""
-
-    finish: Finish
-    convert: Callable[[Any], Any] | None  # the function's result
-    recomputed: Stages
-    frozen: Collection[str]  # parameters
-    evaluates: bool
+    statics: tuple[Any, ...]
+    arguments: tuple[Argument, ...]
+    is_split: bool
+    has_whole: bool
 
 
 class Traces:
@@ -85,12 +70,13 @@ class Traces:
         program: Program,
         cutter: Cutter,
         lowering: Lowering,
-        manner: Manner,
+        options: TraceOptions,
     ) -> None:
         if not callable(function):
             raise BadTypeError(f"expected a function to trace, not {function!r}")
         self.function, self.program, self._lowering = function, program, lowering
-        self._parameters, self._cutter, self._manner = parameters, cutter, manner
+        self._parameters, self._cutter, self._options = parameters, cutter, options
+        self._has_warned = False
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
         self._forgotten: set[Lowered] = set()
@@ -118,11 +104,13 @@ class Traces:
         return [namer.of_path(path) for path in tree.paths(named)]
 
     def choose(
-        self, batch: Batch, layout: Layout, carried: Carried
+        self, batch: Batch, layout: BatchSplit, carried: Carried
     ) -> tuple[dict[int, Choice], Carried]:
         """Each micro-batch's trace, and the types that the main scope carries after the call."""
-        leaves = tuple(t if t[0] == STATIC else t[0] for t in batch.types)
-        form = _Form(batch.structure, leaves, layout.cut)
+        statics = tuple(t if t[0] == STATIC else None for t in batch.types)
+        form = _Form(
+            batch.structure, statics, (*layout.arguments,), layout.is_split, layout.has_whole
+        )
         history = self._histories.obtain(form, SizeHistory)
         specs = {m: layout.specs(batch.values, m) for m in layout.rows}
         for m in specs:  # first, so that sizes that differ among them are symbols from the start
@@ -130,13 +118,15 @@ class Traces:
         choices: dict[int, Choice] = {}
         handed: Carried = {}
         for m in specs:
-            inputs = Inputs(specs[m], carried | handed, layout.offsets[m], layout.total)
+            inputs = Inputs(
+                specs[m], carried | handed, layout.offsets[m], layout.rows[m], layout.total
+            )
             history.observe(inputs.carried.items())
             choice = self._find(form, inputs)
             if choice is None:
-                subject = self._subject(batch, layout, inputs, history)
-                with _advice_on_lists(batch, layout):
-                    compiled = self._compile(form, subject, inputs)
+                signature = Signature(inputs, layout.arguments, layout.is_split, history)
+                with _advice_on_lists(batch):
+                    compiled = self._compile(form, self._target(batch, layout), signature, layout)
                 if oldest := self._compiled.add(compiled, compiled):
                     self._forgotten.add(oldest.lowered)
                 sizes = compiled.signature.match(inputs)
@@ -158,9 +148,7 @@ class Traces:
                 return Choice(compiled, sizes)
         return None
 
-    def _subject(
-        self, batch: Batch, layout: Layout, inputs: Inputs, history: SizeHistory
-    ) -> Subject:
+    def _target(self, batch: Batch, layout: BatchSplit) -> TraceTarget:
         def call(parameters: Sequence[Any], arguments: Sequence[Any]) -> Any:
             leaves = list(batch.values)
             for number, argument in zip(layout.leaves, arguments, strict=True):
@@ -170,63 +158,54 @@ class Traces:
                 named = dict(zip(self._parameters.specs, parameters, strict=True))
                 args = (self._parameters.tree_of(named), *args)
             result = self.function(*args)
-            return manner.convert(result) if manner.convert else result
+            return result if options.reduction is None else with_metrics(result)
 
-        arguments, manner = [], self._manner
-        for number, (name, spec) in enumerate(zip(layout.names, inputs.specs, strict=True)):
-            is_whole = layout.role(number) == WHOLE
-            has_rows = not is_whole and spec is not None and spec.ndim > 0
-            arguments.append(Argument(name, Source.WHOLE if is_whole else Source.FEED, has_rows))
+        options = self._options
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         line = code and Line(code.co_filename, code.co_firstlineno)
         specs = self._parameters.specs if self._parameters else {}
-        generators, facts = generators_of(self.function), (manner.frozen, manner.evaluates)
-        return Subject(call, generators, line, specs, arguments, layout.cut, history, *facts)
+        generators, facts = generators_of(self.function), (options.frozen, options.evaluates)
+        return TraceTarget(call, generators, line, specs, layout.arguments, *facts)
 
-    def _compile(self, form: _Form, subject: Subject, inputs: Inputs) -> Compiled:
-        traced, analysis, joins = interruptible(self._checked_trace, subject, inputs)
-        graph, stages = traced.graph, traced.recorder.stages
-        return Compiled(
-            form,
-            traced.signature,
-            self.program.lower(graph, graph.outputs, stages, self._lowering, subject.evaluates),
-            traced.structure,
-            [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves],
-            joins,
-            gaps(analysis, graph.outputs) if analysis else [],
-            promotions(graph),
+    def _compile(
+        self, form: _Form, target: TraceTarget, signature: Signature, layout: BatchSplit
+    ) -> Compiled:
+        done = Compilation(
+            target, self._options, signature, self._cutter, form.is_split, form.has_whole
         )
+        interruptible(done.run)
+        graph, traced = done.graph, done.traced
+        lowered = self.program.lower(
+            graph, graph.outputs, done.stages, self._lowering, target.evaluates
+        )
+        notes = [f"join: {line}" for line in joins(lowered.segments)]
+        self._warn_of_joins(lowered, len(layout.rows), notes)
+        notes += [f"promoted: {line}" for line in promotions(traced.graph)]
+        leaves = [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves]
+        return Compiled(form, signature, lowered, traced.structure, leaves, done.joins, notes)
 
-    def _checked_trace(
-        self, subject: Subject, inputs: Inputs
-    ) -> tuple[Trace, BatchAnalysis | None, list[Join]]:
-        traced = trace(subject, inputs)
-        analysis = (
-            BatchAnalysis(traced.graph, Twin(subject, inputs, traced)) if subject.cut else None
-        )
-        graph, recorder = traced.graph, traced.recorder
-        is_marked = recorder.stages > 1 or any(op.stage is not None for op in graph.ops)
-        with self._cutter.cutting(graph, is_marked) as recorder.is_cut_automatically:
-            joins = self._manner.finish(traced, analysis)
-        if recorder.is_cut_automatically:
-            recorder.stages = self._cutter.stages
-        simplify(graph)
-        recompute(graph, self._manner.recomputed, recorder.stages)
-        return traced, analysis, joins
+    def _warn_of_joins(self, lowered: Lowered, microbatches: int, lines: list[str]) -> None:
+        replicas, topology = len(self.program.placement.replicas), self.program.dispatcher.topology
+        if (
+            not self._has_warned
+            and lost_overlap(lowered.segments, microbatches, replicas, topology) > 0.5
+        ):
+            self._has_warned = True
+            logging.getLogger("oarlock").warning(
+                "the devices mostly wait for each other, since the micro-batches must meet. Code "
+                "that may see one micro-batch can go in `with ol.per_microbatch():`.\n%s",
+                "\n".join(lines),
+            )
 
 
 @contextmanager
-def _advice_on_lists(batch: Batch, layout: Layout) -> Iterator[None]:
-    """A list is a tree, though people take it for an array, and a DataLoader for a tuple."""
+def _advice_on_lists(batch: Batch) -> Iterator[None]:
+    """A DataLoader gives a list where people expect a tuple."""
     try:
         yield
     except (TraceValueError, TraceTypeError) as error:
-        problem, advice = error.args[0], ""
-        listed = set(tree.leaves_in(batch.structure, list))
         kinds = [arg and arg.kind for arg in batch.structure.children] if batch.structure else []
-        if kinds == [list] and "required positional argument" in problem:
+        if kinds == [list] and "required positional argument" in error.args[0]:
             advice = ". The batch is a list; `map` and `fit` unpack only a tuple"
-        elif layout.cut and any(type(batch.values[leaf]) in NUMBERS for leaf in listed):
-            advice = ". A list of numbers is not cut: make it an array"
-        error.args = (problem + advice, *error.args[1:])
+            error.args = (error.args[0] + advice, *error.args[1:])
         raise

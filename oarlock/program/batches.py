@@ -15,8 +15,10 @@ from oarlock.devices.base import limits, tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceValueError
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import as_array, is_array, is_array_like, on_host
+from oarlock.graph.tracing.signature import Argument
 from oarlock.handles.ir.line import user_line
 from oarlock.handles.ir.spec import Spec, spec_of
+from oarlock.handles.ir.var_handle import Source
 from oarlock.handles.ragged.lod_tensor import LoDTensor
 from oarlock.handles.ragged.steps import LoDTensorArray
 
@@ -154,8 +156,14 @@ class Batch(NamedTuple):
             expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
             return cls.of(tree.unflatten(structure, expanded))
         described = [_describe(leaf) for leaf in leaves]
+        lods: list[Any] = []
         for i in _ragged_leaves(structure) if _has_offsets(described) else ():
-            described[i] = _describe_ragged(*described[i], described[i + 1][0])
+            lods.append(offsets := described[i + 1][0])
+            data, types = _describe_ragged(*described[i], offsets)
+            described[i] = (
+                data,
+                (*types, next(n for n, x in enumerate(lods) if _same_lods(x, offsets))),
+            )
         return cls(structure, [value for value, _ in described], tuple([t for _, t in described]))
 
 
@@ -196,6 +204,15 @@ def _ragged_leaves(structure: tree.Structure) -> list[int]:
     return tree.leaves_in(structure, LoDTensor)[::2]
 
 
+def _same_lods(a: Any, b: Any) -> bool:
+    """Each is one LoDTensor's offsets, or its pieces'."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is list:
+        return len(a) == len(b) and all(map(_same_lods, a, b))
+    return a.depth == b.depth > 0 and all(map(np.array_equal, a.levels, b.levels))
+
+
 def _any_rows(spec: Spec | None) -> Spec | None:
     return spec and spec.with_shape((None, *spec.shape[1:]))
 
@@ -211,45 +228,61 @@ def _describe_ragged(
     return _Ragged(data, offsets.fitted(len(data))), (ROWS, data.shape[1:], data.dtype)
 
 
-class Layout:
-    """How a batch of these types is cut. Empty micro-batches are left out."""
+class BatchSplit:
+    """How a batch of these types is split into micro-batches. Empty ones are left out."""
 
     def __init__(self, batch: Batch, names: Sequence[str], microbatches: int) -> None:
         self._roles: list[str] = [described[0] for described in batch.types]
         self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
         limits.ARGUMENTS.check(len(self.leaves))
-        self.names = [names[i] for i in self.leaves]
-        if microbatches > 1 and any(
-            self._roles[i] == ROWS for i in tree.leaves_in(batch.structure, LoDTensorArray)
-        ):
-            raise TraceValueError(
-                "steps cannot be cut into micro-batches. Pass their LoDTensor, and call "
-                "ol.lod_tensor_to_array in the function",
-                str(user_line()),
-            )
         self._ragged = set(_ragged_leaves(batch.structure))
+        self._wrapped = {i for i in self._ragged if self._roles[i] == ROWS}  # in a _Ragged
         counted = {i: v for i, v in enumerate(batch.values) if i not in self._ragged}
+        steps = set(tree.leaves_in(batch.structure, LoDTensorArray))
         own = {names[i]: v for i, v in counted.items() if self._roles[i] == PIECES}
-        totals = {names[i]: v.shape[0] for i, v in counted.items() if self._roles[i] == ROWS}
+        totals = {
+            i: v.shape[0] for i, v in counted.items() if self._roles[i] == ROWS and i not in steps
+        }
         if own:
-            sizes = _sizes_of_own(own, totals)
-        elif totals and microbatches > 1:
-            sizes = _even_sizes(_agreed(totals, "rows"), microbatches)
+            sizes = _sizes_of_own(own, [*totals.values()])
         else:
-            sizes = [max(totals.values(), default=1)]
+            sizes = _even_sizes(_commonest([*totals.values()]), microbatches) if totals else [1]
         self.total = sum(sizes)
         sizes = sizes if self.total else [0]
         self.count = len(sizes)
-        self.cut = self.count > 1
-        self.rows = {m: size for m, size in enumerate(sizes) if size or not self.cut}
+        self.is_split = self.count > 1
+        self.rows = {m: size for m, size in enumerate(sizes) if size or not self.is_split}
         self.offsets = [0, *itertools.accumulate(sizes)]
+        for i in self.leaves if self.is_split else ():  # a LoDTensor's data goes with its offsets
+            if self._roles[i] == ROWS and totals.get(i + (i in self._ragged)) != self.total:
+                self._roles[i] = WHOLE
+        specs = {m: self.specs(batch.values, m) for m in self.rows} if own else {}
+        self.has_whole = not (self.is_split and own) or self._differ_only_in_rows(specs)
+        firsts = self.specs(batch.values, min(self.rows))
+        lods = {j: batch.types[i][-1] for i in self._ragged for j in (i, i + 1)}
+        self.arguments = [
+            Argument(names[i], Source.WHOLE, False)
+            if self._roles[i] == WHOLE
+            else Argument(names[i], Source.FEED, bool(spec and spec.ndim), lods.get(i))
+            for i, spec in zip(self.leaves, firsts, strict=True)
+        ]
+
+    def _differ_only_in_rows(self, specs: dict[int, list[Spec | None]]) -> bool:
+        for number, leaf in enumerate(self.leaves):
+            pieces = {m: own[number] for m, own in specs.items()}
+            if self._roles[leaf] == PIECES and not (
+                all(x and x.ndim and x.shape[0] in (None, self.rows[m]) for m, x in pieces.items())
+                and len(set(map(_any_rows, pieces.values()))) == 1
+            ):
+                return False
+        return True
 
     def part(self, number: int, microbatch: int) -> slice | int | None:
         """What a micro-batch takes of a run-time argument: the index to it, or None for all."""
         role = self.role(number)
-        if role == ROWS and self.cut:
+        if role == ROWS and self.is_split:
             return slice(self.offsets[microbatch], self.offsets[microbatch + 1])
-        if role == ROWS and self.leaves[number] in self._ragged:
+        if self.leaves[number] in self._wrapped:
             return slice(None)
         return microbatch if role == PIECES else None
 
@@ -271,29 +304,21 @@ def _even_sizes(total: int, count: int) -> list[int]:
     return [total // count + (i < total % count) for i in range(count)]
 
 
-def _counted(name: str, count: int, unit: str) -> str:
-    owner = name.removesuffix(".offsets")
-    return f"{owner} has {count} {'sequences' if owner != name and unit == 'rows' else unit}"
+def _commonest(sizes: Sequence[int]) -> int:
+    """The batch's rows, among the arguments' first sizes. The choice changes only the speed."""
+    return max(sizes, key=lambda size: (size != 1, sizes.count(size)))
 
 
-def _agreed(counts: dict[str, int], unit: str) -> int:
-    if len(set(counts.values())) > 1:
-        found = ", ".join(_counted(name, count, unit) for name, count in counts.items())
+def _sizes_of_own(own: dict[str, Sequence[Any]], totals: Sequence[int]) -> list[int]:
+    """The rows of the user's pieces. Arrays with as many rows are split at the same places."""
+    if len(counts := {len(pieces) for pieces in own.values()}) > 1:
+        found = ", ".join(f"{name} has {len(pieces)} pieces" for name, pieces in own.items())
         raise TraceValueError(
-            f"the batch cannot be cut into micro-batches: {found}. Pass what is no batch as "
-            "ol.whole(x)",
-            str(user_line()),
+            f"all Microbatches need as many pieces, but {found}", str(user_line())
         )
-    return next(iter(counts.values()))
-
-
-def _sizes_of_own(own: dict[str, Sequence[Any]], totals: dict[str, int]) -> list[int]:
-    """The rows of the user's pieces. Plain arrays beside them are cut at the same places."""
-    count = _agreed({name: len(pieces) for name, pieces in own.items()}, "pieces")
-    for name, pieces in own.items():
-        specs = [spec_of(piece) for piece in pieces]
-        sizes = [spec.shape[0] for spec in specs if spec and spec.ndim]
+    (count,) = counts
+    for pieces in own.values():
+        sizes = [spec.shape[0] for spec in map(spec_of, pieces) if spec and spec.ndim]
         if len(sizes) == count:
-            _agreed({name: sum(sizes), **totals}, "rows")
             return sizes
-    return _even_sizes(_agreed(totals, "rows") if totals else count, count)
+    return _even_sizes(_commonest(totals) if totals else count, count)

@@ -1,6 +1,5 @@
 """Putting the micro-batches' outputs together into results that the caller owns."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, c
 from oarlock.devices.driver.call import Replies
 from oarlock.devices.transport.edges.arena import own
 from oarlock.devices.transport.wire import SMALL_BYTES, Pickled, opened
-from oarlock.graph.partition.joins import Join
+from oarlock.graph.partition.results import Join
 from oarlock.graph.planning.plans import ResultRef
 from oarlock.graph.tracing.recorder import identical
 from oarlock.handles.comm.gather import gather_parts
@@ -34,39 +33,26 @@ def owned(value: Any) -> Any:
     return copied(value) if kind is SelectedRows else value
 
 
-def joined(join: Join, values: Sequence[Any], weights: Sequence[int]) -> Any:
-    """`weights` are the micro-batches' rows, or for a mean what it is a mean of.
-
-    Where the values' shapes do not allow the join, they are listed.
-    """
-    if join.how == "once" and all(_same(value, values[0]) for value in values[1:]):
+def joined(join: Join, values: Sequence[Any]) -> Any:
+    """Where the values' shapes do not allow the join, they are listed."""
+    if join.how == "same" and all(_same(value, values[0]) for value in values[1:]):
         return owned(values[0])
     if type(values[0]) is ShapeOnlyArray:
         return _joined_spec(join, values)
     if isinstance(values[0], Offsets):
-        return values[0] if join.how == "once" else Offsets.joined(values)
-    if join.how == "maybe rows":
-        lengths = [spec and spec.shape[join.axis] for spec in map(spec_of, values)]
-        join = join._replace(how="rows" if lengths == list(weights) else "stack")
+        return Offsets.joined(values)
     shapes = {_what_must_agree(join, value) for value in values}
     is_sparse = isinstance(values[0], SelectedRows)
     if len(shapes) > 1 or None in shapes or (is_sparse and join.how != "rows"):
         return [owned(value) for value in values]
-    match join.how:
-        case "rows":
-            return gather_parts(*values) if is_sparse else np.concatenate(values, join.axis)
-        case "sum":
-            return sum(values[1:], owned(values[0]))
-        case "mean":
-            return _weighted_mean(values, weights)
-        case "max" | "min":
-            return owned(functools.reduce(np.maximum if join.how == "max" else np.minimum, values))
+    if join.how == "rows":
+        return gather_parts(*values) if is_sparse else np.concatenate(values, join.axis)
     return np.stack(values)
 
 
 def _joined_spec(join: Join, values: Sequence[ShapeOnlyArray]) -> Spec:
     shape = list(values[0].shape)
-    if join.how in ("rows", "maybe rows"):
+    if join.how == "rows":
         shape[join.axis] = sum(value.shape[join.axis] for value in values)
     return Spec([len(values), *shape] if join.how == "stack" else shape, values[0].dtype)
 
@@ -82,15 +68,3 @@ def _what_must_agree(join: Join, value: Any) -> tuple[int | None, ...] | None:
 def _same(a: Any, b: Any) -> bool:
     is_dense = all(isinstance(value, (np.ndarray, np.generic, *NUMBERS)) for value in (a, b))
     return is_dense and identical(a, b)
-
-
-def _weighted_mean(values: Sequence[Any], weights: Sequence[int]) -> Any:
-    total = sum(weights)
-    if not total:
-        return owned(values[0])
-    wide = np.result_type(values[0], np.float64)
-    # A mean of nothing is NaN, but weighs nothing.
-    terms = [
-        np.multiply(v, w / total, dtype=wide) for v, w in zip(values, weights, strict=True) if w
-    ]
-    return sum(terms[1:], terms[0]).astype(np.result_type(*values))

@@ -4,14 +4,14 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from oarlock.calls.forward import Calls, Outputs, joins_of, read_outputs
+from oarlock.calls.forward import Calls, Outputs, read_outputs
 from oarlock.calls.runner import Prepared
 from oarlock.calls.setups import Setup
 from oarlock.calls.traces import Choice
 from oarlock.devices.driver.call import Replies
+from oarlock.graph.compile import TraceOptions
 from oarlock.graph.planning.plans import Plans
 from oarlock.program.caches import Recent
-from oarlock.training import losses
 from oarlock.training.losses import LossRunner, Readings
 
 _MAX_EVALUATIONS = 8
@@ -19,14 +19,12 @@ _MAX_EVALUATIONS = 8
 
 class LossEvaluation(LossRunner[Readings]):
     def __init__(self, setup: Setup, loss: Callable[..., Any], reduction: str) -> None:
-        finish = partial(losses.checked, reduction)
-        super().__init__(setup, setup.traces(loss, finish, losses.with_metrics, evaluates=True))
-        self._reduction = reduction
+        super().__init__(setup, setup.traces(loss, TraceOptions(reduction, evaluates=True)))
 
     def run(self, batch: tuple[Any, ...], key: int) -> tuple[float, dict[str, float]]:
         def conclude(prepared: Prepared[Readings], replies: Replies) -> Any:
-            loss, _ = prepared.tickets.read_loss(prepared, replies)
-            return (loss, prepared.tickets.read_metrics(prepared, replies)), None
+            loss, _ = prepared.tickets.read_loss(replies)
+            return (loss, prepared.tickets.read_metrics(replies)), None
 
         self._key = key
         result: tuple[float, dict[str, float]] = self._call(batch, None, conclude)
@@ -42,7 +40,7 @@ class LossEvaluation(LossRunner[Readings]):
 
 class FunctionEvaluation(Calls):
     def __init__(self, setup: Setup, function: Callable[..., Any]) -> None:
-        super().__init__(setup, setup.traces(function, joins_of, evaluates=True))
+        super().__init__(setup, setup.traces(function, TraceOptions(evaluates=True)))
 
     def run(self, batch: tuple[Any, ...], key: int) -> Any:
         self._key = key

@@ -54,7 +54,7 @@ def open_slots(slots: Slots, main: Variables) -> None:
     for name in sparse:
         table = main[name]
         no_rows = array_module(table).zeros(0, np.int64)
-        main[rows_name(name)] = [SelectedRows.unchecked(no_rows, table[:0], len(table))]
+        main[rows_name(name)] = [SelectedRows.of_valid_rows(no_rows, table[:0], len(table))]
 
 
 def add(parts: Mapping[str, Sequence[str]], main: Variables) -> None:

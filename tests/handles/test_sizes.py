@@ -18,7 +18,7 @@ from oarlock.handles.ir.sizes import (
     same,
     size_of,
 )
-from oarlock.handles.ops.indexing import slice_length
+from oarlock.handles.ops.selection import slice_length
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]

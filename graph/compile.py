@@ -1,0 +1,172 @@
+"""The passes from a function to a graph that is ready for its devices. `PASSES` lists them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import oarlock.graph.numpy_api  # noqa: F401
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import TraceError
+from oarlock.devices.base.limits import LimitError
+from oarlock.graph.autodiff.grad import depends_on_parameters, differentiate, differentiated
+from oarlock.graph.autodiff.recompute import Stages, recompute
+from oarlock.graph.cutting.cutter import Cutter
+from oarlock.graph.effects import order_effects
+from oarlock.graph.graph import Graph
+from oarlock.graph.partition.partition import partition
+from oarlock.graph.partition.results import Join, Use
+from oarlock.graph.placement.phases import assign_phases
+from oarlock.graph.placement.scopes import separate_scopes
+from oarlock.graph.simplify import simplify
+from oarlock.graph.stages import look_up_at_home, settle_stages
+from oarlock.graph.tracing.mean import loss_outputs
+from oarlock.graph.tracing.recorder import Recorder
+from oarlock.graph.tracing.signature import Signature
+from oarlock.graph.tracing.trace import Trace, TraceTarget, trace
+from oarlock.graph.verify import verify
+from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.handles.ragged.lod_tensor import LoDTensor
+
+VERIFIES = False  # after every pass. The tests set it.
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    """What one kind of call wants of its function."""
+
+    reduction: str | None = None  # if the function is a loss
+    evaluates: bool = False  # so that dropout is off, and a loss gets no backward pass
+    recomputed: Stages = field(default_factory=Stages)
+    frozen: Collection[str] = ()  # the parameters that get no gradient
+
+    @property
+    def trains(self) -> bool:
+        return self.reduction is not None and not self.evaluates
+
+
+@dataclass
+class Compilation:
+    """What the passes work on."""
+
+    target: TraceTarget
+    options: TraceOptions
+    signature: Signature
+    cutter: Cutter
+    is_split: bool  # into more than one micro-batch
+    has_whole: bool  # the micro-batches differ only in their rows
+
+    # The trace that gives the result its structure, and one of a piece if both are needed.
+    traced: Trace = field(init=False)
+    piece: Trace | None = None
+    graph: Graph = field(init=False)
+    stages: int = 1
+    has_stage_marks: bool = False
+    has_blocks: bool = False
+    joins: list[Join] = field(default_factory=list)  # by output
+
+    def run(self) -> None:
+        for one in PASSES:
+            one(self)
+            if VERIFIES:
+                with self.signature.guards.unchanged():
+                    verify(self.graph)
+
+
+def _trace(c: Compilation) -> None:
+    """On the whole batch, as the plain call runs it. Marked code needs a piece's trace too."""
+    signature, whole = c.signature, None
+    try:
+        if c.has_whole:
+            whole = trace(
+                c.target, signature, signature.whole_specs if c.is_split else signature.specs
+            )
+    except Exception as error:
+        # Marked code may be written for one micro-batch only, and have no plain call.
+        if not (c.is_split and signature.is_marked) or isinstance(error, LimitError):
+            raise
+    if whole is None or (c.is_split and signature.is_marked):
+        c.piece = trace(c.target, signature, signature.specs, signature.offset)
+    if whole is None or (c.piece and _outline(whole) != _outline(c.piece)):
+        assert c.piece is not None
+        whole, c.has_whole = c.piece, False
+    c.traced, c.graph = whole, whole.graph
+
+
+def _outline(traced: Trace) -> object:
+    return traced.structure, [isinstance(leaf, VarHandle) for leaf in traced.leaves]
+
+
+def _follow_stage_marks(c: Compilation) -> None:
+    traces = [traced for traced in (c.traced, c.piece) if traced]
+    c.stages = max(traced.recorder.stages for traced in traces)
+    c.has_stage_marks = c.stages > 1 or any(op.stage is not None for op in c.graph.ops)
+    for traced in traces if c.has_stage_marks else ():
+        settle_stages(traced.graph.live_ops(traced.graph.outputs))
+
+
+def _partition(c: Compilation) -> None:
+    if not c.is_split:
+        c.joins = [Join("once")] * len(c.graph.outputs)
+        return
+    graph, ops = c.graph, c.graph.live_ops(c.graph.outputs)
+    gradients = differentiated(ops, graph.outputs[0], True) if c.options.trains else ()
+    whole, piece = graph if c.has_whole else None, c.piece.graph if c.piece else None
+    c.graph, c.joins = partition(whole, piece, c.signature, _uses(c), gradients)
+
+
+def _uses(c: Compilation) -> list[Use]:
+    structure, leaves = c.traced.structure, enumerate(c.traced.leaves)
+    if c.options.reduction is None:
+        ragged = set(tree.leaves_in(structure, LoDTensor))
+        return [
+            "ragged" if n in ragged else "result" for n, x in leaves if isinstance(x, VarHandle)
+        ]
+    loss, metrics = loss_outputs(structure)
+    uses: list[Use] = ["mean" if c.options.reduction == "mean" else "sum"]
+    uses = uses if len(loss) == 1 else ["total", "total"]
+    for parts in metrics.values():
+        uses += ["metric"] if len(parts) == 1 else ["total", "total"]
+    return uses
+
+
+def _mark_blocks(c: Compilation) -> None:
+    c.has_blocks = c.cutter.mark_blocks(c.graph, c.has_stage_marks)
+
+
+def _differentiate(c: Compilation) -> None:
+    """A factor that the gradients lack becomes one more output."""
+    if not c.options.trains:
+        return
+    graph, ops = c.graph, c.graph.live_ops(c.graph.outputs)
+    loss, *count = (graph.outputs[number] for number in loss_outputs(c.traced.structure)[0])
+    if count and count[0] in depends_on_parameters(ops):
+        raise TraceError(
+            "ol.Mean's count depends on the parameters, but has no gradient. Wrap it in "
+            "ol.stop_gradient, or return total / count",
+            str(count[0].producer and count[0].producer.line),
+        )
+    settle_stages(ops)
+    look_up_at_home(ops)
+    recorder = Recorder(c.signature, graph=graph)
+    recorder.is_cut_automatically = c.has_blocks
+    if factor := differentiate(recorder, loss, c.is_split):
+        graph.outputs.append(factor)
+
+
+def _merge_blocks(c: Compilation) -> None:
+    c.cutter.merge_blocks(c.graph)
+    c.stages = c.cutter.stages if c.has_blocks else c.stages
+
+
+PASSES: list[Callable[[Compilation], None]] = [
+    _trace,
+    _follow_stage_marks,
+    _partition,
+    lambda c: order_effects(c.graph),
+    _mark_blocks,
+    _differentiate,
+    _merge_blocks,
+    lambda c: simplify(c.graph),
+    lambda c: assign_phases(c.graph),
+    lambda c: recompute(c.graph, c.options.recomputed, c.stages),
+    lambda c: separate_scopes(c.graph),
+]
