@@ -10,7 +10,7 @@ from oarlock.graph.graph import Graph
 from oarlock.handles.comm.copy_cross_scope import Put, Take
 from oarlock.handles.ir.op_handle import OpHandle
 
-_FINAL = 1_000_000  # the phase of what no piece waits for
+FINAL_PHASE = 1_000_000  # of what no piece waits for
 _Earlier = Mapping[int, Sequence[OpHandle]]  # by an op's id, those that cannot be in a later phase
 
 
@@ -37,7 +37,7 @@ def assign_phases(graph: Graph) -> None:
     awaited = {var for op in ops if not op.once for var in op.inputs}
     for op in reversed(ops):
         if op.once and awaited.isdisjoint((*op.outputs, *op.signals)):
-            op.phase = _FINAL
+            op.phase = FINAL_PHASE
         elif op.once:
             awaited.update(op.inputs, op.waits)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from oarlock.graph.graph import Graph
+from oarlock.graph.placement.phases import FINAL_PHASE
 from oarlock.handles.comm.copy_cross_scope import Put, Take, To
 from oarlock.handles.comm.pieces import GatherPieces, Scatter, SplitWhole
 from oarlock.handles.ir.layout import Partial
@@ -22,7 +23,7 @@ def separate_scopes(graph: Graph) -> None:
             graph.ops.append(op)
             continue
         what = op.layout.ufunc.__name__ if isinstance(op.layout, Partial) else op.label.lower()
-        name, count = f"@{what}{count}.{op.phase}", count + 1
+        name, count = f"@{what}{count}" + f".{op.phase}" * (op.phase < FINAL_PHASE), count + 1
         values, makers = op.inputs, [var.producer for var in op.inputs if var.producer]
         sender = max(makers, key=lambda maker: maker.phase, default=None)
         for var in values:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class GatherPieces(GatherOpHandle):
     """
 
     layout: Split | Partial | None
-    spec: Spec | None
+    spec: Spec | None = field(repr=False)
     once = crosses = True
 
     @property
@@ -101,7 +102,7 @@ class Scatter(Primitive):
     """
 
     layout: Split | None
-    spec: Spec | None
+    spec: Spec | None = field(repr=False)
     crosses = True
 
     @property
@@ -122,7 +123,7 @@ class SplitWhole(Primitive):
     """The half of a Scatter that runs once. It gives a list, with a value of `spec` for each."""
 
     axis: int
-    spec: Spec | None
+    spec: Spec | None = field(repr=False)
     is_view = True
 
     def code(self, emit: Emitter, *args: str) -> str:

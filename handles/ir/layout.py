@@ -40,6 +40,9 @@ class Split:
         """The type of a piece."""
         return spec.with_shape((*spec.shape[: self.axis], self.size, *spec.shape[self.axis + 1 :]))
 
+    def __repr__(self) -> str:
+        return f"Split({self.axis}, {self.part}{f', runs={self.runs}' * (self.runs != 1)})"
+
 
 @dataclass(frozen=True)
 class Partial:
@@ -50,6 +53,9 @@ class Partial:
 
     def of(self, spec: Spec) -> Spec:
         return spec if self.dtype is None else Spec(spec.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Partial({self.ufunc.__name__})"
 
 
 @dataclass(frozen=True)
