@@ -14,6 +14,7 @@ from benchmarks import (
     hop,
     hosts,
     kills,
+    losses,
     memory,
     profiling,
     rnn,
@@ -42,6 +43,7 @@ _HEADLINE = {
     "start": ("Start", starting),
 }
 _WITHOUT_PEERS = {
+    "losses": losses,
     "sparse": sparse,
     "fused": fused,
     "rnn": rnn,

@@ -57,6 +57,11 @@ def first_call(
         return FirstCall(seconds, len(program.graph.ops))
 
 
+def _simulated(_: ol.Cluster, layers: int) -> FirstCall:
+    with ol.Simulator(DEVICES) as simulator:
+        return first_call(simulator, layers)
+
+
 class Case(NamedTuple):
     call: Callable[[ol.Cluster, int], FirstCall]
     size: int  # the smaller one
@@ -66,6 +71,7 @@ class Case(NamedTuple):
 CASES = {
     "Pipeline, by ops": Case(partial(first_call, train=False), 667, limited=True),
     "Trainer, by ops": Case(first_call, 167, limited=True),
+    "Trainer on the simulator, 300 and 3,000 layers": Case(_simulated, 300),
     "Trainer, 20 and 200 stages": Case(lambda cluster, n: first_call(cluster, n, stages=n), 20),
     "Trainer, 100 and 1,000 micro-batches": Case(
         lambda cluster, n: first_call(cluster, 8, stages=8, microbatches=n), 100

@@ -5,7 +5,9 @@ memory of a fresh actor, which counts its heap and the shared memory of its edge
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +28,11 @@ def report() -> str:
     rows = []
     growth = {}
     for schedule, label in SCHEDULES.items():
-        peaks = np.array([_peaks(schedule, count) for count in COUNTS])  # by count, then device
-        growth[schedule] = (peaks - peaks[0]).max()
-        for device, column in enumerate(peaks.T):
+        found = np.array(
+            [peaks(loss, schedule, count) for count in COUNTS]
+        )  # by count, then device
+        growth[schedule] = (found - found[0]).max()
+        for device, column in enumerate(found.T):
             rows.append([f"{label}, device {device}", *(f"{mib:.1f}" for mib in column)])
     header = ["Peak MiB, by micro-batches", *map(str, COUNTS)]
     return (
@@ -39,15 +43,22 @@ def report() -> str:
     )
 
 
-def _peaks(schedule: str, count: int) -> list[float]:
+def peaks(loss: Callable[..., np.float32], schedule: str, count: int) -> list[float]:
     """Each device's peak activation memory in MiB."""
     # The model's two ends are one column wide, so that the batch itself weighs next to nothing.
     first, *middle, last = train.problem(WIDTH).weights
     weights: list[Array] = [first[:1], *middle, last[:, :1]]
-    x, y = np.random.default_rng(0).standard_normal((2, count * ROWS, 1), np.float32)
+    batch = np.random.default_rng(0).standard_normal((2, count * ROWS, 1), np.float32)
+    return rise(loss, weights, batch, microbatches=count, schedule=schedule)
+
+
+def rise(
+    loss: Callable[..., np.float32], weights: list[Array], batch: Array, **options: Any
+) -> list[float]:
+    (x, y), count = batch, options["microbatches"]
     with ol.Cluster(cpu=STAGES, threads=1) as cluster:
         sgd = ol.optim.SGD(LEARNING_RATE)
-        trainer = ol.Trainer(cluster, loss, weights, sgd, microbatches=count, schedule=schedule)
+        trainer = ol.Trainer(cluster, loss, weights, sgd, **options)
         # Two rows a micro-batch bring in all but the activations: code, weights and gradients.
         trainer.gradients(x[: 2 * count], y[: 2 * count])
         before = [resident_mib(device.pid, "VmRSS") for device in cluster.devices]

@@ -3,28 +3,28 @@
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from oarlock.calls.forward import Calls
 from oarlock.calls.runner import Rehearsal, draw_key
-from oarlock.calls.setups import Setup, StagePlaces
+from oarlock.calls.setups import StagePlaces, open_program
 from oarlock.calls.traces import Traces
 from oarlock.cluster import Cluster
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadValueError, whole_number
-from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.schedules.policy import Policy
 from oarlock.program.parameters import Parameters, difference
-from oarlock.program.program import SessionProgram
+from oarlock.program.program import Program, SessionProgram
 
 
 class Session(Calls):
     """A pipeline's calls, with carried values and op instances of their own."""
 
-    def __init__(self, setup: Setup, traces: Traces, seed: int, deadline: float | None) -> None:
-        super().__init__(setup, traces)
+    def __init__(
+        self, cluster: Cluster, traces: Traces, program: Program, seed: int, deadline: float | None
+    ) -> None:
+        super().__init__(cluster, traces, program=program)
         self._seed, self._drawing_calls = whole_number("seed", seed, 0), itertools.count()
         self.deadline = deadline
 
@@ -57,8 +57,8 @@ class Pipeline(Session):
         seed: int = 0,
         deadline: float | None = None,
     ) -> None:
-        setup = Setup.of(cluster, params, microbatches, replicas, placement, cut, Policy())
-        super().__init__(setup, setup.traces(fn, TraceOptions()), seed, deadline)
+        traces = open_program(cluster, fn, params, microbatches, replicas, placement, cut, Policy())
+        super().__init__(cluster, traces, traces.program, seed, deadline)
         self._session_numbers = itertools.count(1)
         # For their cached plans. The program closes their scopes, which may outlive them.
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -66,9 +66,10 @@ class Pipeline(Session):
     def session(self) -> Session:
         """Calls that share the parameters and the traces, but start with no state."""
         with self._program.lock:
-            setup = replace(self._setup, program=SessionProgram(self._program))
+            program = SessionProgram(self._program)
             seed = draw_key(self._seed, next(self._session_numbers) << 32)
-            self._sessions.add(session := Session(setup, self._traces, seed, self.deadline))
+            session = Session(self._cluster, self._traces, program, seed, self.deadline)
+            self._sessions.add(session)
         return session
 
     def close(self) -> None:

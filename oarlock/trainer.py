@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 from time import monotonic
 from typing import Any
 
-from oarlock.calls.runner import Concluding, Prepared, Rehearsal, draw_key
-from oarlock.calls.setups import Setup, StagePlaces, fitted
-from oarlock.calls.traces import Choice
+from oarlock.calls.prepared import Prepared
+from oarlock.calls.runner import Concluding, Rehearsal, draw_key
+from oarlock.calls.setups import StagePlaces, fitted, open_program
+from oarlock.calls.traces import Compiled
 from oarlock.checkpoints import loading, manifest, saving, series
 from oarlock.checkpoints.folder import Folder, Location
 from oarlock.cluster import Cluster
@@ -42,7 +43,7 @@ from oarlock.training.gradient_plans import (
     GRADIENTS,
     STEP,
     GradientPlanner,
-    Tickets,
+    StepRefs,
     Update,
 )
 from oarlock.training.guard import Guard
@@ -51,7 +52,7 @@ from oarlock.training.losses import LossRunner
 _BUCKET_BYTES = 1 << 22
 
 
-class Trainer(LossRunner[Tickets]):
+class Trainer(LossRunner[StepRefs]):
     """Minimises `loss(params, *batch)`, a scalar or a `Mean`, as the plain call on the whole batch.
 
     A loss that is each micro-batch's own is combined by `reduction`, "mean" or "sum". With
@@ -106,12 +107,14 @@ class Trainer(LossRunner[Tickets]):
         state = len(optimizer.state_names) / (replicas if shard_optimizer else 1)
         training, policy = Training(2 + state, Stages(recompute)), Policy(schedule)
         burst = size if replicas > 1 else math.inf
-        setup = Setup.of(
-            cluster, params, microbatches, replicas, placement, cut, policy, training, burst
+        traces = open_program(
+            cluster, loss, params, microbatches, replicas, placement, cut, policy, training, burst
         )
-        leaves = setup.parameters.named_leaves(params)
-        options = TraceOptions(reduction, False, training.recomputed, frozen_names(frozen, leaves))
-        super().__init__(setup, setup.traces(loss, options), policy)
+        leaves = traces.parameters.named_leaves(params)
+        traces.options = TraceOptions(
+            reduction, False, training.recomputed, frozen_names(frozen, leaves)
+        )
+        super().__init__(cluster, traces, policy)
         self.deadline = deadline
         self._optimizer, self._reduction = optimizer, reduction
         self._clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
@@ -123,10 +126,10 @@ class Trainer(LossRunner[Tickets]):
         specs, shards = self._parameters.specs, bool(shard_optimizer and optimizer.state_names)
         self._buckets = Buckets(specs, decays, replicas, shards, limit)
         clips, scales_loss = clip_norm is not None, loss_scale is not None
-        self._planner = GradientPlanner(setup, self._buckets, self._rule, clips, scales_loss)
+        self._planner = GradientPlanner(traces, self._buckets, self._rule, clips, scales_loss)
         self._unshared: Launch | None = None
         self._sums = Accumulated(0)
-        self._evaluations = Evaluations(setup, loss, reduction)
+        self._evaluations = Evaluations(cluster, traces)
         self.metrics: dict[str, float] = {}  # of the last `step` or `accumulate`
         self.evaluation_metrics: dict[str, float] = {}  # of the last `evaluate` of the loss
 
@@ -150,10 +153,10 @@ class Trainer(LossRunner[Tickets]):
             self._refuse_sums("step")
             lr, start = self._optimizer.rate(self._steps), monotonic()
 
-            def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
+            def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
                 loss, scale = self._read(prepared, replies)
-                assert prepared.tickets.update is not None
-                return loss, self._verdict(prepared.tickets.update, lr, scale, replies)
+                assert prepared.refs.update is not None
+                return loss, self._verdict(prepared.refs.update, lr, scale, replies)
 
             loss: float = self._run(batch, STEP, conclude)
             self._finish_update(start)
@@ -162,9 +165,9 @@ class Trainer(LossRunner[Tickets]):
     def accumulate(self, *batch: Any) -> float:
         """Add a batch's gradients to those that wait for `update`. Returns its loss."""
 
-        def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
+        def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
             loss, scale = self._read(prepared, replies)
-            self._sums = self._sums.plus(prepared.tickets.gradients)
+            self._sums = self._sums.plus(prepared.refs.gradients)
             return loss, (self._sums.number, scale)
 
         loss: float = self._run(batch, ACCUMULATE, conclude)
@@ -190,10 +193,10 @@ class Trainer(LossRunner[Tickets]):
     def gradients(self, *batch: Any) -> tuple[float, Any]:
         """The loss and its gradients, as a tree like the parameters'. Changes nothing."""
 
-        def conclude(prepared: Prepared[Tickets], replies: Replies) -> Any:
-            loss, scale = prepared.tickets.readings.read_loss(replies)
-            scale, tickets = scale / self._loss_scale, prepared.tickets.fetched
-            grads = {name: scaled(fetched(replies, t), scale) for name, t in tickets.items()}
+        def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
+            loss, scale = prepared.refs.readings.read_loss(replies)
+            scale, refs = scale / self._loss_scale, prepared.refs.fetched
+            grads = {name: scaled(fetched(replies, t), scale) for name, t in refs.items()}
             return (loss, self._parameters.gradient_tree(grads)), None
 
         result: tuple[float, Any] = self._run(batch, GRADIENTS, conclude)
@@ -307,15 +310,15 @@ class Trainer(LossRunner[Tickets]):
         if self._sums.calls:
             raise OarlockError(f"accumulated gradients are waiting: call update before {what}")
 
-    def _run(self, batch: tuple[Any, ...], mode: str, conclude: Concluding[Tickets]) -> Any:
+    def _run(self, batch: tuple[Any, ...], mode: str, conclude: Concluding[StepRefs]) -> Any:
         with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
             self._share()
             self._loss_scale = self._guard.loss_scale or 1.0
             return self._call(batch, mode, conclude)
 
-    def _read(self, prepared: Prepared[Tickets], replies: Replies) -> tuple[float, float]:
+    def _read(self, prepared: Prepared[StepRefs], replies: Replies) -> tuple[float, float]:
         """The loss, and the factor that the gradients lack. It also takes the metrics."""
-        readings = prepared.tickets.readings
+        readings = prepared.refs.readings
         loss, scale = readings.read_loss(replies)
         if readings.metrics or self.metrics:
             self.metrics = readings.read_metrics(replies)
@@ -325,7 +328,7 @@ class Trainer(LossRunner[Tickets]):
         self, update: Update, lr: float, scale: float, replies: Replies
     ) -> tuple[float, float] | None:
         """The numbers to update with, or None to skip the step."""
-        square = sum(fetched(replies, ticket) for ticket in update.squared_norms)
+        square = sum(fetched(replies, ref) for ref in update.squared_norms)
         if not (math.isfinite(square * scale) or self._shapes_only):
             self._guard.note_skip(self._steps)
             return None
@@ -344,8 +347,8 @@ class Trainer(LossRunner[Tickets]):
         trainer = Trainer(self._cluster, self._traces.function, params, SGD(0), **options)
         return trainer, trainer.step
 
-    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Tickets:
-        return self._planner.complete(plans, choices, mode)
+    def _complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> StepRefs:
+        return self._planner.complete(plans, compiled, mode)
 
     def close(self) -> None:
         super().close()

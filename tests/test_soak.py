@@ -23,7 +23,7 @@ def test_dropped_programs_leave_nothing(actors):
 
 
 def test_ever_new_shapes_and_traces_leave_the_caches_flat(actors, monkeypatch):
-    for module, size in [(runner, "MAX_PLANS"), (runner, "MAX_LAYOUTS"), (traces, "MAX_TRACES")]:
+    for module, size in [(runner, "MAX_PLANS"), (runner, "MAX_SPLITS"), (traces, "MAX_TRACES")]:
         monkeypatch.setattr(module, size, 3)
     with soak.trainer_on(actors) as trainer:
         assert_flat(actors, lambda n: trainer.step(np.ones((64 + n, 16)), ol.static(n // 2)), 20)

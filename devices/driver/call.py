@@ -11,9 +11,9 @@ Replies = dict[int, Message]  # by rank
 Conclude = Callable[[Replies], tuple[Any, Sequence[Any] | None]]
 
 
-@dataclass(slots=True)
-class Job:
-    """What the calls of one plan have in common."""
+@dataclass(eq=False)
+class Command:
+    """What the devices are told to do. Many calls may have the same."""
 
     kind: int
     tags: Mapping[int, Any]  # by rank, in the order in which the devices are told
@@ -27,8 +27,8 @@ class Call:
     result: Any = None
     error: BaseException | None = None
 
-    def __init__(self, number: int, job: Job, conclude: Conclude) -> None:
+    def __init__(self, number: int, command: Command, conclude: Conclude) -> None:
         self.number = number
-        self.job = job
+        self.command = command
         self.conclude = conclude
         self.replies: Replies = {}

@@ -16,7 +16,7 @@ from oarlock.devices.base.errors import DeviceLostError, OarlockError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.topology import Topology
-from oarlock.devices.driver.call import Call, Conclude, Job, Replies
+from oarlock.devices.driver.call import Call, Command, Conclude, Replies
 from oarlock.devices.driver.simulated import Simulated
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.channel import Channel
@@ -73,7 +73,7 @@ class Dispatcher:
         """The ranks that owe a call something."""
         with self.lock:
             calls = self._calls.values()
-            return sorted({r for call in calls for r in call.job.tags if r not in call.replies})
+            return sorted({r for call in calls for r in call.command.tags if r not in call.replies})
 
     @property
     def lost(self) -> dict[int, str]:
@@ -137,7 +137,11 @@ class Dispatcher:
                 self._channel.send(rank, wire.FORGET, 0, number)
 
     def start(
-        self, job: Job, values: Mapping[int, Sequence[Any]], conclude: Conclude, hold: bool = False
+        self,
+        command: Command,
+        values: Mapping[int, Sequence[Any]],
+        conclude: Conclude,
+        hold: bool = False,
     ) -> Call:
         """Send each device its values, as one call. With `hold` they may wait for `flush`."""
         while len(self._calls) >= MAX_IN_FLIGHT:
@@ -147,22 +151,22 @@ class Dispatcher:
                 self.wait(oldest)
         with self.lock:
             if self.closed or self._lost or self._dropped:
-                self._admit(job.tags)
+                self._admit(command.tags)
                 self._send_forgets()
             number = self.new_number()
-            call = self._calls[number] = Call(number, job, conclude)
-            channel, kind = self._channel, job.kind
+            call = self._calls[number] = Call(number, command, conclude)
+            channel, kind = self._channel, command.kind
             channel.is_corked = hold
             self._has_held |= hold
             try:
-                for rank, tag in job.tags.items():
+                for rank, tag in command.tags.items():
                     channel.send(rank, kind, number, tag, values[rank])
             except BaseException as error:
                 channel.is_corked = False
                 self._end(call, error)
                 raise
             channel.is_corked = False
-            if not job.tags:
+            if not command.tags:
                 self._conclude(call)
         return call
 
@@ -192,9 +196,9 @@ class Dispatcher:
         program: int | None = None,
     ) -> Any:
         """A call that changes nothing, from start to result."""
-        job, values = Job(kind, tags, len(tags), (), program), dict.fromkeys(tags, ())
+        command, values = Command(kind, tags, len(tags), (), program), dict.fromkeys(tags, ())
         with Held():
-            return self.result(self.start(job, values, lambda replies: (read(replies), None)))
+            return self.result(self.start(command, values, lambda replies: (read(replies), None)))
 
     def cancel(self, calls: Iterable[Call]) -> None:
         with Held(), self.lock:
@@ -203,7 +207,7 @@ class Dispatcher:
 
     def cancel_program(self, program: int) -> None:
         with self.lock:
-            calls = [call for call in self._calls.values() if call.job.program == program]
+            calls = [call for call in self._calls.values() if call.command.program == program]
         self.cancel(calls)
 
     def lose(self, rank: int, reason: str) -> None:
@@ -286,11 +290,12 @@ class Dispatcher:
         self._next_look = time.monotonic() + _INTERRUPT_SECONDS / 2
         if self.simulation is None:  # which has a clock of its own
             calls = reversed(self._calls.values())
-            oldest = {call.job.program: (call.number, call.job.tags) for call in calls}
+            oldest = {call.command.program: (call.number, call.command.tags) for call in calls}
             for number, error in self.watchdog.overdue(oldest).items():
                 call = self._calls[number]
+                suspects = self.watchdog.suspects.intersection(call.command.tags)
                 self._end(call, error)
-                for rank in self.watchdog.suspects.intersection(call.job.tags):
+                for rank in suspects:
                     self._pings[rank] = self.new_number()
                     self._channel.send(rank, wire.PING, self._pings[rank], None)
 
@@ -310,7 +315,7 @@ class Dispatcher:
                 self._end(call, error)
             else:
                 call.replies[sender] = message
-                if len(call.replies) == call.job.repliers:
+                if len(call.replies) == call.command.repliers:
                     self._conclude(call)
 
     def _take_notice(self, message: Message) -> None:
@@ -324,11 +329,11 @@ class Dispatcher:
             self.watchdog.suspects.discard(message.sender)
 
     def _end_those_of(self, lost: int) -> None:
-        for call in [call for call in self._calls.values() if lost in call.job.tags]:
+        for call in [call for call in self._calls.values() if lost in call.command.tags]:
             self._end(call, DeviceLostError(self.places[lost].name, self._lost[lost]))
 
     def _conclude(self, call: Call) -> None:
-        voters = call.job.voters
+        voters = call.command.voters
         try:
             if voters:
                 self.check(voters)
@@ -346,10 +351,10 @@ class Dispatcher:
             return
         if error is not None:
             call.error = error
-            for rank in call.job.tags:
+            for rank in call.command.tags:
                 self._channel.send(rank, wire.ABORT, call.number, None)
         call.replies.clear()  # their values hold shared memory
-        del call.conclude  # which holds the program
+        del call.conclude, call.command  # which hold the program
         call.done = True
 
     def close(self) -> None:

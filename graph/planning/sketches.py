@@ -154,10 +154,10 @@ class SegmentSketch:
     @cached_property
     def flaws(self) -> list[str]:
         """An op that computes into a buffer which a later one, or a send, has yet to read."""
-        flaws = []
-        for number, op in enumerate(self._ops):
+        flaws, earlier = [], set()
+        for op in self._ops:
             stale = [self._graph.in_place[id(op)]] if id(op) in self._graph.in_place else []
-            earlier = set(map(id, self._ops[: number + 1])) if stale else set()
+            earlier.add(id(op))
             for var in stale:  # which grows by the views of it
                 for reader in var.readers:
                     if id(reader) not in earlier or isinstance(reader, TransferOpHandle):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.calls.runner import Prepared, Runner
+from oarlock.calls.prepared import Prepared
+from oarlock.calls.runner import Runner
 from oarlock.calls.source import END, LATER, Source
-from oarlock.calls.traces import OUTPUT, Choice, Compiled
+from oarlock.calls.traces import OUTPUT, Compiled
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError, whole_number
 from oarlock.devices.base.interrupts import Held, interruptible
@@ -125,8 +126,8 @@ class Calls(Runner[Outputs]):
         with Held():
             return self._dispatcher.result(call)
 
-    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Outputs:
-        first, *others = traces = [choice.compiled for choice in choices.values()]
+    def _complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> Outputs:
+        first, *others = compiled
         if any((t.structure, t.leaves) != (first.structure, first.leaves) for t in others):
             raise TraceError(
                 "the function returns trees of different structure for different micro-batches",
@@ -134,21 +135,21 @@ class Calls(Runner[Outputs]):
             )
         outputs = []
         for number, join in enumerate(first.joins):
-            if any(trace.joins[number] != join for trace in traces):
+            if any(trace.joins[number] != join for trace in others):
                 join = Join("stack")
-            needed = list(choices)[: 1 if join.how == "once" else None]
+            needed = [*plans.lowered_of][: 1 if join.how == "once" else None]
             outputs.append((join, [plans.fetch_output(m, number) for m in needed]))
         return Outputs(first, outputs)
 
 
 def read_outputs(prepared: Prepared[Outputs], replies: Replies) -> tuple[Any, tuple[()]]:
-    trace, values = prepared.tickets
+    trace, values = prepared.refs
     outputs = []
-    for join, tickets in values:
+    for join, refs in values:
         if join.how == "once":
-            outputs.append(owned(fetched(replies, tickets[0])))
+            outputs.append(owned(fetched(replies, refs[0])))
         else:
-            outputs.append(joined(join, [fetched(replies, ticket) for ticket in tickets]))
+            outputs.append(joined(join, [fetched(replies, ref) for ref in refs]))
     if outputs and trace.structure is None:
         return outputs[0], ()
     remaining = iter(outputs)

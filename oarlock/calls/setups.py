@@ -1,10 +1,7 @@
-"""What is settled when a Pipeline or Trainer is made, and is shared by all its kinds of call."""
+"""Checking the options of a Pipeline or a Trainer, and opening its program on a cluster."""
 
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.calls.traces import Traces
@@ -24,69 +21,44 @@ from oarlock.simulator import Simulator
 StagePlaces = Sequence[int | str] | Mapping[int, int | str] | None
 
 
-@dataclass(frozen=True)
-class Setup:
-    cluster: Cluster  # which closes once nothing refers to it
-    program: Program
-    parameters: Parameters
-    takes_parameters: bool
-    cutter: Cutter
-    lowering: Lowering
-    microbatches: int  # of all replicas
-    shapes_only: bool
-    tracing: "threading.RLock"
-
-    @classmethod
-    def of(
-        cls,
-        cluster: Cluster,
-        params: Any,
-        microbatches: int,
-        replicas: int,
-        placement: StagePlaces,
-        cut: AutoCut | None,
-        policy: Policy,
-        training: Training | None = None,
-        burst: float = math.inf,
-    ) -> "Setup":
-        if not isinstance(cluster, Cluster):
-            raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
-        if not isinstance(cut, AutoCut | None):
-            raise BadTypeError(f"cut must be an ol.AutoCut, not {cut!r}")
-        replicas = whole_number("replicas", replicas, 1)
-        microbatches = whole_number("microbatches", microbatches, 1)
-        dispatcher, trains = cluster._dispatcher, training is not None
-        dispatcher.check()
-        shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
-        with limits.within_the_stack():
-            parameters = Parameters(params, trains, shapes_only)
-        places = Placement(dispatcher.places, placement, replicas, policy.device_of)
-        limits.MICROBATCHES.check(microbatches * replicas)
-        lowering = Lowering(places, policy.splits, burst, policy.turns)
-        program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
-        cluster._programs.add(program)
-        return cls(
-            cluster,
-            program,
-            parameters,
-            trains or params is not None,
-            Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training),
-            lowering,
-            microbatches * replicas,
-            shapes_only,
-            threading.RLock(),
-        )
-
-    def for_evaluation(self) -> "Setup":
-        """Before the loss has been cut and placed, one whose choices do not bind that."""
-        if self.cutter.stages:
-            return self
-        cutter, lowering = deepcopy((self.cutter, self.lowering))
-        return replace(self, cutter=cutter, lowering=lowering)
-
-    def traces(self, function: Callable[..., Any], options: TraceOptions) -> Traces:
-        parameters = self.parameters if self.takes_parameters else None
-        return Traces(function, parameters, self.program, self.cutter, self.lowering, options)
+def open_program(
+    cluster: Cluster,
+    function: Callable[..., Any],
+    params: Any,
+    microbatches: int,
+    replicas: int,
+    placement: StagePlaces,
+    cut: AutoCut | None,
+    policy: Policy,
+    training: Training | None = None,
+    burst: float = math.inf,
+) -> Traces:
+    if not isinstance(cluster, Cluster):
+        raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
+    if not isinstance(cut, AutoCut | None):
+        raise BadTypeError(f"cut must be an ol.AutoCut, not {cut!r}")
+    replicas = whole_number("replicas", replicas, 1)
+    microbatches = whole_number("microbatches", microbatches, 1)
+    dispatcher, trains = cluster._dispatcher, training is not None
+    dispatcher.check()
+    shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
+    with limits.within_the_stack():
+        parameters = Parameters(params, trains, shapes_only)
+    places = Placement(dispatcher.places, placement, replicas, policy.device_of)
+    limits.MICROBATCHES.check(microbatches * replicas)
+    lowering = Lowering(places, policy.splits, burst, policy.turns)
+    program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
+    cluster._programs.add(program)
+    return Traces(
+        function,
+        TraceOptions(),
+        program,
+        parameters,
+        trains or params is not None,
+        Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training),
+        lowering,
+        microbatches * replicas,
+    )
 
 
 def fitted(

@@ -2,14 +2,17 @@
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, TraceTypeError, TraceValueError
 from oarlock.devices.base.interrupts import interruptible
+from oarlock.devices.base.sketch import Sizes
 from oarlock.graph.analysis.joins import joins, lost_overlap
 from oarlock.graph.analysis.promotions import promotions
 from oarlock.graph.codegen.lower import Lowered
@@ -47,11 +50,6 @@ class Compiled:
     notes: list[str]  # for `explain`
 
 
-class Choice(NamedTuple):
-    compiled: Compiled
-    sizes: dict[str, int]
-
-
 class _Form(NamedTuple):
     """All about a call's arguments that a trace fixes, other than their types."""
 
@@ -62,24 +60,35 @@ class _Form(NamedTuple):
     has_whole: bool
 
 
+@dataclass(eq=False)
 class Traces:
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        parameters: Parameters | None,
-        program: Program,
-        cutter: Cutter,
-        lowering: Lowering,
-        options: TraceOptions,
-    ) -> None:
-        if not callable(function):
-            raise BadTypeError(f"expected a function to trace, not {function!r}")
-        self.function, self.program, self._lowering = function, program, lowering
-        self._parameters, self._cutter, self._options = parameters, cutter, options
+    """`dataclasses.replace` gives those of another function on the same parameters and stages."""
+
+    function: Callable[..., Any]
+    options: TraceOptions
+    program: Program
+    parameters: Parameters
+    takes_parameters: bool
+    cutter: Cutter
+    lowering: Lowering
+    microbatches: int  # of all replicas
+    lock: "threading.RLock" = field(default_factory=threading.RLock)
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise BadTypeError(f"expected a function to trace, not {self.function!r}")
         self._has_warned = False
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
         self._forgotten: set[Lowered] = set()
+
+    def for_evaluation(self, function: Callable[..., Any], reduction: str | None) -> "Traces":
+        """Before the loss has been cut and placed, their choices do not bind that."""
+        cutter, lowering = self.cutter, self.lowering
+        if not cutter.stages:
+            cutter, lowering = deepcopy((cutter, lowering))
+        options = TraceOptions(reduction, evaluates=True)
+        return replace(self, function=function, options=options, cutter=cutter, lowering=lowering)
 
     def take_forgotten(self) -> set[Lowered]:
         """The traces that have had to make room since this was last asked."""
@@ -97,89 +106,84 @@ class Traces:
             own = [p.name for p in formal if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         except ValueError:
             own = []
-        own = own[self._parameters is not None :]
+        own = own[self.takes_parameters :]
         own += [f"arg{i}" for i in range(len(own), len(structure.children))]
-        namer = Namer(self._parameters.specs if self._parameters else ())
+        namer = Namer(self.parameters.specs)
         named = structure._replace(keys=tuple(own[: len(structure.children)]))
         return [namer.of_path(path) for path in tree.paths(named)]
 
     def choose(
-        self, batch: Batch, layout: BatchSplit, carried: Carried
-    ) -> tuple[dict[int, Choice], Carried]:
-        """Each micro-batch's trace, and the types that the main scope carries after the call."""
+        self, batch: Batch, split: BatchSplit, carried: Carried
+    ) -> tuple[dict[int, Compiled], dict[int, Sizes], Carried]:
+        """Each micro-batch's trace and sizes, and the types that are carried after the call."""
         statics = tuple(t if t[0] == STATIC else None for t in batch.types)
-        form = _Form(
-            batch.structure, statics, (*layout.arguments,), layout.is_split, layout.has_whole
-        )
+        form = _Form(batch.structure, statics, (*split.arguments,), split.is_split, split.has_whole)
         history = self._histories.obtain(form, SizeHistory)
-        specs = {m: layout.specs(batch.values, m) for m in layout.rows}
+        specs = {m: split.specs(batch.values, m) for m in split.rows}
         for m in specs:  # first, so that sizes that differ among them are symbols from the start
             history.observe(enumerate(specs[m]))
-        choices: dict[int, Choice] = {}
+        chosen: dict[int, Compiled] = {}
+        sizes: dict[int, Sizes] = {}
         handed: Carried = {}
         for m in specs:
             inputs = Inputs(
-                specs[m], carried | handed, layout.offsets[m], layout.rows[m], layout.total
+                specs[m], carried | handed, split.offsets[m], split.rows[m], split.total
             )
             history.observe(inputs.carried.items())
-            choice = self._find(form, inputs)
-            if choice is None:
-                signature = Signature(inputs, layout.arguments, layout.is_split, history)
+            if (found := self._find(form, inputs)) is None:
+                signature = Signature(inputs, split.arguments, split.is_split, history)
                 with _advice_on_lists(batch):
-                    compiled = self._compile(form, self._target(batch, layout), signature, layout)
+                    compiled = self._compile(form, self._target(batch, split), signature, split)
                 if oldest := self._compiled.add(compiled, compiled):
                     self._forgotten.add(oldest.lowered)
-                sizes = compiled.signature.match(inputs)
-                assert sizes is not None
-                choice = Choice(compiled, sizes)
-            choices[m] = choice
-            lowered = choice.compiled.lowered
+                found = self._find(form, inputs)
+            assert found is not None
+            chosen[m], sizes[m] = found
             handed = {
-                name: (spec := op.inputs[0].spec) and spec.at(choice.sizes)
-                for name, (_, op) in lowered.hands_on.items()
+                name: (spec := op.inputs[0].spec) and spec.at(sizes[m])
+                for name, (_, op) in chosen[m].lowered.hands_on.items()
             }
-        last = choices[max(choices)].compiled.lowered
-        return choices, carried | {name: handed[name] for name in last.kept}
+        kept = chosen[max(chosen)].lowered.kept
+        return chosen, sizes, carried | {name: handed[name] for name in kept}
 
-    def _find(self, form: _Form, inputs: Inputs) -> Choice | None:
+    def _find(self, form: _Form, inputs: Inputs) -> tuple[Compiled, Sizes] | None:
         for compiled in reversed(self._compiled.values()):
             if compiled.form == form and (sizes := compiled.signature.match(inputs)) is not None:
                 self._compiled.move_to_end(compiled)
-                return Choice(compiled, sizes)
+                return compiled, sizes
         return None
 
-    def _target(self, batch: Batch, layout: BatchSplit) -> TraceTarget:
+    def _target(self, batch: Batch, split: BatchSplit) -> TraceTarget:
         def call(parameters: Sequence[Any], arguments: Sequence[Any]) -> Any:
             leaves = list(batch.values)
-            for number, argument in zip(layout.leaves, arguments, strict=True):
+            for number, argument in zip(split.leaves, arguments, strict=True):
                 leaves[number] = argument
             args = tree.unflatten(batch.structure, leaves)
-            if self._parameters is not None:
-                named = dict(zip(self._parameters.specs, parameters, strict=True))
-                args = (self._parameters.tree_of(named), *args)
+            if self.takes_parameters:
+                named = dict(zip(self.parameters.specs, parameters, strict=True))
+                args = (self.parameters.tree_of(named), *args)
             result = self.function(*args)
             return result if options.reduction is None else with_metrics(result)
 
-        options = self._options
+        options = self.options
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         line = code and Line(code.co_filename, code.co_firstlineno)
-        specs = self._parameters.specs if self._parameters else {}
         generators, facts = generators_of(self.function), (options.frozen, options.evaluates)
-        return TraceTarget(call, generators, line, specs, layout.arguments, *facts)
+        return TraceTarget(call, generators, line, self.parameters.specs, split.arguments, *facts)
 
     def _compile(
-        self, form: _Form, target: TraceTarget, signature: Signature, layout: BatchSplit
+        self, form: _Form, target: TraceTarget, signature: Signature, split: BatchSplit
     ) -> Compiled:
         done = Compilation(
-            target, self._options, signature, self._cutter, form.is_split, form.has_whole
+            target, self.options, signature, self.cutter, form.is_split, form.has_whole
         )
         interruptible(done.run)
         graph, traced = done.graph, done.traced
         lowered = self.program.lower(
-            graph, graph.outputs, done.stages, self._lowering, target.evaluates
+            graph, graph.outputs, done.stages, self.lowering, target.evaluates
         )
         notes = [f"join: {line}" for line in joins(lowered.segments)]
-        self._warn_of_joins(lowered, len(layout.rows), notes)
+        self._warn_of_joins(lowered, len(split.rows), notes)
         notes += [f"promoted: {line}" for line in promotions(traced.graph)]
         leaves = [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves]
         return Compiled(form, signature, lowered, traced.structure, leaves, done.joins, notes)

@@ -98,16 +98,16 @@ def _write_all(
     folder: Folder, token: str, program: Program, shares: Mapping[Place, _Share], why: Purpose
 ) -> list[Json]:
     plans = program.plan({}, len(program.placement.replicas))
-    plans.purpose, tickets = why, []
+    plans.purpose, refs = why, []
     for place in sorted(shares.keys() - {DRIVER}):
         task = partial(_write_on_device, folder, token, place, shares[place])
         load = Load(1, over=[*shares[place].parameters, *shares[place].carried])
         plans.by_place[place].steps.append(Apply(f"save to {folder.url}", task, load))
         plans.by_place[place].temporaries.append(_WRITTEN)
-        tickets.append(plans.fetch(place, MAIN, _WRITTEN))
+        refs.append(plans.fetch(place, MAIN, _WRITTEN))
 
     def conclude(replies: Replies) -> tuple[list[Json], None]:
-        return [fetched(replies, ticket) for ticket in tickets], None
+        return [fetched(replies, ref) for ref in refs], None
 
     try:
         parts: list[Json] = program.run(Launch(program, plans, {}), conclude)

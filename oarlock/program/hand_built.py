@@ -39,21 +39,21 @@ class GraphRunner:
         program = self._program
         if program.dispatcher.simulation and program.dispatcher.simulation.shapes_only:
             feed = map_values(without_numbers, feed)
-        feeds, is_cut = _microbatch_feeds(graph, feed)
+        feeds, is_split = _microbatch_feeds(graph, feed)
 
         def make() -> tuple[Launch, list[list[ResultRef]]]:
             stages = 1 + max((op.stage or 0 for op in graph.ops), default=0)
             lowered_of = dict.fromkeys(feeds, program.lower(graph, outputs, stages))
             plans = program.plan(lowered_of, len(feeds))
-            tickets = [[plans.fetch_output(m, i) for m in feeds] for i in range(len(outputs))]
-            return Launch(program, plans, lowered_of), tickets
+            refs = [[plans.fetch_output(m, i) for m in feeds] for i in range(len(outputs))]
+            return Launch(program, plans, lowered_of), refs
 
         with program.lock:
             program.check()
             carried = program.settled_carried()
             fetched_names = tuple((var.name, var.version) for var in outputs)
             key = (len(graph.vars), len(graph.ops), fetched_names, len(feeds), frozenset(carried))
-            launch, tickets = self._launches.obtain(key, make)
+            launch, refs = self._launches.obtain(key, make)
             needed = {name for wanted in launch.feeds.values() for _, name in wanted}
             if missing := sorted(needed - feeds[0].keys()):
                 raise BadValueError(f"the feed lacks {', '.join(map(repr, missing))}")
@@ -61,17 +61,17 @@ class GraphRunner:
             values = {
                 r: [feeds[m][name] for m, name in wanted] for r, wanted in launch.feeds.items()
             }
-            conclude = partial(_results, launch, tickets, is_cut)
+            conclude = partial(_results, refs, is_split)
             call = program.start(launch, values, conclude, carried | kept if kept else None)
         result: list[Any] = program.dispatcher.result(call)
         return result
 
 
 def _results(
-    _launch: Launch, tickets: list[list[ResultRef]], is_cut: bool, replies: Replies
+    refs: list[list[ResultRef]], is_split: bool, replies: Replies
 ) -> tuple[list[Any], tuple[()]]:
-    values = [[owned(fetched(replies, ticket)) for ticket in row] for row in tickets]
-    return [row if is_cut else row[0] for row in values], ()
+    values = [[owned(fetched(replies, ref)) for ref in row] for row in refs]
+    return [row if is_split else row[0] for row in values], ()
 
 
 def _microbatch_feeds(

@@ -22,7 +22,7 @@ class Parameters:
     def __init__(self, params: Any, trains: bool, shapes_only: bool = False) -> None:
         leaves, self._structure = tree.flatten(params)
         self._leaves = [_as_parameter(leaf, trains) for leaf in leaves]
-        self._shapes_only = shapes_only
+        self.shapes_only = shapes_only
         if shapes_only:
             self._leaves = list(map(_shape_only, self._leaves))
         kinds = np.ndarray | SelectedRows | ShapeOnlyArray | Lazy
@@ -62,7 +62,7 @@ class Parameters:
     def gradient_tree(self, gradients: Mapping[str, Any]) -> Any:
         """With zeros for each array or number that has no gradient."""
         zeros = {
-            name: spec if self._shapes_only else np.zeros(spec.shape, spec.dtype)
+            name: spec if self.shapes_only else np.zeros(spec.shape, spec.dtype)
             for name, spec in self.specs.items()
             if spec is not None and name not in gradients
         }

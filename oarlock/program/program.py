@@ -12,7 +12,7 @@ from oarlock.devices.base.errors import DeviceLostError, OarlockError
 from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Code
-from oarlock.devices.driver.call import Call, Conclude, Job, Replies
+from oarlock.devices.driver.call import Call, Command, Conclude, Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
@@ -32,18 +32,18 @@ Carried = dict[str, Spec | None]  # the types of the carried values in the main 
 _IN_ORDER = Policy()
 
 
-class Launch:
-    """Plans that the devices hold, until this object is dropped."""
+class Launch(Command):
+    """The command to follow plans, which the devices hold until this object is dropped."""
 
     def __init__(self, program: "Program", plans: Plans, lowered_of: Mapping[int, Lowered]) -> None:
         dispatcher = program.dispatcher
         self.number = dispatcher.new_number()
         # Holding these keeps their scopes and code on the devices.
-        self.program = program
+        self._owner = program
         self.lowered_of = lowered_of
         self.plans = plans.finished()
         self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
-        self.job = Job(
+        super().__init__(
             wire.CALL,
             dict.fromkeys(self.feeds, self.number),
             sum(plan.replies for plan in self.plans.values()),
@@ -59,7 +59,7 @@ class Launch:
     def install(self, ranks: Collection[int]) -> None:
         for place, plan in self.plans.items():
             if place.rank in ranks:
-                self.program.dispatcher.install(place.rank, self.number, plan)
+                self._owner.dispatcher.install(place.rank, self.number, plan)
 
 
 def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) -> Callable[[], Any]:
@@ -203,7 +203,7 @@ class Program:
         """Plans that take no feeds, from start to result."""
         feeds = dict.fromkeys(launch.feeds, ())
         with Held():
-            return self.dispatcher.result(self.dispatcher.start(launch.job, feeds, conclude))
+            return self.dispatcher.result(self.dispatcher.start(launch, feeds, conclude))
 
     def reset(
         self, parameters: Mapping[str, Any], state: Mapping[str, Any], carried: Mapping[str, Any]
@@ -256,14 +256,11 @@ class Program:
         carried: Carried | None,
         hold: bool = False,
     ) -> Call:
-        """`feeds` are by rank. `carried` is what a commit leaves, if that is new.
-
-        `conclude` must refer to `launch`, which then lasts until the call has ended.
-        """
+        """`feeds` are by rank. `carried` is what a commit leaves, if that is new."""
         if carried is None:
-            return self.dispatcher.start(launch.job, feeds, conclude, hold)
+            return self.dispatcher.start(launch, feeds, conclude, hold)
         self._retyping = self.dispatcher.start(
-            launch.job, feeds, partial(self._retype, conclude, carried)
+            launch, feeds, partial(self._retype, conclude, carried)
         )
         return self._retyping
 

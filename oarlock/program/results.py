@@ -18,9 +18,9 @@ from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.ir.spec import Spec, spec_of
 
 
-def fetched(replies: Replies, ticket: ResultRef) -> Any:
+def fetched(replies: Replies, ref: ResultRef) -> Any:
     """A fetched value. Its arrays are still the channel's, and read-only."""
-    value = replies[ticket.rank].values[ticket.position]
+    value = replies[ref.rank].values[ref.position]
     return copied(opened(value)) if type(value) is Pickled else value
 
 

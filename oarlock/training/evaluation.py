@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 from oarlock.calls.forward import Calls, Outputs, read_outputs
-from oarlock.calls.runner import Prepared
-from oarlock.calls.setups import Setup
-from oarlock.calls.traces import Choice
+from oarlock.calls.prepared import Prepared
+from oarlock.calls.traces import Compiled, Traces
+from oarlock.cluster import Cluster
 from oarlock.devices.driver.call import Replies
-from oarlock.graph.compile import TraceOptions
 from oarlock.graph.planning.plans import Plans
 from oarlock.program.caches import Recent
 from oarlock.training.losses import LossRunner, Readings
@@ -18,13 +17,10 @@ _MAX_EVALUATIONS = 8
 
 
 class LossEvaluation(LossRunner[Readings]):
-    def __init__(self, setup: Setup, loss: Callable[..., Any], reduction: str) -> None:
-        super().__init__(setup, setup.traces(loss, TraceOptions(reduction, evaluates=True)))
-
     def run(self, batch: tuple[Any, ...], key: int) -> tuple[float, dict[str, float]]:
         def conclude(prepared: Prepared[Readings], replies: Replies) -> Any:
-            loss, _ = prepared.tickets.read_loss(replies)
-            return (loss, prepared.tickets.read_metrics(replies)), None
+            loss, _ = prepared.refs.read_loss(replies)
+            return (loss, prepared.refs.read_metrics(replies)), None
 
         self._key = key
         result: tuple[float, dict[str, float]] = self._call(batch, None, conclude)
@@ -33,15 +29,12 @@ class LossEvaluation(LossRunner[Readings]):
     def _draw_key(self) -> int:
         return self._key
 
-    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Readings:
+    def _complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> Readings:
         plans.change_nothing()
-        return Readings.fetch(plans, choices)
+        return Readings.fetch(plans, compiled)
 
 
 class FunctionEvaluation(Calls):
-    def __init__(self, setup: Setup, function: Callable[..., Any]) -> None:
-        super().__init__(setup, setup.traces(function, TraceOptions(evaluates=True)))
-
     def run(self, batch: tuple[Any, ...], key: int) -> Any:
         self._key = key
         return self._call(batch, None, lambda *args: (read_outputs(*args)[0], None))
@@ -49,22 +42,22 @@ class FunctionEvaluation(Calls):
     def _draw_key(self) -> int:
         return self._key
 
-    def _complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Outputs:
+    def _complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> Outputs:
         plans.change_nothing()
-        return super()._complete(plans, choices, mode)
+        return super()._complete(plans, compiled, mode)
 
 
 class Evaluations:
     """A Trainer's most recent ones, for as long as its stages and its parameters stay in place."""
 
-    def __init__(self, setup: Setup, loss: Callable[..., Any], reduction: str) -> None:
-        self._setup, self._loss, self._reduction = setup, loss, reduction
+    def __init__(self, cluster: Cluster, loss: Traces) -> None:
+        self._cluster, self._loss = cluster, loss
         self._recent: Recent[LossEvaluation | FunctionEvaluation] = Recent(_MAX_EVALUATIONS)
         self._layout = (0, 0)  # the stages and moves that those were made for
 
     def of(self, fn: Callable[..., Any] | None) -> LossEvaluation | FunctionEvaluation:
         """With no function, of the loss."""
-        layout = self._setup.cutter.stages, self._setup.program.state.moves
+        layout = self._loss.cutter.stages, self._loss.program.state.moves
         if self._layout != layout:
             self.clear()
             self._layout = layout
@@ -73,10 +66,12 @@ class Evaluations:
         return self._recent.obtain(key, partial(self._make, fn))
 
     def _make(self, fn: Callable[..., Any] | None) -> LossEvaluation | FunctionEvaluation:
-        setup = self._setup.for_evaluation()
+        loss = self._loss
         if fn is None:
-            return LossEvaluation(setup, self._loss, self._reduction)
-        return FunctionEvaluation(setup, fn)
+            return LossEvaluation(
+                self._cluster, loss.for_evaluation(loss.function, loss.options.reduction)
+            )
+        return FunctionEvaluation(self._cluster, loss.for_evaluation(fn, None))
 
     def clear(self) -> None:
         self._recent.clear()

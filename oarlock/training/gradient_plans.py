@@ -4,8 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from oarlock.calls.runner import MAX_PLANS
-from oarlock.calls.setups import Setup
-from oarlock.calls.traces import Choice
+from oarlock.calls.traces import Compiled, Traces
 from oarlock.devices.base.plan import MAIN, Purpose
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name
@@ -26,7 +25,7 @@ class Update(NamedTuple):
     sharing: Launch | None  # what must follow a sharded update
 
 
-class Tickets(NamedTuple):
+class StepRefs(NamedTuple):
     readings: Readings
     gradients: Gradients
     fetched: dict[str, ResultRef]  # the gradients, for `gradients`
@@ -35,38 +34,38 @@ class Tickets(NamedTuple):
 
 class GradientPlanner:
     def __init__(
-        self, setup: Setup, buckets: Buckets, rule: Optimizer, clips: bool, scales_loss: bool
+        self, traces: Traces, buckets: Buckets, rule: Optimizer, clips: bool, scales_loss: bool
     ) -> None:
-        self._setup, self._program, self._buckets = setup, setup.program, buckets
+        self._traces, self._program, self._buckets = traces, traces.program, buckets
         self._rule, self._clips, self._scales_loss = rule, clips, scales_loss
         self._updates: Recent[tuple[Launch, Update]] = Recent(MAX_PLANS)  # of sums
 
-    def complete(self, plans: Plans, choices: dict[int, Choice], mode: Hashable) -> Tickets:
+    def complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> StepRefs:
         """Reduce the gradients that these plans compute, and use them as `mode` says."""
-        readings, bucket_of = Readings.fetch(plans, choices), self._buckets.of
-        for choice in choices.values():
-            self._buckets.add(choice.compiled.lowered, self._program.state.parameter_homes)
+        readings, bucket_of = Readings.fetch(plans, compiled), self._buckets.of
+        for lowered in plans.lowered_of.values():
+            self._buckets.add(lowered, self._program.state.parameter_homes)
         gradients = Gradients.of(GradientAllReduce(plans, bucket_of, whole=mode == GRADIENTS))
         self._allow_overflow(plans)
         if mode == STEP:
-            return Tickets(readings, gradients, {}, self._update(plans, gradients))
+            return StepRefs(readings, gradients, {}, self._update(plans, gradients))
         if mode == ACCUMULATE:
             plans.purpose = Purpose.OTHER
             commit_sums(plans, gradients, bucket_of)
-            return Tickets(readings, gradients, {})
+            return StepRefs(readings, gradients, {})
         plans.change_nothing()
-        tickets = {
+        refs = {
             name: plans.fetch(bucket_of[name].owner, MAIN, slot(name))
             for names, slot in ((gradients.dense, gradient_name), (gradients.sparse, rows_name))
             for name in names
         }
-        return Tickets(readings, gradients, {} if self._setup.shapes_only else tickets)
+        return StepRefs(readings, gradients, {} if self._traces.parameters.shapes_only else refs)
 
     def update_with(self, sums: Accumulated) -> tuple[Launch, Update]:
         """A call that takes no batch, and updates with what was accumulated."""
 
         def plan() -> tuple[Launch, Update]:
-            plans = self._program.plan({}, self._setup.microbatches)
+            plans = self._program.plan({}, self._traces.microbatches)
             recall_sums(plans, sums, self._buckets.of)
             self._allow_overflow(plans)
             update = self._update(plans, sums.gradients)
@@ -86,7 +85,7 @@ class GradientPlanner:
         norms = fetch_squared_norms(plans, gradients, bucket_of, self._clips)
         commit_updates(plans, gradients, bucket_of, self._rule)
         if sharded := [bucket for bucket in gradients.buckets(bucket_of) if bucket.is_sharded]:
-            sharing = self._program.plan({}, self._setup.microbatches)
+            sharing = self._program.plan({}, self._traces.microbatches)
             share_parameters(sharing, sharded)
             return Update(norms, Launch(self._program, sharing, {}))
         return Update(norms, None)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, TypeVar
 
 from oarlock.calls.runner import Runner
-from oarlock.calls.traces import Choice
+from oarlock.calls.traces import Compiled
 from oarlock.devices.base.errors import BadValueError, TraceError
 from oarlock.devices.driver.call import Replies
 from oarlock.graph.planning.plans import Plans, ResultRef
@@ -24,8 +24,8 @@ class Readings(NamedTuple):
     factor: list[_Number]  # that the gradients lack, if there is one
 
     @classmethod
-    def fetch(cls, plans: Plans, choices: dict[int, Choice]) -> "Readings":
-        first, *others = (choice.compiled for choice in choices.values())
+    def fetch(cls, plans: Plans, compiled: list[Compiled]) -> "Readings":
+        first, *others = compiled
         if any(
             (other.structure, other.joins) != (first.structure, first.joins) for other in others
         ):
@@ -33,7 +33,7 @@ class Readings(NamedTuple):
                 "the loss and its metrics do not take the same form for all micro-batches"
             )
         refs = [
-            [plans.fetch_output(m, number) for m in [*choices][: 1 if var.once else None]]
+            [plans.fetch_output(m, number) for m in [*plans.lowered_of][: 1 if var.once else None]]
             for number, var in enumerate(first.lowered.graph.outputs)
         ]
         loss, metrics = loss_outputs(first.structure)
@@ -61,6 +61,6 @@ def _read(replies: Replies, number: _Number) -> float:
 
 
 class LossRunner(Runner[T]):
-    def _check_layout(self, layout: BatchSplit) -> None:
-        if layout.total == 0:
+    def _check_split(self, split: BatchSplit) -> None:
+        if split.total == 0:
             raise BadValueError("the batch is empty: it has 0 rows, and so no loss")

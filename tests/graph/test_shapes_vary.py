@@ -137,7 +137,7 @@ def test_each_microbatch_picks_its_own_trace(cluster):
 
 @pytest.fixture
 def caches_of_four(monkeypatch):
-    for limit in ("traces.MAX_TRACES", "runner.MAX_PLANS", "runner.MAX_LAYOUTS"):
+    for limit in ("traces.MAX_TRACES", "runner.MAX_PLANS", "runner.MAX_SPLITS"):
         monkeypatch.setattr(f"oarlock.{limit}", 4)
 
 
