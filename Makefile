@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint gpt2 bench
+.PHONY: setup demo test lint gpt2 smollm bench
 
 # The only step of `demo` and `test` that uses the network, and only the first time.
 setup: .venv/.installed
@@ -12,7 +12,7 @@ setup: .venv/.installed
 	touch $@
 
 .venv/.peers: .venv/.installed
-	$(BIN)/python -m pip install -qq --editable '.[gpt2,peers]'
+	$(BIN)/python -m pip install -qq --editable '.[gpt2,smollm,peers]'
 	touch $@
 
 # make demo ARGS='--text book.txt'
@@ -35,6 +35,10 @@ lint: setup
 # Downloads distilgpt2, and compares its tokens and logits over three stages with those of `transformers`.
 gpt2: .venv/.peers
 	$(BIN)/python examples/gpt2_generate.py --check $(ARGS)
+
+# Downloads SmolLM2, fine-tunes it for 20 steps, and compares each loss with that of `transformers`.
+smollm: .venv/.peers
+	$(BIN)/python examples/finetune_smollm.py --check $(ARGS)
 
 # make bench ARGS='headline --plot docs/speed.svg' measures only what is in the plot.
 bench: .venv/.peers

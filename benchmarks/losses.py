@@ -4,6 +4,7 @@ A masked mean and an RMSE should cost what a plain mean does. A contrastive loss
 should hold no more activations for more micro-batches, apart from what it joins.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -90,7 +91,7 @@ def start(name: str) -> Iterator[Run]:
 def _contrastive() -> str:
     rng = np.random.default_rng(0)
     sizes = [EMBEDDING, *[WIDTH] * (LAYERS - 1), EMBEDDING]
-    shapes = zip(sizes, sizes[1:], strict=False)
+    shapes = itertools.pairwise(sizes)
     weights = [rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for shape in shapes]
     rows, growth = [], {}
     for label, recompute in {"With `recompute`": True, "Without": False}.items():

@@ -141,10 +141,14 @@ class Cluster:
                 return runner.run(graph, feed or {}, [fetch])[0]
             return runner.run(graph, feed or {}, fetch)
 
-    def profile(self) -> Profile:
-        """`with cluster.profile() as profile:` records what the devices do within the block."""
+    def profile(self, *, lines: bool = False) -> Profile:
+        """`with cluster.profile() as profile:` records what the devices do within the block.
+
+        With `lines` it also times each line of the user's, which slows small ops down.
+        """
         self._dispatcher.check()
-        return Profile(self._dispatcher, {rank: d.node for rank, d in enumerate(self.devices)})
+        nodes = {rank: device.node for rank, device in enumerate(self.devices)}
+        return Profile(self._dispatcher, nodes, bool(lines))
 
     def close(self) -> None:
         """Cancel what is pending, and end the devices with all that they hold."""

@@ -14,10 +14,12 @@ from oarlock.devices.driver.call import Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.simulator.report import in_units
 from oarlock.devices.transport import wire
-from oarlock.devices.worker.stopwatch import Lap
+from oarlock.devices.worker.stopwatch import Lap, Timings
 from oarlock.graph.planning.plans import ResultRef
 from oarlock.graph.schedules.actions import Costs
 from oarlock.program.results import fetched
+
+_MOST_LINES = 10  # of the user's, in the table
 
 
 class _Transfer(NamedTuple):
@@ -30,16 +32,17 @@ class _Transfer(NamedTuple):
 class Profile:
     """Records the calls within its `with` block. Figures are by device, in seconds and bytes."""
 
-    def __init__(self, dispatcher: Dispatcher, nodes: Mapping[int, str]) -> None:
-        self._dispatcher, self._nodes = dispatcher, nodes
+    def __init__(self, dispatcher: Dispatcher, nodes: Mapping[int, str], lines: bool) -> None:
+        self._dispatcher, self._nodes, self._times_lines = dispatcher, nodes, lines
         self._laps: dict[str, list[Lap]] | None = None
         self.peak_memory: dict[str, int] = {}
+        self.lines: dict[str, float] = {}  # over all devices, the dearest first
 
     def __enter__(self) -> Self:
         self._number = self._dispatcher.new_number()
         self._laps, self.peak_memory = None, {}
         for rank in self._dispatcher.living:
-            self._dispatcher.tell(rank, wire.PROFILE, self._number)
+            self._dispatcher.tell(rank, wire.PROFILE, (self._number, self._times_lines))
         return self
 
     def __exit__(self, kind: object, error: object, _traceback: object) -> None:
@@ -49,7 +52,7 @@ class Profile:
         if not isinstance(error, Exception | None):  # Ctrl-C must not wait for a long op
             dispatcher.forget(self._number, dispatcher.living)
             return
-        found: dict[int, tuple[list[Lap], float, int]] = {}
+        found: dict[int, Timings] = {}
 
         def read(replies: Replies) -> None:
             found.update({rank: fetched(replies, ResultRef(rank, 0)) for rank in replies})
@@ -58,14 +61,17 @@ class Profile:
             with suppress(DeviceLostError):
                 dispatcher.ask(wire.LAPS, {rank: self._number}, read)
         # The devices of one node share a clock. Between nodes there is only the calendar's.
-        leads = {self._nodes[rank]: lead for rank, (_, lead, _) in found.items()}
+        leads = {self._nodes[rank]: timings.lead for rank, timings in found.items()}
         shifts = {r: 0 if dispatcher.simulation else leads[self._nodes[r]] for r in found}
         shifts = {rank: shift - min(shifts.values()) for rank, shift in shifts.items()}
-        first = min((v[0][0].start + shifts[r] for r, v in found.items() if v[0]), default=0)
-        for rank, (laps, _, peak) in found.items():
+        first = min((v.laps[0].start + shifts[r] for r, v in found.items() if v.laps), default=0)
+        by_line: Counter[Any] = Counter()
+        for rank, (laps, _, peak, lines) in found.items():
+            by_line.update(lines)
             name, shift = dispatcher.places[rank].name, shifts[rank] - first
             self._laps[name] = [x._replace(start=x.start + shift, end=x.end + shift) for x in laps]
             self.peak_memory[name] = peak
+        self.lines = dict(by_line.most_common())
 
     @property
     def laps(self) -> dict[str, list[Lap]]:
@@ -109,6 +115,9 @@ class Profile:
         for name, peak in self.peak_memory.items():
             cells = (f"{c[name] * 1e3:,.3f} ms {c[name] / (duration or 1):4.0%}" for c in columns)
             lines.append(f"{name:<10}{''.join(c.rjust(20) for c in cells)}{in_units(peak):>14}")
+        total = sum(self.lines.values())
+        for line, seconds in [*self.lines.items()][:_MOST_LINES]:
+            lines.append(f"{seconds * 1e3:>12,.3f} ms {seconds / (total or 1):4.0%}  {line}")
         return "\n".join(lines)
 
     def _transfers(self) -> Iterator[_Transfer]:

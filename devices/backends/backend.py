@@ -25,6 +25,10 @@ class Backend:
     on_host = True
     clock: Callable[[], float] = time.monotonic  # when all that it was given has been done
 
+    def real_clock(self) -> float:
+        """Like `clock`, but never a simulator's."""
+        return self.clock()
+
     def to_peer(self, peer: Place, values: list[Any]) -> list[Any]:
         """What to send another device, so that it gets these values."""
         return values

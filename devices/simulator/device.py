@@ -1,6 +1,7 @@
 """One simulated device: the real worker, taken through its plans instruction by instruction."""
 
 import contextvars
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -46,6 +47,9 @@ class _MeteredBackend(Backend):
     def __init__(self, device: "SimulatedDevice", real: Backend) -> None:
         self._device, self._real = device, real
         self.xp, self.on_host, self.clock = real.xp, real.on_host, device.clock
+
+    def real_clock(self) -> float:
+        return time.monotonic()
 
     def peak_memory(self) -> int:
         return self._device.peak

@@ -1,13 +1,14 @@
 """A device's part in a profile: the time after each instruction, and nothing more until the end."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from oarlock.devices.backends.backend import Backend
 from oarlock.devices.base.plan import Apply, Instruction, Run, Send
+from oarlock.devices.worker.line_timer import LineTimer
 from oarlock.devices.worker.module import Module
 
 
@@ -24,6 +25,15 @@ class Lap(NamedTuple):
     to: str | None = None  # of a send
 
 
+class Timings(NamedTuple):
+    """One device's."""
+
+    laps: list[Lap]
+    lead: float  # of the calendar's clock over that of the laps
+    peak_memory: int
+    lines: dict[str, float]
+
+
 T = TypeVar("T", bound=Instruction)
 _second = itemgetter(1)
 
@@ -34,11 +44,14 @@ class Stopwatch:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.logs: dict[int, int] = {}  # where each open profile's part of the log starts
+        self.line_timers: dict[int, LineTimer] = {}  # of the open profiles that want lines
         self._log: list[Any] = []  # for each call its number and its steps, and then the times
         self._ticks = map(self._log.append, iter(backend.clock, None))
         self._passes: dict[int, Mapping[str, tuple[str, int]]] = {}  # of code that has been dropped
 
-    def start(self, profile: int) -> None:
+    def start(self, profile: int, times_lines: bool) -> None:
+        if times_lines:
+            self.line_timers[profile] = LineTimer(self._backend.real_clock)
         if not self.logs:
             self._backend.reset_peak_memory()
             self._log.clear()
@@ -51,13 +64,20 @@ class Stopwatch:
         self._log += call, steps
         return map(_second, zip(self._ticks, steps))  # noqa: B905  # a keyword would slow it
 
+    def by_lines(self, segment: Callable[..., None]) -> Callable[..., None]:
+        """Python traces for one at a time, so the newest profile gets the lines."""
+        return self.line_timers[max(self.line_timers)].timed(segment)
+
+    def forget(self, profile: int) -> None:
+        self.logs.pop(profile, None)
+        self.line_timers.pop(profile, None)
+
     def remember(self, modules: Mapping[int, Module]) -> None:
         """Before any of them is dropped."""
         if self.logs:
             self._passes |= {number: module.passes for number, module in modules.items()}
 
-    def stop(self, profile: int, modules: Mapping[int, Module]) -> tuple[list[Lap], float, int]:
-        """The laps, how far the calendar's clock is ahead of theirs, and the peak of memory."""
+    def stop(self, profile: int, modules: Mapping[int, Module]) -> Timings:
         self.remember(modules)
         log = self._log[self.logs.pop(profile, len(self._log)) :]
         heads = [at - 1 for at, entry in enumerate(log) if not isinstance(entry, float | int)]
@@ -71,7 +91,9 @@ class Stopwatch:
         if not self.logs:
             self._log.clear()
             self._passes.clear()
-        return laps, time.time() - self._backend.clock(), self._backend.peak_memory()
+        timer = self.line_timers.pop(profile, None)
+        lead, peak = time.time() - self._backend.clock(), self._backend.peak_memory()
+        return Timings(laps, lead, peak, dict(timer.seconds) if timer else {})
 
     def _lap(self, call: int, step: Instruction, start: float, end: float) -> Lap:
         if isinstance(step, Apply):

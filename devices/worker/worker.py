@@ -159,6 +159,7 @@ class Worker:
                         return
                     segment = self._modules[step.code].segments[step.segment]
                     segment = _quiet(segment) if plan.may_overflow else segment
+                    segment = watch.by_lines(segment) if watch.line_timers else segment
                     segment(scopes[step.microbatch], main)
                 elif type(step) is Send:
                     self._send(call, step, scopes[step.microbatch])
@@ -268,8 +269,9 @@ class Worker:
             self._installed[number] = command.values[0]
         elif command.kind == wire.FORGET:
             self._stopwatch.remember(self._modules)
-            for table in (self._installed, self._plans, self._modules, self._stopwatch.logs):
+            for table in (self._installed, self._plans, self._modules):
                 table.pop(command.tag, None)
+            self._stopwatch.forget(command.tag)
             if command.tag in self._programs:
                 self._programs.pop(command.tag).clear()
                 self._backend.release_memory()
@@ -279,7 +281,7 @@ class Worker:
             heir, parent = command.tag
             self._programs[heir].inherit_from(self._programs[parent])
         elif command.kind == wire.PROFILE:
-            self._stopwatch.start(command.tag)
+            self._stopwatch.start(*command.tag)
         else:
             try:
                 self._answer(command)

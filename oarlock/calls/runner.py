@@ -16,6 +16,7 @@ from oarlock.devices.base.errors import (
 )
 from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.driver.call import Call, Replies
+from oarlock.graph.analysis.summary import summary
 from oarlock.graph.autodiff.grad import LOSS_SCALE
 from oarlock.graph.graph import Graph
 from oarlock.graph.planning.plans import Plans
@@ -184,7 +185,7 @@ class Runner(Generic[T]):
         return next(iter(self._last_call().launch.lowered_of.values())).graph
 
     def explain(self) -> str:
-        """The last call's placement, plans and generated code."""
+        """A summary of the last call in the user's lines, and then its plans and generated code."""
         last = self._last_call()
         stages = sorted(
             {(s.stage, s.place) for p in last.launch.lowered_of.values() for s in p.segments}
@@ -199,6 +200,8 @@ class Runner(Generic[T]):
         parts += ["\n".join(self._cutter.explanation)] if self._cutter.explanation else []
         traces = list(dict.fromkeys(last.compiled.values()))
         parts += dict.fromkeys(note for trace in traces for note in trace.notes)
+        segments, topology = traces[0].lowered.segments, self._dispatcher.topology
+        parts += ["\n".join(summary(segments, len(last.compiled), topology))] if segments else []
         for place, plan in last.launch.plans.items():
             parts.append(f"# plan of {place}\n{plan}")
             for trace in traces:
