@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -33,6 +32,9 @@ class Optimizer:
 
     # Whether `update` treats each element by itself, and so may be given many parameters at once.
     elementwise: ClassVar[bool] = False
+    # Whether it also depends only on its arguments and on attributes that never change, and has no
+    # other effect. It is then traced once, and runs as one kernel.
+    pure: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A parent's word does not hold for another `update`, which may take a norm."""
@@ -40,6 +42,7 @@ class Optimizer:
         nearest = next(c for c in cls.__mro__ if vars(c).keys() & {"update", "elementwise"})
         if "elementwise" not in vars(nearest):
             cls.elementwise = False
+        cls.pure = vars(cls).get("pure", False)  # any method or property may have changed
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
@@ -114,7 +117,7 @@ class Optimizer:
 @dataclass
 class SGD(Optimizer):
     momentum: float = 0.0
-    elementwise = True
+    elementwise = pure = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,9 +135,7 @@ class SGD(Optimizer):
         if self.momentum:
             state["velocity"] *= self.momentum
             state["velocity"] += grad
-            grad[...] = state["velocity"]
-        grad *= lr
-        param -= grad
+        param -= array_module(grad).multiply(state.get("velocity", grad), lr, out=grad)
 
 
 @dataclass
@@ -163,7 +164,7 @@ class _AdamBase(Optimizer):
         square *= beta2
         square += grad
         change = xp.sqrt(square, out=grad)
-        change /= math.sqrt(1 - beta2**step)
+        change /= (1 - beta2**step) ** 0.5
         change += self.eps
         xp.divide(mean, change, out=change)
         change *= lr / (1 - beta1**step)
@@ -174,7 +175,7 @@ class _AdamBase(Optimizer):
 class Adam(_AdamBase):
     """Its `weight_decay` is added to the gradient."""
 
-    elementwise = True
+    elementwise = pure = True
 
     def update(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
@@ -189,7 +190,7 @@ class AdamW(_AdamBase):
     """Its `weight_decay` shrinks the parameter itself."""
 
     weight_decay: float = 0.01
-    elementwise = True
+    elementwise = pure = True
 
     def update(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float

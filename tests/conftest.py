@@ -22,6 +22,13 @@ def pytest_collection_modifyitems(items):
     gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OARLOCK_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture
 def sim(simulator):
     return simulator

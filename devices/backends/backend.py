@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.devices.backends.cpu.threads import THREADS
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Apply
 from oarlock.devices.transport.wire import Message, Pickled, opened
@@ -79,7 +80,8 @@ class Backend:
 class ProcessBackend(Backend):
     """For a device with a process to itself, whose malloc it may tune."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
+        THREADS.resize(threads)
         self._libc = ctypes.CDLL(None)
         # By default each large array is fresh pages, all of which fault. Have malloc reuse them.
         if hasattr(self._libc, "mallopt"):

@@ -45,7 +45,7 @@ class DeviceActor:
         self._place, self._waited = place, 0.0
         self._channel = channel = ProcessChannel(place, node, host)
         channel.spinner = spinner_for(around.cores, around.devices)
-        backend = CudaBackend(place, channel) if place.is_gpu else ProcessBackend()
+        backend = CudaBackend(place, channel) if place.is_gpu else ProcessBackend(threads)
         self._worker = Worker(place, channel, backend)
         self._totals = [
             Total("waiting_seconds", "Time spent waiting in calls.", place, lambda: self._waited),

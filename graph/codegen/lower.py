@@ -10,7 +10,6 @@ from oarlock.devices.base.plan import Code
 from oarlock.graph.codegen.names import Identifiers
 from oarlock.graph.codegen.writer import DeviceWriter
 from oarlock.graph.graph import Graph
-from oarlock.graph.kernels.kernel import kernels_are_wanted
 from oarlock.graph.kernels.rewriting import with_kernels, with_listings
 from oarlock.graph.placement.segments import Lowering, Segment, place_graph
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
@@ -64,9 +63,8 @@ class Lowered:
         for segment in self.segments:
             self.on[segment.place].append(segment)
         for place, segments in sorted(self.on.items()):
-            has_kernels = place.is_gpu and kernels_are_wanted()
-            writer = DeviceWriter(with_kernels(segments) if has_kernels else segments, self.names)
-            self.code[place] = with_listings(writer.code) if has_kernels else writer.code
+            writer = DeviceWriter(with_kernels(segments), self.names)
+            self.code[place] = with_listings(writer.code)
             self.in_place |= writer.in_place
             self.feeds[place] = [Feed(size_feed(name), name, False) for name in writer.sizes]
         for var in self.graph.vars:

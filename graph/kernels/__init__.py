@@ -1,1 +1,1 @@
-"""Generated CUDA kernels, each for a group of element-wise ops and reductions along rows."""
+"""Generated kernels, each for a group of element-wise ops and reductions."""

@@ -2,152 +2,138 @@
 
 A group is open until an op outside it reads one of its values, or has an effect. Only open groups
 grow and merge. So nothing depends on a group before its last op, and there it can run as a whole.
-Transfers do not count: nothing is sent before the segment ends, so they can follow the group.
+Transfers and sums into a gradient do not count: no op of the segment reads what they write, so
+they can follow the group.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
 
-import numpy as np
-
-from oarlock.graph.kernels.formula import Call, Extent, ufunc_call
-from oarlock.graph.kernels.table import kind_of
+from oarlock.graph.kernels.backends import KernelClass
+from oarlock.graph.kernels.calls import call_of, extent_of, sums_columns, typed
+from oarlock.graph.kernels.dtypes import is_narrow
+from oarlock.graph.kernels.formula import Call, Extent
+from oarlock.graph.kernels.kernel import Tally
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Shape, hint
-from oarlock.handles.ir.spec import Spec
-from oarlock.handles.ir.var_handle import DummyVarHandle, VarHandle
-from oarlock.handles.ops.elementwise import Cast, Identity, StopGradient, Ufunc, Where
-from oarlock.handles.ops.indexing import GetItem
+from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.handles.ops.reductions import Reduce
-from oarlock.handles.ops.shapes import Broadcast, Reshape
-
-_MOST_PARAMETERS = 480  # of 8 bytes each, with a few to spare: CUDA passes 4 KiB
-_MOST_AXES = 8
-_MOST_REDUCTIONS = 8  # each may compute the steps before it again
-_JOINS = {"sum": "add", "max": "maximum", "min": "minimum"}
+from oarlock.handles.ops.shapes import Broadcast
 
 
-def typed(var: VarHandle) -> Spec:
-    assert var.spec is not None
-    return var.spec
+def elements_of(var: VarHandle) -> int:
+    """At the sizes that were traced. A size that the data decides counts as 1."""
+    sizes = map(hint, var.spec.shape) if var.spec else ()
+    return math.prod([1 if size is None else size for size in sizes])
 
 
-def call_of(op: OpHandle) -> Call | None:
-    """None if no kernel can compute it."""
-    if type(op) not in (Ufunc, Where, Cast, Reduce) and not _is_plain_view(op):
-        return None
-    if op.signals or any(isinstance(var, DummyVarHandle) for var in op.waits):
-        return None
-    if any(var.spec is None or var.spec.ndim > _MOST_AXES for var in (*op.inputs, *op.outputs)):
-        return None
-    specs, dtype = [typed(var) for var in op.inputs], typed(op.outputs[0]).dtype
-    if isinstance(op, Ufunc):
-        call = ufunc_call(op.ufunc, specs)
-    elif isinstance(op, Where):
-        call = Call("where", (np.dtype(bool), dtype, dtype), dtype)
-    elif isinstance(op, Reduce):
-        is_along_rows = op.axes == (specs[0].ndim - 1,) and specs[0].shape[-1] != 1
-        is_known = op.method == "sum" or (op.method in _JOINS and kind_of(dtype) == "f")
-        call = (
-            Call(_JOINS[op.method], (dtype,), dtype, True) if is_along_rows and is_known else None
-        )
-    else:
-        call = Call("broadcast" if isinstance(op, Broadcast) else "copy", (dtype,), dtype)
-    return call if call and call.dtype == dtype and call.accepts(specs) else None
+def tally_of(op: OpHandle) -> Tally:
+    if op.is_view or not op.outputs:
+        return Tally(1, len(op.inputs))
+    reduces = isinstance(op, Reduce)
+    narrow = any(var.spec and is_narrow(var.spec.dtype) for var in (*op.inputs, *op.outputs))
+    elements = elements_of(op.inputs[0] if reduces else op.outputs[0])
+    return Tally(1, len(op.inputs), int(reduces), 1, int(narrow), elements)
 
 
-def _is_plain_view(op: OpHandle) -> bool:
-    """Whether it keeps its input's order, and needs no size that the data decides."""
-    if isinstance(op, Broadcast | Reshape):
-        return None not in map(hint, op.shape)
-    if isinstance(op, GetItem):
-        return all(item in (None, Ellipsis, slice(None)) for item in op.index)
-    return type(op) in (Identity, StopGradient)
+def total(tallies: Iterable[Tally]) -> Tally:
+    return reduce(Tally.plus, tallies, Tally())
 
 
-def extent_of(shape: Shape, domain: Shape) -> Extent | None:
-    extents = Extent if domain and domain[-1] != 1 else [Extent.ALL]
-    return next((extent for extent in extents if extent.of(domain) == shape), None)
+def can_follow(op: OpHandle) -> bool:
+    """Whether it can wait for the group that computes its input."""
+    return isinstance(op, TransferOpHandle | AccumulateOpHandle) and not (op.signals or op.waits)
 
 
 @dataclass(eq=False)
 class Group:
     domain: Shape
-    ops: dict[int, OpHandle] = field(default_factory=dict)  # by their places in the segment
-    reductions: int = 0
-    operands: int = 0  # of all its ops, so at least as many as its kernel's inputs
+    calls: dict[int, tuple[OpHandle, Call]]  # by their places in the segment
+    tally: Tally
+    has_rows: bool = False  # some value has less than the whole domain
 
     def fits(self, domain: Shape) -> bool:
         """Without a reduction, it may yet become what a wider group computes for each row."""
-        is_for_rows = not self.reductions and extent_of(self.domain, domain) is not None
-        return self.domain == domain or (is_for_rows and not self._has_rows)
+        is_for_rows = not self.has_rows and extent_of(self.domain, domain) is not None
+        return self.domain == domain or is_for_rows
 
-    @property
-    def _has_rows(self) -> bool:
-        return any(typed(op.outputs[0]).shape != self.domain for op in self.ops.values())
-
-    @property
-    def is_too_large(self) -> bool:
-        parameters = self.operands * (1 + len(self.domain)) + len(self.ops)
-        return parameters > _MOST_PARAMETERS or self.reductions > _MOST_REDUCTIONS
-
-    def take(self, other: "Group") -> None:
-        self.ops |= other.ops
-        self.reductions += other.reductions
-        self.operands += other.operands
+    def suits(self, op: OpHandle) -> bool:
+        member, _ = next(iter(self.calls.values()))
+        return op.sub_scope is member.sub_scope
 
 
-def find_groups(ops: Sequence[OpHandle]) -> list[Group]:
-    """Those that would save a launch."""
-    groups: dict[Group, None] = {}
-    open_groups: set[Group] = set()
-    group_of: dict[VarHandle, Group] = {}
-    for place, op in enumerate(ops):
-        if isinstance(op, TransferOpHandle):
-            continue
-        sources = {
-            var: group_of[var]
-            for var in (*op.inputs, *op.waits)
-            if group_of.get(var) in open_groups
-        }
-        open_groups.difference_update(sources.values())
-        if not op.pure and not isinstance(op, AccumulateOpHandle):  # no op reads a gradient's sum
-            open_groups.clear()
-        if call_of(op) and (joined := _joined(place, op, sources)):
-            group, merged = joined
-            for source in merged:
-                del groups[source]
-            groups[group] = None
-            open_groups.add(group)
-            group_of |= {member.outputs[0]: group for member in group.ops.values()}
-    return [group for group in groups if sum(not op.is_view for op in group.ops.values()) > 1]
+def find_groups(ops: Sequence[OpHandle], kernels: KernelClass) -> list[Group]:
+    """Those that are worth a kernel."""
+    tallies = [tally_of(op) for op in ops]
+    if not kernels.pays(total(tallies)):
+        return []
+    finder = Finder(kernels)
+    for place, (op, tally) in enumerate(zip(ops, tallies, strict=True)):
+        if not can_follow(op):
+            finder.add(place, op, tally)
+    return [group for group in finder.groups if kernels.pays(group.tally)]
 
 
-def _joined(
-    place: int, op: OpHandle, sources: dict[VarHandle, Group]
-) -> tuple[Group, list[Group]] | None:
-    """The group that `op` forms with some of those that it reads, and which they are."""
-    reduces = isinstance(op, Reduce)
-    shape = typed(op.inputs[0] if reduces else op.outputs[0]).shape
-    barred = {group for var, group in sources.items() if not _may_read(op, var, group)}
-    allowed = [group for group in dict.fromkeys(sources.values()) if group not in barred]
-    wider = (g.domain for g in allowed if extent_of(shape, g.domain) not in (None, Extent.ALL))
-    domain = shape if reduces else next(wider, shape)
-    merged = [group for group in allowed if group.fits(domain)]
-    own = Group(shape, {place: op}, reduces, len(op.inputs))
-    whole = Group(domain)
-    for group in (*merged, own):
-        whole.take(group)
-    if merged and not whole.is_too_large:
-        return whole, merged
-    return None if op.is_view else (own, [])  # outside a kernel, a view is free
+class Finder:
+    def __init__(self, kernels: KernelClass) -> None:
+        self.groups: dict[Group, None] = {}
+        self._kernels = kernels
+        self._open: set[Group] = set()
+        self._writer: dict[VarHandle, Group] = {}
+        self._reader: dict[VarHandle, Group] = {}  # the latest
+
+    def add(self, place: int, op: OpHandle, tally: Tally) -> None:
+        edges = (*op.inputs, *op.waits)
+        sources = {var: self._writer[var] for var in edges if self._writer.get(var) in self._open}
+        self._open.difference_update(sources.values())
+        if not op.pure and not isinstance(op, TransferOpHandle | AccumulateOpHandle):
+            self._open.clear()
+        if (call := call_of(op, self._kernels)) is None:
+            return
+        reduces = isinstance(op, Reduce)
+        shape = typed(op.inputs[0] if reduces else op.outputs[0]).shape
+        own = Group(shape, {place: (op, call)}, tally, reduces)
+        barred = {group for var, group in sources.items() if not _may_read(op, var, group)}
+        allowed = [group for group in dict.fromkeys(sources.values()) if group not in barred]
+        wider = (g.domain for g in allowed if extent_of(shape, g.domain) not in (None, Extent.ALL))
+        domain = shape if reduces else next(wider, shape)
+        merged = [group for group in allowed if group.fits(domain)]
+        for others in ([*merged, *self._siblings(op, domain)], merged):
+            if others and self._kernels.holds(total(g.tally for g in (*others, own)), len(domain)):
+                self._merge([*others, own], domain)
+                return
+        if not op.is_view:  # outside a kernel, a view is free
+            self._merge([own], shape)
+
+    def _siblings(self, op: OpHandle, domain: Shape) -> list[Group]:
+        """The groups that go over one of its arrays too, which one kernel would read only once."""
+        whole = [var for var in op.inputs if typed(var).shape == domain and not op.is_view]
+        readers = dict.fromkeys(self._reader[var] for var in whole if var in self._reader)
+        return [g for g in readers if g in self._open and g.domain == domain and g.suits(op)]
+
+    def _merge(self, groups: Sequence[Group], domain: Shape) -> None:
+        """Into the largest, so that a long chain takes linear time."""
+        whole = max(groups, key=lambda group: group.tally.ops)
+        whole.has_rows = any(group.has_rows or group.domain != domain for group in groups)
+        whole.domain, whole.tally = domain, total(group.tally for group in groups)
+        for group in groups:
+            if group is not whole or group not in self.groups:
+                self.groups.pop(group, None)
+                self._open.discard(group)
+                whole.calls |= group.calls
+                for op, _ in group.calls.values():
+                    self._writer[op.outputs[0]] = whole
+                    self._reader |= dict.fromkeys(op.inputs, whole)
+        self.groups[whole] = None
+        self._open.add(whole)
 
 
 def _may_read(op: OpHandle, var: VarHandle, group: Group) -> bool:
     """Whether each thread would find the number that it needs among its own."""
-    member = next(iter(group.ops.values()))
-    if op.sub_scope is not member.sub_scope or op.errstate != member.errstate:
+    if not group.suits(op) or (var.producer and sums_columns(var.producer)):
         return False
     old, new = typed(var).shape, typed(op.outputs[0]).shape
     if isinstance(op, Broadcast):

@@ -1,112 +1,115 @@
-"""A generated kernel on its device."""
+"""A generated kernel on its device. Each back end has a subclass, which says what it can fuse."""
 
 import logging
-import os
-from collections.abc import Sequence
-from functools import cache, lru_cache, partial
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array
-from oarlock.graph.kernels.formula import Formula, Load, Step
-from oarlock.graph.kernels.geometry import geometry
-from oarlock.graph.kernels.source import OPTIONS, PRELUDE, kernel_source
-from oarlock.graph.kernels.table import C_TYPES
+from oarlock.graph.kernels.dtypes import DType, scalar_of
+from oarlock.graph.kernels.formula import Call, Formula, Ints, Load
 
-SWITCH = "OARLOCK_KERNELS"
-_MOST_LAYOUTS = 64  # whose geometry a kernel remembers
+_MOST_LAYOUTS = 64  # whose launch a kernel remembers
 
-
-def kernels_are_wanted() -> bool:
-    """Asked in the driver."""
-    setting = os.environ.get(SWITCH) or "1"
-    if setting not in ("0", "1"):
-        raise BadValueError(f"{SWITCH} must be 0 or 1, not {setting!r}")
-    return setting == "1"
+Layout = tuple[Ints, Ints]  # an array's shape and strides
+Launch = TypeVar("Launch")
 
 
-def can_launch(xp: Any) -> bool:
-    """Neither NumPy nor a simulated GPU can."""
-    return hasattr(xp, "RawKernel")
+class Tally(NamedTuple):
+    """How much a group of ops holds."""
+
+    ops: int = 0
+    operands: int = 0  # of all its ops, so at least as many as its kernel's inputs
+    reductions: int = 0
+    calls: int = 0  # the ops that are no views
+    narrow: int = 0  # those of them on narrow floats
+    elements: int = 0  # that the calls go over, at the sizes that were traced
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*map(int.__add__, self, other))
 
 
-class Kernel:
+class Kernel(ABC, Generic[Launch]):
     """A call returns its results. Or it returns None, having done nothing, and the caller runs the
     ops one by one: if it cannot be compiled, or if the arguments are not what it was written for.
     """
 
     __name__ = "kernel"
+    sums_columns: ClassVar[bool]
+    inlines_constants: ClassVar[bool]  # or else they are arguments, and one kernel serves them all
+
+    @staticmethod
+    @abstractmethod
+    def computes(call: Call, given: Sequence[DType], constants: Sequence[Any]) -> bool:
+        """For operands of the `given` dtypes. One that is no constant has None for its value."""
+
+    @staticmethod
+    @abstractmethod
+    def holds(tally: Tally, ndim: int) -> bool:
+        """Whether so much fits into one kernel."""
+
+    @staticmethod
+    @abstractmethod
+    def pays(tally: Tally) -> bool:
+        """Whether so much is worth a kernel. If so, then so is more."""
+
+    @abstractmethod
+    def listing(self, name: str) -> str:
+        """For `explain`."""
+
+    @abstractmethod
+    def _prepare(self, xp: Any, layouts: Sequence[Layout]) -> Launch | None:
+        """From each load's layout. None unless the kernel is sure to suit them."""
+
+    @abstractmethod
+    def _run(
+        self, xp: Any, launch: Launch, operands: list[Any], out: Sequence[Array]
+    ) -> Sequence[Array] | None: ...
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
-        self._operands = [value for value in formula.values if not isinstance(value, Step)]
+        self._operands = list(formula.operands.values())
         self._dtypes = [formula.values[i].dtype for i in formula.results]
-        self._geometry = lru_cache(_MOST_LAYOUTS)(partial(geometry, formula))
-        self._function: Any = None  # False once compiling has failed
+        self._prepared = lru_cache(_MOST_LAYOUTS)(self._prepare)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.formula,)
+        return type(self), (self.formula,)
 
     def __call__(self, xp: Any, *args: Any, out: Sequence[Array] = ()) -> Sequence[Array] | None:
         """`out` are contiguous. If there is no reduction, they may be among the arguments."""
-        if not can_launch(xp) or (operands := self._checked(xp, args)) is None:
-            return None
-        found = self._geometry(
-            tuple([(x.shape, x.strides) for x in operands if isinstance(x, xp.ndarray)])
-        )
-        if found is None:
-            return None
-        if self._function is None:
-            self._function = _compiled(xp, self.formula)
-        if self._function is False:
-            return None
-        out = out or list(map(xp.empty, found.shapes, self._dtypes))
-        self._function(found.grid, found.block, (*found.sizes, *operands, *out))
-        return out
-
-    def _checked(self, xp: Any, args: Sequence[Any]) -> list[Any] | None:
-        """CuPy passes bytes and checks nothing, so each must have exactly its parameter's type."""
-        operands = []
+        operands, layouts = [], []
+        # A kernel takes bytes and checks nothing, so each must have exactly its parameter's type.
         for operand in self._operands:
             x = args[operand.argument]
-            if isinstance(operand, Load):
-                if not isinstance(x, xp.ndarray) or x.dtype != operand.dtype:
+            if type(operand) is Load:
+                if type(x) is not xp.ndarray and (x := self._as_array(x)) is None:
                     return None
-            elif type(x) is not operand.given or (x := _scalar(x, operand.dtype)) is None:
+                if x.dtype != operand.dtype:
+                    return None
+                layouts.append((x.shape, x.strides))
+            elif type(x) is not operand[2] or (x := scalar_of(x, operand.dtype)) is None:
                 return None
             operands.append(x)
-        return operands
+        launch = self._prepared(xp, tuple(layouts))
+        return None if launch is None else self._run(xp, launch, operands, out)
 
-
-def _scalar(number: Any, dtype: np.dtype[Any]) -> Any:
-    try:
-        with np.errstate(over="ignore"):
-            scalar = dtype.type(number)
-    except (OverflowError, TypeError):
+    def _as_array(self, value: Any) -> Array | None:
+        """For an argument that should have been an array."""
         return None
-    return np.float32(scalar) if _is_narrow(dtype) else scalar
-
-
-@cache  # since NumPy takes microseconds to name a dtype
-def _is_narrow(dtype: np.dtype[Any]) -> bool:
-    return C_TYPES[dtype.name].is_narrow
 
 
 _warned: set[type] = set()
 
 
-def _compiled(xp: Any, formula: Formula) -> Any:
-    """CuPy keeps what it has compiled, in the process and on disk."""
+def built(build: Callable[[], Any]) -> Any:
+    """Its result, or None if it fails."""
     try:
-        function = xp.RawKernel(PRELUDE + kernel_source(formula, "generated"), "generated", OPTIONS)
-        function.compile()
+        return build()
     except Exception as error:
         if type(error) not in _warned:
             _warned.add(type(error))
             logging.getLogger("oarlock").warning(
                 "a generated kernel could not be compiled, so its ops run one by one: %s", error
             )
-        return False
-    return function
+        return None

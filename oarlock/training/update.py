@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from oarlock.devices.base.values import (
     put_rows,
     take_rows,
 )
-from oarlock.graph.kernels.in_place import run_as_kernel
-from oarlock.graph.kernels.kernel import kernels_are_wanted
+from oarlock.graph.kernels.backends import kernels_of
+from oarlock.graph.kernels.fused import Fused
+from oarlock.graph.kernels.kernel import Tally
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
 from oarlock.optim import SGD, Optimizer
@@ -55,16 +56,21 @@ def fetch_squared_norms(
     Unless the norm `is_wanted`, a part only tells whether all is finite, by being so itself.
     """
     parts: dict[Place, list[str]] = {}
-    for bucket in gradients.buckets(bucket_of):
+    buckets = gradients.buckets(bucket_of)
+    for bucket in buckets:
         for replica, place in enumerate(plans.mirrors(bucket.owner)):
             parts.setdefault(place, []).append(gradient_name(bucket.own_chunk(replica)))
     for name in gradients.sparse:
         parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
-    what, task = ("measure", _squared_norm) if is_wanted else ("check", _finiteness)
+    largest = max(buckets, key=lambda bucket: bucket.starts[-1], default=None)
     for place, names in parts.items():
+        what, task = "check", partial(_finiteness, names)
+        if is_wanted:
+            kernel = _fused(_sum_of_squares, 2, largest, place) if largest else None
+            what, task = "measure", partial(_squared_norm, names, kernel)
         plan = plans.by_place[place]
         load = Load(1 + is_wanted, over=names, outline=_unknown_norm)
-        plan.steps.append(Apply(f"{what} the gradients", partial(task, names), load))
+        plan.steps.append(Apply(f"{what} the gradients", task, load))
         plan.temporaries.append(_SQUARED_NORM)
     return [plans.fetch(place, MAIN, _SQUARED_NORM) for place in parts]
 
@@ -97,8 +103,9 @@ def commit_updates(
     dense = set(gradients.dense)
     for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
-        as_kernel = bucket.owner.is_gpu and rule.is_built_in and kernels_are_wanted()
-        task = partial(_update, rule, bucket, None if members.all() else members, as_kernel)
+        updated = partial(_updated, rule, rule.weight_decay * bucket.decays)
+        kernel = _fused(updated, rule.kernels, bucket, bucket.owner) if rule.pure else None
+        task = partial(_update, rule, bucket, None if members.all() else members, kernel)
         commit(bucket, bucket, task)
     for name in gradients.sparse:
         bucket = bucket_of[name]
@@ -116,6 +123,14 @@ def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
             plan.temporaries += bucket.parts(replica)
     share_chunks(plans, buckets, str)
     plans.purpose = Purpose.SEQUEL
+
+
+def _fused(
+    function: Callable[..., list[Array]], calls: int, bucket: Bucket, place: Place
+) -> Fused | None:
+    """If so many calls over a bucket are worth a kernel."""
+    kernels, tally = kernels_of(place), Tally(calls=calls, elements=calls * bucket.starts[-1])
+    return Fused(function, kernels) if kernels and kernels.pays(tally) else None
 
 
 def _open_state(bucket: str, names: Sequence[str], main: Variables) -> None:
@@ -146,16 +161,33 @@ def _is_finite(grad: Array) -> bool:
         return (is_for_blas and math.isfinite(np.vdot(grad, grad))) or bool(np.isfinite(grad).all())
 
 
-def _squared_norm(names: Sequence[str], main: Variables) -> None:
+def _sum_of_squares(grad: Array) -> list[Array]:
+    return [np.square(grad, dtype=float).sum()]
+
+
+def _squared_norm(names: Sequence[str], kernel: Fused | None, main: Variables) -> None:
     grads = (numbers_of(main[name]) for name in names)
-    main[_SQUARED_NORM] = float(sum(np.square(g, dtype=float).sum() for g in grads))
+    parts = ((kernel and kernel(grad)) or _sum_of_squares(grad) for grad in grads)
+    main[_SQUARED_NORM] = float(sum(part for (part,) in parts))
+
+
+def _updated(rule: Optimizer, decay: float, grad: Array, *args: Any) -> list[Array]:
+    """The new parameter and state."""
+    step, lr, scale, *kept = args
+    param, *part = (x.copy() for x in kept)
+    state = dict(zip(rule.state_names, part, strict=True))
+    result = rule.update(param, grad * scale, state, step, lr, decay)
+    new = [param if result is None else result, *map(state.pop, rule.state_names)]
+    if state or any(x.shape != grad.shape for x in new):
+        raise BadValueError("the plain call says what is wrong")
+    return new
 
 
 def _update(
     rule: Optimizer,
     bucket: Bucket,
     members: Array | None,
-    as_kernel: bool,
+    kernel: Fused | None,
     main: Variables,
     lr: float,
     scale: float,
@@ -170,18 +202,15 @@ def _update(
             rule.apply(numbers_of(main[name]), grad, own, int(own.pop(UPDATES)), lr, decay)
         return
     state = fused.state or {}
-
-    def change(step: int, grad: Array, param: Array, *part: Array) -> None:
-        if scale != 1:
-            grad *= scale
-        rule.apply(param, grad, dict(zip(state, part, strict=True)), step, lr, decay)
-
     for values, held, step in fused.runs(members):
         grad = fused.gradients[values]
         kept = [fused.values[values], *(x[held] for x in state.values())]
-        if not (as_kernel and run_as_kernel(partial(change, step), grad, kept)):
-            for block in _blocks([grad, *kept]):
-                change(step, *block)
+        if kernel and kernel(grad, step, lr, scale, *kept, out=kept):
+            continue
+        for block, param, *part in _blocks([grad, *kept]):
+            if scale != 1:
+                block *= scale
+            rule.apply(param, block, dict(zip(state, part, strict=True)), step, lr, decay)
 
 
 def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:

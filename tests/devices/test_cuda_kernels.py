@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from oarlock.graph.kernels.cuda.launch import CudaKernel
+from oarlock.graph.kernels.cuda.source import OPTIONS
+from oarlock.graph.kernels.fused import Fused
 
 import oarlock as ol
-from oarlock.graph.kernels.in_place import run_as_kernel
-from oarlock.graph.kernels.source import OPTIONS
 from tests.devices.conftest import real_cupy
 from tests.kernels import cases
 
@@ -22,12 +23,9 @@ def test_cupy_compiles_them_so_that_the_other_tests_do_not_run_the_ops_one_by_on
 
 
 def test_a_launch_is_not_declined():
-    def change(step, total):
-        total += 2.0 * step
-
     cupy = real_cupy()
     step, total = cupy.arange(2000.0)[::-2], cupy.ones(1000)
-    assert run_as_kernel(change, step, [total])
+    assert Fused(lambda step, total: [total + 2.0 * step], CudaKernel)(step, total, out=[total])
     np.testing.assert_array_equal(total.get(), 1 + 2 * np.arange(2000.0)[::-2])
 
 

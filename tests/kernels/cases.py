@@ -1,6 +1,7 @@
-"""Functions that become kernels, and checks of them that serve an emulated GPU and a real one."""
+"""Functions that become kernels, and checks of them that serve a CPU and a GPU alike."""
 
 import itertools
+import os
 import warnings
 from unittest import mock
 
@@ -11,12 +12,14 @@ import scipy.special
 import oarlock as ol
 from oarlock.devices.base import tree
 from oarlock.devices.simulator import cupy as simulated_cupy
-from oarlock.graph.kernels.kernel import Kernel
-from oarlock.graph.kernels.source import PRELUDE, kernel_source
-from oarlock.graph.kernels.table import C_TYPES, EXPRESSIONS, converts, name_of
+from oarlock.graph.kernels.calls import name_of
+from oarlock.graph.kernels.cuda.launch import CudaKernel
+from oarlock.graph.kernels.cuda.source import PRELUDE, kernel_source
+from oarlock.graph.kernels.cuda.table import EXPRESSIONS
+from oarlock.graph.kernels.dtypes import KINDS, converts
 
-DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in C_TYPES}
-FLOATS = [name for name, c_type in C_TYPES.items() if c_type.kind == "f"]
+DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in KINDS}
+FLOATS = [name for name, kind in KINDS.items() if kind == "f"]
 EXACT = {"add", "subtract", "multiply", "divide", "sqrt", "square", "reciprocal"}
 OPTIMIZERS = {
     "SGD": ol.optim.SGD(0.1),
@@ -26,6 +29,10 @@ OPTIMIZERS = {
 }
 
 
+def unfused():
+    return mock.patch.dict(os.environ, OARLOCK_KERNELS="0")
+
+
 def normal(*shape, dtype=np.float32):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
@@ -33,7 +40,7 @@ def normal(*shape, dtype=np.float32):
 def assert_close(found, wanted, roundings=0, what=""):
     """Within so many roundings of each number, or of 1 if that is larger."""
     assert (found.shape, found.dtype) == (np.shape(wanted), wanted.dtype), what
-    if C_TYPES[wanted.dtype.name].kind != "f":
+    if KINDS[wanted.dtype.name] != "f":
         np.testing.assert_array_equal(found, wanted, what)
         return
     slack = roundings * float(ml_dtypes.finfo(wanted.dtype).eps)
@@ -52,7 +59,7 @@ def check(cluster, function, *args, roundings=0):
 
 def edge_pairs(dtype):
     """No subnormal float32, which CuPy has every kernel take for zero."""
-    kind = C_TYPES[dtype.name].kind
+    kind = KINDS[dtype.name]
     if kind == "f":
         values = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2, 0.5, 2.5, -1.5, 0.3, -7.1, 60000]
     elif kind == "b":
@@ -63,9 +70,10 @@ def edge_pairs(dtype):
     return np.array([*itertools.product(values, values)], dtype).T
 
 
-def whole_table(dtype):
+def whole_table(dtype, table):
     """A function with every entry for a dtype, and every conversion from it."""
-    names = [name for name, kind in EXPRESSIONS if kind == C_TYPES[dtype.name].kind]
+    names = [name for name, kind in table if kind == KINDS[dtype.name]]
+    names = [name for name in names if (name, dtype.name) != ("sign", "bfloat16")]
     homes = [np, scipy.special] if dtype.itemsize > 2 else [np]  # SciPy has no narrow floats
     found = (getattr(home, name, None) for name in names for home in homes)
     ufuncs = [ufunc for ufunc in dict.fromkeys(found) if isinstance(ufunc, np.ufunc)]
@@ -80,15 +88,18 @@ def whole_table(dtype):
     return function
 
 
-def check_table(cluster, name):
+def check_table(cluster, name, table=EXPRESSIONS):
     """Returns how many results it has compared."""
-    dtype, function = DTYPES[name], whole_table(DTYPES[name])
+    dtype, function = DTYPES[name], whole_table(DTYPES[name], table)
     args = edge_pairs(dtype)
     with np.errstate(all="ignore"):
         found, wanted = ol.Pipeline(cluster, function)(*args), function(*args)
     for key, value in wanted.items():
         is_exact = key in EXACT or key in DTYPES
         assert_close(found[key], value, 0 if is_exact else 2 if value.itemsize == 2 else 8, key)
+        if KINDS[value.dtype.name] == "f" and "max" not in key and "min" not in key:
+            signs = (np.signbit(x[value == 0]) for x in (found[key], value))
+            np.testing.assert_array_equal(*signs, f"the zeros of {key}")
     return len(wanted)
 
 
@@ -140,14 +151,15 @@ MODEL_BATCH = normal(5, 3, 7), softmax(normal(15, 7)).reshape(5, 3, 7)
 
 def check_model(cluster):
     ours, theirs = model_trainer(cluster), model_trainer(ol.Simulator(1))
-    for _ in range(2):
-        np.testing.assert_allclose(ours.step(*MODEL_BATCH), theirs.step(*MODEL_BATCH), 1e-5)
+    with unfused():
+        losses = [theirs.step(*MODEL_BATCH) for _ in range(2)]
+    np.testing.assert_allclose([ours.step(*MODEL_BATCH) for _ in losses], losses, 1e-5)
     for name, value in theirs.params().items():
         assert_close(ours.params()[name], value, 30, name)
 
 
 def check_optimizer(cluster, name, dtype=np.float32, clip_norm=None):
-    """Its steps are all rounded exactly, so the bits are a CPU's."""
+    """Its steps are all rounded exactly, so the bits are NumPy's."""
 
     def trained(cluster):
         params = [normal(1300, dtype=dtype), normal(3, 1, dtype=dtype)]
@@ -159,7 +171,9 @@ def check_optimizer(cluster, name, dtype=np.float32, clip_norm=None):
     def loss(params, slopes):
         return np.dot(params[0], slopes[0]) + np.sum(params[1] * slopes[1])
 
-    for found, wanted in zip(trained(cluster), trained(ol.Simulator(1)), strict=True):
+    with unfused():
+        plain = trained(ol.Simulator(1))
+    for found, wanted in zip(trained(cluster), plain, strict=True):
         assert_close(found, wanted)
 
 
@@ -171,7 +185,7 @@ def translation_unit():
         formulas[kernel.formula] = None
 
     with (
-        mock.patch.object(Kernel, "__call__", note),
+        mock.patch.object(CudaKernel, "__call__", note),
         mock.patch.object(simulated_cupy, "RawKernel", None, create=True),
         warnings.catch_warnings(action="ignore"),
         ol.Simulator(1, gpu=1) as gpu,

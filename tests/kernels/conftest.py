@@ -2,6 +2,7 @@ import pytest
 
 import oarlock as ol
 from oarlock.devices.simulator import cupy
+from oarlock.graph.kernels.cpu import launch
 from tests.kernels import emulator
 
 
@@ -20,4 +21,25 @@ def launches(monkeypatch, caplog):
 @pytest.fixture
 def gpu():
     with ol.Simulator(1, gpu=1) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def runs(monkeypatch, caplog):
+    """CPUs fuse small arrays too. These are the formulas of the kernels that have run here."""
+    formulas, run = [], launch.CpuKernel._run
+
+    def noted(kernel, *args):
+        formulas.append(kernel.formula)
+        return run(kernel, *args)
+
+    monkeypatch.setattr(launch, "LEAST_WORK", 0)
+    monkeypatch.setattr(launch.CpuKernel, "_run", noted)
+    yield formulas
+    assert not [r.getMessage() for r in caplog.get_records("call") if "compiled" in r.msg]
+
+
+@pytest.fixture
+def device():
+    with ol.Simulator(1) as cluster:
         yield cluster

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from oarlock.graph.kernels.source import OPTIONS
+from oarlock.graph.kernels.cuda.source import OPTIONS
 from tests.kernels import cases
 
 # What CuPy adds for a RawKernel, and the oldest card that CUDA 13 knows.

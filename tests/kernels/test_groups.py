@@ -38,7 +38,7 @@ def test_explain_shows_the_cuda_and_that_has_none_of_the_users_words(gpu):
     assert "secret" not in cuda and "1234" not in cuda
 
 
-def test_a_cpu_has_none_and_the_switch_turns_them_off(gpu, sim, monkeypatch):
+def test_a_cpu_has_none_for_small_arrays_and_the_switch_turns_them_off(gpu, sim, monkeypatch):
     assert calls(check(gpu, cases.softmax, X)) == ["kernel"]
     assert "kernel" not in calls(check(sim, cases.softmax, X))
     monkeypatch.setenv("OARLOCK_KERNELS", "0")
@@ -91,7 +91,7 @@ def test_a_group_keeps_to_its_errstate_and_its_branch(gpu):
 
     pipe = ol.Pipeline(gpu, function)
     assert (pipe(X) == 8).all()
-    assert calls(pipe).count("kernel") == 6, "before, within, after, the mask and each branch"
+    assert calls(pipe).count("kernel") == 5, "before, after, the mask and each branch"
 
 
 def test_a_long_chain_is_cut_to_what_a_launch_can_pass(gpu):

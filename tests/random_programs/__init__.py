@@ -4,5 +4,5 @@
 `settings` says where and how it runs, and `checks` holds it to the `reference`. A `Case` is all
 of that for one seed.
 
-    python -m tests.random_programs 0 1000 [--actors | --kernels] [--show]
+    python -m tests.random_programs 0 1000 [--actors | --kernels] [--fused] [--show]
 """

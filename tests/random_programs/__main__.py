@@ -9,6 +9,7 @@ import typer
 
 import oarlock as ol
 from oarlock.devices.simulator import cupy
+from oarlock.graph.kernels.cpu import launch
 from tests.kernels.emulator import RawKernel
 from tests.random_programs.cases import Case
 from tests.random_programs.settings import ACTORS
@@ -19,12 +20,15 @@ def main(
     stop: int = typer.Argument(0, help="By default only FIRST is run."),
     actors: bool = typer.Option(False, help="On real actors, of which some are killed."),
     kernels: bool = typer.Option(False, help="On simulated GPUs, with kernels built by g++."),
+    fused: bool = typer.Option(False, help="With a CPU's kernels even for small arrays."),
     show: bool = typer.Option(False, help="Only print the programs."),
 ):
     """Check the random programs of the seeds from FIRST up to STOP."""
     counts = Counter(refusals=0, faults=0)
     if kernels:
         cupy.RawKernel = RawKernel
+    if fused:
+        launch.LEAST_WORK = 0
     with ol.Cluster(cpu=ACTORS) if actors else nullcontext() as cluster:
         for seed in range(first, max(stop, first + 1)):
             case = Case(seed, cluster, kills_actors=True, kernels=kernels)

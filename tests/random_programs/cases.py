@@ -10,6 +10,7 @@ import numpy as np
 
 import oarlock as ol
 from oarlock.devices.base import tree
+from oarlock.graph.kernels.cpu import launch
 from tests.random_programs.checks import PipelineCheck, TrainerCheck
 from tests.random_programs.programs import random_program
 from tests.random_programs.settings import random_setting
@@ -28,6 +29,7 @@ class Case:
         if kernels:
             self.setting.simulator["gpu"] = self.setting.simulator["devices"]
         self._flags = " --actors" * bool(actors) + " --kernels" * kernels
+        self._flags += " --fused" * (launch.LEAST_WORK == 0)
 
     def __str__(self):
         setting = pprint.pformat(vars(self.setting), width=100, sort_dicts=False)

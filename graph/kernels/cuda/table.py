@@ -1,34 +1,22 @@
-"""What a kernel can compute: C for each dtype and function, with NumPy's meaning."""
+"""What a CUDA kernel can compute: C for each dtype and function, with NumPy's meaning."""
 
-import sys
-from functools import cache
-from typing import Any, NamedTuple
-
-import numpy as np
-
-DType = np.dtype[Any]
+from typing import NamedTuple
 
 
 class CType(NamedTuple):
-    kind: str  # as NumPy's, though "f" for bfloat16 too
     stored: str
     computed: str
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether it is stored as bits, and computed in float."""
-        return self.stored != self.computed
 
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 C_TYPES = {
-    "bool": CType("b", "bool", "bool"),
-    "float16": CType("f", "unsigned short", "float"),
-    "bfloat16": CType("f", "unsigned short", "float"),
-    "float32": CType("f", "float", "float"),
-    "float64": CType("f", "double", "double"),
-    **{f"int{n}": CType("i", f"signed {c}", f"signed {c}") for n, c in _INTEGERS.items()},
-    **{f"uint{n}": CType("u", f"unsigned {c}", f"unsigned {c}") for n, c in _INTEGERS.items()},
+    "bool": CType("bool", "bool"),
+    "float16": CType("unsigned short", "float"),
+    "bfloat16": CType("unsigned short", "float"),
+    "float32": CType("float", "float"),
+    "float64": CType("double", "double"),
+    **{f"int{n}": CType(f"signed {c}", f"signed {c}") for n, c in _INTEGERS.items()},
+    **{f"uint{n}": CType(f"unsigned {c}", f"unsigned {c}") for n, c in _INTEGERS.items()},
 }
 
 _SAME_NAME = "cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor log log10 log1p log2 rint"
@@ -101,22 +89,3 @@ EXPRESSIONS = {
     for kind in kinds
 }
 STARTS = {"add": "0", "maximum": "-infinity()", "minimum": "infinity()"}  # of a reduction
-
-
-@cache  # since NumPy takes microseconds to name a dtype
-def kind_of(dtype: DType) -> str | None:
-    """None if no kernel takes it."""
-    return C_TYPES[dtype.name].kind if dtype.isnative and dtype.name in C_TYPES else None
-
-
-def converts(old: DType, new: DType) -> bool:
-    """C does not say which integer a NaN or a large float becomes."""
-    kinds = kind_of(old), kind_of(new)
-    return None not in kinds and kinds not in (("f", "i"), ("f", "u"))
-
-
-def name_of(ufunc: np.ufunc) -> str | None:
-    """None if it only shares its name with one of NumPy's or SciPy's."""
-    name = ufunc.__name__
-    home = sys.modules.get("scipy.special") if name in ("erf", "erfc", "expit") else np
-    return name if getattr(home, name, None) is ufunc else None

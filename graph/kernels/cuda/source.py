@@ -1,14 +1,14 @@
 """A formula as CUDA C++. It includes no header, and has no text but the table's.
 
 A row belongs to the `blockDim.x` threads that share a `threadIdx.y`. They go over it once for each
-reduction that needs another's result, and compute anew what they need on the way. Every step is
-rounded to its dtype, so a value is the same within a kernel as when it was stored.
+reduction that needs another's result, and compute anew what they need on the way.
 """
 
 from collections.abc import Iterable, Iterator
 
-from oarlock.graph.kernels.formula import Extent, Formula, Load, Number, Step
-from oarlock.graph.kernels.table import C_TYPES, EXPRESSIONS, STARTS, DType
+from oarlock.graph.kernels.cuda.table import C_TYPES, EXPRESSIONS, STARTS
+from oarlock.graph.kernels.dtypes import KINDS, DType, is_narrow
+from oarlock.graph.kernels.formula import Formula, Load, Number, Step
 
 THREADS = 256  # in a block
 OPTIONS = ("--fmad=false",)  # a fused multiply-add would round once where NumPy rounds twice
@@ -87,7 +87,7 @@ def _computed(dtype: DType) -> str:
 
 
 def _rounded(text: str, dtype: DType) -> str:
-    return f"as_{dtype.name}({text})" if C_TYPES[dtype.name].is_narrow else text
+    return f"as_{dtype.name}({text})" if is_narrow(dtype) else text
 
 
 def _converted(text: str, old: DType, new: DType) -> str:
@@ -98,25 +98,16 @@ def _converted(text: str, old: DType, new: DType) -> str:
 
 
 def _expression(step: Step, *operands: str) -> str:
-    taken = C_TYPES[step.call.takes[-1].name]
-    text = EXPRESSIONS[step.call.function, taken.kind]
-    return text.format(*operands, f="f" if taken.computed == "float" else "")
+    taken = step.call.takes[-1]
+    text = EXPRESSIONS[step.call.function, KINDS[taken.name]]
+    return text.format(*operands, f="f" if _computed(taken) == "float" else "")
 
 
 class _Writer:
     def __init__(self, formula: Formula) -> None:
         self._formula, self._values, self._steps = formula, formula.values, formula.steps
         self._last_axis = formula.ndim - 1
-        self._varying: set[int] = set()  # along a row
-        self._depths: list[int] = []  # how many passes over the row must come before each value
-        for i, value in enumerate(formula.values):
-            depth = 0
-            if isinstance(value, Step):
-                depth = max(self._depths[read] for read in value.reads) + value.call.reduces
-                self._varying.update([i] if value.extent is Extent.ALL else [])
-            elif isinstance(value, Load) and self._last_axis in value.axes:
-                self._varying.add(i)
-            self._depths.append(depth)
+        self._varying, self._depths = formula.varying, formula.depths
 
     def parameters(self) -> Iterator[str]:
         """In the order in which a Kernel passes them."""
@@ -180,13 +171,13 @@ class _Writer:
 
     def _define(self, i: int) -> Iterator[str]:
         value = self._values[i]
-        if isinstance(value, Number):
+        if not isinstance(value, Load | Step):
             return
         c_type = _computed(value.dtype)
         if isinstance(value, Load):
             at = f"column * stride{i}_{self._last_axis}" if i in self._varying else "0"
-            is_narrow = C_TYPES[value.dtype.name].is_narrow
-            text = f"from_{value.dtype.name}(in{i}[{at}])" if is_narrow else f"in{i}[{at}]"
+            text = f"in{i}[{at}]"
+            text = f"from_{value.dtype.name}({text})" if is_narrow(value.dtype) else text
         elif value.call.reduces:
             join = f"[]({c_type} a, {c_type} b) {{ return {_expression(value, 'a', 'b')}; }}"
             text = _rounded(f"across_row(part{i}, {join})", value.dtype)
@@ -196,5 +187,5 @@ class _Writer:
 
     def _store(self, i: int, at: str) -> str:
         dtype = self._values[i].dtype
-        text = f"to_{dtype.name}(v{i})" if C_TYPES[dtype.name].is_narrow else f"v{i}"
+        text = f"to_{dtype.name}(v{i})" if is_narrow(dtype) else f"v{i}"
         return f"out{i}[{at}] = {text};"

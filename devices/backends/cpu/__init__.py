@@ -1,0 +1,1 @@
+"""What a CPU needs to run generated kernels: a compiler, and threads."""

@@ -1,0 +1,1 @@
+"""Kernels for a CPU, as vector code that LLVM compiles."""

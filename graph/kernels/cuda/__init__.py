@@ -1,0 +1,1 @@
+"""Kernels for a GPU, as CUDA C++ that CuPy compiles."""
