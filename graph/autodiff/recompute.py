@@ -1,6 +1,6 @@
 """Trading time for memory: a stage keeps its inputs, and computes the rest a second time."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from oarlock.devices.base.errors import BadValueError, whole_number
@@ -32,20 +32,20 @@ def is_repeatable(op: OpHandle) -> bool:
     return not is_once_only and all(inner.pure or inner.repeatable for inner in kernels)
 
 
-def recompute(graph: Graph, stages: Stages, count: int) -> None:
-    """Have these stages' backward ops read copies of their forward ones."""
+def recompute(graph: Graph, stages: Stages, count: int, cheap: Collection[VarHandle]) -> None:
+    """Have backward ops read copies of forward ones: all in these stages, and the `cheap` ones."""
     if max(stages.listed, default=0) >= count:
         raise BadValueError(
             f"recompute names stage {max(stages.listed)}, but the last is {count - 1}"
         )
-    if not (stages.all or stages.listed):
+    if not (stages.all or stages.listed or cheap):
         return
     ops = graph.live_ops(graph.outputs)
     numbers = {id(op): number for number, op in enumerate(ops)}
     again: dict[VarHandle, VarHandle] = {}
 
     def is_dropped(var: VarHandle, stage: int | None) -> bool:
-        op = var.producer
+        op = var.producer if stage in stages or var in cheap else None
         return op is not None and not op.backward and op.stage == stage and is_repeatable(op)
 
     def inputs_of(op: OpHandle) -> list[VarHandle]:
@@ -64,7 +64,7 @@ def recompute(graph: Graph, stages: Stages, count: int) -> None:
 
     graph.ops = []
     for op in ops:
-        if op.backward and op.stage in stages:
+        if op.backward:
             for original in lacking(op):
                 copy = original.detached()
                 copy.backward, copy.waits = True, original.waits

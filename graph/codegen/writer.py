@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.devices.base.plan import Code, Origin
 from oarlock.devices.transport.wire import DTYPE_NUMBERS, SMALL_BYTES
-from oarlock.graph.codegen.accumulating import with_products_accumulated
+from oarlock.graph.codegen.cpu_ops import with_cpu_ops
 from oarlock.graph.codegen.names import Identifiers
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.placement.weight_pass import is_freed
@@ -25,10 +25,7 @@ class DeviceWriter:
     """Writes the functions of one device. It is the `Emitter` that ops are given."""
 
     def __init__(self, segments: Sequence[Segment], names: Identifiers) -> None:
-        segments = [
-            s if s.place.is_gpu else replace(s, ops=with_products_accumulated(s.ops))
-            for s in segments
-        ]
+        segments = [s if s.place.is_gpu else replace(s, ops=with_cpu_ops(s.ops)) for s in segments]
         self.out: str | None = None
         self.sizes: dict[str, None] = {}  # the symbols that the driver must send
         self.in_place: dict[int, VarHandle] = {}  # by an op's id, the input that it writes into
@@ -44,6 +41,7 @@ class DeviceWriter:
         # Within the segment being written:
         self._is_gpu = False
         self._local: set[VarHandle] = set()
+        self._made_here: set[VarHandle] = set()
         self._local_sizes: set[str] = set()
         self._written: list[Segment] = []  # kept, so that the ids of their ops stay their own
         self._bodies: list[tuple[str, Body, Segment]] = []  # named, and still to be written
@@ -118,11 +116,12 @@ class DeviceWriter:
         self._lines.append(f"def {name}({names}):")
         self._is_gpu = segment.place.is_gpu
         self._local, self._local_sizes = set(arguments), set()
+        self._made_here = {var for op in segment.ops for var in op.outputs}
         last_here = {var: op for op in segment.ops for var in _reads(op)}
         for op in segment.ops:
             for var in (reads := _reads(op)):
                 self._load(var, segment)
-            self._statement(op, segment)
+            self._statement(op)
             results = [] if isinstance(op, TransferOpHandle) else op.outputs
             for var in results:
                 self._local.add(var)
@@ -160,12 +159,12 @@ class DeviceWriter:
                 self.sizes[symbol.name] = None
                 self._write(f"{symbol.name} = micro[{symbol.name!r}]")
 
-    def _statement(self, op: OpHandle, segment: Segment) -> None:
+    def _statement(self, op: OpHandle) -> None:
         args = [self._typed_number(var, op) or self._argument(var) for var in op.inputs]
         if isinstance(op, TransferOpHandle):
             self._write(f"micro[{self._names.outgoing(op.outputs[0])!r}] = {args[0]}")
             return
-        self.out = self._channel_buffer(op) or self._dead_input(op, segment)
+        self.out = self._channel_buffer(op) or self._dead_input(op)
         statement = op.code(self, *args)
         results = ", ".join(self._names[var] for var in op.outputs)
         if op.outputs:
@@ -222,14 +221,14 @@ class DeviceWriter:
         buffer = self.call("buffer", rank, shape, dtype, count)
         return f"{buffer} if {count} > {SMALL_BYTES} else None"
 
-    def _dead_input(self, op: OpHandle, segment: Segment) -> str | None:
+    def _dead_input(self, op: OpHandle) -> str | None:
         """An input that this op is the last to see, in memory that nothing else refers to."""
         for var in (op.inputs[i] for i in op.overwrites):
             producer, spec = var.producer, var.spec
             if (
                 producer is not None
                 and producer.allocates_output
-                and self._segment_of.get(id(producer)) is segment
+                and var in self._made_here
                 and self._last_reader[var] is op
                 and all(reader.allocates_output for reader in var.readers)
                 and spec is not None

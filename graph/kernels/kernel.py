@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from oarlock.devices.base.values import Array
 from oarlock.graph.kernels.dtypes import DType, scalar_of
 from oarlock.graph.kernels.formula import Call, Formula, Ints, Load
@@ -70,7 +72,8 @@ class Kernel(ABC, Generic[Launch]):
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
         self._operands = list(formula.operands.values())
-        self._dtypes = [formula.values[i].dtype for i in formula.results]
+        # NumPy has quick paths for only its own instance of a dtype, and not for an unpickled one.
+        self._dtypes = [np.dtype(formula.values[i].dtype.type) for i in formula.results]
         self._prepared = lru_cache(_MOST_LAYOUTS)(self._prepare)
 
     def __reduce__(self) -> tuple[Any, ...]:

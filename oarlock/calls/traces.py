@@ -15,7 +15,10 @@ from oarlock.graph.analysis.promotions import promotions
 from oarlock.graph.autodiff.recompute import Stages, recompute
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.codegen.names import Namer
+from oarlock.graph.composites.recognise import recognise_composites
+from oarlock.graph.composites.slices import concatenate_slices
 from oarlock.graph.cutting.cutter import Cutter
+from oarlock.graph.kernels.keeping import cheap_to_repeat
 from oarlock.graph.partition.batch_axis import BatchAnalysis
 from oarlock.graph.partition.joins import Join, gaps
 from oarlock.graph.partition.twin import Twin
@@ -205,13 +208,15 @@ class Traces:
             BatchAnalysis(traced.graph, Twin(subject, inputs, traced)) if subject.cut else None
         )
         graph, recorder = traced.graph, traced.recorder
+        recognise_composites(graph)
         is_marked = recorder.stages > 1 or any(op.stage is not None for op in graph.ops)
         with self._cutter.cutting(graph, is_marked) as recorder.is_cut_automatically:
             joins = self._manner.finish(traced, analysis)
         if recorder.is_cut_automatically:
             recorder.stages = self._cutter.stages
         simplify(graph)
-        recompute(graph, self._manner.recomputed, recorder.stages)
+        concatenate_slices(graph)
+        recompute(graph, self._manner.recomputed, recorder.stages, cheap_to_repeat(graph))
         return traced, analysis, joins
 
 

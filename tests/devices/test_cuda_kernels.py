@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+
+import oarlock as ol
 from oarlock.graph.kernels.cuda.launch import CudaKernel
 from oarlock.graph.kernels.cuda.source import OPTIONS
 from oarlock.graph.kernels.fused import Fused
-
-import oarlock as ol
 from tests.devices.conftest import real_cupy
 from tests.kernels import cases
 

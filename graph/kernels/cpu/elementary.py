@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from oarlock.graph.kernels.cpu.vectors import Vector
+from oarlock.graph.kernels.cpu.values import Vector
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
 _PI = Fraction("3.1415926535897932384626433832795028841971693993751058209749445923078164")
@@ -113,11 +113,10 @@ def _sine(x: Vector, name: str, shift: float) -> Vector:
     found = _fma(r * square, _polynomial(square, series), r)
     found = (_bits(found) ^ (n << 8 * x.dtype.itemsize - 1)).view(x.dtype)
     code, is_large = x.code, abs(x) > _LARGEST_ANGLE
-    result = code.variable(x.type)
-    code.store(result, found if shift else found.unless(x.equals(0), x))
-    with code.if_any(is_large):
-        code.store(result, x.intrinsic(name).where(is_large, code.load(result, x.dtype)))
-    return code.load(result, x.dtype)
+    result = code.variable(found if shift else found.unless(x.equals(0), x))
+    with code.when(code.any(is_large)):
+        result.set(x.intrinsic(name).where(is_large, result.vector))
+    return result.vector
 
 
 def sin(x: Vector) -> Vector:

@@ -1,23 +1,21 @@
 """What a CPU fuses, and how its kernel is called on arrays of given shapes and strides."""
 
-import ctypes
 import math
-import struct
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.devices.backends.cpu import compiler
 from oarlock.devices.backends.cpu.threads import THREADS
 from oarlock.devices.base.values import Array
-from oarlock.graph.kernels.cpu.source import NAME, Access, Passes, Variant, kernel_source
+from oarlock.graph.kernels.cpu.native import Native, native, packed
+from oarlock.graph.kernels.cpu.source import Access, Passes, Variant, kernel_source
 from oarlock.graph.kernels.cpu.table import POWERS, RULES
 from oarlock.graph.kernels.dtypes import DType, computed, kind_of
 from oarlock.graph.kernels.formula import Call, Formula, Ints, Number
-from oarlock.graph.kernels.kernel import Kernel, Layout, Tally, built
+from oarlock.graph.kernels.kernel import Kernel, Layout, Tally
 
 # Below this much work NumPy's calls are quick enough, and LLVM is not worth loading. Work is
 # counted in elements: a call costs as much as a thousand, and a narrow float as much as eight.
@@ -35,7 +33,7 @@ class _Axis(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    function: Callable[..., None]
+    function: Native
     sizes: bytes
     rows: int
     columns: int
@@ -77,8 +75,6 @@ class CpuKernel(Kernel[_Launch]):
         self._totals = [n for n, extent in enumerate(self._extents) if extent.is_totals]
         self._numbers = [n for n, x in enumerate(self._operands) if isinstance(x, Number)]
         self._scratch = [computed(steps[i].dtype) for i in Passes(formula).kept]
-        count = len(self._operands) + len(self._dtypes) + len(self._scratch)
-        self._pack = struct.Struct(f"{count}P").pack
 
     def listing(self, name: str) -> str:
         calls = Counter(
@@ -116,8 +112,7 @@ class CpuKernel(Kernel[_Launch]):
         sizes = [last.size, block, *(axis.size for axis in leading)]
         sizes += [axis.strides[n] for n in range(len(layouts)) for axis in (*leading, last)]
         shapes = tuple((-(-rows // block),) * e.is_totals + e.of(domain) for e in self._extents)
-        packed = struct.pack(f"{len(sizes)}q", *sizes)
-        return _Launch(function, packed, rows, last.size, block, shapes, order)
+        return _Launch(function, packed(*sizes), rows, last.size, block, shapes, order)
 
     def _run(
         self, xp: Any, launch: _Launch, operands: list[Any], out: Sequence[Array]
@@ -145,11 +140,10 @@ class CpuKernel(Kernel[_Launch]):
     ) -> None:
         function, sizes, rows, columns, block, _, _ = launch
         arrays = arrays + [np.empty(columns, dtype) for dtype in self._scratch]
-        objects = self._pack(*map(id, arrays))  # asking each for its address takes a microsecond
         if by_columns:
-            function(objects, sizes, 0, 1, start * _LINE, min(stop * _LINE, columns))
+            function(arrays, sizes, 0, 1, start * _LINE, min(stop * _LINE, columns))
         else:
-            function(objects, sizes, start * block, min(stop * block, rows), 0, columns)
+            function(arrays, sizes, start * block, min(stop * block, rows), 0, columns)
 
 
 def _fits(out: Sequence[Array], launch: _Launch, dtypes: Sequence[DType]) -> bool:
@@ -160,13 +154,8 @@ def _fits(out: Sequence[Array], launch: _Launch, dtypes: Sequence[DType]) -> boo
 
 
 @lru_cache(1024)
-def _function(formula: Formula, variant: Variant) -> Callable[..., None] | None:
-    def build() -> Callable[..., None]:
-        source = kernel_source(formula, variant, compiler.host().lanes)
-        return compiler.compiled(source, NAME, *[ctypes.c_char_p] * 2, *[ctypes.c_int64] * 4)
-
-    function: Callable[..., None] | None = built(build)
-    return function
+def _function(formula: Formula, variant: Variant) -> Native | None:
+    return native(partial(kernel_source, formula, variant))
 
 
 def _access(stride: int, dtype: DType) -> Access:

@@ -11,28 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oarlock.graph.kernels.cpu.function import Function, Variable
+from oarlock.graph.kernels.cpu.native import Entry
 from oarlock.graph.kernels.cpu.table import (
     ELEMENTARY,
     POWERS,
     RULES,
     STARTS,
+    Rule,
     converted,
     packed,
     stored,
     unpacked,
 )
-from oarlock.graph.kernels.cpu.vectors import INT64, Function, Vector, element_type
+from oarlock.graph.kernels.cpu.values import Index, Vector
 from oarlock.graph.kernels.dtypes import KINDS, computed
 from oarlock.graph.kernels.formula import Constant, Extent, Formula, Load, Step
 
-NAME = "kernel"
-# `arrays` are the NumPy objects of the operands, the results and the scratch rows. `sizes` are the
-# columns, the rows that share a part of the totals, the rows' axes, and each load's strides.
-_HEADER = (
-    f"void @{NAME}(ptr %arrays, ptr %sizes, "
-    "i64 %first_row, i64 %last_row, i64 %first_column, i64 %last_column)"
-)
-_DATA_OFFSET = object.__basicsize__  # in NumPy's ABI, an array's address follows Python's header
 _MOST_UNROLLED = 128  # steps. A longer kernel is written for compiling quickly.
 
 
@@ -77,39 +72,37 @@ class Passes:
 
 
 def kernel_source(formula: Formula, variant: Variant, lanes: int) -> str:
+    """Its arrays are the operands, the results and the scratch rows. Its sizes are the columns, the
+    rows that share a part of the totals, the rows' axes, and each load's strides.
+    """
     return _Writer(formula, variant, lanes).module()
 
 
 class _Writer:
     def __init__(self, formula: Formula, variant: Variant, lanes: int) -> None:
         self._formula, self._values, self._steps = formula, formula.values, formula.steps
-        self._passes, self._row_axes = Passes(formula), variant.row_axes
+        self._passes = Passes(formula)
         self._accesses = dict(zip(formula.loads, variant.accesses, strict=True))
         self._is_long = len(self._steps) > _MOST_UNROLLED
-        self._code = code = Function(lanes)
         self._helpers: dict[str, str] = {}
         self._known: dict[int, Vector] = {}
         self._in_scratch: set[int] = set()
 
         roles = formula.operands, formula.results, self._passes.kept
-        arrays = iter(self._fields("%arrays", "ptr", sum(map(len, roles))))
-        self._operands, self._results, self._scratch = (
-            {i: code.let(f"load ptr, ptr {code.at(next(arrays), 1, _DATA_OFFSET)}") for i in role}
-            for role in roles
-        )
         axes = variant.row_axes
-        count = 2 + axes + (axes + 1) * len(self._accesses)
-        self._columns, self._block, *sizes = self._fields("%sizes", "i64", count)
-        self._shape, strides = sizes[:axes], iter(sizes[axes:])
+        sizes = 2 + axes + (axes + 1) * len(self._accesses)
+        self._code = code = Entry(lanes, sum(map(len, roles)), sizes)
+        addresses = iter(code.addresses)
+        self._operands, self._results, self._scratch = (
+            {i: next(addresses) for i in role} for role in roles
+        )
+        self._columns, self._block, *rest = code.sizes
+        self._shape, strides = rest[:axes], iter(rest[axes:])
         self._strides = {i: [next(strides) for _ in range(axes + 1)] for i in self._accesses}
-
-    def _fields(self, address: str, type_: str, count: int) -> list[str]:
-        code = self._code
-        return [code.let(f"load {type_}, ptr {code.at(address, i, 8)}") for i in range(count)]
 
     def module(self) -> str:
         code, varying, depths = self._code, self._passes.varying, self._formula.depths
-        with code.loop("%first_row", "%last_row", 1) as row:
+        with code.loop(*code.rows) as row:
             self._find_row(row)
             for depth in range(len(self._passes.needed)):
                 for i in (i for i, own in enumerate(depths) if own == depth and i not in varying):
@@ -117,49 +110,44 @@ class _Writer:
                         self._known[i] = self._value(i, None, None)
                     if i in self._results:
                         x = packed(self._known[i], self._values[i].dtype)
-                        first = code.let(f"extractelement {x}, i32 0")
-                        code.do(f"store {element_type(x.dtype)} {first}, ptr {self._results[i]}")
+                        code.store_one(self._results[i], x)
                 self._pass(depth)
-        code.do("ret void")
-        return "\n\n".join([code.text(_HEADER), *self._helpers.values()])
+        return code.module(*self._helpers.values())
 
-    def _find_row(self, row: str) -> None:
+    def _find_row(self, row: Index) -> None:
         """Move each array's address to this row."""
-        code, rest, index = self._code, row, list[str]()
+        rest, index = row, list[Index]()
         for size in reversed(self._shape[1:]):
-            index.insert(0, code.let(f"urem i64 {rest}, {size}"))
-            rest = code.let(f"udiv i64 {rest}, {size}")
+            index.insert(0, rest % size)
+            rest //= size
         for i, strides in self._strides.items():
             for place, stride in zip([rest, *index], strides[:-1], strict=True):
-                self._operands[i] = code.at(self._operands[i], place, stride)
-        for i, address in self._results.items():
+                self._operands[i] += place * stride
+        for i in self._results:
             extent, dtype, place = self._steps[i].extent, self._steps[i].dtype, row
             if extent.is_totals:
-                dtype, place = computed(dtype), code.let(f"udiv i64 {row}, {self._block}")
+                dtype, place = computed(dtype), row // self._block
             if extent.is_totals or extent is Extent.ALL:
-                place = code.let(f"mul i64 {place}, {self._columns}")
-            self._results[i] = code.at(address, place, dtype.itemsize)
+                place *= self._columns
+            self._results[i] += place * dtype.itemsize
 
     def _pass(self, depth: int) -> None:
-        code, lanes = self._code, self._code.lanes
-        starts = {i: self._start(self._steps[i]) for i in self._passes.reduced[depth]}
-        parts = {i: code.variable(start.type) for i, start in starts.items()}
-        for i, start in starts.items():
-            code.store(parts[i], start)
-        tail = "%first_column"
+        code, lanes, (first, last) = self._code, self._code.lanes, self._code.columns
+        parts = {i: code.variable(self._start(self._steps[i])) for i in self._passes.reduced[depth]}
+        tail = first if self._is_long else last - (last - first) % lanes
         if not self._is_long:
-            spare = code.let(f"and i64 {code.let(f'sub i64 %last_column, {tail}')}, {lanes - 1}")
-            tail = code.let(f"sub i64 %last_column, {spare}")
-            with code.loop("%first_column", tail, lanes) as column:
+            with code.loop(first, tail, lanes) as column:
                 self._stretch(depth, column, None, parts)
-        with code.loop(tail, "%last_column", lanes) as column:
-            left = code.splat(code.let(f"sub i64 %last_column, {column}"), INT64)
-            self._stretch(depth, column, code.listed(range(lanes), INT64) < left, parts)
+        with code.loop(tail, last, lanes) as column:
+            self._stretch(depth, column, code.first_lanes(last - column), parts)
         self._in_scratch |= self._scratch.keys() & self._passes.needed[depth]
-        for i, start in starts.items():
-            whole = code.load(parts[i], start.dtype)
-            join = RULES[self._steps[i].call.function, start.dtype.kind]
-            self._known[i] = converted(whole.across_lanes(join), self._steps[i].dtype)
+        for i, part in parts.items():
+            whole = part.vector.across_lanes(self._join(self._steps[i]))
+            self._known[i] = converted(whole, self._steps[i].dtype)
+
+    @staticmethod
+    def _join(step: Step) -> Rule:
+        return RULES[step.call.function, KINDS[step.dtype.name]]
 
     def _start(self, step: Step) -> Vector:
         """A lane adds up its numbers in turn, and so needs float64 to be as exact as NumPy."""
@@ -167,7 +155,9 @@ class _Writer:
         dtype = np.dtype(float) if is_sum else computed(step.dtype)
         return self._code.constant(STARTS[step.call.function], dtype)
 
-    def _stretch(self, depth: int, column: str, mask: Vector | None, parts: dict[int, str]) -> None:
+    def _stretch(
+        self, depth: int, column: Index, mask: Vector | None, parts: dict[int, Variable]
+    ) -> None:
         """One vector of columns. All loads come before any result is stored."""
         code, known = self._code, self._known
         for i in self._passes.needed[depth]:
@@ -175,7 +165,7 @@ class _Writer:
                 known[i] = self._value(i, column, mask)
                 continue
             dtype = computed(self._values[i].dtype)
-            address = code.at(self._scratch[i], column, dtype.itemsize)
+            address = self._scratch[i] + column * dtype.itemsize
             if i in self._in_scratch:
                 known[i] = unpacked(code.load(address, stored(dtype), mask), dtype)
             else:
@@ -184,20 +174,19 @@ class _Writer:
         for i, part in parts.items():
             start = self._start(self._steps[i])
             x = self._taken(self._steps[i])[0].astype(start.dtype)
-            join = RULES[self._steps[i].call.function, start.dtype.kind]
-            code.store(part, join(code.load(part, x.dtype), x.where(mask, start) if mask else x))
+            part.set(self._join(self._steps[i])(part.vector, x.where(mask, start) if mask else x))
         if depth == len(self._passes.needed) - 1:
             self._store(self._passes.written, column, mask)
 
-    def _store(self, results: Iterable[int], column: str, mask: Vector | None) -> None:
+    def _store(self, results: Iterable[int], column: Index, mask: Vector | None) -> None:
         for i in results:
             is_totals, x = self._steps[i].extent.is_totals, self._known[i]
             x = x if is_totals else packed(x, self._steps[i].dtype)
-            address = self._code.at(self._results[i], column, x.dtype.itemsize)
+            address = self._results[i] + column * x.dtype.itemsize
             x = self._code.load(address, x.dtype, mask) + x if is_totals else x
             self._code.store(address, x, mask)
 
-    def _value(self, i: int, column: str | None, mask: Vector | None) -> Vector:
+    def _value(self, i: int, column: Index | None, mask: Vector | None) -> Vector:
         code, value = self._code, self._values[i]
         if isinstance(value, Step):
             return self._step(value)
@@ -206,12 +195,12 @@ class _Writer:
         dtype = value.dtype if isinstance(value, Load) else computed(value.dtype)
         address, kept = self._operands[i], stored(dtype)
         if column is None or self._accesses[i] is Access.SAME:
-            x = code.splat(code.let(f"load {element_type(kept)}, ptr {address}, align 1"), kept)
+            x = code.load_one(address, kept)
         elif self._accesses[i] is Access.ADJACENT:
-            x = code.load(code.at(address, column, kept.itemsize), kept, mask)
+            x = code.load(address + column * kept.itemsize, kept, mask)
         else:
             stride = self._strides[i][-1]
-            x = code.gather(code.at(address, column, stride), stride, kept, mask)
+            x = code.gather(address + column * stride, stride, kept, mask)
         return unpacked(x, dtype)
 
     def _taken(self, step: Step) -> list[Vector]:
@@ -241,7 +230,7 @@ class _Writer:
             code.do(f"ret {ELEMENTARY[function](Vector(code, like.dtype, '%x'))}")
             inlining = "noinline" if self._is_long else "alwaysinline"
             header = f"internal {like.type} @{name}({like.type} %x) {inlining}"
-            self._helpers[name] = code.text(header)
+            self._helpers[name] = code.defined(header)
         return name
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.kernels.cpu import elementary
-from oarlock.graph.kernels.cpu.vectors import BOOL, Vector
+from oarlock.graph.kernels.cpu.values import BOOL, Vector
 from oarlock.graph.kernels.dtypes import DType, computed, is_narrow
 
 Rule = Callable[..., Any]

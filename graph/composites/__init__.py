@@ -1,0 +1,1 @@
+"""Composites: patterns of plain NumPy that are recognised, and computed in a better way."""

@@ -1,0 +1,168 @@
+"""Attention as an op, and how it is recognised: two products with a softmax in between."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.values import Array
+from oarlock.graph.composites.attending import attention, attention_gradients
+from oarlock.graph.composites.editor import (
+    Editor,
+    behind_views,
+    is_plain,
+    made_by,
+    made_by_ufunc,
+    number_of,
+    reduces_rows,
+    shape_of,
+)
+from oarlock.graph.kernels.cpu.attention import Adjustments
+from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.op_handle import Emitter, OpHandle, Primitive
+from oarlock.handles.ir.sizes import hint
+from oarlock.handles.ir.spec import Spec, broadcast_shapes
+from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.handles.ops.elementwise import StopGradient, Where
+from oarlock.handles.ops.products import MatMul
+
+LEAST_QUERIES = 32  # with fewer, the scores are no larger than the keys
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Primitive):
+    """`softmax(adjusted(queries @ keys)) @ values`, where the keys are columns.
+
+    The inputs after those three are the masks and biases of its adjustments. All broadcast.
+    """
+
+    adjustments: Adjustments
+    allocates_output = costly = is_transcendental = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        queries, _, values = specs[:3]
+        stack = broadcast_shapes(*(spec.shape[:-2] for spec in specs[:3]))
+        return Spec((*stack, queries.shape[-2], values.shape[-1]), queries.dtype)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(attention, *args, adjustments=self.adjustments)
+
+    def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
+        depth, keys = shapes[1][-2:]
+        return 2 * math.prod(result[:-1]) * keys * (depth + result[-1])
+
+    def grads(
+        self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
+    ) -> Sequence[Array | None]:
+        found = [*bind(AttentionGradients(self.adjustments), gs[0], *args), *[None] * len(args[3:])]
+        return [g if is_wanted else None for g, is_wanted in zip(found, wanted, strict=True)]
+
+
+@dataclass(eq=False, repr=False)
+class AttentionGradients(Primitive):
+    """Of the queries, keys and values, left broadcast. Inputs: a gradient, and then Attention's."""
+
+    adjustments: Adjustments
+    allocates_output = costly = is_transcendental = True
+
+    @property
+    def cse_key(self) -> None:
+        return None
+
+    def infer(self, *specs: Spec) -> list[Spec]:
+        return [spec.with_shape((*specs[0].shape[:-2], *spec.shape[-2:])) for spec in specs[1:4]]
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(attention_gradients, *args, adjustments=self.adjustments)
+
+    def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
+        depth, keys = shapes[2][-2:]
+        return 2 * math.prod(result[:-1]) * keys * (3 * depth + 2 * shapes[0][-1])
+
+
+def recognise_attention(editor: Editor, last: OpHandle, trained: Collection[VarHandle]) -> None:
+    """If `last` is its second product. `trained` are the values that may get a gradient."""
+    if type(last) is not MatMul or not is_plain(last):
+        return
+    seen: list[OpHandle] = []
+    weights, values = last.inputs
+    scores, adjustments, operands = _softmax_of(weights, seen), [], []
+    while scores and not (first := made_by(_same(scores, seen), MatMul)):
+        scores = _same(scores, [])
+        if not (found := _adjustment(scores, trained)):
+            return
+        seen.append(found[0])
+        scores = found[1]
+        adjustments.insert(0, found[2])
+        operands[:0] = found[3]
+    if not (scores and first and editor.is_private([*seen, first], last)):
+        return
+    arrays = [*first.inputs, values, *(op.outputs[0] for op in (first, last, *seen))]
+    dtypes = {var.spec.dtype.char for var in arrays if var.spec}
+    is_large = min(hint(size) or 0 for size in shape_of(weights)[-2:]) >= LEAST_QUERIES
+    if dtypes in ({"f"}, {"d"}) and is_large and shape_of(first.outputs[0]) == shape_of(weights):
+        editor.replace(last, Attention(tuple(adjustments)), *first.inputs, values, *operands)
+
+
+def _same(var: VarHandle, seen: list[OpHandle]) -> VarHandle:
+    """Behind views that change nothing, not even the gradient."""
+    views: list[OpHandle] = []
+    source = behind_views(var, views)
+    if shape_of(source) != shape_of(var) or any(isinstance(op, StopGradient) for op in views):
+        return var
+    seen += views
+    return source
+
+
+def _softmax_of(var: VarHandle, seen: list[OpHandle]) -> VarHandle | None:
+    """x, if it is `e / e.sum(-1)` for `e = exp(x - x.max(-1))`."""
+
+    def is_of_each_row(method: str, column: VarHandle, x: VarHandle) -> bool:
+        views: list[OpHandle] = []
+        op = behind_views(column, views).producer
+        if not (op and reduces_rows(op, method) and shape_of(column) == (*shape_of(x)[:-1], 1)):
+            return False
+        source = behind_views(op.inputs[0], views)
+        seen.extend([*views, op])
+        is_cut = method == "sum" and any(isinstance(view, StopGradient) for view in views)
+        is_alike = shape_of(op.inputs[0]) == shape_of(x)
+        return is_alike and not is_cut and source is behind_views(x, [])
+
+    divide = made_by_ufunc(_same(var, seen), np.divide)
+    exp = made_by_ufunc(divide.inputs[0], np.exp) if divide else None
+    subtract = made_by_ufunc(exp.inputs[0], np.subtract) if exp else None
+    if not (divide and exp and subtract):
+        return None
+    seen += [divide, exp, subtract]
+    (shares, total), (x, top) = divide.inputs, subtract.inputs
+    return x if is_of_each_row("sum", total, shares) and is_of_each_row("max", top, x) else None
+
+
+def _adjustment(
+    var: VarHandle, trained: Collection[VarHandle]
+) -> tuple[OpHandle, VarHandle, tuple[str, float], list[VarHandle]] | None:
+    """The op that made these scores, the scores before it, what it does, and its operand."""
+    if where := made_by(var, Where):
+        mask, *sides = where.inputs
+        for how, (scores, fill) in (("show", sides), ("hide", sides[::-1])):
+            if (number := number_of(fill)) is not None:
+                return where, scores, (how, number), [mask]
+    if op := made_by_ufunc(var, np.add, np.subtract, np.multiply, np.divide):
+        commutes = op.ufunc in (np.add, np.multiply)
+        for scores, other in (op.inputs, op.inputs[::-1])[: 1 + commutes]:
+            number = number_of(other) or 0
+            if op.ufunc in (np.multiply, np.divide) and 1e-30 < number < 1e30:
+                return op, scores, ("scale", number if commutes else 1 / number), []
+            is_bias = other not in trained and _follows_product(scores)
+            if op.ufunc in (np.add, np.subtract) and is_bias and other.spec and other.spec.ndim:
+                return op, scores, ("add", 1.0 if commutes else -1.0), [other]
+    return None
+
+
+def _follows_product(var: VarHandle, steps: int = 4) -> bool:
+    """Tells the scores from their bias."""
+    op = var.producer
+    sources = [x for x in op.inputs if x.spec == var.spec] if op and steps else []
+    return type(op) is MatMul or any(_follows_product(x, steps - 1) for x in sources)
