@@ -14,8 +14,9 @@ from oarlock.handles.comm.transfer import AccumulateOpHandle, AccumulateProduct,
 from oarlock.handles.ir.op_handle import Emitter, OpHandle
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ops.creation import Full
-from oarlock.handles.ops.indexing import OPERAND, SetItem, add_at
+from oarlock.handles.ops.indexing import SetItem, add_at
 from oarlock.handles.ops.products import MatMul
+from oarlock.handles.ops.selection import OPERAND
 from oarlock.handles.ops.shapes import Transpose
 
 _LEAST_BYTES = 1 << 16  # of a gradient. Below this, adding it in place costs more than it saves.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from oarlock.graph.composites.editor import (
     made_by_ufunc,
     number_of,
     reduces_rows,
-    shape_of,
 )
 from oarlock.graph.kernels.cpu.attention import Adjustments
 from oarlock.handles.ir.bind import bind
@@ -31,7 +29,6 @@ from oarlock.handles.ops.products import MatMul
 LEAST_QUERIES = 32  # with fewer, the scores are no larger than the keys
 
 
-@dataclass(eq=False, repr=False)
 class Attention(Primitive):
     """`softmax(adjusted(queries @ keys)) @ values`, where the keys are columns.
 
@@ -60,7 +57,6 @@ class Attention(Primitive):
         return [g if is_wanted else None for g, is_wanted in zip(found, wanted, strict=True)]
 
 
-@dataclass(eq=False, repr=False)
 class AttentionGradients(Primitive):
     """Of the queries, keys and values, left broadcast. Inputs: a gradient, and then Attention's."""
 
@@ -88,7 +84,7 @@ def recognise_attention(editor: Editor, last: OpHandle, trained: Collection[VarH
         return
     seen: list[OpHandle] = []
     weights, values = last.inputs
-    scores, adjustments, operands = _softmax_of(weights, seen), [], []
+    scores, adjustments, operands = _softmax_of(weights, seen), list[Any](), list[VarHandle]()
     while scores and not (first := made_by(_same(scores, seen), MatMul)):
         scores = _same(scores, [])
         if not (found := _adjustment(scores, trained)):
@@ -101,8 +97,8 @@ def recognise_attention(editor: Editor, last: OpHandle, trained: Collection[VarH
         return
     arrays = [*first.inputs, values, *(op.outputs[0] for op in (first, last, *seen))]
     dtypes = {var.spec.dtype.char for var in arrays if var.spec}
-    is_large = min(hint(size) or 0 for size in shape_of(weights)[-2:]) >= LEAST_QUERIES
-    if dtypes in ({"f"}, {"d"}) and is_large and shape_of(first.outputs[0]) == shape_of(weights):
+    is_large = min(hint(size) or 0 for size in weights.shape[-2:]) >= LEAST_QUERIES
+    if dtypes in ({"f"}, {"d"}) and is_large and first.outputs[0].shape == weights.shape:
         editor.replace(last, Attention(tuple(adjustments)), *first.inputs, values, *operands)
 
 
@@ -110,7 +106,7 @@ def _same(var: VarHandle, seen: list[OpHandle]) -> VarHandle:
     """Behind views that change nothing, not even the gradient."""
     views: list[OpHandle] = []
     source = behind_views(var, views)
-    if shape_of(source) != shape_of(var) or any(isinstance(op, StopGradient) for op in views):
+    if source.shape != var.shape or any(isinstance(op, StopGradient) for op in views):
         return var
     seen += views
     return source
@@ -122,12 +118,12 @@ def _softmax_of(var: VarHandle, seen: list[OpHandle]) -> VarHandle | None:
     def is_of_each_row(method: str, column: VarHandle, x: VarHandle) -> bool:
         views: list[OpHandle] = []
         op = behind_views(column, views).producer
-        if not (op and reduces_rows(op, method) and shape_of(column) == (*shape_of(x)[:-1], 1)):
+        if not (op and reduces_rows(op, method) and column.shape == (*x.shape[:-1], 1)):
             return False
         source = behind_views(op.inputs[0], views)
         seen.extend([*views, op])
         is_cut = method == "sum" and any(isinstance(view, StopGradient) for view in views)
-        is_alike = shape_of(op.inputs[0]) == shape_of(x)
+        is_alike = op.inputs[0].shape == x.shape
         return is_alike and not is_cut and source is behind_views(x, [])
 
     divide = made_by_ufunc(_same(var, seen), np.divide)

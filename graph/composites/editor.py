@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from oarlock.graph.graph import Graph
 from oarlock.handles.ir.op_handle import OpHandle
-from oarlock.handles.ir.sizes import Shape, hint
+from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.elementwise import Cast, Identity, StopGradient, Ufunc
 from oarlock.handles.ops.indexing import GetItem
@@ -15,7 +15,7 @@ from oarlock.handles.ops.shapes import Reshape, Transpose
 
 Op = TypeVar("Op", bound=OpHandle)
 
-_MARKS = ("stage", "backward", "per_microbatch")
+_MARKS = ("stage", "backward", "per_microbatch", "once")
 
 
 class Editor:
@@ -78,11 +78,6 @@ def is_plain(op: OpHandle) -> bool:
         return False
     specs = (var.spec for var in (*op.inputs, *op.outputs))
     return all(spec and spec.is_dense and None not in map(hint, spec.shape) for spec in specs)
-
-
-def shape_of(var: VarHandle) -> Shape:
-    assert var.spec is not None
-    return var.spec.shape
 
 
 def made_by(var: VarHandle, kind: type[Op]) -> Op | None:

@@ -1,5 +1,6 @@
-"""The pass that finds composites. It runs on the forward graph, before differentiation."""
+"""The pass that finds composites, in a micro-batch's graph before it is differentiated."""
 
+from collections.abc import Callable
 from functools import partial
 
 from oarlock.graph.autodiff.grad import depends_on_parameters
@@ -20,14 +21,14 @@ from oarlock.handles.ops.reductions import Reduce
 _CALLS = 5  # about as many as each composite stands for
 
 
-def recognise_composites(graph: Graph) -> None:
+def recognise_composites(graph: Graph, trains: bool) -> None:
     """Only where the arrays are large enough for kernels. Each value keeps its VarHandle."""
     if not kernels_are_wanted() or not any(map(_is_large, graph.ops)):
         return
     attend = partial(recognise_attention, trained=depends_on_parameters(graph.ops))
-    # The last two only serve gradients, and a sum would turn a picked -0.0 into 0.0.
-    is_loss = all(var.spec and not var.spec.ndim for var in graph.outputs)
-    rules = [attend, recognise_widening, *[stop_gradient_of_shift, pick_by_comparing] * is_loss]
+    rules: list[Callable[[Editor, OpHandle], None]] = [attend, recognise_widening]
+    # These only serve gradients, and a sum would turn a picked -0.0 into 0.0.
+    rules += [stop_gradient_of_shift, pick_by_comparing] if trains else []
     for rule in rules:
         editor = Editor(graph)
         for op in filter(_is_large, editor.ops):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.graph.composites.editor import Editor, is_plain, made_by, number_of, shape_of
+from oarlock.graph.composites.editor import Editor, is_plain, made_by, number_of
 from oarlock.graph.graph import Graph
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import VarHandle
@@ -37,9 +37,9 @@ def concatenate_slices(graph: Graph) -> None:
             parts = sorted((p for var in op.inputs for p in pieces[var]), key=lambda p: p.start)
             pieces[op.outputs[0]], axis = parts, parts[0].axis
             edges = [0, *(part.stop for part in parts)]
-            is_whole = edges == [*(part.start for part in parts), shape_of(op.outputs[0])[axis]]
+            is_whole = edges == [*(part.start for part in parts), op.outputs[0].shape[axis]]
             if is_whole and all((part.axis, part.op.stage) == (axis, op.stage) for part in parts):
-                editor.replace(op, Concatenate(axis, len(parts)), *(part.value for part in parts))
+                editor.replace(op, Concatenate(axis), *(part.value for part in parts))
     editor.finish()
 
 
@@ -48,7 +48,7 @@ def _piece(op: SetItem) -> _Piece | None:
     zeros = made_by(op.inputs[0], Full)
     if not (zeros and number_of(zeros.inputs[0]) == 0 and is_plain(op)):
         return None
-    index, shape, value = [*op.index], shape_of(op.outputs[0]), op.inputs[1]
+    index, shape, value = [*op.index], op.outputs[0].shape, op.inputs[1]
     if ... in index:
         at = index.index(...)
         index[at : at + 1] = [slice(None)] * (len(shape) - len(index) + 1)

@@ -14,15 +14,15 @@ from oarlock.graph.composites.editor import (
     made_by_ufunc,
     only_adds_axes,
     reduces_rows,
-    shape_of,
 )
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Shape, hint, same
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.creation import Arange
 from oarlock.handles.ops.elementwise import Cast, StopGradient, Ufunc, Where
-from oarlock.handles.ops.indexing import OPERAND, GetItem
+from oarlock.handles.ops.indexing import GetItem
 from oarlock.handles.ops.reductions import Reduce
+from oarlock.handles.ops.selection import OPERAND
 from oarlock.handles.ops.shapes import Reshape
 
 
@@ -44,7 +44,7 @@ def stop_gradient_of_shift(editor: Editor, op: OpHandle) -> None:
 
 
 def _cancels(editor: Editor, top: OpHandle) -> bool:
-    rows = shape_of(top.inputs[0])[:-1]
+    rows = top.inputs[0].shape[:-1]
     changes = {top.outputs[0]: _Change(adds=1)}
     waiting = {id(op): op for op in editor.readers(top.outputs[0])}
     while waiting:
@@ -53,8 +53,8 @@ def _cancels(editor: Editor, top: OpHandle) -> bool:
         if change is None:
             return False
         # Each value's first axes must be the rows, or a row would meet another's shift.
-        shapes = [shape_of(var) for var in (*op.inputs, *op.outputs) if var in changes]
-        shapes.append(shape_of(op.outputs[0]))
+        shapes = [var.shape for var in (*op.inputs, *op.outputs) if var in changes]
+        shapes.append(op.outputs[0].shape)
         if any(
             not _fit(shape[: len(rows)], rows) or len(shape) > len(rows) + 1 for shape in shapes
         ):
@@ -103,7 +103,7 @@ def _labels_of(op: OpHandle) -> VarHandle | None:
     if type(op) is not GetItem or not is_plain(op) or len(op.inputs) < 3:
         return None
     x, *counters, labels = op.inputs
-    rows, result = shape_of(x)[:-1], shape_of(op.outputs[0])
+    rows, result = x.shape[:-1], op.outputs[0].shape
     if op.index != (OPERAND,) * (len(rows) + 1) or not (
         _fit(result, rows) or _fit(result, (*rows, 1))
     ):
@@ -115,10 +115,10 @@ def _labels_of(op: OpHandle) -> VarHandle | None:
             source.source is Source.CONSTANT and np.asarray(source.value).dtype.kind == "i"
         )
         counts = is_constant and np.array_equal(np.ravel(source.value), np.arange(hint(size) or 0))
-        counts |= bool(made_by(source, Arange)) and shape_of(source) == (size,)
-        if not counts or tuple(map(hint, shape_of(counter)))[-len(wanted) :] != wanted:
+        counts |= bool(made_by(source, Arange)) and source.shape == (size,)
+        if not counts or tuple(map(hint, counter.shape))[-len(wanted) :] != wanted:
             return None
-    is_whole = labels.spec and labels.spec.dtype.kind in "iu" and _fit(shape_of(labels), result)
+    is_whole = labels.spec and labels.spec.dtype.kind in "iu" and _fit(labels.shape, result)
     return labels if is_whole else None
 
 
@@ -136,9 +136,9 @@ def pick_by_comparing(editor: Editor, op: OpHandle) -> None:
         return
     numbers = editor.insert(op, Cast(np.dtype(np.int32)), editor.insert(op, Arange(columns)))
     chosen = editor.insert(op, GetItem((OPERAND,)), numbers, labels)  # which checks the bounds
-    keepdims = len(shape_of(labels)) > axis
+    keepdims = len(labels.shape) > axis
     chosen = chosen if keepdims else editor.insert(op, GetItem((..., None)), chosen)
     is_chosen = editor.insert(op, Ufunc(np.equal), numbers, chosen)
     masked = editor.insert(op, Where(), is_chosen, x, 0)
     picked = editor.insert(op, Reduce("sum", (axis,), keepdims), masked)
-    editor.replace(op, Reshape(shape_of(op.outputs[0])), picked)
+    editor.replace(op, Reshape(op.outputs[0].shape), picked)

@@ -48,7 +48,7 @@ def _pattern(x: Array) -> tuple[tuple[int, ...], Any]:
 
 
 def _traced(function: Callable[..., Sequence[Array]], types: Sequence[Any]) -> Graph:
-    recorder = Recorder(Signature(Inputs([], {}, 0, 0), [], False, SizeHistory()))
+    recorder = Recorder(Signature(Inputs([], {}, 0, 0, 0), [], False, SizeHistory()))
     graph = recorder.graph
     specs = [Spec((), one, weak=True) if one in NUMBERS else Spec(*one) for one in types]
     args = [recorder.stand_in(graph.input(f"x{n}", spec)) for n, spec in enumerate(specs)]

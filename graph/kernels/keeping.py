@@ -27,7 +27,7 @@ def cheap_to_repeat(graph: Graph) -> set[VarHandle]:
         return set()
     stages: defaultdict[int | None, list[OpHandle]] = defaultdict(list)
     for op in (ops := graph.live_ops(graph.outputs)):
-        stages[op.stage].append(op)
+        stages[op.stage] += [] if op.once else [op]
     live = set(map(id, ops))
     return {var for own in stages.values() for var in _of_stage(own, live)}
 

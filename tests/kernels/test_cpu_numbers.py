@@ -86,7 +86,7 @@ def test_column_sums_join_the_kernel_that_reads_the_same_array(device, runs):
         return x.sum((0, 1)), (x * y).sum((0, 1), keepdims=True), np.tanh(x).sum(-1)
 
     for shape in [(3, 200, 37), (1, 1, 2)]:
-        x, y = np.rint(9 * normal(*shape)), np.rint(9 * normal(shape[-1]))
+        x, y = np.rint(9 * normal(*shape)), np.rint(4 * normal(*shape))
         check(device, function, x, y, roundings=40)
     assert [len(formula.results) for formula in runs] == [3, 3]
 

@@ -115,10 +115,10 @@ def first_reader_frees(patch):
 def first_reader_overwrites(patch):
     dead_input = DeviceWriter._dead_input
 
-    def overwriting(writer, op, segment):
+    def overwriting(writer, op):
         with pytest.MonkeyPatch.context() as inner:
             inner.setattr(writer, "_last_reader", dict.fromkeys(op.inputs, op))
-            return dead_input(writer, op, segment)
+            return dead_input(writer, op)
 
     patch.setattr(DeviceWriter, "_dead_input", overwriting)
 

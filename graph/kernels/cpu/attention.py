@@ -48,8 +48,8 @@ def attention_source(adjustments: Adjustments, dtype: DType, is_backward: bool, 
     """Its arrays are scratch memory, a table of each matrix's offset in each stack, and the stacks.
 
     Those are the queries, the keys as rows, the values, each query's first and last key, and the
-    operands. Then comes the result, or its gradient and the three that are wanted. Its sizes are the
-    counts of queries and of keys, the depths of keys and of values, and the stacks' row strides.
+    operands. Then comes the result, or its gradient and the three that are wanted. Its sizes are
+    the counts of queries and keys, the depths of keys and values, and the stacks' row strides.
     """
     writer = _Writer(adjustments, Tiles(lanes, dtype), 4 if is_backward else 1)
     with writer.each_matrix():

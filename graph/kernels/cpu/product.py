@@ -14,6 +14,7 @@ from oarlock.devices.backends.cpu.threads import THREADS
 from oarlock.devices.base.values import Array, array_module
 from oarlock.graph.kernels.cpu.native import Entry, Native, native, packed
 from oarlock.graph.kernels.cpu.tiles import LINE, PACKED_ROWS, ROWS, Tiles
+from oarlock.graph.kernels.cpu.values import Index
 from oarlock.graph.kernels.dtypes import DType, is_narrow
 
 _SINGLE = np.dtype(np.float32)
@@ -108,7 +109,7 @@ def product_source(given: DType, lanes: int) -> str:
         block = a + i * a_rows + k * a_step
         with code.when(is_packed):
             code.invoke("pack_left", left, block, a_step, deep, rows)
-        if_packed = left, deep * (PACKED_ROWS * size), size, PACKED_ROWS * size
+        if_packed: list[Index | int] = [left, deep * PACKED_ROWS * size, size, PACKED_ROWS * size]
         pairs = zip(if_packed, (block, a_rows * ROWS, a_rows, a_step), strict=True)
         of_a = [code.choose(is_packed, *pair) for pair in pairs]
         with code.loop(*code.columns, width) as j:
