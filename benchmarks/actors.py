@@ -1,4 +1,4 @@
-"""Oarlock's devices, with one BLAS thread each."""
+"""Oarlock's devices, by default with one thread each."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,9 @@ import oarlock as ol
 
 
 @contextmanager
-def cluster(devices: int) -> Iterator[tuple[ol.Cluster, Callable[[], object]]]:
+def cluster(
+    devices: int, threads: int | None = 1
+) -> Iterator[tuple[ol.Cluster, Callable[[], object]]]:
     """A cluster, and a function that waits until its devices have finished all earlier calls."""
 
     def visit_every_device(x: np.ndarray) -> np.ndarray:
@@ -19,6 +21,6 @@ def cluster(devices: int) -> Iterator[tuple[ol.Cluster, Callable[[], object]]]:
                 x = x + 1
         return x
 
-    with ol.Cluster(cpu=devices, threads=1) as started:
+    with ol.Cluster(cpu=devices, threads=threads) as started:
         # A device takes calls in order, so this one returns only after the last step's update.
         yield started, partial(ol.Pipeline(started, visit_every_device), np.zeros(1, np.float32))

@@ -42,7 +42,7 @@ CONTENDERS = {
     "oarlock": Contender(OARLOCK, "benchmarks.chain:on_oarlock"),
     "numpy": Contender("Plain NumPy", "benchmarks.chain:plain"),
 }
-TARGET = Target(CONTENDERS["numpy"].label, [1, 1])
+TARGET = Target(CONTENDERS["numpy"].label, [5, 5])
 
 
 def report(only: Collection[str], rounds: int) -> Outcome:

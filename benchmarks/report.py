@@ -135,7 +135,7 @@ def setting() -> str:
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
     hardware = f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB"
     versions = [f"Python {platform.python_version()}"]
-    for package in ["Oarlock", "NumPy", "Ray", "torch", "Dask", "transformers"]:
+    for package in ["Oarlock", "NumPy", "Ray", "llvmlite", "torch", "JAX", "Dask", "transformers"]:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return f"{hardware}, {platform.system()}; {', '.join(versions)}."
