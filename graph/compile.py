@@ -9,9 +9,12 @@ from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.limits import LimitError
 from oarlock.graph.autodiff.grad import depends_on_parameters, differentiate, differentiated
 from oarlock.graph.autodiff.recompute import Stages, recompute
+from oarlock.graph.composites.recognise import recognise_composites
+from oarlock.graph.composites.slices import concatenate_slices
 from oarlock.graph.cutting.cutter import Cutter
 from oarlock.graph.effects import order_effects
 from oarlock.graph.graph import Graph
+from oarlock.graph.kernels.keeping import cheap_to_repeat
 from oarlock.graph.partition.partition import partition
 from oarlock.graph.partition.results import Join, Use
 from oarlock.graph.placement.phases import assign_phases
@@ -162,11 +165,13 @@ PASSES: list[Callable[[Compilation], None]] = [
     _follow_stage_marks,
     _partition,
     lambda c: order_effects(c.graph),
+    lambda c: recognise_composites(c.graph, c.options.trains),
     _mark_blocks,
     _differentiate,
     _merge_blocks,
     lambda c: simplify(c.graph),
+    lambda c: concatenate_slices(c.graph),
     lambda c: assign_phases(c.graph),
-    lambda c: recompute(c.graph, c.options.recomputed, c.stages),
+    lambda c: recompute(c.graph, c.options.recomputed, c.stages, cheap_to_repeat(c.graph)),
     lambda c: separate_scopes(c.graph),
 ]

@@ -1,6 +1,6 @@
 """Trading time for memory: a stage keeps its inputs, and computes the rest a second time."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from oarlock.devices.base.errors import BadValueError, whole_number
@@ -32,13 +32,13 @@ def is_repeatable(op: OpHandle) -> bool:
     return not is_once_only and all(inner.pure or inner.repeatable for inner in kernels)
 
 
-def recompute(graph: Graph, stages: Stages, count: int) -> None:
-    """Have these stages' backward ops read copies of their forward ones."""
+def recompute(graph: Graph, stages: Stages, count: int, cheap: Collection[VarHandle]) -> None:
+    """Have backward ops read copies of forward ones: all in these stages, and the `cheap` ones."""
     if max(stages.listed, default=0) >= count:
         raise BadValueError(
             f"recompute names stage {max(stages.listed)}, but the last is {count - 1}"
         )
-    if not (stages.all or stages.listed):
+    if not (stages.all or stages.listed or cheap):
         return
     ops = graph.live_ops(graph.outputs)
     numbers = {id(op): number for number, op in enumerate(ops)}
@@ -56,6 +56,8 @@ def recompute(graph: Graph, stages: Stages, count: int) -> None:
         op = var.producer
         if op is None or op.backward or var in held or not is_repeatable(op):
             return False
+        if stage not in stages:
+            return op.stage == stage and var in cheap
         return op.stage == stage or (op.phase < phase and op.stage in stages)
 
     def inputs_of(op: OpHandle, phase: int) -> list[VarHandle]:
@@ -75,7 +77,7 @@ def recompute(graph: Graph, stages: Stages, count: int) -> None:
 
     graph.ops = []
     for op in ops:
-        if op.backward and op.stage in stages and not op.once:
+        if op.backward and not op.once:
             for original in lacking(op):
                 copy = original.detached()
                 copy.backward, copy.phase, copy.waits = True, op.phase, original.waits
