@@ -44,7 +44,7 @@ from oarlock.training.gradient_plans import (
     STEP,
     GradientPlanner,
     StepRefs,
-    Update,
+    UpdateRefs,
 )
 from oarlock.training.guard import Guard
 from oarlock.training.losses import LossRunner
@@ -325,7 +325,7 @@ class Trainer(LossRunner[StepRefs]):
         return loss, scale / self._loss_scale
 
     def _verdict(
-        self, update: Update, lr: float, scale: float, replies: Replies
+        self, update: UpdateRefs, lr: float, scale: float, replies: Replies
     ) -> tuple[float, float] | None:
         """The numbers to update with, or None to skip the step."""
         square = sum(fetched(replies, ref) for ref in update.squared_norms)

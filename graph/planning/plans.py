@@ -228,8 +228,8 @@ class Plans:
 
     def _lend_parameters(self) -> None:
         lent: defaultdict[tuple[Place, Place], dict[str, None]] = defaultdict(dict)
-        for replica, mirror in enumerate(self.replicas):
-            for lowered in self.graphs_of(replica):
+        for mirror in self.replicas:
+            for lowered in dict.fromkeys(self.lowered_of.values()):
                 for name, readers in lowered.parameters.items():
                     holders = self._homes.parameters[name]
                     for place in readers:

@@ -1,19 +1,17 @@
 """Gradients that are summed over calls, and wait on their devices for one update."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.place import Place
-from oarlock.devices.base.plan import Apply, Load, Variables
+from oarlock.devices.base.plan import Load, Variables
 from oarlock.devices.base.values import copied, scaled
-from oarlock.graph.planning.plans import Plans
+from oarlock.graph.planning.main_graph import MainGraph, MainOp, Names, When
 from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.comm.transfer import gradient_name, rows_name
 from oarlock.training.flat_buffers import Bucket
-from oarlock.training.gradient_tasks import Slots
-from oarlock.training.update import Gradients
+from oarlock.training.gradient_allreduce import Gradients, gradients_of, grouped
+from oarlock.training.gradient_ops import ZeroGradients
 
 _SUMS = "@sums"
 
@@ -38,65 +36,75 @@ def _union(a: Sequence[str], b: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*a, *b]))
 
 
+def add_to_sums(graph: MainGraph, gradients: Gradients, bucket_of: Mapping[str, Bucket]) -> None:
+    for owner, buckets, tables in _by_owner(
+        gradients.buckets(bucket_of), gradients.sparse, bucket_of
+    ):
+        graph.run(AddToSums(buckets, tables), owner, gradients_of(buckets, tables), [_SUMS])
+
+
+def recall_sums(graph: MainGraph, sums: Accumulated, bucket_of: Mapping[str, Bucket]) -> None:
+    """Put them where a step's gradients would be."""
+    for owner, buckets, tables in _by_owner(
+        sums.gradients.buckets(bucket_of), sums.tables, bucket_of
+    ):
+        slots = gradients_of(buckets, tables)
+        graph.run(
+            ZeroGradients([bucket_of[n] for n in tables], buckets, [], tables), owner, writes=slots
+        )
+        graph.run(RecallSums(buckets, tables, {*sums.gradients.dense}), owner, [_SUMS], slots)
+
+
 def _by_owner(
     buckets: Sequence[Bucket], tables: Sequence[str], bucket_of: Mapping[str, Bucket]
-) -> dict[Place, tuple[list[Bucket], list[str]]]:
-    owned: defaultdict[Place, tuple[list[Bucket], list[str]]] = defaultdict(lambda: ([], []))
-    for bucket in buckets:
-        owned[bucket.owner][0].append(bucket)
-    for name in tables:
-        owned[bucket_of[name].owner][1].append(name)
-    return owned
+) -> list[tuple[Place, list[Bucket], list[str]]]:
+    dense = grouped((bucket.owner, bucket) for bucket in buckets)
+    sparse = grouped((bucket_of[name].owner, name) for name in tables)
+    return [(owner, dense[owner], sparse[owner]) for owner in [*dense | sparse]]
 
 
-def commit_sums(plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Bucket]) -> None:
-    """The commit's numbers are the series' and the factor that the gradients lack."""
-    owned = _by_owner(gradients.buckets(bucket_of), gradients.sparse, bucket_of)
-    for owner, (buckets, tables) in owned.items():
-        size = sum(bucket.shape_only().nbytes for bucket in buckets)
-        task = partial(_add, [bucket.name for bucket in buckets], tables)
-        for place in plans.mirrors(owner):
-            step = Apply(
-                "add the gradients to their sums", task, Load(2, size, holds={_SUMS: size})
-            )
-            plans.by_place[place].commit.append(step)
+class AddToSums(MainOp):
+    """Its numbers are that of the series, and the factor that the gradients lack."""
+
+    buckets: Sequence[Bucket]
+    tables: Sequence[str]
+    when = When.COMMIT
+
+    def describe(self, names: Names) -> str:
+        return "add the gradients to their sums"
+
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        number, scale = numbers
+        if main.get(_SUMS, (None,))[0] != number:
+            main[_SUMS] = number, {}
+        sums: dict[str, Any] = main[_SUMS][1]
+        for bucket in self.buckets:
+            part = main[bucket.name].gradients * scale
+            if bucket.name in sums:
+                part += sums[bucket.name]
+            sums[bucket.name] = part
+        for name in map(rows_name, self.tables):
+            part = scaled(main[name], scale)
+            sums[name] = gather_parts(sums[name], part).merged() if name in sums else part
+
+    def load(self, replica: int, names: Names) -> Load:
+        size = sum(bucket.shape_only().nbytes for bucket in self.buckets)
+        return Load(2, size, holds={_SUMS: size})
 
 
-def recall_sums(plans: Plans, sums: Accumulated, bucket_of: Mapping[str, Bucket]) -> None:
-    """Put them where a step's gradients would be."""
-    owned = _by_owner(sums.gradients.buckets(bucket_of), sums.tables, bucket_of)
-    for owner, (buckets, tables) in owned.items():
-        for replica, place in enumerate(plans.mirrors(owner)):
-            slots = Slots(replica, [bucket_of[name] for name in tables], buckets, [], tables)
-            names = [bucket.name for bucket in buckets]
-            task = partial(_recall, names, tables, {*sums.gradients.dense} & {*tables})
-            plans.by_place[place].steps += [slots.task(), Apply("recall the sums", task)]
-            plans.by_place[place].temporaries += slots.names()
+class RecallSums(MainOp):
+    buckets: Sequence[Bucket]
+    tables: Sequence[str]
+    dense: Collection[str]  # the parameters with a dense gradient, to which any rows are added
 
+    def describe(self, names: Names) -> str:
+        return "recall the sums"
 
-def _add(
-    buckets: Sequence[str], tables: Sequence[str], main: Variables, number: int, scale: float
-) -> None:
-    if main.get(_SUMS, (None,))[0] != number:
-        main[_SUMS] = number, {}
-    sums: dict[str, Any] = main[_SUMS][1]
-    for name in buckets:
-        part = main[name].gradients * scale
-        if name in sums:
-            part += sums[name]
-        sums[name] = part
-    for name in map(rows_name, tables):
-        part = scaled(main[name], scale)
-        sums[name] = gather_parts(sums[name], part).merged() if name in sums else part
-
-
-def _recall(
-    buckets: Sequence[str], tables: Sequence[str], dense: set[str], main: Variables
-) -> None:
-    sums = main[_SUMS][1]
-    for name in buckets:
-        main[name].gradients[...] = sums[name]
-    for name in tables:
-        rows = main[rows_name(name)] = copied(sums[rows_name(name)])
-        if name in dense:
-            main[gradient_name(name)][rows.rows] += rows.value
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        sums = main[_SUMS][1]
+        for bucket in self.buckets:
+            main[bucket.name].gradients[...] = sums[bucket.name]
+        for name in self.tables:
+            rows = main[rows_name(name)] = copied(sums[rows_name(name)])
+            if name in self.dense:
+                main[gradient_name(name)][rows.rows] += rows.value

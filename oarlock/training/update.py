@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.place import Place
-from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
+from oarlock.devices.base.plan import Load, Variables
 from oarlock.devices.base.values import (
     Array,
     SelectedRows,
@@ -22,136 +22,106 @@ from oarlock.devices.base.values import (
 from oarlock.graph.kernels.backends import kernels_of
 from oarlock.graph.kernels.fused import Fused
 from oarlock.graph.kernels.kernel import Tally
-from oarlock.graph.planning.plans import Plans, ResultRef
+from oarlock.graph.planning.main_graph import MainGraph, MainOp, Names, When
 from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
 from oarlock.optim import SGD, Optimizer
+from oarlock.training.collectives import AllGather
 from oarlock.training.flat_buffers import UPDATES, Bucket, FlatBuffers
-from oarlock.training.gradient_allreduce import GradientAllReduce, share_chunks
+from oarlock.training.gradient_allreduce import Gradients, gradients_of, grouped
 
-_SQUARED_NORM = "@squared_norm"
+SQUARED_NORM = "@squared_norm"
 # A CPU updates this much at a time, so that each kernel finds the last one's result in the cache.
 _DENSE_BLOCK_BYTES, _ROWS_BLOCK_BYTES = 1 << 20, 1 << 16
 
 
-class Gradients(NamedTuple):
-    """The parameters that have one, once it has been reduced."""
-
-    dense: tuple[str, ...] = ()
-    sparse: tuple[str, ...] = ()
-    made_dense: tuple[str, ...] = ()  # among the dense: they came as rows
-
-    @classmethod
-    def of(cls, reduction: GradientAllReduce) -> "Gradients":
-        return cls((*reduction.dense,), (*reduction.sparse,), (*reduction.made_dense,))
-
-    def buckets(self, bucket_of: Mapping[str, Bucket]) -> list[Bucket]:
-        return list(dict.fromkeys(bucket_of[name] for name in self.dense))
-
-
-def fetch_squared_norms(
-    plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Bucket], is_wanted: bool
-) -> list[ResultRef]:
-    """Parts that add up to the whole: each replica takes its own chunks, and the first the rows.
-
-    Unless the norm `is_wanted`, a part only tells whether all is finite, by being so itself.
-    """
-    parts: dict[Place, list[str]] = {}
-    buckets = gradients.buckets(bucket_of)
-    for bucket in buckets:
-        for replica, place in enumerate(plans.mirrors(bucket.owner)):
-            parts.setdefault(place, []).append(gradient_name(bucket.own_chunk(replica)))
-    for name in gradients.sparse:
-        parts.setdefault(bucket_of[name].owner, []).append(rows_name(name))
-    largest = max(buckets, key=lambda bucket: bucket.starts[-1], default=None)
-    for place, names in parts.items():
-        what, task = "check", partial(_finiteness, names)
-        if is_wanted:
-            kernel = _fused(_sum_of_squares, 2, largest, place) if largest else None
-            what, task = "measure", partial(_squared_norm, names, kernel)
-        plan = plans.by_place[place]
-        load = Load(1 + is_wanted, over=names, outline=_unknown_norm)
-        plan.steps.append(Apply(f"{what} the gradients", task, load))
-        plan.temporaries.append(_SQUARED_NORM)
-    return [plans.fetch(place, MAIN, _SQUARED_NORM) for place in parts]
+def measure_gradients(
+    graph: MainGraph, gradients: Gradients, bucket_of: Mapping[str, Bucket], wants_norm: bool
+) -> list[Place]:
+    """The devices whose SQUARED_NORMs, over all replicas, add up to the whole."""
+    buckets = grouped((bucket.owner, bucket) for bucket in gradients.buckets(bucket_of))
+    tables = grouped((bucket_of[name].owner, name) for name in gradients.sparse)
+    for place in (owners := [*buckets | tables]):
+        largest = max(buckets[place], key=lambda bucket: bucket.starts[-1], default=None)
+        kernel = _fused(_sum_of_squares, 2, largest) if largest and wants_norm else None
+        op = SquaredNorm(buckets[place], tables[place], wants_norm, kernel)
+        graph.run(op, place, gradients_of(buckets[place], tables[place]), [SQUARED_NORM])
+    return owners
 
 
-def commit_updates(
-    plans: Plans, gradients: Gradients, bucket_of: Mapping[str, Bucket], rule: Optimizer
+def update(
+    graph: MainGraph, gradients: Gradients, bucket_of: Mapping[str, Bucket], rule: Optimizer
 ) -> None:
-    def commit(bucket: Bucket, whom: object, task: partial[None], rows: Sequence[str] = ()) -> None:
-        scratch = 1 if rule.state_names or rule.weight_decay else 0
-        for replica, place in enumerate(plans.mirrors(bucket.owner)):
-            size = 0 if rows else bucket.shape_only(bucket.shard(replica)).nbytes
-            load = Load(rule.kernels, size, rows, scratch)
-            plans.by_place[place].commit.append(
-                Apply(f"{type(rule).__name__} to {whom}", task, load)
-            )
-
-    buckets = gradients.buckets(bucket_of)
     if rule.lazy and gradients.made_dense:
         raise BadValueError(
             f"{gradients.made_dense[0]} cannot be updated lazily: its state was sharded when its "
             "gradient was dense. Leave out shard_optimizer or lazy"
         )
-    # Before the vote, so that running out of memory for it changes nothing.
-    for bucket in dict.fromkeys([*buckets, *(bucket_of[n] for n in gradients.sparse)]):
-        for replica, place in enumerate(plans.mirrors(bucket.owner)):
-            task = partial(_open_state, bucket.name, rule.state_names)
-            size = len(rule.state_names) * bucket.shape_only(bucket.shard(replica)).nbytes
-            load = Load(holds={state_name(bucket.name): size})
-            plans.prepare(place, Apply(f"open the optimizer's state of {bucket}", task, load))
-    dense = set(gradients.dense)
+    buckets, dense = gradients.buckets(bucket_of), set(gradients.dense)
+    for bucket in dict.fromkeys([*buckets, *(bucket_of[name] for name in gradients.sparse)]):
+        graph.run(
+            OpenState(bucket, rule.state_names), bucket.owner, writes=[state_name(bucket.name)]
+        )
     for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
         updated = partial(_updated, rule, rule.weight_decay * bucket.decays)
-        kernel = _fused(updated, rule.kernels, bucket, bucket.owner) if rule.pure else None
-        task = partial(_update, rule, bucket, None if members.all() else members, kernel)
-        commit(bucket, bucket, task)
+        kernel = _fused(updated, rule.kernels, bucket) if rule.pure else None
+        op = Update(rule, bucket, None if members.all() else members, kernel)
+        graph.run(op, bucket.owner, gradients_of([bucket]), [bucket.name, state_name(bucket.name)])
     for name in gradients.sparse:
         bucket = bucket_of[name]
-        rows = [rows_name(name)] if _keeps_to_rows(rule, bucket) else []
-        commit(bucket, f"rows of {name}", partial(_update_rows, rule, bucket, name), rows)
+        written = [bucket.name, state_name(bucket.name)]
+        graph.run(UpdateRows(rule, bucket, name), bucket.owner, [rows_name(name)], written)
 
 
-def share_parameters(plans: Plans, buckets: Sequence[Bucket]) -> None:
+def share_parameters(graph: MainGraph, buckets: Sequence[Bucket]) -> None:
     """After a sharded update, each replica lacks the other replicas' chunks."""
-    for bucket in buckets:
-        for replica, place in enumerate(plans.mirrors(bucket.owner)):
-            plan = plans.by_place[place]
-            load = Load(outline=partial(_show_shape_only_chunks, bucket, replica))
-            plan.steps.append(Apply(f"cut {bucket}", partial(_show_chunks, bucket.name), load))
-            plan.temporaries += bucket.parts(replica)
-    share_chunks(plans, buckets, str)
-    plans.purpose = Purpose.SEQUEL
+    for owner, own in grouped((bucket.owner, bucket) for bucket in buckets).items():
+        for bucket in own:
+            graph.run(ShowChunks(bucket), owner, writes=[bucket.name])
+        graph.run(AllGather(own, of_gradients=False), owner, writes=[b.name for b in own])
 
 
-def _fused(
-    function: Callable[..., list[Array]], calls: int, bucket: Bucket, place: Place
-) -> Fused | None:
+def _fused(function: Callable[..., list[Array]], calls: int, bucket: Bucket) -> Fused | None:
     """If so many calls over a bucket are worth a kernel."""
-    kernels, tally = kernels_of(place), Tally(calls=calls, elements=calls * bucket.starts[-1])
+    kernels = kernels_of(bucket.owner)
+    tally = Tally(calls=calls, elements=calls * bucket.starts[-1])
     return Fused(function, kernels) if kernels and kernels.pays(tally) else None
 
 
-def _open_state(bucket: str, names: Sequence[str], main: Variables) -> None:
-    main[bucket].open_state(names)
+class SquaredNorm(MainOp):
+    """Each replica takes its own chunks, and the first the sparse rows.
 
+    Unless the norm `is_wanted`, it only tells whether all is finite, by being so itself.
+    """
 
-def _show_chunks(bucket: str, main: Variables) -> None:
-    main.update(main[bucket].parts(main[bucket].values))
+    buckets: Sequence[Bucket]
+    tables: Sequence[str]
+    is_wanted: bool
+    kernel: Fused | None
 
+    def _parts(self, replica: int) -> list[str]:
+        chunks = [gradient_name(bucket.own_chunk(replica)) for bucket in self.buckets]
+        return chunks if replica else [*chunks, *map(rows_name, self.tables)]
 
-def _show_shape_only_chunks(bucket: Bucket, replica: int, main: Variables) -> None:
-    main.update(bucket.shape_only_parts(replica))
+    def describe(self, names: Names) -> str:
+        return f"{'measure' if self.is_wanted else 'check'} the gradients"
 
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        grads = [numbers_of(main[name]) for name in self._parts(replica)]
+        if self.is_wanted:
+            parts = ((self.kernel and self.kernel(x)) or _sum_of_squares(x) for x in grads)
+            main[SQUARED_NORM] = float(sum(part for (part,) in parts))
+        else:
+            main[SQUARED_NORM] = 0.0 if all(map(_is_finite, grads)) else math.nan
 
-def _unknown_norm(main: Variables) -> None:
-    main[_SQUARED_NORM] = 0.0
+    def outline(self, replica: int, names: Names, main: Variables) -> None:
+        main[SQUARED_NORM] = 0.0
 
+    def load(self, replica: int, names: Names) -> Load:
+        return Load(1 + self.is_wanted, over=self._parts(replica))
 
-def _finiteness(names: Sequence[str], main: Variables) -> None:
-    is_finite = all(_is_finite(numbers_of(main[name])) for name in names)
-    main[_SQUARED_NORM] = 0.0 if is_finite else math.nan
+    def temporaries(self, replica: int) -> Iterable[str]:
+        return [SQUARED_NORM]
 
 
 def _is_finite(grad: Array) -> bool:
@@ -165,10 +135,70 @@ def _sum_of_squares(grad: Array) -> list[Array]:
     return [np.square(grad, dtype=float).sum()]
 
 
-def _squared_norm(names: Sequence[str], kernel: Fused | None, main: Variables) -> None:
-    grads = (numbers_of(main[name]) for name in names)
-    parts = ((kernel and kernel(grad)) or _sum_of_squares(grad) for grad in grads)
-    main[_SQUARED_NORM] = float(sum(part for (part,) in parts))
+class OpenState(MainOp):
+    """Before the vote, so that running out of memory for it changes nothing."""
+
+    bucket: Bucket
+    state_names: Sequence[str]
+    when = When.BEFORE
+
+    def describe(self, names: Names) -> str:
+        return f"open the optimizer's state of {self.bucket}"
+
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        main[self.bucket.name].open_state(self.state_names)
+
+    def load(self, replica: int, names: Names) -> Load:
+        size = len(self.state_names) * self.bucket.shape_only(self.bucket.shard(replica)).nbytes
+        return Load(holds={state_name(self.bucket.name): size})
+
+
+class _OptimizerOp(MainOp):
+    """Its numbers are the learning rate, and the factor that the gradients lack."""
+
+    rule: Optimizer
+    bucket: Bucket
+    when = When.COMMIT
+
+    @property
+    def decay(self) -> float:
+        return self.rule.weight_decay * self.bucket.decays
+
+    def load(self, replica: int, names: Names) -> Load:
+        size = self.bucket.shape_only(self.bucket.shard(replica)).nbytes
+        return Load(
+            self.rule.kernels, size, (), bool(self.rule.state_names or self.rule.weight_decay)
+        )
+
+
+class Update(_OptimizerOp):
+    members: Array | None  # a mask of the parameters that have a gradient, unless all have
+    kernel: Fused | None
+
+    def describe(self, names: Names) -> str:
+        return f"{type(self.rule).__name__} to {self.bucket}"
+
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        (lr, scale), rule, members, decay = numbers, self.rule, self.members, self.decay
+        buffers: FlatBuffers = main[self.bucket.name]
+        buffers.count_update(members)
+        if not rule.elementwise:
+            specs = self.bucket.specs
+            for name in specs if members is None else itertools.compress(specs, members):
+                own, grad = dict(main[state_name(name)]), main[gradient_name(name)]
+                grad *= scale
+                rule.apply(numbers_of(main[name]), grad, own, int(own.pop(UPDATES)), lr, decay)
+            return
+        state = buffers.state or {}
+        for values, held, step in buffers.runs(members):
+            grad = buffers.gradients[values]
+            kept = [buffers.values[values], *(x[held] for x in state.values())]
+            if self.kernel and self.kernel(grad, step, lr, scale, *kept, out=kept):
+                continue
+            for block, param, *part in _blocks([grad, *kept]):
+                if scale != 1:
+                    block *= scale
+                rule.apply(param, block, dict(zip(state, part, strict=True)), step, lr, decay)
 
 
 def _updated(rule: Optimizer, decay: float, grad: Array, *args: Any) -> list[Array]:
@@ -183,36 +213,6 @@ def _updated(rule: Optimizer, decay: float, grad: Array, *args: Any) -> list[Arr
     return new
 
 
-def _update(
-    rule: Optimizer,
-    bucket: Bucket,
-    members: Array | None,
-    kernel: Fused | None,
-    main: Variables,
-    lr: float,
-    scale: float,
-) -> None:
-    fused: FlatBuffers = main[bucket.name]
-    fused.count_update(members)
-    decay = rule.weight_decay * bucket.decays
-    if not rule.elementwise:
-        for name in bucket.specs if members is None else itertools.compress(bucket.specs, members):
-            own, grad = dict(main[state_name(name)]), main[gradient_name(name)]
-            grad *= scale
-            rule.apply(numbers_of(main[name]), grad, own, int(own.pop(UPDATES)), lr, decay)
-        return
-    state = fused.state or {}
-    for values, held, step in fused.runs(members):
-        grad = fused.gradients[values]
-        kept = [fused.values[values], *(x[held] for x in state.values())]
-        if kernel and kernel(grad, step, lr, scale, *kept, out=kept):
-            continue
-        for block, param, *part in _blocks([grad, *kept]):
-            if scale != 1:
-                block *= scale
-            rule.apply(param, block, dict(zip(state, part, strict=True)), step, lr, decay)
-
-
 def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:
     first = vectors[0]
     if first.nbytes <= _DENSE_BLOCK_BYTES or array_module(first) is not np:
@@ -221,31 +221,59 @@ def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:
     return [[x[start : start + size] for x in vectors] for start in range(0, len(first), size)]
 
 
-def _keeps_to_rows(rule: Optimizer, bucket: Bucket) -> bool:
-    """Momentum and decay move rows that have no gradient too."""
-    return rule.lazy or (type(rule) is SGD and not (rule.state_names or bucket.decays))
+class UpdateRows(_OptimizerOp):
+    table: str
+
+    @property
+    def keeps_to_rows(self) -> bool:
+        """Momentum and decay move rows that have no gradient too."""
+        rule = self.rule
+        return rule.lazy or (type(rule) is SGD and not (rule.state_names or self.bucket.decays))
+
+    def describe(self, names: Names) -> str:
+        return f"{type(self.rule).__name__} to rows of {self.table}"
+
+    def load(self, replica: int, names: Names) -> Load:
+        load = super().load(replica, names)
+        return load._replace(nbytes=0, over=[rows_name(self.table)]) if self.keeps_to_rows else load
+
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        (lr, scale), rule, name, decay = numbers, self.rule, self.table, self.decay
+        main[self.bucket.name].count_update(np.array([n == name for n in self.bucket.specs]))
+        sparse: SelectedRows = main[rows_name(name)]
+        table, state = main[name], dict(main[state_name(name)])
+        step, grad = int(state.pop(UPDATES)), sparse.value
+        if scale != 1:
+            grad *= scale
+        if not self.keeps_to_rows:
+            rule.apply(table, sparse.to_dense(), state, step, lr, decay)
+            return
+        is_cut = array_module(grad) is np and rule.elementwise
+        blocks = 1 + grad.nbytes // _ROWS_BLOCK_BYTES if is_cut else 1
+        size = len(grad) // blocks + 1
+        for start in range(0, len(grad), size):
+            index = sparse.rows[start : start + size]
+            rows, part = take_rows(table, index), {k: take_rows(v, index) for k, v in state.items()}
+            rule.apply(rows, grad[start : start + size], part, step, lr, decay)
+            put_rows(table, index, rows)
+            for key, value in state.items():
+                put_rows(value, index, part[key])
 
 
-def _update_rows(
-    rule: Optimizer, bucket: Bucket, name: str, main: Variables, lr: float, scale: float
-) -> None:
-    main[bucket.name].count_update(np.array([n == name for n in bucket.specs]))
-    sparse: SelectedRows = main[rows_name(name)]
-    table, state = main[name], dict(main[state_name(name)])
-    step, decay = int(state.pop(UPDATES)), rule.weight_decay * bucket.decays
-    grad = sparse.value
-    if scale != 1:
-        grad *= scale
-    if not _keeps_to_rows(rule, bucket):
-        rule.apply(table, sparse.to_dense(), state, step, lr, decay)
-        return
-    is_cut = array_module(grad) is np and rule.elementwise
-    blocks = 1 + grad.nbytes // _ROWS_BLOCK_BYTES if is_cut else 1
-    size = len(grad) // blocks + 1
-    for start in range(0, len(grad), size):
-        index = sparse.rows[start : start + size]
-        rows, part = take_rows(table, index), {k: take_rows(v, index) for k, v in state.items()}
-        rule.apply(rows, grad[start : start + size], part, step, lr, decay)
-        put_rows(table, index, rows)
-        for key, value in state.items():
-            put_rows(value, index, part[key])
+class ShowChunks(MainOp):
+    """Puts views of a bucket's chunks into the main scope, for a collective."""
+
+    bucket: Bucket
+
+    def describe(self, names: Names) -> str:
+        return f"cut {self.bucket}"
+
+    def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
+        buffers: FlatBuffers = main[self.bucket.name]
+        main.update(buffers.parts(buffers.values))
+
+    def outline(self, replica: int, names: Names, main: Variables) -> None:
+        main.update(self.bucket.shape_only_parts(replica))
+
+    def temporaries(self, replica: int) -> Iterable[str]:
+        return self.bucket.parts(replica)
