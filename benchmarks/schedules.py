@@ -82,7 +82,7 @@ def sleepy_loss(seconds: float) -> Callable[..., np.floating]:
         time.sleep(seconds)
         return value
 
-    forward_and_input = ol.op(sleep, out=lambda x: x, grad=sleep)
+    forward_and_input = ol.op(sleep, out=lambda x: x, grad=sleep, rowwise=True)
     weight_only = ol.op(lambda w: w, out=lambda w: w, grad=sleep)
 
     def loss(params: list[np.ndarray], x: np.ndarray) -> np.floating:

@@ -1,7 +1,7 @@
 """Predict the next word with a recurrent network, on whole sentences and with no padding.
 
 A batch is a LoDTensor: the words of all its sentences end to end, and where each sentence starts.
-It is cut into micro-batches between sentences, and new lengths do not trace the function again.
+It is split into micro-batches between sentences, and new lengths do not trace the function again.
 """
 
 import math
@@ -41,10 +41,8 @@ def predict(params: Params, words: ol.LoDTensor) -> ol.LoDTensor:
         return states @ params["readout"] + params["bias"]
 
 
-def loss(params: Params, words: ol.LoDTensor, following: ol.LoDTensor) -> ol.Mean:
-    surprise = cross_entropy(predict(params, words).data, following.data)
-    # Micro-batches differ in their number of words, so the mean says what it counts.
-    return ol.Mean(surprise.sum(), surprise.shape[0])
+def loss(params: Params, words: ol.LoDTensor, following: ol.LoDTensor) -> np.floating:
+    return cross_entropy(predict(params, words).data, following.data).mean()
 
 
 def batch_of(sentences: list[np.ndarray]) -> tuple[ol.LoDTensor, ol.LoDTensor]:

@@ -33,7 +33,7 @@ class Peaks(NamedTuple):
     amplitudes: np.ndarray
 
 
-@ol.op(out=lambda chunk: chunk)
+@ol.op(out=lambda chunk: chunk, rowwise=True)
 class Filter:
     def __init__(self, sections: np.ndarray) -> None:
         self.sections, self.state = sections, np.zeros((len(sections), 2))

@@ -51,7 +51,7 @@ def middle_gradients(g: np.ndarray, weights: Weights, x: np.ndarray) -> tuple[An
     return backward(tensor(g))
 
 
-@ol.op(out=lambda weights, x: x, grad=middle_gradients)
+@ol.op(out=lambda weights, x: x, grad=middle_gradients, rowwise=True)
 def middle(weights: Weights, x: np.ndarray) -> torch.Tensor:
     return forward(tensors(weights), tensor(x))
 

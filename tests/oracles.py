@@ -8,7 +8,7 @@ from oarlock.devices.base import tree
 from tests.graph.tables import assert_same, differences, run, trainer_of
 
 # (microbatches, replicas). The last leaves some pieces of a small batch empty.
-CUTS = ((1, 1), (3, 1), (2, 2), (5, 2))
+SPLITS = ((1, 1), (3, 1), (2, 2), (5, 2))
 
 
 def dense(gradient):
@@ -37,8 +37,8 @@ def assert_same_tree(got, want):
         assert_same(dense(a), dense(b))
 
 
-def assert_as_plain(cluster, fn, *batch, cuts=CUTS, want=None):
-    """Under each cut a Pipeline gives what the plain call does, and that is `want` if given."""
+def assert_as_plain(cluster, fn, *batch, cuts=SPLITS, want=None):
+    """Under each split a Pipeline gives what the plain call does, and that is `want` if given."""
     plain = fn(*batch)
     if want is not None:
         assert_same_tree(plain, want)
@@ -60,21 +60,21 @@ def numeric_gradients(loss, params, *batch):
     }
 
 
-def assert_gradients(cluster, loss, params, *batch, cuts=CUTS, want=None, **options):
-    """Under each cut a Trainer finds the plain loss, and `want` or its central differences."""
+def assert_gradients(cluster, loss, params, *batch, cuts=SPLITS, want=None, **options):
+    """Under each split a Trainer finds the plain loss, and `want` or its central differences."""
     value = plain_loss(loss, params, *batch)
     want = numeric_gradients(loss, params, *batch) if want is None else want
     for microbatches, replicas in cuts:
-        cut = {"microbatches": microbatches, "replicas": replicas}
-        trainer = trainer_of(cluster, loss, params, **cut, **options)
+        split = {"microbatches": microbatches, "replicas": replicas}
+        trainer = trainer_of(cluster, loss, params, **split, **options)
         try:
             got, gradients = trainer.gradients(*batch)
         finally:
             trainer.close()
-        assert got == pytest.approx(value), cut
+        assert got == pytest.approx(value), split
         for name, gradient in gradients.items():
             np.testing.assert_allclose(
-                dense(gradient), want[name], 1e-5, 1e-6, err_msg=f"{name} under {cut}"
+                dense(gradient), want[name], 1e-5, 1e-6, err_msg=f"{name} under {split}"
             )
 
 

@@ -80,7 +80,7 @@ class Gate:
         self._reached = reached = Path(folder, "reached")
         self._opened = opened = Path(folder, "opened")
 
-        @ol.op(out=lambda x: x)
+        @ol.op(out=lambda x: x, rowwise=True)
         def gate(x):
             reached.touch()
             end = time.monotonic() + 100

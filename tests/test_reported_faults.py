@@ -223,7 +223,7 @@ def test_a_device_that_dies_mid_step_updates_nothing(kind, request, tmp_path):
     doomed = ol.Simulator(3) if kind == "sim" else ol.Cluster(cpu=3)
     SIMULATORS[:] = [doomed]
 
-    @ol.op(out=lambda h, fatal: h, grad=lambda g, h, fatal: (g, None))
+    @ol.op(out=lambda h, fatal: h, grad=lambda g, h, fatal: (g, None), rowwise=True)
     def fragile(h, fatal):
         if fatal.any():
             kill_simulated(1) if kind == "sim" else os._exit(1)
@@ -262,7 +262,7 @@ def test_a_device_that_dies_mid_step_updates_nothing(kind, request, tmp_path):
 
 @gpipe_and_1f1b
 def test_the_first_error_is_the_one_reported(cluster, schedule):
-    @ol.op(out=lambda h, bad: h, grad=lambda g, h, bad: (g, None))
+    @ol.op(out=lambda h, bad: h, grad=lambda g, h, bad: (g, None), rowwise=True)
     def picky(h, bad):
         if bad.any():
             raise ValueError("a bad row")

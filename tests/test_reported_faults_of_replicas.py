@@ -140,7 +140,7 @@ def test_a_slot_that_this_step_does_not_write_adds_nothing_to_the_norm(cluster):
 
 
 def test_an_actor_that_dies_in_one_replica_updates_nothing_in_the_other(actors):
-    @ol.op(out=lambda x: x)
+    @ol.op(out=lambda x: x, rowwise=True)
     def fragile(x):
         return os._exit(1) if np.isnan(x).any() else x
 

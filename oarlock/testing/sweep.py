@@ -1,8 +1,8 @@
-"""Checking a function against its plain call, however it is cut, placed and scheduled."""
+"""Checking a function against its plain call, however it is split, placed and scheduled."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,7 +19,12 @@ from oarlock.devices.base.errors import (
 from oarlock.devices.base.values import copied
 from oarlock.graph.schedules.schedule import checked_name
 from oarlock.graph.tracing.mean import Mean
-from oarlock.handles.comm.copy_cross_scope import passes_state
+from oarlock.handles.comm.copy_cross_scope import (
+    CarryOpHandle,
+    CopyCrossScopeOpHandle,
+    passes_state,
+)
+from oarlock.handles.external.opaque import OpaqueOpHandle
 from oarlock.handles.ir.spec import spec_of
 from oarlock.handles.ops.draw import Draw
 from oarlock.optim import SGD
@@ -65,9 +70,10 @@ def check(
     """Raise AssertionError unless a Pipeline of `fn` gives the plain call's result in all settings.
 
     If a Trainer takes `fn` for a loss, it must also give that, and one device's gradients, under
-    each schedule. By default the stages are placed in order, in reverse, and on one device. Where
-    the plain call has no say, as with `carry`, one device stands for it. Returns how many runs it
-    compared.
+    each schedule. That tests the promise of each op with `rowwise=True`, and of its `grad`. By
+    default the stages are placed in order, in reverse, and on one device. Where the plain call has
+    no say, one device stands for it: on the whole batch for draws and instances, and on the same
+    pieces for marked code and `Microbatches`. Returns how many runs it compared.
     """
     microbatches, replicas = _counts("microbatches", microbatches), _counts("replicas", replicas)
     schedules = [schedules] if isinstance(schedules, str) else schedules
@@ -99,7 +105,7 @@ def check(
         setting = _Setting(devices, devices if gpu else 0, seed, options)
         with setting.simulator("Pipeline") as simulator:
             result = Pipeline(simulator, fn, params, **options)(*batch)
-            _require(difference(result, result_of(count * copies), rtol, floor=floor))
+            subject.require(difference(result, result_of(count * copies), rtol, floor=floor))
         runs += 1
         for schedule in schedules if subject.reduction else ():
             with setting.simulator("Trainer", schedule=schedule) as simulator:
@@ -107,13 +113,15 @@ def check(
                     simulator, reduction=subject.reduction, schedule=schedule, **options
                 )
                 loss, gradients = gradients_of(count * copies)
-                _require(
+                subject.require(
                     difference(
                         subject.as_loss(ours[0]), subject.as_loss(loss), rtol, "the loss", floor
                     )
                 )
                 # A gradient that should be zero is all rounding, from terms as large as the others.
-                _require(difference(ours[1], gradients, rtol, "gradient", largest(gradients) / 100))
+                subject.require(
+                    difference(ours[1], gradients, rtol, "gradient", largest(gradients) / 100)
+                )
             runs += 1
     if not runs:
         raise BadValueError("a function that carries or keeps state needs replicas=1")
@@ -131,11 +139,6 @@ def _is_placement(given: Any) -> bool:
     return isinstance(given, list | tuple | range) and {*map(type, given)} == {int}
 
 
-def _require(problem: str | None) -> None:
-    if problem is not None:
-        raise AssertionError(problem)
-
-
 class _Subject:
     """A function, what it is like, and what it must give."""
 
@@ -145,27 +148,43 @@ class _Subject:
             pipe = Pipeline(simulator, fn, params)
             result, ops = pipe(*batch), pipe.graph.ops
             self.stages = 1 + max(pipe._program.placement.chosen, default=0)
+        ops = [inner for op in ops for inner in op.with_sub_graphs()]
         self.has_state = any(map(passes_state, ops))
-        self._follows_cut = (
-            self.has_state
-            or any(isinstance(op, Draw) for op in ops)
-            or any(inner.per_microbatch for op in ops for inner in op.with_sub_graphs())
-            or Microbatches in map(type, tree.flatten(batch)[0])
+        self._is_marked = any(
+            op.per_microbatch or isinstance(op, CarryOpHandle | CopyCrossScopeOpHandle)
+            for op in ops
+        )
+        self._follows_split = self._is_marked or Microbatches in map(type, tree.flatten(batch)[0])
+        self._has_plain_call = not (
+            self._follows_split or self.has_state or any(isinstance(op, Draw) for op in ops)
+        )
+        self._promises = dict.fromkeys(
+            f"{op.label} at {op.line}"
+            for op in ops
+            if isinstance(op, OpaqueOpHandle) and op.declared.rowwise
         )
         spec = spec_of(result.total if isinstance(result, Mean) else result)
         self._loss_dtype = spec.dtype if spec and not spec.ndim and spec.dtype.kind == "f" else None
         self.reduction = self._reduction()
 
     def _reduction(self) -> str | None:
-        """How it is a loss, if it is one."""
-        for reduction in ("mean", "sum") if self._params is not None and self._loss_dtype else ():
-            try:
-                with Simulator(1) as simulator:
-                    self.trained(simulator, reduction=reduction, microbatches=2)
-            except (TraceError, BadValueError):
-                continue
-            return reduction
+        """How it is a loss, if it is one. Only a marked loss may refuse one way, once it is split.
+
+        A loss that trains only while it is whole still counts, so that its refusal is reported.
+        """
+        if self._params is None or not self._loss_dtype:
+            return None
+        trials = [("mean", 2), ("sum", 2)] if self._is_marked else []
+        for reduction, count in [*trials, ("mean", 1)]:
+            with suppress(TraceError, BadValueError), Simulator(1) as simulator:
+                self.trained(simulator, reduction=reduction, microbatches=count)
+                return reduction
         return None
+
+    def require(self, problem: str | None) -> None:
+        if problem is not None:
+            suspects = (f"\nrowwise=True may be untrue of {op}" for op in self._promises)
+            raise AssertionError("".join([problem, *suspects]))
 
     def as_loss(self, value: float) -> Any:
         return np.asarray(value, self._loss_dtype)
@@ -175,8 +194,9 @@ class _Subject:
         return self._fn(*params, *copied(as_plain(self._batch)))
 
     def result(self, count: int) -> Any:
-        if not self._follows_cut:
+        if self._has_plain_call:
             return self._plain()
+        count = count if self._follows_split else 1
         with Simulator(1) as simulator:
             return Pipeline(simulator, self._fn, self._params, microbatches=count)(*self._batch)
 
@@ -186,6 +206,8 @@ class _Subject:
     def gradients(self, count: int) -> tuple[float, Any]:
         with Simulator(1) as simulator:
             loss, gradients = self.trained(
-                simulator, reduction=self.reduction, microbatches=count if self._follows_cut else 1
+                simulator,
+                reduction=self.reduction,
+                microbatches=count if self._follows_split else 1,
             )
-        return loss if self._follows_cut else float(self._plain()), gradients
+        return float(self._plain()) if self._has_plain_call else loss, gradients

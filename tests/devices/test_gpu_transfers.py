@@ -76,7 +76,7 @@ def test_a_warm_sender_neither_downloads_nor_waits(gpus, downloads, monkeypatch)
 
 
 def test_slots_are_reused_even_after_failed_calls(gpus, monkeypatch):
-    @ol.op(out=lambda x: x)
+    @ol.op(out=lambda x: x, rowwise=True)
     def refusing(x):
         assert x.min() > 0
         return x

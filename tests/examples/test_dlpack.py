@@ -63,9 +63,16 @@ def test_an_ops_tensor_is_held_to_what_it_declares(sim, tensor):
 
 
 def test_a_grad_may_return_tensors(cluster, tensor):
-    cube = ol.op(lambda x: tensor(x**3), out=lambda x: x, grad=lambda g, x: tensor(3 * g * x**2))
+    cube = ol.op(
+        lambda x: tensor(x**3),
+        out=lambda x: x,
+        grad=lambda g, x: tensor(3 * g * x**2),
+        rowwise=True,
+    )
 
-    @ol.op(out=lambda x, w: x, grad=lambda g, x, w: (None, tensor(np.sum(g * x, axis=0))))
+    @ol.op(
+        out=lambda x, w: x, grad=lambda g, x, w: (None, tensor(np.sum(g * x, axis=0))), rowwise=True
+    )
     def scale(x, w):
         return tensor(x * w)
 

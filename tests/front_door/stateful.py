@@ -3,7 +3,7 @@
 import oarlock as ol
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 class Count:
     calls = 0
 

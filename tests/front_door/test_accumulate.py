@@ -47,7 +47,7 @@ def linear(w, x):
     with ol.stage(0):
         h = w * x
     with ol.stage(1):
-        return np.mean(ol.op(np.asarray_chkfinite, out=lambda x: x)(x) * 0 + h)
+        return np.mean(ol.op(np.asarray_chkfinite, out=lambda x: x, rowwise=True)(x) * 0 + h)
 
 
 def test_a_failed_call_adds_nothing_and_a_load_drops_the_sums(sim, tmp_path):

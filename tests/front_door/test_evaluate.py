@@ -133,12 +133,11 @@ def test_metrics_are_those_of_the_whole_batch(cluster, microbatches, replicas):
     ("note", "problem"),
     [
         (lambda x: ol.metric("m", x), "'m' must be a scalar"),
-        (lambda x: ol.metric("m", np.std(x)), "statistic of the batch"),
         (lambda x: [ol.metric("m", x.sum()) for _ in "12"], "'m' is noted twice"),
     ],
-    ids=["array", "mixes", "twice"],
+    ids=["array", "twice"],
 )
-def test_a_metric_that_cannot_be_combined_is_refused(sim, note, problem):
+def test_a_metric_is_a_scalar_that_is_noted_once(sim, note, problem):
     def loss(w, x):
         note(x)
         return np.mean(w * x)
@@ -154,3 +153,20 @@ def test_a_simulator_of_shapes_evaluates_and_accumulates():
     trainer.accumulate(x)
     trainer.update()
     assert (trainer.steps, trainer.skipped) == (1, 0)
+
+
+def test_a_metric_is_the_whole_batchs_unless_it_is_a_micro_batchs_own(cluster):
+    positive = ol.op(lambda x: np.sum(x > 0), out=ol.Spec((), int))
+
+    def loss(w, x):
+        ol.metric("spread", np.std(x))
+        ol.metric("positive", positive(x))
+        with ol.per_microbatch():
+            ol.metric("own", np.ptp(x))
+        return np.mean(w * x)
+
+    x = np.array([1.0, 2, 4, 8, 16])
+    with ol.Trainer(cluster, loss, 1.0, SGD, microbatches=2) as trainer:
+        trainer.step(x)
+        own = (3 * 3 + 8 * 2) / 5
+        assert trainer.metrics == pytest.approx({"spread": x.std(), "positive": 5, "own": own})

@@ -231,7 +231,7 @@ def test_the_same_on_actors(actors):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_after_a_failed_one_and_after_a_look_at_the_gradients(sim, layout):
-    @ol.op(out=lambda x: x)
+    @ol.op(out=lambda x: x, rowwise=True)
     def positive(x):
         if np.any(x < 0):
             raise ValueError("negative")

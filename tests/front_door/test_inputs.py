@@ -133,8 +133,7 @@ def test_a_list_is_a_tree_and_its_errors_say_so(sim, monkeypatch):
     w, labels = np.ones(3), [1, 0, 2, 1]
     assert trainer_of(sim, loss, w).step(X.tolist(), labels) == loss(w, X, labels)
     trainer = trainer_of(sim, loss, w, microbatches=2)
-    with pytest.raises(ol.TraceError, match="A list of numbers is not cut: make it an array"):
-        trainer.step(X, labels)
+    assert trainer.step(X, labels) == pytest.approx(loss(w, X, labels))
     with pytest.raises(ol.TraceError, match="unpack only a tuple"):
         trainer.fit([[X, np.array(labels)]])
     with pytest.raises(ol.TraceError, match="Pass it as an array"):
@@ -176,7 +175,9 @@ def named_loss(params, batch):
         for i, name in enumerate(NAMES):
             function = lambda x: x / 2  # noqa: E731
             function.__name__ = name
-            parts[i] = ol.op(function, out=lambda x: x, grad=lambda g, x: g / 2)(parts[i])
+            parts[i] = ol.op(function, out=lambda x: x, grad=lambda g, x: g / 2, rowwise=True)(
+                parts[i]
+            )
             ol.metric(name, np.mean(parts[i]))
         return np.mean(sum(parts))
 

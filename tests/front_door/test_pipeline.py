@@ -90,11 +90,13 @@ def test_calls_overlap_across_stages(actors, tmp_path):
     assert list(ol.Pipeline(actors, fn).map(range(2))) == [0, 1]
 
 
-def test_rows_that_disagree_are_named_with_the_calling_line(sim):
-    pipe = ol.Pipeline(sim, lambda x, table: x.sum(1) * table.sum(), microbatches=2)
-    with pytest.raises(ValueError, match=r"(?s)x has 10 rows, table has 3 rows.*pipe\(X, X\[:3\]"):
-        pipe(X, X[:3])
-    np.testing.assert_array_equal(pipe(X, ol.whole(X[:3])), X.sum(1) * 15)
+def test_the_batchs_rows_are_the_commonest_first_size(sim):
+    def seen(*arrays):
+        with ol.per_microbatch():
+            return [ol.op(len)(x) for x in arrays]
+
+    sizes = ol.Pipeline(sim, seen, microbatches=2)(X[:3], X, X, ol.whole(X))
+    assert [np.max(size) for size in sizes] == [3, 5, 5, 10]
 
 
 def test_parameters_stay_on_every_device_that_reads_them(sim):

@@ -120,7 +120,9 @@ def test_costs_are_what_the_ops_and_the_link_take():
     def slow_loss(params, x):
         for stage, weight in enumerate(params):
             with ol.stage(stage):
-                x = ol.op(np.copy, out=lambda x: x, grad=lambda g, x: g, cost=stage + 1)(x * weight)
+                x = ol.op(
+                    np.copy, out=lambda x: x, grad=lambda g, x: g, cost=stage + 1, rowwise=True
+                )(x * weight)
         return np.mean(x)
 
     with ol.Simulator(2, topology=ol.Topology(link=ol.Link(0.25, math.inf))) as sim:

@@ -47,7 +47,7 @@ DRAWS = [
 
 
 @each(DRAWS)
-def test_no_cut_or_kind_of_device_changes_a_draw(sim, fn):
+def test_no_split_or_kind_of_device_changes_a_draw(sim, fn):
     batch = arguments(fn, POOL)
     want = run(sim, fn, *batch)
     assert_same_tree(run(sim, fn, *batch, microbatches=4, replicas=2), want)
@@ -70,11 +70,8 @@ def twice(x):
         lambda x: np.stack([drop(row) for row in x]),
     ]
 )
-def test_a_draw_that_the_cut_would_change_is_refused(sim, fn):
-    assert np.isfinite(run(sim, fn, X)).all()
-    with pytest.raises(ol.TraceError, match="per_microbatch") as caught:
-        run(sim, fn, X, microbatches=2)
-    assert __file__ in str(caught.value)
+def test_no_split_changes_a_draw_that_lies_across_the_rows(sim, fn):
+    assert_same(run(sim, fn, X, microbatches=3, replicas=2), run(sim, fn, X))
 
 
 def noisy_loss(weights, x):
@@ -156,15 +153,9 @@ def test_a_plain_call_draws_afresh():
 
 
 @each([lambda seq: drop(seq.data).sum(), lambda x: drop(x[x[:, 0] > 0]).sum()])
-def test_rows_whose_places_are_unknown_are_refused_unless_that_is_meant(sim, fn):
-    def meant(*batch):
-        with ol.per_microbatch():
-            return fn(*batch)
-
+def test_nor_one_for_rows_whose_places_the_data_decides(sim, fn):
     batch = arguments(fn, POOL)
-    with pytest.raises(ol.TraceError, match="the draw would change with the cut"):
-        run(sim, fn, *batch, microbatches=2)
-    assert np.isfinite(run(sim, meant, *batch, microbatches=2)).all()
+    assert_same(run(sim, fn, *batch, microbatches=2), run(sim, fn, *batch))
 
 
 def test_a_draw_in_a_cell_is_refused(sim):

@@ -104,9 +104,8 @@ def test_a_pipeline_takes_an_empty_batch_and_calls_that_overlap(cluster):
             assert_allclose(future.result(), chain(WEIGHTS, x), strict=True)
 
 
-def test_rows_that_mix_are_refused_and_the_way_out_names_the_replicas(sim):
-    with pytest.raises(ol.TraceError, match=r"(?s)mixes rows.*replicas=1"):
-        ol.Pipeline(sim, lambda x: x[1:], replicas=2)(X)
+def test_rows_mix_across_the_replicas(sim):
+    assert_array_equal(ol.Pipeline(sim, lambda x: x[1:], replicas=2)(X), X[1:])
 
 
 @pytest.mark.parametrize(
@@ -198,9 +197,9 @@ def test_sums_and_counted_means_are_clipped_as_a_whole(sim, reduce, reduction, s
     assert_allclose(trainer.params(), w - 0.05 * grad / np.linalg.norm(grad))
 
 
-@pytest.mark.parametrize("cuts", [[], [4], [1, 1, 6], [0, 5, 5, 9], [0, 0, 0]])
-def test_pieces_of_the_callers_own_need_not_divide_among_the_replicas(sim, cuts):
-    pieces = ol.Microbatches(np.split(X, cuts))
+@pytest.mark.parametrize("starts", [[], [4], [1, 1, 6], [0, 5, 5, 9], [0, 0, 0]])
+def test_pieces_of_the_callers_own_need_not_divide_among_the_replicas(sim, starts):
+    pieces = ol.Microbatches(np.split(X, starts))
     assert_allclose(
         trained(sim, chain_loss, WEIGHTS, SGD, [(pieces,)] * 2, replicas=2),
         trained(sim, chain_loss, WEIGHTS, SGD, [(X,)] * 2),
@@ -218,7 +217,7 @@ def test_replicas_whose_pieces_are_traced_differently_reduce_the_same_parameters
 
     trainer = ol.Trainer(sim, loss, {"a": 2.0, "b": 3.0}, SGD, replicas=2)
     trainer.step(ol.Microbatches([np.ones(1), np.ones((3, 2))]))
-    assert trainer.params() == pytest.approx({"a": 2 - 0.25, "b": 3 - 0.15})
+    assert trainer.params() == pytest.approx({"a": 2 - 1.9 / 7, "b": 3 - 1.2 / 7})
     assert_mirrored(sim, "a", [0, 2])
     assert_mirrored(sim, "b", [1, 3])
 
@@ -271,7 +270,9 @@ def fragile_loss(weights, x, fault, trip):
             trip()
         return value
 
-    @ol.op(out=lambda h, fault: h, grad=lambda g, h, fault: (check(g, fault, 2), None))
+    @ol.op(
+        out=lambda h, fault: h, grad=lambda g, h, fault: (check(g, fault, 2), None), rowwise=True
+    )
     def forward(h, fault):
         return check(h, fault, 1)
 

@@ -14,7 +14,7 @@ from tests.processes import DEADLINE, Gate, eventually
 from tests.simulator.models import timed_chain
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 def positive(x):
     if (x < 0).any():
         raise ValueError("negative")

@@ -164,7 +164,7 @@ def test_one_replicas_gradient_is_sparse_and_anothers_dense(sim):
 
     trainer = ol.Trainer(sim, either, np.zeros(4), ol.optim.SGD(1.0), replicas=2)
     trainer.step(ol.Microbatches([np.array([0, 0, 1]), np.array([[1, 3]])]))
-    assert_allclose(trainer.params(), [-0.5, -0.375, 0, -0.125])
+    assert_allclose(trainer.params(), [-0.4, -0.4, 0, -0.2])
     assert_mirrored(sim, "params", [0, 2])
 
 
@@ -270,10 +270,5 @@ def test_a_table_that_is_computed_or_constant(sim, table_of):
     assert_gradients(sim, indirect, PARAMS, IDS, cuts=[(1, 1), (2, 2)])
 
 
-def test_a_table_that_is_the_batch_cannot_be_cut(sim):
-    def second(x):
-        return ol.embedding(x, [1])
-
-    assert_array_equal(ol.Pipeline(sim, second)(TABLE), TABLE[[1]])
-    with pytest.raises(ol.TraceError, match="mixes rows"):
-        ol.Pipeline(sim, second, replicas=2)(TABLE)
+def test_a_table_may_be_the_batch(sim):
+    assert_as_plain(sim, lambda x: ol.embedding(x, [1]), TABLE, want=TABLE[[1]])

@@ -126,7 +126,7 @@ def test_a_parameter_that_a_later_trace_reads_elsewhere(sim):
 @pytest.mark.parametrize(
     ("loss", "batch", "message"),
     [
-        (lambda w, x: x * w, X, r"scalar, not of shape \(4, 3\)"),
+        (lambda w, x: x * w, X, r"scalar, not of shape \(7, 3\)"),
         (lambda w, x: None, X, "not None"),
         (lambda w, x: np.mean(x * w), X[:0], "0 rows"),
         (lambda w, x: ol.Mean(np.sum(x * w), np.sum(x > 99)), X, "count is 0"),

@@ -1,4 +1,4 @@
-"""A batch with an array of each kind, and layers, for the tests of a batch that is cut."""
+"""A batch with an array of each kind, and layers, for the tests of a batch that is split."""
 
 import math
 
@@ -11,7 +11,7 @@ RNG = np.random.default_rng(0)
 W = RNG.normal(size=(3, 3))
 TABLE = RNG.normal(size=(16, 3))
 # Rows and micro-batches: pieces as long as the features are wide, uneven ones, and single rows.
-CUTS = [(6, 2), (7, 3), (3, 5)]
+SPLITS = [(6, 2), (7, 3), (3, 5)]
 
 
 def batch(n):

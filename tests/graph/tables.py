@@ -63,6 +63,19 @@ def run(cluster, fn, *args, **options):
         pipe.close()
 
 
+def gathers(program):
+    """The lines on which the last call brought all the micro-batches' rows together."""
+    return [line for line in program.explain().splitlines() if "rows are gathered" in line]
+
+
+def run_split(cluster, fn, *args, **options):
+    """As `run`, for code that must stay in micro-batches."""
+    with ol.Pipeline(cluster, fn, **options) as pipe:
+        result = pipe(*args)
+        assert not gathers(pipe)
+        return result
+
+
 def trainer_of(cluster, loss, params, **options):
     return ol.Trainer(cluster, loss, params, ol.optim.SGD(0.1), **options)
 

@@ -19,7 +19,7 @@ RNG = np.random.default_rng(0)
 PARAMS = {name: RNG.normal(size=(2, 2)) for name in "abcde"}
 X, IDS, SEQUENCES = RNG.normal(size=(7, 2)), RNG.integers(2, size=7), ragged(RNG, [2, 0, 3, 1], 2)
 MIB = 1 << 20
-sine = ol.op(np.sin, out=lambda x: x, grad=lambda g, x: g * np.cos(x), pure=True)
+sine = ol.op(np.sin, out=lambda x: x, grad=lambda g, x: g * np.cos(x), pure=True, rowwise=True)
 
 
 def chain(p, x, order="abcde"):

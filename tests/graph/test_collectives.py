@@ -137,13 +137,8 @@ def test_a_large_all_reduce_takes_other_sizes_on_later_calls(sim):
 
 
 @pytest.mark.parametrize("collective", [ol.all_gather, ol.reduce_scatter])
-def test_along_the_batch_they_would_change_with_the_cut(sim, collective):
-    def fn(x):
-        return collective(spread(x, range(2)))
-
-    assert_as_plain(sim, fn, X, cuts=[(1, 1)])
-    with pytest.raises(ol.TraceError, match=r"(?s)per_microbatch.*test_collectives.py"):
-        ol.Pipeline(sim, fn, replicas=2)(X)
+def test_along_the_batch_they_see_all_its_rows(sim, collective):
+    assert_as_plain(sim, lambda x: collective(spread(x, range(2))), X)
 
 
 def test_scalars_integers_and_sums_over_the_batch(sim):
@@ -265,7 +260,11 @@ def test_the_parts_of_a_split_layer_run_at_the_same_time(actors, tmp_path):
             time.sleep(0.005)
         return value
 
-    @ol.op(out=lambda h, number: h, grad=lambda g, h, number: (meet(g, "backward", number), None))
+    @ol.op(
+        out=lambda h, number: h,
+        grad=lambda g, h, number: (meet(g, "backward", number), None),
+        rowwise=True,
+    )
     def together(h, number):
         return meet(h, "forward", number)
 

@@ -1,14 +1,13 @@
-"""Code that mixes rows is exact when the batch is cut, or a TraceError says why not."""
+"""Code that mixes rows gives the plain call's answer, however the batch is split."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oarlock as ol
 from tests.graph.batches import (
-    CUTS,
+    SPLITS,
     TABLE,
     W,
     batch,
@@ -17,7 +16,6 @@ from tests.graph.batches import (
 )
 from tests.graph.tables import (
     arguments,
-    assert_blames,
     assert_same,
     each,
     plain,
@@ -56,12 +54,12 @@ def running_total_by_loop(x):
     return np.stack(totals)
 
 
-def offset_does_not_excuse_the_count(x):
+def positions_and_the_count(x):
     positions = ol.row_offset() + ol.arange(x.shape[0])
     return x / math.sqrt(len(x)) + positions[:, None]
 
 
-def offset_does_not_excuse_other_positions(x):
+def positions_with_and_without_the_offset(x):
     return x * ol.arange(x.shape[0])[:, None], ol.row_offset() + ol.arange(x.shape[0])
 
 
@@ -78,11 +76,17 @@ def mixing_after_the_block(x):
     return h - h.mean(0)
 
 
+def scattered(v):
+    table = ol.zeros(8)
+    table[np.argsort(v)] = v
+    return table
+
+
 MIXING = [
     lambda x: x.sum(initial=1),
     lambda x: (x * 3).sum(dtype=int) / len(x),
     lambda x: np.maximum(x.max(), np.ones(len(x))),
-    lambda x: np.linalg.solve(x.T @ x, W),
+    lambda x: np.linalg.solve(x.T @ x + np.eye(3), W),
     lambda x: x + np.fft.fft(np.ones(len(x)), norm="forward").real[:, None],
     lambda x: x + np.fft.fft(np.asarray(np.ones(len(x)), like=x)).real[:, None],
     lambda x: x + np.convolve(np.asarray(np.ones(len(x)), like=x), [1, 1], "same")[:, None],
@@ -91,8 +95,8 @@ MIXING = [
     added_to_a_start,
     sum_written_into_ones,
     softmax_gradient,
-    offset_does_not_excuse_the_count,
-    offset_does_not_excuse_other_positions,
+    positions_and_the_count,
+    positions_with_and_without_the_offset,
     statistic_made_outside_the_block,
     mixing_after_the_block,
     lambda x: x - x.mean(0),
@@ -231,24 +235,6 @@ MIXING = [
     lambda x, m: x[ol.arange(x[m].shape[0])],
     lambda x, m: np.concatenate([x[m], x[~m]]),
     lambda x, v: np.average(x, 0, v * v),
-]
-
-
-@each(MIXING)
-def test_code_that_mixes_rows_is_exact_or_refused(sim, fn):
-    for rows, microbatches in CUTS:
-        args = arguments(fn, batch(rows))
-        pipe = ol.Pipeline(sim, fn, microbatches=microbatches)
-        try:
-            got = pipe(*args)
-        except ol.TraceError as error:
-            assert str(Path(__file__).parent) in str(error)
-            assert "microbatch" in str(error) or "micro-batch" in str(error)
-        else:
-            assert_same(got, plain(fn, *args))
-
-
-UNTRACKED = [
     last_of_each_class,
     running_total_by_loop,
     lambda x: np.concatenate([x, -x]).reshape(-1, 2, 3),
@@ -263,65 +249,65 @@ UNTRACKED = [
     lambda s: s.swapaxes(0, 1).reshape(-1, 3)[0],
     lambda s: s.reshape(-1, 3)[np.arange(len(s))],
     lambda s, t: s.swapaxes(0, 1)[t.T > 0],
+    lambda x: sum(x),
+    lambda x: (h := np.stack([row * 1 for row in x])) - h.mean(),
+    lambda x: (np.exp(x.mean()), np.nanmax(x), abs(x).max() / 127, np.round(x.mean(), 2)),
+    lambda x: ~np.isnan(x).any(),
+    lambda x: (e := np.exp(x - x.max())) / e.sum(1, keepdims=True),
+    lambda x: 0.7 * x + 0.3 * x[::-1],
+    lambda x: (x.sum(), f"{len(x)} rows"),
+    lambda v: (v.prod(), np.median(v), np.sort(v)[-3:], np.diff(v)),
+    lambda v: np.histogram(v, np.linspace(-3, 3, 4))[0],
+    lambda v, m: np.sum((v > -0.5) * m) / np.sum(v > -0.5),
+    lambda x, v: np.linalg.solve(x.T @ x + np.eye(3), x.T @ v),
+    lambda x, v: 1 - np.sum((x[:, 0] - v) ** 2) / np.sum((v - v.mean()) ** 2),
+    lambda s: s.reshape(-1, 8 - len(s) % 2 * 4).sum(),
+    scattered,
 ]
 
 
-@each(UNTRACKED)
-def test_a_lost_axis_is_refused_or_named_by_explain(sim, fn):
-    pipe = ol.Pipeline(sim, fn, microbatches=2)
-    try:
-        pipe(*arguments(fn, batch(6)))
-    except ol.TraceError as error:
-        assert_blames(error, fn)
-    else:
-        assert_blames([line for line in pipe.explain().splitlines() if "unchecked" in line], fn)
+@each(MIXING)
+def test_code_that_mixes_rows_gives_the_plain_answer(sim, fn):
+    for (rows, microbatches), replicas in zip(SPLITS, (1, 2, 1), strict=True):
+        args = arguments(fn, batch(rows))
+        got = run(sim, fn, *args, microbatches=microbatches, replicas=replicas)
+        assert_same(got, plain(fn, *args))
 
 
-def test_a_loop_that_folds_the_rows_is_refused_and_one_that_maps_them_is_joined(sim):
-    x = batch(7)["x"]
-    with pytest.raises(ol.TraceError, match="mixes rows"):
-        run(sim, lambda x: sum(x), x, microbatches=3)
-    assert_same(run(sim, lambda x: np.stack([row * 2 for row in x]), x, microbatches=3), x * 2)
+def test_a_list_beside_the_batch_goes_with_all_its_rows(sim):
+    def weighted(x, weights):
+        return np.stack([row * weight for row, weight in zip(x, weights, strict=True)])
+
+    assert run(sim, weighted, np.ones(4), [1.0, 2, 3, 4], microbatches=2).tolist() == [1, 2, 3, 4]
 
 
-def test_a_refusal_names_the_line_and_the_fix(cluster):
-    def centred(x):
-        h = x @ W
-        h = h - h.mean(0)
-        return np.tanh(h)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_joins_between_stages(cluster, replicas):
+    def fn(x):
+        with ol.stage(0):
+            h = x @ W
+            h = h - h.mean(0)
+        with ol.stage(1):
+            return softmax(h @ h.T) @ x, np.sort(h, 0)[-2:], h.argmax()
 
-    line = centred.__code__.co_firstlineno + 2
-    with pytest.raises(ol.TraceError, match=rf"(?s)(?=.*py:{line}\b)(?=.*per_microbatch)"):
-        run(cluster, centred, batch(6)["x"], microbatches=2)
-
-
-def test_per_microbatch_mixes_within_each_piece(cluster):
-    def normalised(x):
-        with ol.per_microbatch():
-            h, spread = x - x.mean(0), x.std()
-        return np.tanh(h), spread
-
-    x = batch(7)["x"]
-    rows, spreads = zip(*map(normalised, np.array_split(x, 3)), strict=True)
-    assert_same(
-        run(cluster, normalised, x, microbatches=3), (np.concatenate(rows), np.stack(spreads))
-    )
+    with ol.Pipeline(cluster, fn, microbatches=3, replicas=replicas) as pipe:
+        batches = [batch(rows)["x"] for rows in (7, 2, 12)]
+        assert_same(list(pipe.map(batches)), [fn(x) for x in batches])
 
 
-def test_values_of_unequal_shapes_are_listed(sim):
-    def gram(x):
-        with ol.per_microbatch():
-            return x @ x.T
+def test_explain_names_each_join_with_its_line(sim):
+    def fn(x):
+        h = x - x.mean(0)
+        return h.reshape(-1, 2, 3).sum(1)
 
-    x = batch(7)["x"]
-    assert_same(run(sim, gram, x, microbatches=3), [gram(p) for p in np.array_split(x, 3)])
+    pipe, first = ol.Pipeline(sim, fn, microbatches=2), fn.__code__.co_firstlineno
+    pipe(batch(6)["x"])
+    totals, rows = (line for line in pipe.explain().splitlines() if line.startswith("join:"))
+    assert "totals are combined" in totals and f"{__file__}:{first + 1}" in totals
+    assert "rows are gathered" in rows and f"{__file__}:{first + 2}" in rows
 
 
-def test_explain_names_the_line_where_the_axis_was_lost(sim):
-    def paired(x):
-        return x.reshape(-1, 2, 3).sum(1)
-
-    pipe = ol.Pipeline(sim, paired, microbatches=2)
-    pipe(batch(8)["x"])
-    lost = [line for line in pipe.explain().splitlines() if "batch axis" in line]
-    assert f"py:{paired.__code__.co_firstlineno + 1}" in lost[0]
+def test_a_batch_that_is_not_split_has_no_joins(sim):
+    pipe = ol.Pipeline(sim, lambda x: np.sort(x - x.mean(0), 0))
+    pipe(batch(6)["x"])
+    assert "join:" not in pipe.explain()

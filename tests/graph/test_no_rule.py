@@ -1,10 +1,10 @@
-"""A NumPy function with no rule runs forward, and never gives a wrong answer in silence."""
+"""A NumPy function with no rule runs forward, on the whole batch."""
 
 import numpy as np
 import pytest
 
 import oarlock as ol
-from tests.graph.tables import assert_blames, assert_same, each, run, trainer_of
+from tests.graph.tables import assert_blames, assert_same, each, gathers, run, run_split, trainer_of
 
 X = np.random.default_rng(0).normal(size=(6, 3))
 
@@ -17,21 +17,25 @@ def test_it_needs_no_gradient_unless_a_parameter_comes_before_it(sim):
     assert_same(gradient, np.unwrap(X).mean(0) / 3)
 
 
-def test_rows_that_it_keeps_apart_are_followed_and_explain_says_on_what_grounds(sim):
+def test_it_is_a_join_even_if_it_keeps_the_rows_apart(sim):
     def fn(x):
         running = np.maximum.accumulate(x, 1)
         return running, running.mean(0), np.vander(x[:, 0], 2).T
 
     pipe = ol.Pipeline(sim, fn, microbatches=4)
     assert_same(pipe(X), fn(X))
-    notes = [line for line in pipe.explain().splitlines() if line.startswith("unchecked")]
-    assert "maximum.accumulate is taken to treat each row by itself" in notes[0]
-    assert_blames(notes[0], fn)
+    assert_blames(gathers(pipe), fn)
+
+
+def test_in_a_rowwise_op_it_is_pipelined(sim):
+    running = ol.op(lambda x: np.maximum.accumulate(x, 1), out=lambda x: x, rowwise=True)
+    assert_same(run_split(sim, running, X, microbatches=4), running(X))
 
 
 MIXING = [
     lambda x: np.maximum.accumulate(x),
     lambda x: np.unwrap(x * 9, axis=0),
+    lambda x: np.unwrap(x[:, 0] * 300, period=360),
     lambda x: np.histogram(x, [-1, 0, 1])[0],
     lambda x: np.vander(x[:, 0]),
     lambda x: np.unwrap(x) - np.unwrap(x).mean(0),
@@ -41,10 +45,8 @@ MIXING = [
 
 @each(MIXING)
 @pytest.mark.parametrize("microbatches", [2, 6])
-def test_mixing_rows_is_refused(sim, fn, microbatches):
-    with pytest.raises(ol.TraceError, match="per_microbatch") as caught:
-        run(sim, fn, X, microbatches=microbatches)
-    assert_blames(caught.value, fn)
+def test_it_may_mix_rows(sim, fn, microbatches):
+    assert_same(run(sim, fn, X, microbatches=microbatches), fn(X))
 
 
 def test_a_size_that_the_data_decides_may_change(sim):

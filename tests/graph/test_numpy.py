@@ -20,7 +20,6 @@ from tests.graph.numpy_table import (
 from tests.graph.tables import (
     accepted,
     arguments,
-    assert_blames,
     assert_same,
     each,
     names,
@@ -101,26 +100,11 @@ def test_functions_with_no_rule(sim, fn):
     check_row(sim, fn, *SIZES[:2], DTYPES[0])
 
 
-def is_refused_when_cut(sim, fn, row):
-    args = arguments(fn, SIZES[2])
-    pipe = ol.Pipeline(sim, fn, microbatches=2)
-    try:
-        got = pipe(*[x if k in ROWS else ol.whole(x) for k, x in zip(names(fn), args, strict=True)])
-    except ol.TraceError as error:
-        assert "micro" in error.args[0]
-        assert error.line.startswith(row.__code__.co_filename)
-        return True
-    if "cannot be followed" in pipe.explain() or "Python takes" in pipe.explain():
-        assert_blames(pipe.explain(), row)
-    else:
-        assert_same(got, plain(fn, *args))
-    return False
-
-
 @each([fn for fn in TABLE + FORWARD_ONLY if ROWS & set(names(fn))])
-def test_a_cut_batch_gives_the_plain_answer_or_is_refused(alone, fn):
-    if is_refused_when_cut(alone, fn, fn) and len(parts(fn)) > 1:
-        assert any([is_refused_when_cut(alone, part, fn) for part in parts(fn)])  # noqa: C419
+def test_a_split_batch_gives_the_plain_answer(alone, fn):
+    args = arguments(fn, SIZES[2])
+    given = [x if k in ROWS else ol.whole(x) for k, x in zip(names(fn), args, strict=True)]
+    assert_same(run(alone, fn, *given, microbatches=2), plain(fn, *args))
 
 
 @pytest.mark.skipif(not HAS_ALL, reason="this NumPy lacks a part of the table")
@@ -236,7 +220,7 @@ def test_any_einsum(terms, data):
 
 @quick
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.data())
-def test_any_reshape_is_exact_or_refused_when_cut(factors, data):
+def test_any_reshape_is_exact_when_split(factors, data):
     x = numbered([4, *factors])
     order = data.draw(st.permutations(range(x.ndim)))
     sizes = data.draw(st.permutations([-1, *factors]))
@@ -248,11 +232,4 @@ def test_any_reshape_is_exact_or_refused_when_cut(factors, data):
 
     check_drawn(fn, x)
     with ol.Simulator(1) as sim:
-        pipe = ol.Pipeline(sim, fn, microbatches=3)
-        try:
-            got = pipe(x)
-        except ol.TraceError as error:
-            assert "per_microbatch" in str(error)
-        else:
-            if "unchecked" not in pipe.explain():
-                assert_same(got, fn(x))
+        assert_same(run(sim, fn, x, microbatches=3), fn(x))

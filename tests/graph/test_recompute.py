@@ -67,7 +67,7 @@ def test_only_the_chosen_stages_hold_less(schedule):
 
 @pytest.mark.parametrize(("pure", "runs"), [(False, 1), (True, 2)])
 def test_a_user_s_op_runs_again_only_if_it_is_pure(sim, pure, runs):
-    @ol.op(out=lambda x: x, grad=lambda g, x: g, pure=pure)
+    @ol.op(out=lambda x: x, grad=lambda g, x: g, pure=pure, rowwise=True)
     def noted(x):
         note("forward")
         return x
@@ -85,7 +85,7 @@ def test_a_user_s_op_runs_again_only_if_it_is_pure(sim, pure, runs):
 
 
 def test_a_loop_whose_cell_has_a_user_s_op_runs_once(sim):
-    @ol.op(out=lambda x: x, grad=lambda g, x: g)
+    @ol.op(out=lambda x: x, grad=lambda g, x: g, rowwise=True)
     def noted(x):
         note("step")
         return x
@@ -114,8 +114,3 @@ def test_stages_that_do_not_exist(sim, recompute, error, message):
     weights, x = mlp_data(2)
     with pytest.raises(error, match=message):
         trainer_of(sim, mlp_loss, weights, recompute=recompute).step(x)
-
-
-def test_a_class_cannot_be_pure():
-    with pytest.raises(ValueError, match="keeps state"):
-        ol.op(dict, pure=True)

@@ -92,7 +92,7 @@ def lookups_and_a_loop(p, x, ids, seq):
         return np.mean((h + ol.embedding(p["table"], 4 - ids)) ** 2)
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 class RunningSum:
     total = 0.0
 

@@ -138,7 +138,7 @@ def test_each_microbatch_picks_its_own_trace(cluster):
 @pytest.fixture
 def caches_of_four(monkeypatch):
     for limit in ("traces.MAX_TRACES", "runner.MAX_PLANS", "runner.MAX_LAYOUTS"):
-        monkeypatch.setattr(f"oarlock.{limit}", 4)
+        monkeypatch.setattr(f"oarlock.calls.{limit}", 4)
 
 
 def test_the_oldest_trace_is_forgotten(cluster, caches_of_four):

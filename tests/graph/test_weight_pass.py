@@ -55,7 +55,7 @@ def test_an_op_and_its_gradient_run_once_a_micro_batch(schedule):
         note("gradient")
         return g @ w.T, x.T @ g
 
-    @ol.op(out=lambda x, w: x, grad=gradient)
+    @ol.op(out=lambda x, w: x, grad=gradient, rowwise=True)
     def linear(x, w):
         note("forward")
         return x @ w

@@ -140,7 +140,7 @@ def test_sizes_may_change_or_depend_on_the_data(sim):
         assert_same_tree(pipe(*batch), fn(*batch))
 
 
-def test_views_of_a_cut_batch_are_its_rows(sim):
+def test_views_of_a_split_batch_are_its_rows(sim):
     def fn(a, b):
         (a, b), _ = fuse(a, b)
         return a * b[:, None]

@@ -66,7 +66,7 @@ def test_paddles_results_across_devices(cluster):
             assert_stored(pipe(*inputs_of(case)), case["out"])
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 def not_empty(x):
     assert len(x), "an empty branch ran"
     return x
@@ -86,8 +86,8 @@ def test_empty_branches_are_skipped_and_new_routes_do_not_trace_again(cluster):
         traces.append(None)
         return ol.switch(index, EXPERTS, x)
 
-    for cut in ({}, {"microbatches": 3, "replicas": 2}):
-        with ol.Pipeline(cluster, fn, **cut) as pipe:
+    for split in ({}, {"microbatches": 3, "replicas": 2}):
+        with ol.Pipeline(cluster, fn, **split) as pipe:
             pipe(INDEX, X)
             traces.clear()
             for index in (INDEX, INDEX * 0, INDEX * 0 + 1, INDEX % 2, INDEX[::-1]):
@@ -182,17 +182,14 @@ def test_a_ragged_input_goes_by_sequences_or_by_rows(sim, lengths):
         lambda x: x + (ol.arange(x.shape[0]) + ol.row_offset())[:, None],
     ]
 )
-def test_a_statistic_covers_the_branchs_rows_and_is_refused_under_a_cut(sim, fn):
+def test_a_statistic_covers_all_the_branchs_rows(sim, fn):
     def mixing(mask, x):
         return ol.cond(mask, fn, np.negative, x)
 
     want = -X
     want[MASK] = fn(X[MASK])
-    assert_as_plain(sim, mixing, MASK, X, want=want, cuts=[(1, 1)])
-    assert_as_plain(sim, mixing, MASK & False, X, want=-X, cuts=[(1, 1)])
-    for cut in ({"microbatches": 2}, {"replicas": 2}):
-        with pytest.raises(ol.TraceError, match="per_microbatch"):
-            run(sim, mixing, MASK, X, **cut)
+    assert_as_plain(sim, mixing, MASK, X, want=want)
+    assert_as_plain(sim, mixing, MASK & False, X, want=-X)
 
 
 @each([lambda y: y, lambda y: y.sum(), lambda y: ol.cond(y[:, 0] > 0, np.sin, np.cos, y)])
@@ -338,7 +335,7 @@ def meeting(folder, mine, count):
             time.sleep(0.002)
         return value
 
-    op = ol.op(out=lambda x: x, grad=lambda g, *_: meet("backward", g))
+    op = ol.op(out=lambda x: x, grad=lambda g, *_: meet("backward", g), rowwise=True)
     return op(lambda x: meet("forward", x))
 
 

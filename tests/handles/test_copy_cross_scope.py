@@ -81,7 +81,7 @@ def test_a_plain_call_gets_init():
 
 
 def test_a_failed_call_carries_nothing_even_with_later_calls_in_flight(cluster):
-    @ol.op(out=lambda x: x)
+    @ol.op(out=lambda x: x, rowwise=True)
     def refuse_large(x):
         if x.max() > 100:
             raise ValueError("too large")
@@ -127,7 +127,7 @@ def test_a_filter_keeps_its_tail(sim):
     np.testing.assert_array_equal(np.concatenate([pipe(x[:5]), pipe(x[5:])]), smooth(x))
 
 
-def test_in_training_only_a_step_keeps_what_is_carried_and_it_has_no_gradient(cluster):
+def test_in_training_only_a_step_keeps_what_is_carried_and_no_gradient_crosses_calls(cluster):
     def loss(w, x):
         last = ol.carry("last", 1.0)
         with ol.stage(1):
@@ -136,5 +136,6 @@ def test_in_training_only_a_step_keeps_what_is_carried_and_it_has_no_gradient(cl
 
     with ol.Trainer(cluster, loss, np.array(2.0), ol.optim.SGD(0.0), microbatches=2) as trainer:
         x = np.array([1.0, 3.0])
-        assert [trainer.gradients(x) for _ in range(2)] == [(7, 3.5)] * 2
+        assert [trainer.gradients(x) for _ in range(2)] == [(7, 6.5)] * 2
         assert [trainer.step(x) for _ in range(2)] == [7, 12]
+        assert trainer.gradients(x) == (12, 9)  # of (6 w + 3 w ** 2) / 2, with the 6 as a constant

@@ -46,7 +46,7 @@ def staged(x, init):
         return final + 0, ys + 0 * x
 
 
-def test_any_lengths_under_any_cut(cluster):
+def test_any_lengths_under_any_split(cluster):
     for microbatches, replicas in [(1, 1), (3, 1), (2, 2)]:
         with ol.Pipeline(cluster, staged, microbatches=microbatches, replicas=replicas) as pipe:
             for lengths in LENGTHS:
@@ -320,7 +320,7 @@ def test_an_embedding_in_a_cell_keeps_its_gradient_sparse(sim):
         lambda h, x: (h, x + ol.arange(x.shape[0])[:, None]),
     ]
 )
-def test_a_cell_that_mixes_rows_is_refused_only_under_a_cut(sim, fn):
+def test_a_cell_that_mixes_rows_sees_the_whole_batch_unless_it_is_marked(sim, fn):
     def mixing(x, init):
         return ol.dynamic_rnn(fn, x, init)
 
@@ -328,9 +328,7 @@ def test_a_cell_that_mixes_rows_is_refused_only_under_a_cut(sim, fn):
         with ol.per_microbatch():
             return mixing(x, init)
 
-    assert_as_plain(sim, mixing, X, H, cuts=[(1, 1)])
-    with pytest.raises(ol.TraceError, match="per_microbatch"):
-        run(sim, mixing, X, H, microbatches=2)
+    assert_as_plain(sim, mixing, X, H, cuts=[(1, 1), (2, 1), (2, 2)])
     first = mixing(ol.LoDTensor.from_sequences(X.sequences()[:3]), H[:3])[1]
     assert_same_tree(run(sim, meant, X, H, microbatches=2)[1].data[:6], first.data)
 

@@ -91,7 +91,7 @@ def test_bad_rows(rows, message):
         ol.SelectedRows(rows, np.ones((1, 2)), 3)
 
 
-def test_cut_rows_are_joined_and_their_dense_form_is_summed(sim):
+def test_split_rows_are_joined_and_their_dense_form_is_summed(sim):
     def sparse(rows, value):
         part = ol.SelectedRows(rows, 2 * value, 6)
         return part, part.to_dense()

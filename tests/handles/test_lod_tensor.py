@@ -1,4 +1,4 @@
-"""LoDTensor: its offsets, the NumPy calls that keep them, and ragged batches under a cut."""
+"""LoDTensor: its offsets, the NumPy calls that keep them, and ragged batches that are split."""
 
 import pickle
 
@@ -220,19 +220,22 @@ def across_stages(x, y):
         return {"h": h + x, "first": first, "rows": h.data, "y": y * x.lengths}
 
 
-def test_a_ragged_batch_of_any_depth_is_cut_and_joined(cluster):
+def test_a_ragged_batch_of_any_depth_is_split_and_joined(cluster):
     for microbatches, replicas in [(1, 1), (3, 1), (3, 2)]:
-        cut = {"microbatches": microbatches, "replicas": replicas}
-        with ol.Pipeline(cluster, across_stages, **cut) as pipe:
+        split = {"microbatches": microbatches, "replicas": replicas}
+        with ol.Pipeline(cluster, across_stages, **split) as pipe:
             for lengths in LENGTHS:
                 batch = ragged(rng, lengths, 2), rng.normal(size=len(lengths))
                 assert_same_tree(pipe(*batch), across_stages(*batch))
 
 
-def test_cuts_fall_between_top_level_sequences(sim):
-    seen = ol.op(lambda x: str(x.lod))
+def test_a_batch_is_split_between_top_level_sequences(sim):
+    def seen(x):
+        with ol.per_microbatch():
+            return ol.op(lambda x: str(x.lod))(x)
+
     x = ragged(rng, [[2, 0], [], [1, 3, 2]])
-    pieces = run(sim, lambda x: seen(x), x, microbatches=2)
+    pieces = run(sim, seen, x, microbatches=2)
     assert list(pieces) == ["[[0, 2, 2], [0, 2, 2]]", "[[0, 3], [0, 1, 4, 6]]"]
 
 
@@ -261,17 +264,13 @@ def test_reductions_over_all_rows_are_combined_though_a_piece_has_none(sim, fn):
         lambda x: x * len(x),
     ]
 )
-def test_mixing_ragged_rows_is_refused_only_under_a_cut(sim, fn):
-    x = ragged(rng, [2, 1, 4, 1], 2)
-    assert_as_plain(sim, fn, x, cuts=[(1, 1)])
-    with pytest.raises(ol.TraceError, match="per_microbatch"):
-        run(sim, fn, x, microbatches=2)
+def test_ragged_rows_may_be_mixed(sim, fn):
+    assert_as_plain(sim, fn, ragged(rng, [2, 1, 4, 1], 2))
 
 
-def test_ragged_rows_do_not_broadcast_with_a_row_for_each_sequence(sim):
+def test_ragged_rows_meet_as_many_plain_rows_one_by_one(sim):
     x = ragged(rng, [2, 0, 1, 1, 1], 2)
-    with pytest.raises(ol.TraceError):
-        run(sim, lambda x, y: x + y, x, np.ones((5, 2)), microbatches=3)
+    assert_as_plain(sim, lambda x, y: x + y, x, rng.normal(size=(5, 2)))
 
 
 def test_whole_and_own_pieces(sim):
@@ -280,27 +279,27 @@ def test_whole_and_own_pieces(sim):
 
     x, table = ragged(rng, [2, 0, 4, 1], 2), ragged(rng, [1, 3, 2], 2)
     assert_same_tree(run(sim, fn, x, ol.whole(table), microbatches=2, replicas=2), fn(x, table))
-    parts = [ol.LoDTensor.from_sequences(x.sequences()[cut]) for cut in (np.s_[:1], np.s_[1:])]
+    parts = [ol.LoDTensor.from_sequences(x.sequences()[at]) for at in (np.s_[:1], np.s_[1:])]
     got = run(sim, fn, ol.Microbatches(parts), ol.whole(table), microbatches=2)
     assert_same_tree(got, fn(x, table))
     got = run(sim, lambda x, table: table * 2, x, ol.whole(table), microbatches=2)
     assert_same_tree(got, table * 2)
 
 
-def test_own_pieces_cut_the_arrays_beside_them_and_weigh_by_sequences(sim):
+def test_own_pieces_split_the_arrays_beside_them_and_weigh_by_sequences(sim):
     def loss(w, x, y):
         return np.mean(ol.sequence_pool(x @ w, "sum") * y)
 
     x, y = ragged(rng, [5, 0, 1, 1], 2), rng.normal(size=4)
-    parts = [ol.LoDTensor.from_sequences(x.sequences()[cut]) for cut in (np.s_[:1], np.s_[1:])]
+    parts = [ol.LoDTensor.from_sequences(x.sequences()[at]) for at in (np.s_[:1], np.s_[1:])]
     trainer = trainer_of(sim, loss, np.ones(2), microbatches=2)
     value, gradient = trainer.gradients(ol.Microbatches(parts), y)
     assert value == pytest.approx(loss(np.ones(2), x, y))
     np.testing.assert_allclose(gradient, y @ ol.sequence_pool(x, "sum") / 4)
 
 
-def test_sequence_counts_must_agree_under_a_cut(sim):
-    with pytest.raises(ol.TraceError, match="x has 3 sequences, y has 4 rows"):
+def test_sequence_counts_must_agree_as_in_the_plain_call(sim):
+    with pytest.raises(ol.TraceError, match=r"\(4,\) and \(3,\) do not broadcast"):
         run(sim, across_stages, SQUARE, np.ones(4), microbatches=2)
 
 
@@ -329,7 +328,7 @@ def test_python_cannot_walk_traced_sequences(sim):
 def test_an_op_takes_and_gives_lod_tensors(cluster):
     reverse = ol.op(lambda x: ol.LoDTensor.from_sequences([s[::-1] for s in x.sequences()]))
     assert_as_plain(cluster, lambda x: reverse(x * 2), SQUARE, cuts=[(1, 1)])
-    declared = ol.op(lambda x: reverse(x), out=lambda x: x)
+    declared = ol.op(lambda x: reverse(x), out=lambda x: x, rowwise=True)
     assert_as_plain(cluster, lambda x: ol.sequence_pool(declared(x) * 2, "last"), SQUARE)
 
 
@@ -350,15 +349,8 @@ def test_losses_over_ragged_rows(sim, lengths):
     assert_gradients(sim, lambda p, x: ol.Mean(errors(p, x).sum(), x.shape[0]), PARAMS, x)
 
 
-def test_a_mean_over_ragged_rows_is_refused_only_under_a_cut(sim):
-    def loss(params, x):
-        return np.mean(errors(params, x))
-
-    x = ragged(rng, [2, 0, 4, 1], 2)
-    assert_gradients(sim, loss, PARAMS, x, cuts=[(1, 1)])
-    for cut in ({"microbatches": 2}, {"replicas": 2}):
-        with pytest.raises(ol.TraceError, match=r"ol\.Mean"):
-            trainer_of(sim, loss, PARAMS, **cut).step(x)
+def test_a_mean_over_ragged_rows_weighs_each_row_alike(sim):
+    assert_gradients(sim, lambda p, x: np.mean(errors(p, x)), PARAMS, ragged(rng, [2, 0, 4, 1], 2))
 
 
 def test_a_trainer_refuses_no_sequences_but_takes_empty_ones(sim):

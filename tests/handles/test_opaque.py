@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from tests.oracles import assert_as_plain
 
 X = np.arange(12.0).reshape(6, 2)
 
@@ -41,18 +42,18 @@ def test_an_undeclared_result_cannot_feed_numpy(sim):
         ol.Pipeline(sim, lambda x: ol.op(np.sort)(x) + 1)(X)
 
 
-def test_declared_rows_are_joined_and_other_results_stacked_or_listed(sim):
-    @ol.op(out=lambda x: (x, {"positive": ol.Spec((None,), x.dtype)}))
-    def split(x):
-        return -x, {"positive": x[x > 0]}
+def test_an_op_sees_the_whole_batch(cluster):
+    @ol.op(out=lambda x: (x, {"positive": ol.Spec((None,), x.dtype)}, ol.Spec((), float)))
+    def declared(x):
+        return x - x.mean(0), {"positive": x[x > 0]}, x.sum()
 
-    negated, rest = ol.Pipeline(sim, split, microbatches=2)(X)
-    np.testing.assert_array_equal(negated, -X)
-    assert [part.tolist() for part in rest["positive"]] == [[1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]
-    assert ol.Pipeline(sim, ol.op(len), microbatches=4)(X).tolist() == [2, 2, 1, 1]
+    def fn(x):
+        return declared(x), ol.op(len)(x), ol.op(lambda x: x * 2)(x)
+
+    assert_as_plain(cluster, fn, X, cuts=[(4, 1), (2, 2)])
 
 
-def test_an_axis_declared_none_is_joined_if_it_has_the_rows(sim):
+def test_an_axis_declared_none_may_have_the_rows(sim):
     doubled = ol.op(lambda x: 2 * x, out=ol.Spec((None, 2), float))
     pipe = ol.Pipeline(sim, lambda x: doubled(x).T + 1, microbatches=4)
     np.testing.assert_array_equal(pipe(X), 2 * X.T + 1)
@@ -113,7 +114,7 @@ def test_ops_that_return_nothing_run_in_program_order(cluster, tmp_path):
     assert (tmp_path / "log").read_text() == "a6 b6 c6 "
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 class Numbering:
     def __init__(self, start):
         self.next = start
@@ -124,7 +125,7 @@ class Numbering:
         return np.arange(self.next - len(x), self.next, dtype=x.dtype)
 
 
-def test_an_instance_keeps_its_state_and_sees_micro_batches_in_order(cluster):
+def test_an_instance_keeps_its_state_and_gets_the_whole_batch_if_called_twice(cluster):
     numbering = Numbering(10)
 
     def fn(x):
@@ -137,7 +138,7 @@ def test_an_instance_keeps_its_state_and_sees_micro_batches_in_order(cluster):
 
     for _ in range(2):  # each program has its own
         with ol.Pipeline(cluster, fn, microbatches=2) as pipe:
-            assert np.array(pipe(np.zeros(4))).tolist() == [[10, 11, 14, 15], [12, 13, 16, 17]]
+            assert np.array(pipe(np.zeros(4))).tolist() == [[10, 11, 12, 13], [14, 15, 16, 17]]
             assert pipe(np.zeros(1))[0].tolist() == [18]
             assert any(name.startswith("Numbering") for name in cluster.devices[0].scope)
 
@@ -162,7 +163,11 @@ def test_an_instance_cannot_be_on_two_devices(sim):
 
 
 def test_a_declared_gradient(cluster):
-    @ol.op(out=lambda x, power, w: x, grad=lambda g, x, k, w: (None, None, (g * x**k).sum(0)))
+    @ol.op(
+        out=lambda x, power, w: x,
+        grad=lambda g, x, k, w: (None, None, (g * x**k).sum(0)),
+        rowwise=True,
+    )
     def scaled(x, power, w):
         return x**power * w
 

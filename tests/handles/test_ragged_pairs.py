@@ -18,17 +18,16 @@ A, B = ol.LoDTensor(ROWS, [[0, 1, 4]]), ol.LoDTensor(ROWS + 1, [[0, 3, 4]])
     ],
 )
 def test_one_row_of_a_micro_batch_does_not_stretch_against_several(sim, fn):
-    np.testing.assert_array_equal(ol.Pipeline(sim, fn)(A, B), fn(A, B))
-    np.testing.assert_array_equal(ol.Pipeline(sim, fn, microbatches=2)(A, A), fn(A, A))
-    with pytest.raises(ol.OpError, match="differ in number in a micro-batch"):
-        ol.Pipeline(sim, fn, microbatches=2)(A, B)
+    for count in (1, 2):
+        pipe = ol.Pipeline(sim, fn, microbatches=count)
+        for other in (A, B, A):
+            np.testing.assert_array_equal(pipe(A, other), fn(A, other))
 
 
-def test_nor_against_an_uncut_array(sim):
+def test_nor_against_a_whole_array(sim):
     pipe = ol.Pipeline(sim, lambda x, w: np.sum(x.data * w), microbatches=2)
     x = ol.LoDTensor(np.ones(2), [[0, 1, 2]])
-    with pytest.raises(ol.TraceError, match="uncut array"):
-        pipe(x, ol.whole(np.array([1.0, 10.0])))
+    assert pipe(x, ol.whole(np.array([1.0, 10.0]))) == 11
     assert pipe(x, ol.whole(np.array([3.0]))) == 6
 
 

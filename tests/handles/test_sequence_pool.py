@@ -45,7 +45,7 @@ def test_any_depth_and_row_shape(lengths, row):
     assert_same_tree(all_pools(x), all_loops(x))
 
 
-def test_across_devices_and_under_a_cut(cluster):
+def test_across_devices_and_micro_batches(cluster):
     with ol.Pipeline(cluster, all_pools, microbatches=2, replicas=2) as pipe:
         for x in (ragged(rng, lengths, 3) for lengths in LENGTHS):
             assert_same_tree(pipe(x), all_loops(x))
@@ -99,12 +99,11 @@ def test_equal_maxima_share_the_gradient(sim):
     assert_same_tree(gradient, np.array([0.5, 0, 0.5, 0.5, 0.5], np.float32))
 
 
-def test_a_mean_over_inner_sequences_is_refused_under_a_cut(sim):
-    def loss(w, x):
-        return np.mean(ol.sequence_pool(x * w, "sum"))
+def test_a_mean_over_inner_sequences_weighs_each_alike(sim):
+    def loss(p, x):
+        return np.mean(ol.sequence_pool(x * p["w"], "sum"))
 
-    with pytest.raises(ol.TraceError, match=r"ol\.Mean"):
-        trainer_of(sim, loss, np.ones(1), microbatches=2).step(ragged(rng, [[1], [2, 3]], 1))
+    assert_gradients(sim, loss, {"w": np.ones(1)}, ragged(rng, [[1], [2, 3]], 1))
 
 
 @pytest.mark.parametrize(

@@ -98,21 +98,18 @@ def test_steps_against_a_loop_over_sequences(sim, lengths, level):
 
 
 @pytest.mark.parametrize(("lengths", "level"), LEVELS, ids=str)
-def test_the_round_trip_and_the_table_under_a_cut(sim, lengths, level):
+def test_the_round_trip_and_the_table_of_a_split_batch(sim, lengths, level):
     x = ragged(rng, lengths, 2)
-    for cut in ({"microbatches": 3}, {"microbatches": 2, "replicas": 2}):
-        table, back = run(sim, lambda x: round_trip(x, level)[::2], x, **cut)
+    for split in ({"microbatches": 3}, {"microbatches": 2, "replicas": 2}):
+        table, back = run(sim, lambda x: round_trip(x, level)[::2], x, **split)
         assert table.items == ol.lod_rank_table(x, level).items
         assert_same_tree(back, x)
 
 
-def test_steps_neither_leave_nor_enter_a_cut(sim):
+def test_steps_that_leave_or_enter_are_the_whole_batchs(sim):
     table, steps, _ = round_trip(X, 0)
-    with pytest.raises(ol.TraceError):
-        run(sim, lambda x: round_trip(x, 0)[1], X, microbatches=2)
-    with pytest.raises(ol.TraceError, match="steps cannot be cut"):
-        run(sim, ol.array_to_lod_tensor, steps, table, microbatches=2)
-    assert_same_tree(run(sim, ol.array_to_lod_tensor, steps, table), X)
+    assert_as_plain(sim, lambda x: round_trip(x, 0)[1], X, want=steps)
+    assert_as_plain(sim, ol.array_to_lod_tensor, steps, table, want=X)
 
 
 def test_steps_of_your_own_set_the_width_and_dtype(sim):

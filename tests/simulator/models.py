@@ -20,7 +20,7 @@ def free(chip=INSTANT, **changes):
 
 def taking(seconds):
     """An identity of that cost, forward and backward."""
-    return ol.op(lambda x: x, out=lambda x: x, grad=lambda g, x: g, cost=seconds)
+    return ol.op(lambda x: x, out=lambda x: x, grad=lambda g, x: g, cost=seconds, rowwise=True)
 
 
 def timed_chain(*seconds):

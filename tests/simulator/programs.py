@@ -107,7 +107,7 @@ def ordered_by_hand(sim):
     np.testing.assert_array_equal(sim.run(graph, {"x": X}, ["a", "b"]), [X + 1, X + 1])
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 class Tally:
     def __init__(self):
         self.calls = 0

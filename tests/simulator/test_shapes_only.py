@@ -60,13 +60,13 @@ class TestResults:
         assert [getattr(g, "height", None) or g.shape[0] for g in gradients] == [8, 8]
         assert trainer.params() == specs(WEIGHTS)
 
-    @pytest.mark.parametrize("cut", [(1, 1), (3, 1), (5, 2)], ids=str)
-    def test_outputs_have_the_plain_calls_types(self, sim, cut):
+    @pytest.mark.parametrize("split", [(1, 1), (3, 1), (5, 2)], ids=str)
+    def test_outputs_have_the_plain_calls_types(self, sim, split):
         def fn(w, x):
             y = mlp(w, x)
             return {"rows": y, "columns": y.T, "sum": y.sum(0), "max": y.max(), "once": w[0] * 2}
 
-        pipe = ol.Pipeline(sim, fn, specs(WEIGHTS), microbatches=cut[0], replicas=cut[1])
+        pipe = ol.Pipeline(sim, fn, specs(WEIGHTS), microbatches=split[0], replicas=split[1])
         plain = {k: ol.Spec(v.shape, v.dtype) for k, v in fn(WEIGHTS, X).items()}
         assert pipe(specs(X)) == pipe(X) == plain
 

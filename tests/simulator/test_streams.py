@@ -65,7 +65,7 @@ def test_a_reuse_that_does_not_wait_for_the_read_is_a_race(sim):
 
 
 def running(sim, body):
-    op = ol.op(lambda x: body(x.__array_namespace__(), x), out=lambda x: x)
+    op = ol.op(lambda x: body(x.__array_namespace__(), x), out=lambda x: x, rowwise=True)
     return ol.Pipeline(sim, op, microbatches=2)(np.arange(4.0)).tolist()
 
 

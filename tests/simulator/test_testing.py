@@ -10,6 +10,7 @@ import pytest
 import oarlock as ol
 from oarlock.testing import calibrate, check, check_gradients
 from oarlock.testing.calibration import fitted
+from tests.graph.tables import each
 from tests.simulator.losses import CASES, IDS, RAGGED, WEIGHTS, X
 from tests.simulator.models import mlp, mlp_data, mlp_loss, mlp_trainer
 
@@ -33,14 +34,15 @@ def marked(x, table, power, scale):
     return (x @ table) ** power * scale
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 class Running:
     def __init__(self):
         self.total = 0
 
     def __call__(self, x):
-        self.total = self.total + x.sum()
-        return x + self.total
+        sums = self.total + np.cumsum(x, 0)
+        self.total = sums[-1]
+        return sums
 
 
 def centred(x):
@@ -50,6 +52,11 @@ def centred(x):
 
 def summed(w, x):
     return np.sum(mlp(w, x) ** 2)
+
+
+def own_sum(w, x):
+    with ol.per_microbatch():
+        return summed(w, x)
 
 
 def cancelling(w, x):
@@ -68,6 +75,8 @@ FUNCTIONS = {
     "not a number": (lambda x: x + np.array([np.nan, np.inf] * 4), X),
     "stateful": (lambda x: Running()(x), X),
     "per micro-batch": (centred, X),
+    "joined": (lambda x: np.sort(x - x.mean(0), 0), X),
+    "whole op": (ol.op(lambda x: x - x.mean(0), out=lambda x: x), X),
     "empty": (np.sin, X[:0]),
     "few rows": (np.sin, X[:1]),
 }
@@ -75,6 +84,7 @@ LOSSES = {name: (loss, WEIGHTS, *batch) for name, (loss, batch, more) in CASES.i
 LOSSES |= {
     "tied": (CASES["tied"][0], WEIGHTS, IDS),
     "sum": (summed, WEIGHTS, X),
+    "rmse": (lambda w, x: np.sqrt(mlp_loss(w, x)), WEIGHTS, X),
     "float32": (mlp_loss, *SINGLE),
     "cancelling": (cancelling, WEIGHTS, X),
     "other leaves": (lambda p, x: np.mean(x * p["w"]) * p["n"], {"w": 2.0, "n": 3, "u": X}, X),
@@ -93,7 +103,7 @@ def test_a_right_loss_passes_with_its_gradients(name):
     check_gradients(loss, params, *batch, directions=1)
 
 
-def test_by_default_it_goes_over_placements_cuts_and_seeds():
+def test_by_default_it_goes_over_placements_splits_and_seeds():
     assert check(mlp, X, params=WEIGHTS) == 3 * 3 * 2 * 2
 
 
@@ -113,11 +123,12 @@ def test_on_gpus_host_code_is_found():
 
 
 def test_an_op_that_mixes_rows_fails_with_the_place_and_a_setting_that_shows_it():
-    mixing = ol.op(lambda x: x - x.mean(0), out=lambda x: x)
+    mixing = ol.op(lambda x: x - x.mean(0), out=lambda x: x, rowwise=True)
     with pytest.raises(
         AssertionError, match=r"result.*centred.* is .*, not .* at \(0, 0\)"
     ) as error:
         check(lambda x: {"fine": x, "centred": mixing(x)}, X)
+    assert re.search(r"rowwise=True may be untrue of <lambda> at .*test_testing", str(error.value))
     cluster, options = re.fullmatch(
         r"with ol\.Pipeline\((.*), \.\.\., (.*)\)", error.value.__notes__[-1]
     ).groups()
@@ -126,24 +137,38 @@ def test_an_op_that_mixes_rows_fails_with_the_place_and_a_setting_that_shows_it(
         assert sim.seed == 0
 
 
-def test_a_loop_that_loses_the_batch_axis_fails():
-    def differences(x):
-        return np.stack([x[i] - x[i - 1] for i in range(len(x))])
+@ol.op(out=lambda x: x, rowwise=True)
+class Counting:
+    calls = 0
 
-    with pytest.raises((AssertionError, ol.TraceError)):
-        quick(differences, X)
+    def __call__(self, x):
+        self.calls += 1
+        return x * self.calls
 
 
-def test_a_gradient_that_mixes_rows_fails_under_a_cut():
-    mixing = ol.op(lambda x: x, out=lambda x: x, grad=lambda g, x: g[::-1])
+FALSELY_ROWWISE = ol.op(lambda x: x[::-1], out=lambda x: x, rowwise=True)
+
+
+@each([lambda x: Counting()(x), lambda x: ol.dropout(FALSELY_ROWWISE(x), 0.5)])
+def test_a_false_promise_is_found_where_there_is_no_plain_call(fn):
+    with pytest.raises(AssertionError, match="rowwise=True may be untrue"):
+        quick(fn, X)
+
+
+def test_a_marked_loss_is_checked_under_the_reduction_that_it_takes():
+    assert quick(own_sum, X, params=WEIGHTS) == 4
+
+
+def test_a_gradient_that_mixes_rows_fails_when_split():
+    mixing = ol.op(lambda x: x, out=lambda x: x, grad=lambda g, x: g[::-1], rowwise=True)
     with pytest.raises(AssertionError, match=r"gradient.*w") as error:
         quick(lambda p, x: np.mean(mixing(x @ p["w"]) ** 2), X, params={"w": WEIGHTS[0]})
     assert "schedule='1f1b'" in error.value.__notes__[-1]
 
 
 def test_what_a_trace_refuses_is_raised_with_its_setting():
-    with pytest.raises(ol.TraceError, match="per_microbatch") as error:
-        quick(lambda x: x - np.mean(x, 0), X)
+    with pytest.raises(ol.TraceError, match="rows as an axis") as error:
+        quick(lambda x: x + ol.carry("last", np.zeros_like(x)), X)
     assert "microbatches=3" in error.value.__notes__[-1]
 
 
@@ -172,9 +197,9 @@ def test_a_gradient_that_is_not_a_number_is_found():
 
 
 def test_options_reach_the_trainer():
-    check_gradients(summed, WEIGHTS, X, devices=4, replicas=2, microbatches=2, reduction="sum")
+    check_gradients(own_sum, WEIGHTS, X, devices=4, replicas=2, microbatches=2, reduction="sum")
     with pytest.raises(ol.TraceError, match="sum"):
-        check_gradients(summed, WEIGHTS, X, microbatches=2)
+        check_gradients(own_sum, WEIGHTS, X, microbatches=2)
 
 
 def test_neither_check_changes_its_arguments():

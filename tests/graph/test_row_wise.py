@@ -1,11 +1,11 @@
-"""The one promise: code that treats each row by itself gives the plain call's answer when cut."""
+"""Code that treats each row by itself gives the plain call's answer, and no rows are gathered."""
 
 import numpy as np
 import pytest
 
 import oarlock as ol
 from tests.graph.batches import (
-    CUTS,
+    SPLITS,
     TABLE,
     W,
     attention,
@@ -23,6 +23,7 @@ from tests.graph.tables import (
     each,
     plain,
     run,
+    run_split,
 )
 
 
@@ -172,20 +173,19 @@ ROW_WISE = [
 
 @each(ROW_WISE)
 def test_row_wise_code_gives_the_plain_answer(sim, fn):
-    for rows, microbatches in CUTS:
+    for rows, microbatches in SPLITS:
         args = arguments(fn, batch(rows))
-        assert_same(run(sim, fn, *args, microbatches=microbatches), plain(fn, *args))
+        assert_same(run_split(sim, fn, *args, microbatches=microbatches), plain(fn, *args))
 
 
-@pytest.mark.parametrize("rows", [3, 6])
-def test_a_closure_over_rows_is_refused(sim, rows):
-    """With 3 rows, the array happens to fit each micro-batch, though not the batch."""
-    target = batch(rows)["x"]
-    with pytest.raises(ol.TraceError, match="argument"):
-        run(sim, lambda x: x - target, batch(6)["x"], microbatches=2)
+def test_a_closure_over_rows_must_fit_the_whole_batch(sim):
+    x, target = batch(6)["x"], TABLE[:6]
+    assert_same(run_split(sim, lambda x: x - target, x, microbatches=2), x - target)
+    with pytest.raises(ValueError, match="broadcast"):  # though it fits each micro-batch
+        run(sim, lambda x: x - target[:3], x, microbatches=2)
 
 
-def test_whole_and_static_arguments_are_not_cut(cluster):
+def test_whole_and_static_arguments_are_not_split(cluster):
     def fn(x, table, scale, how):
         return (x @ table.T * scale if how else x), table.sum(0)
 
@@ -194,18 +194,26 @@ def test_whole_and_static_arguments_are_not_cut(cluster):
     assert_same(got, fn(x, table, 0.5, True))
 
 
-def test_rows_that_disagree_are_refused(sim):
-    with pytest.raises(ol.TraceError, match=r"x has 6 rows, table has 16 rows.*ol\.whole"):
-        run(sim, lambda x, table: x @ table.T, batch(6)["x"], TABLE, microbatches=2)
+@each(
+    [
+        lambda x, y, table: x @ table.T + y[:, None],
+        lambda table, x, y: table[y] * x,
+        lambda x, row: x + row,
+        lambda y, weights: weights[y],
+    ]
+)
+def test_an_argument_with_other_rows_than_the_batch_stays_whole(sim, fn):
+    args = arguments(fn, batch(6) | {"table": TABLE, "row": W[:1], "weights": W[0]})
+    assert_same(run_split(sim, fn, *args, microbatches=2), fn(*args))
 
 
-@pytest.mark.parametrize("cuts", [[1, 6], [0, 2, 2], [7]])
-def test_pieces_of_ones_own_give_the_plain_answer(cluster, cuts):
+@pytest.mark.parametrize("starts", [[1, 6], [0, 2, 2], [7]])
+def test_pieces_of_ones_own_give_the_plain_answer(cluster, starts):
     def fn(x, y):
         return x[np.arange(len(y)), y], x.mean(0), x.max()
 
     x, y = arguments(fn, batch(7))
-    assert_same(run(cluster, fn, ol.Microbatches(np.split(x, cuts)), y), fn(x, y))
+    assert_same(run(cluster, fn, ol.Microbatches(np.split(x, starts)), y), fn(x, y))
 
 
 def test_a_mean_over_pieces_of_other_widths_weighs_their_elements(sim):

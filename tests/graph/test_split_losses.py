@@ -1,14 +1,13 @@
-"""A loss over a cut batch has the plain call's value and gradient, or is refused."""
+"""A loss over a split batch has the plain call's value and gradient."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oarlock as ol
 from tests.graph.batches import (
-    CUTS,
+    SPLITS,
     W,
     attention,
     batch,
@@ -25,6 +24,7 @@ from tests.graph.tables import (
     assert_same,
     differences,
     each,
+    gathers,
     run,
     trainer_of,
 )
@@ -49,7 +49,23 @@ def loss_at_each_step(w, s):
     return loss / s.shape[1]
 
 
-MEANS = [
+def batch_norm(w, x):
+    h = x @ w
+    return np.mean(np.tanh((h - h.mean(0)) / np.sqrt(h.var(0) + 1e-5) + 1))
+
+
+def contrastive(w, x, s):
+    scores = x @ w @ s[:, 0].T
+    return np.mean(np.log(np.exp(scores).sum(1)) - np.diag(scores))
+
+
+def masked_mean_beside_a_step_counter(w, x, m):
+    ol.copy_cross_scope("steps", ol.carry("steps", 0) + 1, to_main_scope=True)
+    return np.sum((x @ w[0]) ** 2 * m) / np.sum(m)
+
+
+# Only totals pass between the micro-batches.
+OF_TOTALS = [
     cross_entropy,
     token_cross_entropy,
     loss_at_each_step,
@@ -76,16 +92,12 @@ MEANS = [
     lambda w, x, v: ol.Mean((x @ w[0]) ** 2 @ abs(v), abs(v).sum()),
     lambda w, x: ol.Mean(np.sum((x @ w) ** 2), len(x)),
     lambda w, x: ol.Mean(np.sum((x @ w) ** 2), x.size),
-]
-SUMS = [
     lambda w, x: np.sum((x @ w) ** 2),
     lambda w, x: np.sum((x @ w) ** 2) / 2 - np.sum(x @ w[0]),
     lambda w, x: np.mean((x @ w) ** 2) * len(x),
     lambda w, x: np.sum((x @ w) ** 2) + x.shape[0] * np.sum(w * w),
     lambda w, x: np.sum((x @ w) ** 2, 0).mean(),
     lambda w, x, m: np.sum((x @ w)[m] ** 2),
-]
-NEITHER = [
     lambda w, x: np.sum((x @ w) ** 2) + np.sum(w * w),
     lambda w, x: np.mean((x @ w) ** 2) + np.sum(w * w) / len(x),
     lambda w, x: (np.sum((x @ w) ** 2) + np.sum(w * w)) / x.shape[0],
@@ -94,10 +106,6 @@ NEITHER = [
     lambda w, x: np.max(x @ w),
     lambda w, x: np.sum((x @ w) ** 2) / math.sqrt(len(x)),
     lambda w, x: np.mean((x @ w - (x @ w).mean(0)) ** 2),
-    lambda w, x: np.mean((x @ w)[1:] * x[:-1]),
-    lambda w, x: np.mean((x @ w)[1:] * x[:-1]) + np.sum(x @ w) / len(x),
-    lambda w, x: np.sum(x[0] @ w) / len(x),
-    lambda w, x: np.mean(np.log(softmax(x @ w @ x.T))),
     lambda w, x: np.mean(x @ w) * np.mean(x @ w),
     lambda w, x, m: np.mean((x @ w)[m] ** 2),
     lambda w, x, m: np.sum((x @ w[0]) * m) / m.sum(),
@@ -105,66 +113,66 @@ NEITHER = [
     lambda w, x, m: ol.Mean(np.sum((x @ w) ** 2), m.sum() + 1e-3),
     lambda w, x, m: ol.Mean(np.sum((x @ w) ** 2), np.maximum(m.sum(), 1)),
     lambda w, x: ol.Mean(np.sum((x @ w) ** 2), 4),
+    lambda w, x, m: np.sum((x @ w)[:, 0] * m) / np.sum(m) + np.mean((x @ w) ** 2),
+    lambda w, x: np.sum(np.exp(x @ w).mean(0) * (x > 0).mean(0)),
+    lambda w, x: np.sqrt(np.mean((x @ w) ** 2)) + np.mean(x @ w),
+    lambda w, x: np.log(np.sum(np.exp(x @ w))) + np.sum(w * w),
+    batch_norm,
+]
+OF_ROWS = [
+    contrastive,
+    lambda w, x: np.mean((x @ w)[1:] * x[:-1]),
+    lambda w, x: np.mean((x @ w)[1:] * x[:-1]) + np.sum(x @ w) / len(x),
+    lambda w, x: np.sum(x[0] @ w) / len(x),
+    lambda w, x: np.mean(np.log(softmax(x @ w @ x.T))),
+    lambda w, x: sum(np.sum((row @ w) ** 2) for row in x) / len(x),
+    lambda w, x: np.mean(np.cumsum(x @ w, 0) ** 2),
+    lambda w, x: np.sum(np.sort(x @ w, 0)[-2:]),
+    lambda w, s: np.mean((s @ w).reshape(2, -1).T @ np.array([1.0, -1.0])) + 100 * w[0, 0],
 ]
 
 
 def check_gradient(cluster, fn, rows, **options):
+    """Returns the lines on which rows were gathered."""
     args = arguments(fn, batch(rows) | {"w": W})[1:]
-    loss, gradient = trainer_of(cluster, fn, W, **options).gradients(*args)
-    assert loss == pytest.approx(float(fn(W, *args)))
-    np.testing.assert_allclose(gradient, differences(lambda w: fn(w, *args), W), 1e-5, 1e-6)
+    with trainer_of(cluster, fn, W, **options) as trainer:
+        loss, gradient = trainer.gradients(*args)
+        assert loss == pytest.approx(float(fn(W, *args)))
+        np.testing.assert_allclose(gradient, differences(lambda w: fn(w, *args), W), 1e-5, 1e-6)
+        return gathers(trainer)
 
 
-@each(MEANS + SUMS)
-def test_a_loss_and_its_gradient_do_not_depend_on_the_cut(sim, fn):
-    reduction = "sum" if fn in SUMS else "mean"
-    for rows, microbatches in CUTS:
-        check_gradient(sim, fn, rows, microbatches=microbatches, reduction=reduction)
+@each(OF_TOTALS)
+def test_a_loss_of_totals_is_exact_and_gathers_no_rows(sim, fn):
+    for (rows, microbatches), replicas in zip(SPLITS, (1, 2, 1), strict=True):
+        assert not check_gradient(sim, fn, rows, microbatches=microbatches, replicas=replicas)
 
 
-@each(MEANS + SUMS + NEITHER)
-def test_any_other_loss_is_exact_or_refused(sim, fn):
-    for reduction in ["mean"] * (fn not in MEANS) + ["sum"] * (fn not in SUMS):
-        try:
-            check_gradient(sim, fn, 7, microbatches=3, reduction=reduction)
-        except ol.TraceError as error:
-            assert str(Path(__file__).parent) in str(error)
+@each(OF_ROWS)
+def test_a_loss_that_mixes_rows_is_exact(sim, fn):
+    for (rows, microbatches), replicas in zip(SPLITS, (1, 2, 1), strict=True):
+        lines = check_gradient(sim, fn, rows, microbatches=microbatches, replicas=replicas)
+        assert_blames(lines, fn)
 
 
-@each(NEITHER)
-def test_an_uncut_loss_may_be_anything(sim, fn):
-    check_gradient(sim, fn, 5)
+@each([cross_entropy, batch_norm, contrastive, lambda w, x: np.sum((x @ w) ** 2)])
+def test_reduction_has_no_say_in_the_whole_batchs_loss(sim, fn):
+    check_gradient(sim, fn, 7, microbatches=3, reduction="sum")
 
 
-@pytest.mark.parametrize(
-    ("fn", "given", "fix"), [(SUMS[0], "mean", "sum"), (MEANS[0], "sum", "mean")]
-)
-def test_the_wrong_reduction_names_the_right_one(sim, fn, given, fix):
-    with pytest.raises(ol.TraceError, match=f'Pass reduction="{fix}"') as caught:
-        check_gradient(sim, fn, 6, microbatches=2, reduction=given)
-    assert_blames(caught.value, fn)
-
-
-def test_a_mean_over_selected_rows_points_to_mean(sim):
-    with pytest.raises(ol.TraceError, match=r"ol\.Mean"):
-        check_gradient(sim, lambda w, x, m: (x @ w)[m].mean(), 6, microbatches=2)
-
-
-def test_a_per_microbatch_loss_is_weighted_by_rows(sim):
+@pytest.mark.parametrize("rows", [4, 6])
+def test_a_reshape_to_pairs_keeps_the_whole_gradient_and_one_penalty(sim, rows):
     def loss(w, x):
-        with ol.per_microbatch():
-            return np.var(x @ w)
+        return np.sum((x @ w).reshape(-1, 2) @ np.array([1.0, -3.0])) + 100 * w[0, 0]
 
-    def weighted(w):
-        return sum(loss(w, piece) * len(piece) / 7 for piece in np.array_split(x, 3))
-
-    x = batch(7)["x"]
-    value, gradient = trainer_of(sim, loss, W, microbatches=3).gradients(x)
-    assert value == pytest.approx(weighted(W))
-    np.testing.assert_allclose(gradient, differences(weighted, W), 1e-5)
+    check_gradient(sim, loss, rows, microbatches=2)
 
 
-def test_a_cut_batch_is_exact_across_stages(cluster):
+def test_an_unrelated_carry_changes_no_loss(sim):
+    assert not check_gradient(sim, masked_mean_beside_a_step_counter, 7, microbatches=3)
+
+
+def test_a_split_batch_is_exact_across_stages(cluster):
     def model(s, t):
         with ol.stage(0):
             h = attention(s)[..., :3]
