@@ -71,7 +71,7 @@ def twice(x):
     ]
 )
 def test_no_split_changes_a_draw_that_lies_across_the_rows(sim, fn):
-    assert_same(run(sim, fn, X, microbatches=3, replicas=2), run(sim, fn, X))
+    assert_same_tree(run(sim, fn, X, microbatches=3, replicas=2), run(sim, fn, X))
 
 
 def noisy_loss(weights, x):
@@ -155,7 +155,7 @@ def test_a_plain_call_draws_afresh():
 @each([lambda seq: drop(seq.data).sum(), lambda x: drop(x[x[:, 0] > 0]).sum()])
 def test_nor_one_for_rows_whose_places_the_data_decides(sim, fn):
     batch = arguments(fn, POOL)
-    assert_same(run(sim, fn, *batch, microbatches=2), run(sim, fn, *batch))
+    assert_same_tree(run(sim, fn, *batch, microbatches=2), run(sim, fn, *batch))
 
 
 def test_a_draw_in_a_cell_is_refused(sim):
