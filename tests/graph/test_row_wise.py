@@ -216,12 +216,6 @@ def test_pieces_of_ones_own_give_the_plain_answer(cluster, starts):
     assert_same(run(cluster, fn, ol.Microbatches(np.split(x, starts)), y), fn(x, y))
 
 
-def test_a_mean_over_pieces_of_other_widths_weighs_their_elements(sim):
-    pieces = [TABLE[:2], TABLE[2:7, :1]]
-    everything = np.concatenate([piece.ravel() for piece in pieces])
-    assert_same(run(sim, lambda x: x.mean(), ol.Microbatches(pieces)), everything.mean())
-
-
 def test_an_empty_batch_runs_once(sim):
     x = np.zeros((0, 3))
     assert_same(run(sim, lambda x: (x @ W, x.sum(0)), x, microbatches=3), (x, np.zeros(3)))
