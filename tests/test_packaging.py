@@ -91,7 +91,7 @@ def test_a_wheel_and_a_git_url_install_the_same_copy_and_it_runs_the_readme(tmp_
     assert run(*command, cwd=tmp_path, PYTHONPATH=site).splitlines()[-5:] == [
         *example[2].splitlines(),
         "Cluster(cpu:0)",
-        str(site / "oarlock/devices/worker.py"),
+        str(site / "oarlock/devices/worker/worker.py"),
         str(site / "oarlock/__init__.py"),
     ]
     demo = [site / "bin/oarlock", "demo", "--steps", "2"]

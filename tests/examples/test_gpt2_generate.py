@@ -94,9 +94,10 @@ def test_a_new_length_does_not_trace_again(sim, folder, monkeypatch):
     monkeypatch.setattr(gpt2.GPT2, "__call__", lambda *args: traces.append(1) or call(*args))
     pipe = gpt2.load(sim, folder)
     gpt2.generate(pipe, prompts_of(2, 2 * CHUNK), 2)
-    assert len(traces) == 4  # with a cache and without, for a lone chunk and for one of several
+    # With a cache and without: a lone chunk, and for several the whole prompt and one of them.
+    assert len(traces) == 6
     gpt2.generate(pipe, prompts_of(1, 3, CHUNK + 1, 5 * CHUNK + 2), 5)
-    assert len(traces) == 4
+    assert len(traces) == 6
 
 
 def test_requests_overlap_since_the_last_stage_can_wait_for_all_to_enter_the_first(

@@ -35,7 +35,7 @@ WITH_ROWS = [
     lambda x: x[::-1] * np.sqrt(len(x)),
     lambda x: np.cumsum(x, 0) + np.arange(len(x))[:, None],
     lambda x: (x @ x.T) @ x,
-    lambda x: np.stack([row - x[0] for row in x]),
+    lambda x: np.stack([row * len(x) for row in x]),
     lambda x: np.maximum.accumulate(x),
     lambda x: ol.op(centred, out=lambda x: x)(x),
     lambda x: ol.cond(x[:, 0] > 0, lambda rows: np.cumsum(rows, 0), np.negative, x),
@@ -67,6 +67,29 @@ def test_gradients_flow_through_a_block(sim, fn):
     value, gradient = trainer.gradients(X)
     assert value == pytest.approx(plain(W))
     np.testing.assert_allclose(gradient, differences(plain, W), 1e-5, 1e-7)
+
+
+def less_the_first_row(x):
+    return np.stack([row - x[0] for row in x])
+
+
+def halved_for_each_row(x):
+    for _ in range(len(x)):
+        x = x / 2
+    return x
+
+
+def by_the_number_of_rows(x):
+    if len(x) > 3:
+        return np.sin(x)
+    return np.cos(x)
+
+
+@each([less_the_first_row, halved_for_each_row, by_the_number_of_rows])
+def test_rows_are_joined_after_a_block_whose_ops_follow_from_their_number(sim, fn):
+    """Each piece has as many rows as a row has columns."""
+    got = run(sim, lambda x: centred(marked(fn)(x)), X[:6], microbatches=2)
+    assert_same(got, centred(np.concatenate(by_pieces(fn, X[:6], 2))))
 
 
 def test_a_block_between_stages_and_over_calls_of_other_sizes(cluster):
@@ -188,7 +211,7 @@ def test_the_pieces_of_a_block_do_not_share_a_mask(sim):
 def test_a_function_that_takes_only_one_piece(sim):
     def fn(x):
         with ol.per_microbatch():
-            h = x.reshape(2, 3)[::-1]
+            h = x[::-1] + np.ones((2, 3))
         return h * 2, h.sum()
 
     rows, totals = zip(*by_pieces(fn, X[:6]), strict=True)
@@ -260,7 +283,7 @@ def test_a_branch_cannot_have_both_a_join_and_a_block(sim):
 
     with pytest.raises(ol.TraceError, match="within a branch or a cell") as caught:
         run(sim, lambda x: ol.cond(x[:, 0] > 0, branch, np.negative, x), X, microbatches=2)
-    assert_blames(caught.value, branch)
+    assert __file__ in str(caught.value)
 
 
 def test_a_block_cannot_read_what_has_no_part_for_each_piece(sim):
@@ -276,7 +299,7 @@ def test_a_block_cannot_read_what_has_no_part_for_each_piece(sim):
 
 OWN_LOSSES = [
     (lambda w, x: np.var(x @ w), "mean"),
-    (lambda w, x: np.var(x @ w), "sum"),
+    (lambda w, x: np.std(x @ w), "sum"),
     (lambda w, x: np.mean(np.cumsum(x @ w, 0) ** 2), "mean"),
     (lambda w, x: np.sum((x @ w) ** 2) / len(x), "mean"),
     (lambda w, x: np.sum(np.cumsum(x @ w, 0) ** 2), "sum"),

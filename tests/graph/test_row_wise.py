@@ -53,7 +53,6 @@ def largest_by_class(x, y):
 
 
 ROW_WISE = [
-    largest_by_class,
     lambda s: convolution(s, W),
     lambda s: (np.linalg.solve(W, s.mT), np.linalg.slogdet(s.mT @ s), np.linalg.svdvals(s)),
     lambda x: (np.linalg.solve(W, x.T), np.fft.irfft(np.fft.rfft(x)), np.logaddexp.reduce(x, 1)),
@@ -67,8 +66,6 @@ ROW_WISE = [
     time_major_rnn,
     one_hot_by_assignment,
     masked_assignment,
-    histogram,
-    sums_by_class,
     lambda x: np.maximum(x @ W + W[0], 0) @ W,
     lambda x: (W @ x.T).T,
     lambda x: W @ x.T,
@@ -176,6 +173,13 @@ def test_row_wise_code_gives_the_plain_answer(sim, fn):
     for rows, microbatches in SPLITS:
         args = arguments(fn, batch(rows))
         assert_same(run_split(sim, fn, *args, microbatches=microbatches), plain(fn, *args))
+
+
+@each([histogram, sums_by_class, largest_by_class])
+def test_rows_may_be_added_into_a_table(sim, fn):
+    for rows, microbatches in SPLITS:
+        args = arguments(fn, batch(rows))
+        assert_same(run(sim, fn, *args, microbatches=microbatches), fn(*args))
 
 
 def test_a_closure_over_rows_must_fit_the_whole_batch(sim):

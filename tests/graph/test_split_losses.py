@@ -103,7 +103,6 @@ OF_TOTALS = [
     lambda w, x: (np.sum((x @ w) ** 2) + np.sum(w * w)) / x.shape[0],
     lambda w, x: np.sqrt(np.mean((x @ w) ** 2)),
     lambda w, x: np.var(x @ w),
-    lambda w, x: np.max(x @ w),
     lambda w, x: np.sum((x @ w) ** 2) / math.sqrt(len(x)),
     lambda w, x: np.mean((x @ w - (x @ w).mean(0)) ** 2),
     lambda w, x: np.mean(x @ w) * np.mean(x @ w),
@@ -121,6 +120,7 @@ OF_TOTALS = [
 ]
 OF_ROWS = [
     contrastive,
+    lambda w, x: np.max(x @ w),
     lambda w, x: np.mean((x @ w)[1:] * x[:-1]),
     lambda w, x: np.mean((x @ w)[1:] * x[:-1]) + np.sum(x @ w) / len(x),
     lambda w, x: np.sum(x[0] @ w) / len(x),

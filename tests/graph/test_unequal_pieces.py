@@ -53,12 +53,16 @@ LOSSES = {
         lambda w, x: ol.Mean(np.sum(w * x**2), np.sum(x > 0)),
         np.sum(ELEMENTS**2) / np.sum(ELEMENTS > 0),
     ),
+    "rmse": (
+        lambda w, x: np.sqrt(np.mean((w * x) ** 2)),
+        sum(np.sqrt(np.mean(x**2)) * len(x) / 10 for x in PIECES),
+    ),
     "marked": (mean_of_each, sum(np.mean(x**2) * len(x) / 10 for x in PIECES)),
 }
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_is_weighted_by_elements_unless_it_is_marked(sim, name):
+def test_one_sum_or_mean_goes_by_elements_and_any_other_loss_by_rows(sim, name):
     loss, slope = LOSSES[name]
     assert trainer_of(sim, loss, 2.0).gradients(UNEQUAL) == pytest.approx((2 * slope, slope))
 

@@ -15,7 +15,7 @@ X = np.arange(12.0).reshape(4, 3)
 def fn(x, sequences):
     kept = x[x > 3]
     final, _ = ol.dynamic_rnn(lambda h, row: (np.tanh(h + row), row), sequences, x)
-    return np.exp(np.sin(x)), np.sort(x, 0), ol.arange(kept.shape[0]), final
+    return np.exp(np.sin(x)), np.cumsum(x, 0), kept.shape[0], final
 
 
 BATCH = X, ragged(np.random.default_rng(0), [2, 1, 3, 1], 3)
@@ -51,11 +51,11 @@ def no_result(graph):
 
 
 def a_piece_read_with_no_join(graph):
-    op_of(graph, "sort").inputs = [*op_of(graph, "sin").outputs]
+    op_of(graph, "cumsum").inputs = [*op_of(graph, "sin").outputs]
 
 
 def a_size_that_is_not_awaited(graph):
-    op_of(graph, "arange").waits = []
+    graph.outputs[2].producer.waits = []
 
 
 DAMAGE = {

@@ -95,3 +95,18 @@ def test_an_init_has_a_gradient_only_in_the_call_that_reads_it(sim):
     assert trainer.gradients(x) == (2.5, 1)
     trainer.step(x)
     assert trainer.gradients(x) == (6.5, 0)
+
+
+def test_a_schedule_made_by_hand_must_take_the_backward_passes_in_reverse(sim):
+    def loss(p, x):
+        total = np.cumsum(x @ p["a"], 0) + ol.carry("total", p["init"])
+        ol.copy_cross_scope("total", total[-1])
+        return np.mean(np.tanh(total))
+
+    def under(*order):
+        schedule = ol.Schedule([[ol.Action(kind, 0, n) for kind, n in order]])
+        assert_gradients(sim, loss, PARAMS, X, cuts=[(2, 1)], schedule=schedule)
+
+    under(("F", 0), ("F", 1), ("BW", 1), ("BW", 0))
+    with pytest.raises(ol.ScheduleError):
+        under(("F", 0), ("BW", 0), ("F", 1), ("BW", 1))

@@ -121,12 +121,13 @@ def stateful(sim):
     tally = Tally()
 
     def fn(x):
-        with ol.stage(0):
-            x = tally(x)
-        with ol.stage(1):
-            x = x + 0
-        with ol.stage(0):
-            return x * 10 + tally(x)
+        with ol.per_microbatch():
+            with ol.stage(0):
+                x = tally(x)
+            with ol.stage(1):
+                x = x + 0
+            with ol.stage(0):
+                return x * 10 + tally(x)
 
     assert ol.Pipeline(sim, fn, microbatches=2)(np.zeros(2)).tolist() == [12, 34]
 

@@ -12,7 +12,6 @@ from tests.graph.test_schedule import every_schedule
 from tests.oracles import assert_gradients
 from tests.simulator.models import FREE, taking
 
-MIB = 2**20
 rng = np.random.default_rng(0)
 X, MASK = rng.normal(size=(8, 4)), np.arange(8) % 3 > 0
 PARAMS = {name: rng.normal(size=(4, 4)) / 2 for name in "abcd"}
@@ -110,17 +109,30 @@ def test_a_true_join_holds_every_micro_batch(fn):
     assert min(growth(fn, schedule="1f1b")) >= 8
 
 
+def test_gradients_through_a_carry_hold_every_micro_batch_unless_they_are_stopped():
+    def running(through):
+        def head(h, mask):
+            sums = np.cumsum(h, 0) + through(ol.carry("sum", np.zeros(h.shape[1], h.dtype)))
+            ol.copy_cross_scope("sum", sums[-1])
+            return np.mean(sums**2)
+
+        return head
+
+    assert min(growth(running(np.positive), schedule="1f1b")) >= 8
+    assert growth(running(ol.stop_gradient), schedule="1f1b") == approx([0] * 3, abs=0.2)
+
+
 def test_with_recompute_a_contrastive_loss_holds_only_the_embeddings():
     def peaks(count, **options):
-        x, mask = ol.Spec((count * 256, 1024), "f4"), ol.Spec((count * 256,), bool)
+        """In one micro-batch's activations, on the stages that do not hold the batch."""
+        x, mask = ol.Spec((count * 4, 1024), "f4"), ol.Spec((count * 4,), bool)
         params = {name: ol.Spec((1024, 1024), "f4") for name in "abcd"}
-        # The scores of all pairs would outweigh the activations, so there is a pair a row.
-        loss = model(lambda h, mask: np.mean(h[:, 0] * np.roll(h[:, 1], 1)))
+        loss = model(lambda h, mask: contrastive(h @ np.ones((1024, 4), "f4"), mask))
         with ol.Simulator(4, topology=FREE, shapes_only=True) as sim:
             trainer_of(sim, loss, params, microbatches=count, **options).step(x, mask)
-            return np.array([*sim.report().peak_memory.values()][1:]) / MIB
+            return np.array([*sim.report().peak_memory.values()][1:]) / (4 * 1024 * 4)
 
-    assert peaks(16, recompute=True) == approx(peaks(4, recompute=True), abs=0.1)
+    assert peaks(16, recompute=True) == approx(peaks(4, recompute=True), abs=1)
     assert min(peaks(16) - peaks(4)) >= 12
 
 
@@ -153,6 +165,22 @@ def test_an_update_sees_the_gradients_of_an_rmse_once_they_are_scaled(sim, optio
         return np.array([*trainer.params().values()])
 
     np.testing.assert_allclose(trained(microbatches=2, replicas=2), trained())
+
+
+@each([rmse, contrastive])
+def test_evaluate_gives_the_whole_batchs_loss(sim, fn):
+    loss = model(fn, batch_norm)
+    trainer = trainer_of(sim, loss, PARAMS, microbatches=2, replicas=2)
+    assert trainer.evaluate(X, MASK) == approx(loss(PARAMS, X, MASK))
+
+
+def test_an_op_that_fails_in_a_join_leaves_the_trainer_as_it_was(cluster):
+    finite = ol.op(np.asarray_chkfinite, out=lambda h: h, grad=lambda g, h: g)
+    loss = model(lambda h, mask: np.mean(finite(h)))
+    trainer = trainer_of(cluster, loss, PARAMS, microbatches=2, replicas=2)
+    with pytest.raises(ol.OpError, match="infs or NaNs"):
+        trainer.step(X * np.nan, MASK)
+    assert trainer.step(X, MASK) == approx(loss(PARAMS, X, MASK))
 
 
 def by_hand(words):

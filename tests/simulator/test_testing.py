@@ -174,7 +174,7 @@ def test_what_a_trace_refuses_is_raised_with_its_setting():
 
 def test_an_op_that_changes_what_it_captured_fails():
     calls = []
-    counting = ol.op(lambda x: (calls.append(1), x + len(calls))[1], out=lambda x: x)
+    counting = ol.op(lambda x: (calls.append(1), x + len(calls))[1], out=lambda x: x, rowwise=True)
     with pytest.raises(AssertionError, match="result"):
         quick(counting, X)
 
