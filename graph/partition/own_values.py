@@ -77,7 +77,7 @@ class OwnValues:
             isinstance(op, SizeValue) and self._varies(op.size)
         )
         for var in op.outputs:
-            if not isinstance(layouts[var], Split):
+            if not isinstance(layouts[var], Split) or self._is_misplaced(var):
                 axes = self.row_axes(var)
                 if len(axes) == 1 and (is_marked or layouts[var] is ONCE):
                     size = var.shape[axes[0]]
@@ -88,6 +88,11 @@ class OwnValues:
                 self._own.add(var)
         if op.outputs and (total := self._total(op, way)):
             self.totals[op.outputs[0]] = total
+
+    def _is_misplaced(self, var: VarHandle) -> bool:
+        """A size may have been taken for the rows, but the whole batch's value shows otherwise."""
+        layout, is_known = self.layouts[var], var in (self._wholes or {}) and not symbols(var.shape)
+        return is_known and isinstance(layout, Split) and layout.axis not in self.row_axes(var)
 
     def _varies(self, size: Dim) -> bool:
         return any(
