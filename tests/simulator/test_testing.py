@@ -10,6 +10,7 @@ import pytest
 import oarlock as ol
 from oarlock.testing import calibrate, check, check_gradients
 from oarlock.testing.calibration import fitted
+from tests.front_door.stateful import Count
 from tests.graph.tables import each
 from tests.simulator.losses import CASES, IDS, RAGGED, WEIGHTS, X
 from tests.simulator.models import mlp, mlp_data, mlp_loss, mlp_trainer
@@ -137,19 +138,15 @@ def test_an_op_that_mixes_rows_fails_with_the_place_and_a_setting_that_shows_it(
         assert sim.seed == 0
 
 
-@ol.op(out=lambda x: x, rowwise=True)
-class Counting:
-    calls = 0
-
-    def __call__(self, x):
-        self.calls += 1
-        return x * self.calls
-
-
 FALSELY_ROWWISE = ol.op(lambda x: x[::-1], out=lambda x: x, rowwise=True)
 
 
-@each([lambda x: Counting()(x), lambda x: ol.dropout(FALSELY_ROWWISE(x), 0.5)])
+@each(
+    [
+        lambda x: Count()(x),
+        lambda x: ol.dropout(FALSELY_ROWWISE(x), 0.5),
+    ]
+)
 def test_a_false_promise_is_found_where_there_is_no_plain_call(fn):
     with pytest.raises(AssertionError, match="rowwise=True may be untrue"):
         quick(fn, X)
