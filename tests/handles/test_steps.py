@@ -108,7 +108,8 @@ def test_the_round_trip_and_the_table_of_a_split_batch(sim, lengths, level):
 
 def test_steps_that_leave_or_enter_are_the_whole_batchs(sim):
     table, steps, _ = round_trip(X, 0)
-    assert_as_plain(sim, lambda x: round_trip(x, 0)[1], X, want=steps)
+    got = run(sim, lambda x: round_trip(x, 0)[1], X, microbatches=2)
+    assert_same_tree([*got], [*steps])
     assert_as_plain(sim, ol.array_to_lod_tensor, steps, table, want=X)
 
 
