@@ -107,7 +107,7 @@ def ordered_by_hand(sim):
     np.testing.assert_array_equal(sim.run(graph, {"x": X}, ["a", "b"]), [X + 1, X + 1])
 
 
-@ol.op(out=lambda x: x)
+@ol.op(out=lambda x: x, rowwise=True)
 class Tally:
     def __init__(self):
         self.calls = 0
@@ -121,12 +121,13 @@ def stateful(sim):
     tally = Tally()
 
     def fn(x):
-        with ol.stage(0):
-            x = tally(x)
-        with ol.stage(1):
-            x = x + 0
-        with ol.stage(0):
-            return x * 10 + tally(x)
+        with ol.per_microbatch():
+            with ol.stage(0):
+                x = tally(x)
+            with ol.stage(1):
+                x = x + 0
+            with ol.stage(0):
+                return x * 10 + tally(x)
 
     assert ol.Pipeline(sim, fn, microbatches=2)(np.zeros(2)).tolist() == [12, 34]
 
