@@ -32,7 +32,7 @@ class Fused:
         return Fused, (self._function, self._kernels)
 
     def __call__(self, *args: Any, out: Sequence[Array] = ()) -> Sequence[Array] | None:
-        """The first argument is an array."""
+        """The first argument is an array. `out` is only for a function with no reduction."""
         key = tuple([type(x) if type(x) in NUMBERS else _pattern(x) for x in args])
         if key not in self._traces:
             try:
@@ -85,4 +85,8 @@ class _Trace:
         pairs = zip(out, self._dtypes, strict=False)
         if not all(x.flags.c_contiguous and x.dtype == dtype for x, dtype in pairs):
             return None
-        return self._kernel(array_module(args[0]), *map(values.get, self._inputs), out=out)
+        found = self._kernel(array_module(args[0]), *map(values.get, self._inputs), out=out)
+        for target, result in zip(out, found or (), strict=False):
+            if result is not target:
+                target[...] = result
+        return found

@@ -39,6 +39,7 @@ class Kernel(ABC, Generic[Launch]):
 
     __name__ = "kernel"
     sums_columns: ClassVar[bool]
+    overwrites: ClassVar[bool]  # `out` may be short, unfit, or an argument of a reduction
     inlines_constants: ClassVar[bool]  # or else they are arguments, and one kernel serves them all
 
     @staticmethod
@@ -67,7 +68,7 @@ class Kernel(ABC, Generic[Launch]):
     @abstractmethod
     def _run(
         self, xp: Any, launch: Launch, operands: list[Any], out: Sequence[Array]
-    ) -> Sequence[Array] | None: ...
+    ) -> Sequence[Array]: ...
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
@@ -80,7 +81,7 @@ class Kernel(ABC, Generic[Launch]):
         return type(self), (self.formula,)
 
     def __call__(self, xp: Any, *args: Any, out: Sequence[Array] = ()) -> Sequence[Array] | None:
-        """`out` are contiguous. If there is no reduction, they may be among the arguments."""
+        """`out` are offered for the results. They may be among the arguments."""
         operands, layouts = [], []
         # A kernel takes bytes and checks nothing, so each must have exactly its parameter's type.
         for operand in self._operands:

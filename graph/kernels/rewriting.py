@@ -13,6 +13,7 @@ from oarlock.graph.kernels.formula import Formula
 from oarlock.graph.kernels.groups import Group, can_follow, find_groups
 from oarlock.graph.kernels.kernel import Kernel
 from oarlock.graph.placement.segments import Segment
+from oarlock.handles.comm.transfer import TransferOpHandle
 from oarlock.handles.ir.op_handle import Body, Emitter, OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
 
@@ -59,7 +60,15 @@ class KernelOp(OpHandle):
         members, made = set(map(id, ops)), dict.fromkeys(op.outputs[0] for op in ops)
         self._read = list(dict.fromkeys(v for op in ops for v in op.inputs if v not in made))
         self.inputs = [v for v in self._read if not (kernels.inlines_constants and is_number(v))]
-        self.outputs = [var for var in made if not members.issuperset(map(id, var.readers))]
+        self.outputs: list[VarHandle] = [
+            var for var in made if not members.issuperset(map(id, var.readers))
+        ]
+        if (
+            kernels.overwrites
+        ):  # the first result, so that should be a whole one, and best a sent one
+            self.outputs.sort(key=lambda var: (var.shape != group.domain, not _is_sent(var)))
+            self.writes_anywhere = self.outputs[0].shape == group.domain
+            self.overwrites = range(len(self.inputs) * self.writes_anywhere)
         self.waits = list(dict.fromkeys(var for op in ops for var in op.waits))
         self.line, self.sub_scope = ops[-1].line, ops[-1].sub_scope
         self._kernel = make(formula_of(calls, group.domain, self.inputs, self.outputs))
@@ -69,7 +78,7 @@ class KernelOp(OpHandle):
         return f"the kernel that ends in {self.ops[-1].label}"
 
     def code(self, emit: Emitter, *args: str) -> str:
-        launch = emit.call(self._kernel, "xp", *args)
+        launch = emit.call(self._kernel, "xp", *args, *[f"out=[{emit.out}]"] * bool(emit.out))
         given = [x for x, var in zip(args, self.inputs, strict=True) if not _is_constant(var)]
         results = f"{launch} or {emit.call(emit.function(self._body()), 'micro', 'main', *given)}"
         return results if len(self.outputs) > 1 else f"({results})[0]"
@@ -87,6 +96,10 @@ class KernelOp(OpHandle):
             graph.link(copy)
         arguments = [copies[var] for var in self.inputs if not _is_constant(var)]
         return Body("one_by_one", arguments, graph.ops, [copies[var] for var in self.outputs])
+
+
+def _is_sent(var: VarHandle) -> bool:
+    return any(isinstance(reader, TransferOpHandle) for reader in var.readers)
 
 
 def _is_constant(var: VarHandle) -> bool:

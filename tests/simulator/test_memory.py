@@ -142,7 +142,8 @@ def norm_loss(weights, x):
         (norm_loss, 1024, 64, SGD),
     ],
 )
-def test_the_peak_is_what_numpy_allocates(loss, rows, width, optimizer):
+def test_the_peak_is_what_numpy_allocates(loss, rows, width, optimizer, monkeypatch):
+    monkeypatch.setenv("OARLOCK_KERNELS", "0")  # it counts every op's result
     weights, x = [np.eye(width) / 4] * 3, np.random.default_rng(0).normal(size=(rows, width))
     with ol.Simulator(1, topology=FREE) as sim:
         ol.Trainer(sim, loss, weights, optimizer).step(x[:2])  # imports and caches

@@ -41,7 +41,7 @@ class _Matrix(NamedTuple):
 def scratch_elements(keys: int, depth: int) -> int:
     """Enough for any processor, if no head is deeper than this."""
     keys, depth = keys + 2 * LINE, depth + LINE
-    return (3 * depth + 2 * BLOCK) * keys + BLOCK * depth + LINE
+    return (3 * depth + 2 * BLOCK) * keys + BLOCK * (depth + LINE) + LINE
 
 
 def attention_source(adjustments: Adjustments, dtype: DType, is_backward: bool, lanes: int) -> str:
@@ -51,7 +51,7 @@ def attention_source(adjustments: Adjustments, dtype: DType, is_backward: bool, 
     operands. Then comes the result, or its gradient and the three that are wanted. Its sizes are
     the counts of queries and keys, the depths of keys and values, and the stacks' row strides.
     """
-    writer = _Writer(adjustments, Tiles(lanes, dtype), 4 if is_backward else 1)
+    writer = _Writer(adjustments, Tiles(lanes, dtype, prefetches=False), 4 if is_backward else 1)
     with writer.each_matrix():
         writer.backward() if is_backward else writer.forward()
     tiles = writer.tiles
@@ -66,6 +66,8 @@ class _Writer:
         self.code = code = Entry(tiles.lanes, 2 + stacks, 4 + stacks)
         self._queries, self._keys, self._depth, self._value_depth = code.sizes[:4]
         self._free = code.addresses[0].rounded_up(LINE)
+        line = Index(code, str(LINE))
+        self._notes = _Matrix(self._taken(line * BLOCK), line)  # a vector for each query of a block
         # An odd number of lines, so that a column does not lie in one set of the cache.
         self._stride = (self._keys * self._dtype.itemsize).rounded_up(2 * LINE) + LINE
 
@@ -85,17 +87,12 @@ class _Writer:
         keys = self._packed("pack_transposed", self._k, self._depth, self._keys)
         values = self._packed("pack", self._v, self._keys, self._value_depth)
         with self._each_block(may_skip) as (first, rows, start, count):
-            self._times_columns(
-                scores, self._q.from_row(first), keys, self._depth, rows, start, count
-            )
-            with self.code.loop(0, rows) as i:
-                share = self._exponentials(scores.row(i), first + i, start, count)
-                with self._each_vector(count) as (offset, _):
-                    x = self.code.load(scores.row(i) + offset, self._dtype)
-                    self.code.store(scores.row(i) + offset, x * share)
-            self._times_rows(
-                out.from_row(first), scores, values, self._value_depth, rows, start, count
-            )
+            block = rows, start, count
+            self._times_columns(scores, self._q.from_row(first), keys, self._depth, *block)
+            self._exponentials(scores, first, *block)
+            with self.code.loop(0, rows) as i, self._each_vector(scores.row(i), count) as (at, _):
+                self.code.store(at, self.code.load(at, self._dtype) * self._note(i))
+            self._times_rows(out.from_row(first), scores, values, self._value_depth, *block)
 
     def backward(self) -> None:
         g, g_q, g_k, g_v = self._results
@@ -111,8 +108,8 @@ class _Writer:
             block = rows, start, count
             self._times_columns(weights, self._q.from_row(first), keys, self._depth, *block)
             self._times_columns(g_scores, g.from_row(first), values, self._value_depth, *block)
-            with self.code.loop(0, rows) as i:
-                self._row_gradient(weights.row(i), g_scores.row(i), first + i, start, count)
+            self._exponentials(weights, first, *block)
+            self._gradients(weights, g_scores, first, *block)
             self._times_rows(g_q.from_row(first), g_scores, key_rows, self._depth, *block)
             for total, a, b, depth in sums:
                 self.code.invoke("pack", self._free, *b.from_row(first), rows, depth)
@@ -173,9 +170,9 @@ class _Writer:
         """In size, or a NaN: as an integer, that is larger than any number."""
         code, bits = self.code, np.dtype(f"i{self._dtype.itemsize}")
         top = code.variable(code.constant(0, bits))
-        with code.loop(0, rows) as i, self._each_vector(columns) as (offset, left):
-            code.prefetch(x.row(i + 8) + offset)
-            size = abs(code.load_some(x.row(i) + offset, self._dtype, left))
+        with code.loop(0, rows) as i, self._each_vector(x.row(i), columns) as (at, left):
+            code.prefetch(at + x.stride * 16, level=2)
+            size = abs(code.load_some(at, self._dtype, left))
             top.set(top.vector.intrinsic("smax", size.view(bits)))
         return top.vector.across_lanes(lambda a, b: a.intrinsic("smax", b)).view(self._dtype)
 
@@ -193,10 +190,10 @@ class _Writer:
             yield first, rows, start, code.choose(may_skip, high.index, self._keys) - start
 
     @contextmanager
-    def _each_vector(self, count: Index) -> Iterator[tuple[Index, Index]]:
-        """Its offset in a row, and the elements from there on."""
+    def _each_vector(self, row: Index, count: Index) -> Iterator[tuple[Index, Index]]:
+        """Its address, and the elements from there on."""
         with self.code.loop(0, count, self.tiles.lanes) as j:
-            yield j * self._dtype.itemsize, count - j
+            yield row + j * self._dtype.itemsize, count - j
 
     # Rows
 
@@ -213,40 +210,53 @@ class _Writer:
             x = unpacked(self.code.load_some(address, stored(dtype), left), dtype)
             yield how, number, ~x if how == "hide" else x
 
-    def _exponentials(self, row: Index, query: Index, start: Index, count: Index) -> Vector:
-        """Turns a row of scores into them. Gives the factor that makes them weights."""
-        code, dtype = self.code, self._dtype
-        top, total = (code.variable(code.constant(first, dtype)) for first in (-math.inf, 0))
-        with self._each_vector(count) as (offset, left):
-            x = code.load(row + offset, dtype)
-            for how, number, y in self._adjustments_at(query, start + count - left, left):
-                if how == "add":
-                    x = x + y if number > 0 else x - y
-                else:
-                    x = x * y if how == "scale" else x.where(y, number)
-            code.store(row + offset, x := x.where(code.first_lanes(left), -math.inf))
-            top.set(_larger(x, top.vector))
-        shift = top.vector.across_lanes(_larger)
-        with self._each_vector(count) as (offset, _):
-            code.store(row + offset, x := exp(code.load(row + offset, dtype) - shift))
-            total.set(total.vector + x)
-        return code.constant(1, dtype) / total.vector.across_lanes(operator.add)
+    def _exponentials(self, scores: _Matrix, first: Index, *block: Index) -> None:
+        """In place of the scores. Each row's note is then the factor that makes them weights.
 
-    def _row_gradient(self, row: Index, g_row: Index, query: Index, *keys: Index) -> None:
-        """Turns scores into weights, and the weights' gradient into that of the scores."""
-        code, dtype, (start, count) = self.code, self._dtype, keys
-        share = self._exponentials(row, query, start, count)
-        total = code.variable(code.constant(0, dtype))
-        with self._each_vector(count) as (offset, left):
-            code.store(row + offset, weight := code.load(row + offset, dtype) * share)
-            g = code.load(g_row + offset, dtype).where(code.first_lanes(left), 0)
-            total.set(weight.intrinsic("fma", g, total.vector))
-        mean = total.vector.across_lanes(operator.add)
-        with self._each_vector(count) as (offset, left):
-            g = code.load(row + offset, dtype) * (code.load(g_row + offset, dtype) - mean)
-            for how, _, y in reversed([*self._adjustments_at(query, start + count - left, left)]):
+        Each pass goes over all rows before the next, so that no row waits for its own reduction.
+        """
+        code, dtype, (rows, start, count) = self.code, self._dtype, block
+        with code.loop(0, rows) as i:
+            top = code.variable(code.constant(-math.inf, dtype))
+            with self._each_vector(scores.row(i), count) as (at, left):
+                x = code.load(at, dtype)
+                for how, number, y in self._adjustments_at(first + i, start + count - left, left):
+                    if how == "add":
+                        x = x + y if number > 0 else x - y
+                    else:
+                        x = x * y if how == "scale" else x.where(y, number)
+                code.store(at, x := x.where(code.first_lanes(left), -math.inf))
+                top.set(_larger(x, top.vector))
+            code.store(self._notes.row(i), top.vector.across_lanes(_larger))
+        with code.loop(0, rows) as i:
+            shift, total = self._note(i), code.variable(code.constant(0, dtype))
+            with self._each_vector(scores.row(i), count) as (at, _):
+                code.store(at, x := exp(code.load(at, dtype) - shift))
+                total.set(total.vector + x)
+            whole = total.vector.across_lanes(operator.add)
+            code.store(self._notes.row(i), whole.like(1) / whole)
+
+    def _note(self, row: Index) -> Vector:
+        return self.code.load(self._notes.row(row), self._dtype)
+
+    def _gradients(self, weights: _Matrix, gs: _Matrix, first: Index, *block: Index) -> None:
+        """Turns exponentials into weights, and the weights' gradient into that of the scores."""
+        code, dtype, (rows, start, count) = self.code, self._dtype, block
+        apart = gs.address - weights.address
+        with code.loop(0, rows) as i:
+            share, total = self._note(i), code.variable(code.constant(0, dtype))
+            with self._each_vector(weights.row(i), count) as (at, left):
+                code.store(at, weight := code.load(at, dtype) * share)
+                g = code.load(at + apart, dtype).where(code.first_lanes(left), 0)
+                total.set(weight.intrinsic("fma", g, total.vector))
+            code.store(self._notes.row(i), total.vector.across_lanes(operator.add))
+        with code.loop(0, rows) as i, self._each_vector(weights.row(i), count) as (at, left):
+            g = code.load(at, dtype) * (code.load(at + apart, dtype) - self._note(i))
+            for how, _, y in reversed(
+                [*self._adjustments_at(first + i, start + count - left, left)]
+            ):
                 g = g if how == "add" else g * y if how == "scale" else g.where(y, 0)
-            code.store(g_row + offset, g)
+            code.store(at + apart, g)
 
 
 def _larger(x: Vector, y: Vector) -> Vector:

@@ -1,5 +1,6 @@
 """What a CPU fuses, and how its kernel is called on arrays of given shapes and strides."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -43,9 +44,7 @@ class _Launch(NamedTuple):
 
 
 class CpuKernel(Kernel[_Launch]):
-    """Unlike in other kernels, `out` may be among the arguments even if there are reductions."""
-
-    sums_columns = inlines_constants = True
+    sums_columns = inlines_constants = overwrites = True
 
     @staticmethod
     def computes(call: Call, given: Sequence[DType], constants: Sequence[Any]) -> bool:
@@ -116,12 +115,13 @@ class CpuKernel(Kernel[_Launch]):
 
     def _run(
         self, xp: Any, launch: _Launch, operands: list[Any], out: Sequence[Array]
-    ) -> Sequence[Array] | None:
-        if out and not _fits(out, launch, self._dtypes):
-            return None
+    ) -> Sequence[Array]:
         for n in self._numbers:
             operands[n] = np.asarray(operands[n])
-        results = list(out or map(np.empty, launch.shapes, self._dtypes))
+        offers = itertools.zip_longest(
+            out if launch.order is None else (), launch.shapes, self._dtypes
+        )
+        results = list(itertools.starmap(_result, offers))
         for n in self._totals:
             results[n] = np.zeros(launch.shapes[n], computed(self._dtypes[n]))
         rows, columns = launch.rows, launch.columns
@@ -146,11 +146,9 @@ class CpuKernel(Kernel[_Launch]):
             function(arrays, sizes, start * block, min(stop * block, rows), 0, columns)
 
 
-def _fits(out: Sequence[Array], launch: _Launch, dtypes: Sequence[DType]) -> bool:
-    return launch.order is None and all(
-        type(x) is np.ndarray and x.shape == shape and x.dtype == dtype and x.flags.carray
-        for x, shape, dtype in zip(out, launch.shapes, dtypes, strict=True)
-    )
+def _result(offered: Array, shape: Ints, dtype: DType) -> Array:
+    fits = type(offered) is np.ndarray and (offered.shape, offered.dtype) == (shape, dtype)
+    return offered if fits and offered.flags.carray else np.empty(shape, dtype)
 
 
 @lru_cache(1024)

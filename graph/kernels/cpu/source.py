@@ -24,10 +24,12 @@ from oarlock.graph.kernels.cpu.table import (
     stored,
     unpacked,
 )
+from oarlock.graph.kernels.cpu.tiles import LINE
 from oarlock.graph.kernels.cpu.values import Index, Vector
-from oarlock.graph.kernels.dtypes import KINDS, computed
+from oarlock.graph.kernels.dtypes import KINDS, DType, computed
 from oarlock.graph.kernels.formula import Constant, Extent, Formula, Load, Step
 
+_AHEAD = 1024  # bytes
 _MOST_UNROLLED = 128  # steps. A longer kernel is written for compiling quickly.
 
 
@@ -185,6 +187,12 @@ class _Writer:
             address = self._results[i] + column * x.dtype.itemsize
             x = self._code.load(address, x.dtype, mask) + x if is_totals else x
             self._code.store(address, x, mask)
+            self._prefetch(address, x.dtype, mask)
+
+    def _prefetch(self, address: Index, dtype: DType, mask: Vector | None) -> None:
+        """A processor's own prefetching stops at the end of each page."""
+        for offset in () if mask else range(0, self._code.lanes * dtype.itemsize, LINE):
+            self._code.prefetch(address + (_AHEAD + offset))
 
     def _value(self, i: int, column: Index | None, mask: Vector | None) -> Vector:
         code, value = self._code, self._values[i]
@@ -198,6 +206,7 @@ class _Writer:
             x = code.load_one(address, kept)
         elif self._accesses[i] is Access.ADJACENT:
             x = code.load(address + column * kept.itemsize, kept, mask)
+            self._prefetch(address + column * kept.itemsize, kept, mask)
         else:
             stride = self._strides[i][-1]
             x = code.gather(address + column * stride, stride, kept, mask)

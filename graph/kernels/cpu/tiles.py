@@ -23,6 +23,7 @@ class Tiles:
 
     single_lanes: int  # of float32
     dtype: DType
+    prefetches: bool = True  # for matrices that are not in the cache
 
     @property
     def lanes(self) -> int:
@@ -69,16 +70,20 @@ class Tiles:
         # A row past the end is the last one again, and is not stored.
         starts = [a + (rows - 1).at_most(i) * a_rows for i in range(ROWS)]
         sums = [[code.variable(code.constant(0, dtype)) for _ in range(count)] for _ in starts]
-        for i in range(ROWS):
+        for i in range(ROWS * self.prefetches):
             for offset in range(0, count * size, LINE):
                 code.prefetch(c + c_rows * i + offset, level=2)
-        with code.loop(0, depth) as k:
-            line, along = b + k * self.line_bytes, k * a_step
-            others = [code.load(line + j * size, dtype) for j in range(count)]
-            for start, row in zip(starts, sums, strict=True):
-                x = code.load_one(start + along, dtype)
-                for other, total in zip(others, row, strict=True):
-                    total.set(x.intrinsic("fma", other, total.vector))
+        run = LINE // dtype.itemsize if self.prefetches else depth
+        with code.loop(0, depth, run) as first:
+            for start in starts * self.prefetches:  # for the next tile
+                code.prefetch(start + a_rows * ROWS + first * a_step, level=2)
+            with code.loop(first, (first + run).at_most(depth)) as k:
+                line, along = b + k * self.line_bytes, k * a_step
+                others = [code.load(line + j * size, dtype) for j in range(count)]
+                for start, row in zip(starts, sums, strict=True):
+                    x = code.load_one(start + along, dtype)
+                    for other, total in zip(others, row, strict=True):
+                        total.set(x.intrinsic("fma", other, total.vector))
         last = columns - (count - 1) * self.lanes
         for i, row in enumerate(sums):
             with code.when(rows >= i + 1):

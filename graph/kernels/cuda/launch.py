@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
 
 
 class CudaKernel(Kernel[Geometry]):
-    sums_columns = inlines_constants = False
+    sums_columns = inlines_constants = overwrites = False
     _function: Any = None  # False once compiling has failed
 
     @staticmethod
