@@ -32,6 +32,8 @@ def _inverse_root(x: Vector) -> Vector:
 
 # By the exponent, which must be a constant.
 POWERS: dict[float, Rule] = {
+    -2: lambda x: POWERS[2](POWERS[-1](x)),
+    -1.5: lambda x: POWERS[3](_inverse_root(x)),
     -1: lambda x: x.like(1) / x,
     -0.5: _inverse_root,
     0.5: _intrinsic("sqrt"),
