@@ -15,6 +15,7 @@ from benchmarks import (
     hop,
     hosts,
     kills,
+    losses,
     memory,
     profiling,
     rnn,
@@ -44,6 +45,7 @@ _HEADLINE = {
     "start": ("Start", starting),
 }
 _WITHOUT_PEERS = {
+    "losses": losses,
     "sparse": sparse,
     "fused": fused,
     "rnn": rnn,
