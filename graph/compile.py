@@ -25,6 +25,7 @@ from oarlock.graph.tracing.mean import loss_outputs
 from oarlock.graph.tracing.recorder import Recorder
 from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.trace import Trace, TraceTarget, trace
+from oarlock.graph.tracing.watcher import Watcher
 from oarlock.graph.verify import verify
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.handles.ragged.lod_tensor import LoDTensor
@@ -60,6 +61,7 @@ class Compilation:
     # The trace that gives the result its structure, and one of a piece if both are needed.
     traced: Trace = field(init=False)
     piece: Trace | None = None
+    watcher: Watcher = field(default_factory=Watcher)
     graph: Graph = field(init=False)
     stages: int = 1
     has_stage_marks: bool = False
@@ -80,14 +82,17 @@ def _trace(c: Compilation) -> None:
     try:
         if c.has_whole:
             whole = trace(
-                c.target, signature, signature.whole_specs if c.is_split else signature.specs
+                c.target,
+                signature,
+                c.watcher,
+                signature.whole_specs if c.is_split else signature.specs,
             )
     except Exception as error:
         # Marked code may be written for one micro-batch only, and have no plain call.
         if not (c.is_split and signature.is_marked) or isinstance(error, LimitError):
             raise
     if whole is None or (c.is_split and signature.is_marked):
-        c.piece = trace(c.target, signature, signature.specs, signature.offset)
+        c.piece = trace(c.target, signature, c.watcher, signature.specs, signature.offset)
     if whole is None or (c.piece and _outline(whole) != _outline(c.piece)):
         assert c.piece is not None
         whole, c.has_whole = c.piece, False

@@ -11,6 +11,7 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceError, real_number
 from oarlock.devices.base.values import Array, array_module
 from oarlock.graph.tracing.recorder import Recorder, current_recorder
+from oarlock.graph.tracing.unrepeatable import plain_draws
 from oarlock.handles.control.routing import Route, SplitRows
 from oarlock.handles.ir.bind import bind, bind_all
 from oarlock.handles.ir.sizes import (
@@ -67,6 +68,7 @@ def _uniform(shape: Shape, dtype: Any, ragged: LoDTensor | None = None, xp: Any 
     if any((hint(size) or 0) < 0 for size in shape):
         raise BadValueError(f"the shape {describe(shape)} has a negative size")
     if recorder is None:
+        plain_draws[0] += 1
         indices = [xp.arange(int(size)) for size in shape]
         return draw(xp, secrets.randbits(63), indices, number=0, dtype=dtype)
     if recorder.is_in_a_loop:

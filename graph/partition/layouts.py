@@ -168,7 +168,7 @@ def argument_splits(signature: Signature) -> dict[str, Split]:
     splits: dict[str, Split] = {}
     between: defaultdict[Hashable, Size] = defaultdict(data_size)  # a lod's inner levels
     rows: Dim = signature.rows  # of the last argument, which for offsets is their data
-    for (name, source, has_rows, lod), spec in zip(
+    for (name, source, has_rows, lod, _), spec in zip(
         signature.arguments, signature.specs, strict=True
     ):
         if spec is None or not has_rows or source is not Source.FEED:

@@ -16,8 +16,9 @@ from oarlock.devices.base.errors import BadTypeError, TraceError, whole_number
 from oarlock.devices.base.values import copied, is_array
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import follow_inputs
+from oarlock.graph.tracing.reads import Reads
 from oarlock.graph.tracing.signature import Signature
-from oarlock.graph.tracing.traced import Traced, TracedSize
+from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_rows import TracedRows
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.control.routing import LeaveBranch
@@ -51,6 +52,8 @@ class Recorder:
         self.stages = 1
         self.is_cut_automatically = self.evaluates = False
         self.metrics: dict[str, list[Traced]] = {}
+        self.reads: Reads | None = None
+        self.small_arguments: set[VarHandle] = set()  # numbers and objects
         self._key: Traced | None = None
         self._draws = itertools.count()
         self._followed: dict[int, tuple[int, int]] = {}  # for `stage_of`
@@ -58,7 +61,8 @@ class Recorder:
         # Constants, by the id of the user's array, which a later one may have too.
         self._arrays: dict[int, tuple[weakref.ref[Any], VarHandle]] = {}
         self._carried: dict[str, VarHandle] = {}
-        self._errstate = np.geterr()
+        # What raises in the caller must do so in each op, which no kernel can.
+        self._errstate = {kind: how for kind, how in np.geterr().items() if how != "raise"}
         self._caller: FrameType | None = None  # of the function, while that runs
         self._names: Counter[str] = Counter()
 
@@ -152,6 +156,23 @@ class Recorder:
             self._arrays[id(value)] = weakref.ref(value), known
         return known
 
+    def ask_for_arguments(self, var: VarHandle) -> None:
+        """Raises NeedsValue if `var` follows only from arguments that are numbers or objects."""
+        pending, seen = [var], {var}
+        while pending and tracer.get() is self:
+            if (op := pending.pop().producer) is not None:
+                if not op.pure or isinstance(op, CarryOpHandle):
+                    return
+                pending += set(op.inputs) - seen
+                seen.update(op.inputs)
+        roots = {x for x in seen if x.source not in (None, Source.CONSTANT)}
+        if roots and roots <= self.small_arguments and tracer.get() is self:
+            raise NeedsValue({root.name for root in roots})
+
+    def runs_on_device(self, code: Any, name: str) -> None:
+        if self.reads is not None:
+            self.reads.start_from(code, name, user_line(), on_device=True)
+
     def size(self, dim: Dim) -> Any:
         """A size as the user's code sees it."""
         if not isinstance(dim, Size):
@@ -229,3 +250,9 @@ def row_offset() -> Any:
     """The place of this micro-batch's first row in the whole batch; 0 outside marked code."""
     recorder = current_recorder()
     return 0 if recorder is None else recorder.size(recorder.row_offset)
+
+
+def training() -> bool:
+    """False within a Trainer's `evaluate`, and otherwise True."""
+    recorder = current_recorder()
+    return recorder is None or not recorder.evaluates

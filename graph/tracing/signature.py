@@ -34,6 +34,7 @@ class Argument(NamedTuple):
     source: Source
     has_rows: bool  # its first axis is the batch's
     lod: int | None = None  # for a LoDTensor's data and offsets; equal lods have equal numbers
+    is_array: bool = True  # and not a scalar, if it has no axes
 
 
 class SizeHistory:

@@ -1,12 +1,16 @@
 """Running a function on stand-ins to get its graph."""
 
-import random
+import gc
+import itertools
+import re
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 from oarlock.devices.base import tree
@@ -19,19 +23,24 @@ from oarlock.devices.base.errors import (
 from oarlock.devices.base.limits import LimitError, within_the_stack
 from oarlock.devices.base.values import SelectedRows
 from oarlock.graph.graph import Graph
-from oarlock.graph.tracing.generators import UNSEEDED, progress
+from oarlock.graph.tracing.reads import is_installed
 from oarlock.graph.tracing.recorder import Recorder, identical
 from oarlock.graph.tracing.signature import Argument, Signature
 from oarlock.graph.tracing.traced import Traced
+from oarlock.graph.tracing.traced_argument import TracedArgument
+from oarlock.graph.tracing.unrepeatable import global_state, refusal_of_a_draw
+from oarlock.graph.tracing.watcher import Watcher
 from oarlock.handles.comm.copy_cross_scope import CopyCrossScopeOpHandle
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.line import Line, is_users, package_of, user_line
+from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Dim
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.elementwise import Identity
 
 Specs = Sequence[Spec | None]
+_MOST_OBJECTS = 100_000  # within a result, that are searched for stand-ins
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class TraceTarget:
     """A function as the tracer calls it: on lists of parameters and of run-time arguments."""
 
     call: Callable[[list[Traced], list[Traced]], Any]
-    generators: list[Any]  # the random ones that it can reach
+    given: Mapping[str, Any]  # the function, and the Python objects that it is called with
     line: Line | None  # where the user defined it
     parameters: Mapping[str, Spec | None]
     arguments: Sequence[Argument]
@@ -62,26 +71,50 @@ class Trace:
         return self.recorder.signature
 
 
-def trace(target: TraceTarget, signature: Signature, specs: Specs, row_offset: Dim = 0) -> Trace:
+def trace(
+    target: TraceTarget, signature: Signature, watcher: Watcher, specs: Specs, row_offset: Dim = 0
+) -> Trace:
     """`specs` are the arguments' types: the whole batch's, or one micro-batch's."""
-    attempt = partial(
-        _trace_or_pin, target, partial(Recorder, signature, row_offset=row_offset), specs
-    )
-    # Many threads use Python's generator. Unless the function names it, only constants count.
-    before = progress(target.generators), random.getstate()
-    first = attempt()
-    after = progress(target.generators)
-    if (after, random.getstate()) != before or UNSEEDED in target.generators:
-        # Another thread may be the one that draws. Then a second trace is like the first.
-        drawn = _first_difference(first.graph, attempt().graph)
-        if drawn or (progress(target.generators) != after and _is_only_thread()):
-            raise TraceError(
-                "the function draws from a random generator (a global one, one that it refers to, "
-                "or a new one with no seed), so every call would reuse one draw. Use ol.random or "
-                "ol.dropout, pass the numbers as an argument, or draw them in an @ol.op",
-                str(drawn or target.line),
-            )
-    return first
+
+    def attempt() -> Trace:
+        with blaming_the_user(target.line), within_the_stack():
+            try:
+                return _trace_once(target, Recorder(signature, False, row_offset), watcher, specs)
+            except LimitError:
+                raise
+            except Exception:
+                pass  # the code may need its sizes to be real integers; if not, it fails again
+            return _trace_once(target, Recorder(signature, True, row_offset), watcher, specs)
+
+    for name, value in target.given.items():
+        watcher.reads.start_from(value, name, target.line or user_line())
+    before, first = global_state(), attempt()
+    after, changed = global_state(), watcher.changed()
+    if (after, watcher.drawn_at(), changed) == (before, None, []):
+        return first
+    # It may have filled a cache, or another thread may have drawn. Then it does the same again.
+    earlier = [(fact, fact.value) for fact in changed]
+    for fact in changed:
+        fact.value = fact.now()
+    difference = _first_difference(first, second := attempt())
+    has_drawn = watcher.drawn_at() or (before != after != global_state())
+    if has_drawn and (difference or _is_only_thread()):
+        raise refusal_of_a_draw(watcher.drawn_at() or difference or target.line)
+    again = [fact for fact in watcher.changed() if difference or not is_installed(fact.line.file)]
+    if again or (difference and changed):
+        for fact, value in earlier:
+            fact.value = value
+        watcher.restore()
+        fact = (again or changed)[0]
+        raise TraceError(
+            f"the function both reads and changes {fact.name}, but only its trace would change "
+            "it. Keep it among the parameters and write it there, or pass it as an argument and "
+            "change it outside",
+            str(fact.line),
+        )
+    for fact in watcher.changed():  # a library's own books
+        fact.is_read = False
+    return second
 
 
 def _is_only_thread() -> bool:
@@ -89,32 +122,28 @@ def _is_only_thread() -> bool:
     return all(t.daemon or t is threading.current_thread() for t in threading.enumerate())
 
 
-def _first_difference(graph: Graph, second: Graph) -> Line | None:
-    for var, other in zip(graph.vars, second.vars, strict=False):
-        if (
-            var.source is Source.CONSTANT
-            and var.spec
-            and var.spec.is_dense
-            and not identical(var.value, other.value)
-        ):
-            return var.readers[0].line if var.readers else None
+def _first_difference(first: Trace, second: Trace) -> Line | None:
+    def text(op: OpHandle | None) -> str:
+        return re.sub(r"\bu\d+|0x\w+", "", repr(op))  # sizes and objects that are new in each trace
+
+    graphs = (trace.graph.live_ops(trace.graph.outputs) for trace in (first, second))
+    ops = ([inner for op in graph for inner in op.with_sub_graphs()] for graph in graphs)
+    for a, b in itertools.zip_longest(*ops):
+        if a is None or b is None or (a.label, text(a.detached())) != (b.label, text(b.detached())):
+            return (a or b).line or user_line()
+        for x, y in zip(a.inputs, b.inputs, strict=False):
+            if (
+                x.source is Source.CONSTANT
+                and x.spec
+                and x.spec.is_dense
+                and not identical(x.value, y.value)
+            ):
+                return a.line or user_line()
     return None
 
 
-def _trace_or_pin(
-    target: TraceTarget, new_recorder: Callable[..., Recorder], specs: Specs
-) -> Trace:
-    with blaming_the_user(target.line), within_the_stack():
-        try:
-            return _trace_once(target, new_recorder(pin_sizes=False), specs)
-        except LimitError:
-            raise
-        except Exception:
-            pass  # the code may need its sizes to be real integers; if not, it fails again
-        return _trace_once(target, new_recorder(pin_sizes=True), specs)
-
-
-def _trace_once(target: TraceTarget, recorder: Recorder, specs: Specs) -> Trace:
+def _trace_once(target: TraceTarget, recorder: Recorder, watcher: Watcher, specs: Specs) -> Trace:
+    recorder.reads = watcher.reads
     graph = recorder.graph
     parameters = [
         recorder.stand_in(graph.input(name, spec, Source.PARAMETER))
@@ -123,20 +152,47 @@ def _trace_once(target: TraceTarget, recorder: Recorder, specs: Specs) -> Trace:
     recorder.evaluates = target.evaluates
     for parameter in parameters:
         parameter.handle.is_frozen = parameter.handle.name in target.frozen
-    arguments = [
-        recorder.stand_in(graph.input(argument.name, spec, argument.source))
-        for argument, spec in zip(target.arguments, specs, strict=True)
-    ]
+    arguments = list(map(partial(_stand_in, recorder), target.arguments, specs))
     with recorder.installed():
-        leaves, structure = tree.flatten(target.call(parameters, arguments))
+        with watcher.watching():
+            result = target.call(parameters, arguments)
+        leaves, structure = tree.flatten(result)
         leaves = [_as_output(recorder, leaf) for leaf in leaves]
     graph.outputs = [leaf for leaf in leaves if isinstance(leaf, VarHandle)]
     _drop_overwritten_copies(graph)
     return Trace(recorder, structure, leaves)
 
 
+def _stand_in(recorder: Recorder, argument: Argument, spec: Spec | None) -> Traced:
+    var = recorder.graph.input(argument.name, spec, argument.source)
+    if argument.source is not Source.WHOLE or var.shape:
+        return recorder.stand_in(var)
+    recorder.small_arguments.add(var)
+    value = TracedArgument(recorder, var)
+    value.argument, value._memory.is_array = argument.name, argument.is_array
+    return value
+
+
+def _refuse_hidden_stand_ins(result: Any) -> None:
+    pending, seen = deque([result]), set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        value = pending.popleft()
+        if issubclass(type(value), Traced):
+            raise TraceError(
+                f"the function returns a {type(result).__name__} that holds a traced value, which "
+                "no call could put into it. Return a dict, a tuple or a dataclass"
+            )
+        if id(value) not in seen and not isinstance(value, type | ModuleType):
+            seen.add(id(value))
+            is_function = isinstance(value, FunctionType)
+            pending += (
+                (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
+            )
+
+
 def _as_output(recorder: Recorder, leaf: Any) -> Any:
     if not isinstance(leaf, Traced | SelectedRows) and spec_of(leaf) is None:
+        _refuse_hidden_stand_ins(leaf)
         return leaf
     var = recorder.handle_of(leaf)
     recorder.check_visible(var)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,6 +14,7 @@ from oarlock.devices.base.values import NUMBERS, SelectedRows
 from oarlock.graph.tracing.advice import AS_OP, NO_MATRIX, for_attribute, for_contents
 from oarlock.handles.comm.gather import MakeSelectedRows
 from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.line import is_users
 from oarlock.handles.ir.sizes import Dim, Size, as_dim, hint, same
 from oarlock.handles.ir.spec import Spec, StandIn
 from oarlock.handles.ir.var_handle import Source, VarHandle
@@ -29,6 +31,10 @@ ANY_FUNCTION = object()  # the key of the one that finds the others
 ATTRIBUTES: dict[str, Callable[["Traced"], Any]] = {}  # likewise, with methods among them
 
 
+class NeedsValue(BaseException):
+    """Python needs the values of the arguments that it names. The trace starts again with them."""
+
+
 class _UntracedAttributeError(TraceError, AttributeError):
     """An AttributeError too, so that `hasattr` keeps working."""
 
@@ -37,7 +43,6 @@ class _UntracedAttributeError(TraceError, AttributeError):
 class _Memory:
     """What an array shares with its views."""
 
-    is_parameter: bool
     is_array: bool  # even with no axes, where NumPy's results are mostly scalars
     writes: int = 0
 
@@ -100,7 +105,7 @@ class Traced(StandIn):
     def __init__(self, recorder: "Recorder", var: VarHandle) -> None:
         self._recorder = recorder
         self._handle = var
-        self._memory = _Memory(var.source is Source.PARAMETER, isinstance(var.producer, Full))
+        self._memory = _Memory(isinstance(var.producer, Full) or var.source is Source.PARAMETER)
         self._seen = 0  # how many of the memory's writes `_handle` reflects
         self._base: tuple[Traced, Any] | None = None  # if this is base[key]
 
@@ -145,8 +150,6 @@ class Traced(StandIn):
         return self._base is not None and self._base[0] is base and self._base[1] == key
 
     def overwrite(self, new: "Traced") -> None:
-        if self._memory.is_parameter:
-            raise TraceError("a parameter cannot be written in place; write `w = w + ...`")
         old, self._handle = self.handle, new.handle
         self._recorder.graph.name_version(self._handle, old.name, old.version + 1)
         if self._base is None:
@@ -158,7 +161,7 @@ class Traced(StandIn):
 
     def copy(self, order: str = "C") -> "Traced":
         copy = Traced(self._recorder, self.handle)
-        copy._memory = _Memory(is_parameter=False, is_array=not self._is_scalar)
+        copy._memory = _Memory(is_array=not self._is_scalar)
         return copy
 
     def __copy__(self) -> "Traced":
@@ -181,9 +184,7 @@ class Traced(StandIn):
                 + (
                     "Declare them with @ol.op(out=ol.Spec(shape, dtype))"
                     if producer
-                    else "Pass it as an array, or arrays in a plain dict; for Python to use it, "
-                    "as ol.static(v). A Spec stands for an array only on a Simulator with "
-                    "shapes_only=True"
+                    else "Pass it as an array, or arrays in a plain dict"
                 )
             )
         return self._handle.spec
@@ -259,16 +260,18 @@ class Traced(StandIn):
         return other // self, other % self
 
     def __bool__(self) -> bool:
+        self._recorder.ask_for_arguments(self._handle)
         raise TraceError(
             f"Python asks whether a traced {self.spec} is true, which is not known until it runs. "
-            f"Use np.where or ol.cond, pass a flag as ol.static(flag), {AS_OP}"
+            f"Use np.where or ol.cond, {AS_OP}"
         )
 
     def _refuse_number(self, *_: object) -> NoReturn:
+        self._recorder.ask_for_arguments(self._handle)
         raise TraceError(
             f"Python asks for the value of a traced {self.spec}, which is not known until it runs. "
             "Keep it in NumPy (x.astype converts, and ol.zeros makes an array to write it into), "
-            f"pass a number as ol.static(v), {AS_OP}"
+            f"{AS_OP}"
         )
 
     __int__: Any = _refuse_number
@@ -280,16 +283,21 @@ class Traced(StandIn):
         self._refuse_number()
 
     def __format__(self, specification: str) -> str:
+        if is_users(sys._getframe(1)):
+            self._recorder.ask_for_arguments(self._handle)
         return self._refuse_number() if specification else repr(self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        self._recorder.ask_for_arguments(self._handle)
         raise TraceError(for_contents(self.spec))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in ATTRIBUTES:
-            raise _UntracedAttributeError(for_attribute(name, self))
+            # `getattr` with a default must not hide what the real value would have.
+            kind = TraceError if hasattr(self.__class__, name) else _UntracedAttributeError
+            raise kind(for_attribute(name, self))
         return ATTRIBUTES[name](self)
 
     def _trace_selected_rows(self, rows: Any, value: Any, height: Any) -> Any:
@@ -297,6 +305,8 @@ class Traced(StandIn):
         return made.as_view_of(value) if isinstance(value, Traced) else made
 
     def __repr__(self) -> str:
+        if is_users(sys._getframe(1)):
+            self._recorder.ask_for_arguments(self._handle)
         return f"Traced({self._handle.spec or 'object'})"
 
 

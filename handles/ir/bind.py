@@ -19,6 +19,9 @@ class Tracer(Protocol):
     def instance_key(self, name: str) -> str:
         """A key that the same call gets again in every trace of the function."""
 
+    def runs_on_device(self, code: Any, name: str) -> None:
+        """The trace now depends on what this function or class of an op reads."""
+
     def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[object]:
         """Ops within this block belong to a new SubScope."""
 

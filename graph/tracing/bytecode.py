@@ -1,0 +1,105 @@
+"""Which names each line of some code reads and writes, as far as its bytecode shows."""
+
+import dis
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import Literal, NamedTuple
+
+Kind = Literal["global", "cell", "attribute", "local"]
+EVERY = "*"  # in place of an attribute's name, where only the running code can tell which
+
+_KINDS: dict[str, Kind] = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
+_KINDS |= {"ATTR": "attribute", "METHOD": "attribute"}
+_ADDING = {"add", "append", "appendleft", "extend", "insert", "update"}
+_BY_NAME, _BY_ANY_NAME = {"getattr", "hasattr"}, {"vars", "__dict__", "asdict", "astuple"}
+_IDENTITY = {"callable", "id", "type"}
+
+
+class Access(NamedTuple):
+    """Such as `name[key].attribute`."""
+
+    kind: Kind
+    name: str
+    keys: tuple[Hashable, ...] = ()
+    attributes: tuple[str, ...] = ()
+    reads: bool = True  # what it comes to. Appending to that, or assigning to it, does not.
+    writes: bool = False
+    may_be_absent: bool = False
+
+
+class Statement(NamedTuple):
+    accesses: list[Access]
+    identified: list[str]  # the locals whose type or identity Python asks for
+
+
+@lru_cache(4096)
+def statements(code: CodeType) -> dict[int | None, Statement]:
+    """By line number."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    lines: defaultdict[int | None, list[int]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        lines[step.positions and step.positions.lineno].append(number)
+    return {line: _statement(steps, numbers) for line, numbers in lines.items()}
+
+
+def _statement(steps: Sequence[dis.Instruction], numbers: Sequence[int]) -> Statement:
+    accesses = [access for number in numbers if (access := _access(steps, number))]
+    own, names = [steps[number] for number in numbers], {access.name for access in accesses}
+    texts = [x.argval for x in own if x.opname == "LOAD_CONST" and type(x.argval) is str]
+    if names & _BY_NAME:
+        accesses += [Access("attribute", text, may_be_absent=True) for text in texts]
+    if names & _BY_ANY_NAME or (names & _BY_NAME and not any(map(str.isidentifier, texts))):
+        accesses.append(Access("attribute", EVERY))
+    if "getenv" in names:
+        accesses += [Access("attribute", "environ", (text,)) for text in texts]
+    asks = names & _IDENTITY or any(
+        steps[n].opname == "IS_OP" and steps[n - 1].argval is not None for n in numbers
+    )
+    loaded = (x for x in own if x.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))) if asks else ()
+    identified = [n for x in loaded for n in (x.argval if type(x.argval) is tuple else [x.argval])]
+    return Statement([access for access in accesses if access.kind != "local"], identified)
+
+
+def _kind(step: dis.Instruction) -> Kind | None:
+    verb, _, what = step.opname.partition("_")
+    return _KINDS.get(what.partition("_")[0]) if verb in ("LOAD", "STORE", "DELETE") else None
+
+
+def _access(steps: Sequence[dis.Instruction], at: int) -> Access | None:
+    kind, name = _kind(steps[at]), steps[at].argval
+    if kind is None or type(name) is not str:
+        return None
+    if not steps[at].opname.startswith("LOAD"):
+        return Access(kind, name, reads=False, writes=True)
+    keys, at = [], at + 1
+    while _is_constant(steps[at]) and _is_subscript(steps[at + 1]):
+        keys.append(steps[at].argval)
+        at += 2
+    attributes = []
+    while _kind(steps[at]) == "attribute" and steps[at].opname.startswith("LOAD"):
+        attributes.append(steps[at].argval)
+        at += 1
+    if attributes == ["get"] and _is_constant(steps[at]):
+        return Access(kind, name, (*keys, steps[at].argval))
+    after = [step.opname for step in steps[at + 1 : at + 3]] if not attributes else []
+    is_stored_into = after[:1] == ["STORE_SUBSCR"] or (
+        len(attributes) == 1 and attributes[0] in _ADDING
+    )
+    writes = is_stored_into or after == ["COPY", "COPY"]  # as in `name[key] += 1`
+    return Access(kind, name, (*keys,), (*attributes,), not is_stored_into, writes)
+
+
+def _is_constant(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(step.argval) in (int, str)
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or step.argrepr == "[]"
+
+
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from with_inner_code(constant) if isinstance(constant, CodeType) else ()

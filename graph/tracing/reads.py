@@ -1,0 +1,240 @@
+"""What a function reads from outside: globals, cells, and the attributes and items behind them.
+
+It follows the names in the lines that run. So a log that the function never reads is not guarded,
+and an attribute is guarded on every object that was reached and has one of that name.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from enum import Enum
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from oarlock.devices.base.values import is_array_like
+from oarlock.graph.tracing.bytecode import EVERY, Access, statements, with_inner_code
+from oarlock.graph.tracing.facts import ABSENT, SCALARS, Attribute, Contents, Elements, Fact, Item
+from oarlock.graph.tracing.unrepeatable import is_generator, refuse_if_unrepeatable, state_of
+from oarlock.handles.ir.line import Line
+from oarlock.handles.ir.spec import StandIn
+
+_LIBRARIES = {"numpy", "oarlock", "ray", "scipy", *sys.stdlib_module_names}
+_LAYOUT = {"dtype", "itemsize", "ndim", "shape", "size"}  # of an array, which no write changes
+
+
+def is_library(module: object) -> bool:
+    """By its name. Such code reads no state of the user's unless it is given that."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+class _Use(NamedTuple):
+    access: Access
+    line: Line
+    on_device: bool  # it is in an op, whose code does not run while tracing
+
+
+class Reads:
+    def __init__(self) -> None:
+        self.facts: dict[Hashable, Fact] = {}
+        # The random generators that it reaches, each with its state by then and a line.
+        self.generators: dict[int, tuple[Any, bytes, Line]] = {}
+        self._pending: deque[Callable[[], None]] = deque()
+        self._seen: dict[Hashable, Any] = {}  # which keeps each id its own
+        self._objects: list[tuple[Any, str]] = []
+        self._cells: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)  # by file and name
+        self._uses: defaultdict[Hashable, dict[Hashable, _Use]] = defaultdict(dict)  # likewise
+        self._attributes: defaultdict[str, dict[Hashable, _Use]] = defaultdict(dict)
+
+    def start_from(self, value: Any, name: str, line: Line, on_device: bool = False) -> None:
+        """The function, something that it is given, or an op."""
+        self._use(value, name, _Use(Access("local", name), line, on_device))
+        self._finish()
+
+    def note(self, code: CodeType, number: int, namespace: dict[str, Any]) -> None:
+        """Before a line runs for the first time."""
+        if statement := statements(code).get(number):
+            self._note(statement.accesses, Line(code.co_filename, number), namespace, False)
+            self._finish()
+
+    def _finish(self) -> None:
+        while self._pending:
+            self._pending.popleft()()
+
+    def _is_new(self, key: Hashable, kept: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen[key] = kept
+        return is_new
+
+    def _note(
+        self, accesses: Iterable[Access], line: Line, namespace: dict[str, Any], on_device: bool
+    ) -> None:
+        for access in accesses:
+            use, name = _Use(access, line, on_device), access.name
+            if access.kind == "global":
+                if name in namespace or access.writes:
+                    self._follow(Item, namespace, name, name, use)
+                continue
+            is_cell = access.kind == "cell"
+            uses = self._uses[line.file, name] if is_cell else self._attributes[name]
+            if uses.setdefault((access, on_device), use) is not use:
+                continue
+            for cell in self._cells[line.file, name] if is_cell else ():
+                self._follow(Attribute, cell, "cell_contents", name, use)
+            for owner, path in () if is_cell else [*self._objects]:
+                self._attribute(owner, path, use)
+
+    def _fact(
+        self, kind: type[Fact], owner: Any, key: Any, name: str, use: _Use, is_read: bool
+    ) -> Any:
+        fact = self.facts.get((kind, id(owner), key))
+        if fact is None:
+            fact = self.facts[kind, id(owner), key] = kind(owner, key, name, use.line)
+            fact.value = fact.now()
+        fact.is_read |= is_read
+        fact.line = use.line if use.access.writes else fact.line
+        return fact.value
+
+    def _follow(self, kind: type[Fact], owner: Any, key: Any, name: str, use: _Use) -> None:
+        access = use.access
+        value = self._fact(kind, owner, key, name, use, access.reads or bool(access.keys))
+        for key in access.keys:
+            if not isinstance(value, Mapping) and not (
+                type(value) in (list, tuple) and type(key) is int
+            ):
+                break
+            name += f"[{key!r}]"
+            value = self._fact(Item, value, key, name, use, access.reads)
+        if not access.reads and isinstance(value, dict | list | set | deque):
+            self._fact(Contents, value, None, name, use, is_read=False)
+        elif access.reads or access.attributes:
+            self._pending.append(functools.partial(self._use, value, name, use))
+
+    def _use(self, value: Any, name: str, use: _Use) -> None:
+        kind = type(value)
+        if value is ABSENT or issubclass(kind, (*SCALARS, Enum, StandIn)):
+            return
+        if not use.on_device and use.access.kind != "local":
+            refuse_if_unrepeatable(value, use.access.attributes, name, use.line)
+        if is_generator(value):
+            self.generators.setdefault(id(value), (value, state_of(value), use.line))
+        elif (
+            not isinstance(value, type | ModuleType)
+            and hasattr(kind, "__array__")
+            and is_array_like(value)
+        ):
+            if not _LAYOUT.intersection(use.access.attributes[:1]):
+                self._fact(Elements, value, None, name, use, is_read=True)
+        elif self._is_new((id(value), use.on_device), value):
+            within = use._replace(access=Access("attribute", name))
+            for part in self._parts(value, name, use):
+                self._pending.append(functools.partial(self._use, part, name, within))
+
+    def _parts(self, value: Any, name: str, use: _Use) -> Iterable[Any]:
+        """Notes what its names lead to, and gives what is used along with it."""
+        if isinstance(value, FunctionType):
+            return self._of_function(value, use)
+        if is_generator(owner := getattr(value, "__self__", None) if callable(value) else None):
+            return [owner]
+        if isinstance(value, MethodType):
+            return value.__self__, value.__func__
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, property | staticmethod | classmethod):
+            return [value.fget if isinstance(value, property) else value.__func__]
+        parts: list[Any] = []
+        if isinstance(value, dict | list | set | deque | Mapping):
+            parts += self._fact(Contents, value, None, name, use, is_read=True)
+        parts += value if isinstance(value, tuple | frozenset) else ()
+        home = (
+            value.__name__
+            if isinstance(value, ModuleType)
+            else getattr(value, "__module__", "")
+            if isinstance(value, type)
+            else None
+        )
+        if type(value) in (dict, list, set, tuple) or (is_library(home) and value is not os):
+            return parts
+        if self._is_new(("object", id(value)), value):
+            self._objects.append((value, name))
+            for uses in [*self._attributes.values()]:
+                for known in [*uses.values()]:
+                    self._attribute(value, name, known)
+        kinds = (value if isinstance(value, type) else type(value)).__mro__
+        methods = (x for kind in kinds if _is_own(kind) for x in vars(kind).values())
+        return [
+            *parts,
+            *(
+                x
+                for x in methods
+                if isinstance(x, FunctionType | property | staticmethod | classmethod)
+            ),
+        ]
+
+    def _of_function(self, function: FunctionType, use: _Use) -> Iterable[Any]:
+        code, cells = function.__code__, function.__closure__ or ()
+        if is_library(function.__globals__.get("__name__")):  # such as a decorator's wrapper
+            return [getattr(function, "__wrapped__", None)] if use.on_device else ()
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            if self._is_new(("cell", id(cell)), cell):
+                self._cells[code.co_filename, name].append(cell)
+                for known in [*self._uses[code.co_filename, name].values()]:
+                    self._follow(Attribute, cell, "cell_contents", name, known)
+        if use.on_device and _is_own(function):
+            lines = [pair for inner in with_inner_code(code) for pair in statements(inner).items()]
+            # What an op writes is its own state, which lies on its device.
+            own = {x.name for _, statement in lines for x in statement.accesses if x.writes}
+            for number, statement in lines:
+                accesses = (x for x in statement.accesses if x.name not in own)
+                self._note(
+                    accesses, Line(code.co_filename, number or 0), function.__globals__, True
+                )
+        return (
+            []
+            if use.on_device
+            else [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        )
+
+    def _attribute(self, owner: Any, path: str, use: _Use) -> None:
+        access = use.access
+        if owner is os and access.name != "environ":
+            return
+        slots = (n for kind in type(owner).__mro__ for n in getattr(kind, "__slots__", ()))
+        own = getattr(owner, "__dict__", {})
+        for name in [*own, *slots] if access.name == EVERY else [access.name]:
+            is_there = name in own or any(name in vars(kind) for kind in _kinds(owner))
+            found = inspect.getattr_static(owner, name, ABSENT) if is_there else ABSENT
+            if found is ABSENT and not (access.may_be_absent or access.writes):
+                continue
+            if name in own or _is_data(found) or inspect.ismemberdescriptor(found):
+                is_special = name.startswith("__") and name.endswith("__")
+                if not is_special:
+                    self._follow(Attribute, owner, name, f"{path}.{name}", use)
+            elif isinstance(found, property) and getattr(found.fget, "__module__", "").startswith(
+                "oarlock"
+            ):
+                self._follow(
+                    Attribute, owner, name, f"{path}.{name}", use
+                )  # its lines are not watched
+
+
+def _kinds(owner: Any) -> tuple[type, ...]:
+    return owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+
+
+def _is_data(value: Any) -> bool:
+    return not hasattr(type(value), "__get__")
+
+
+def is_installed(file: str) -> bool:
+    """Whether code is of a package, and so not the user's to change."""
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _is_own(definition: Any) -> bool:
+    module = sys.modules.get(definition.__module__)
+    return not is_library(definition.__module__) and not is_installed(
+        str(getattr(module, "__file__", ""))
+    )

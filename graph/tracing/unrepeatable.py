@@ -1,0 +1,102 @@
+"""What a trace cannot do again for each call: read a clock, draw numbers, or advance an iterator."""
+
+import datetime
+import io
+import os
+import pickle
+import random
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from oarlock.devices.base.errors import TraceError
+from oarlock.handles.ir.line import Line
+
+_CLOCKS = [
+    *(
+        getattr(time, name + unit)
+        for name in ("time", "monotonic", "perf_counter", "process_time")
+        for unit in ("", "_ns")
+    ),
+    *(
+        datetime.datetime.now,
+        datetime.datetime.today,
+        datetime.datetime.utcnow,
+        datetime.date.today,
+    ),
+]
+_ENTROPY = [os.urandom, uuid.uuid1, uuid.uuid4]
+# A generator with no seed gets one from here.
+SEEDING = {random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__}
+plain_draws = [0]  # by `ol.random` outside any trace, as on a thread that a traced function starts
+
+
+def refusal_of_a_draw(line: Line | None) -> TraceError:
+    return TraceError(
+        "the function draws from a random generator (a global one, one that it refers to, or a "
+        "new one with no seed), so every call would reuse one draw. Use ol.random or ol.dropout, "
+        "pass the numbers as an argument, or draw them in an @ol.op",
+        line and str(line),
+    )
+
+
+def is_generator(value: Any) -> bool:
+    kinds: list[type] = [np.random.Generator, np.random.BitGenerator, np.random.RandomState]
+    kinds += (
+        [getattr(sys.modules["torch"], "Generator", random.Random)]
+        if "torch" in sys.modules
+        else []
+    )
+    return isinstance(value, (*kinds, random.Random))
+
+
+def refuse_if_unrepeatable(value: Any, attributes: Sequence[str], name: str, line: Line) -> None:
+    """`value` is from outside the function, which takes these attributes of it in turn."""
+    for attribute in attributes:
+        if isinstance(value, ModuleType | type):
+            value = getattr(value, attribute, None)
+    if "site-packages" in line.file:  # a progress bar or a logger
+        return
+    if type(value).__name__ in ("builtin_function_or_method", "function"):
+        if value in _CLOCKS:
+            raise TraceError(
+                "the function reads a clock, so every call would see the time at which it was "
+                "traced. Pass the time as an argument, or read it in an @ol.op",
+                str(line),
+            )
+        if value in _ENTROPY:
+            raise refusal_of_a_draw(line)
+    elif (
+        isinstance(value, Iterator)
+        and not isinstance(value, io.IOBase)
+        and not hasattr(value, "write")
+    ):
+        raise TraceError(
+            f"the function uses the iterator {name}, but only its trace would advance that. Pass "
+            "the item as an argument",
+            str(line),
+        )
+
+
+def global_state() -> bytes:
+    """Changes with every draw from a library's global generator, on any thread."""
+    torch = sys.modules.get("torch")
+    shared = np.random.get_state(False), random.getstate(), plain_draws[0]
+    tensors = (
+        torch.get_rng_state().numpy().tobytes()
+        if hasattr(torch, "get_rng_state") and torch
+        else b""
+    )
+    return pickle.dumps((shared, tensors))
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, random.SystemRandom):
+        return b""
+    is_torch = type(generator).__module__.startswith("torch")
+    return generator.get_state().numpy().tobytes() if is_torch else pickle.dumps(generator)

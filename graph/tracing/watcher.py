@@ -1,0 +1,131 @@
+"""Following the user's lines while a function is traced, by Python's hook for debuggers."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import TraceError
+from oarlock.graph.tracing.bytecode import statements
+from oarlock.graph.tracing.facts import Contents, Elements, Fact
+from oarlock.graph.tracing.reads import Reads, is_installed, is_library
+from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
+from oarlock.graph.tracing.traced_argument import TracedArgument
+from oarlock.graph.tracing.unrepeatable import SEEDING, refusal_of_a_draw, state_of
+from oarlock.handles.ir.bind import tracer
+from oarlock.handles.ir.line import Line, user_line
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.reads = Reads()
+        self.is_complete = True  # unless a debugger has taken the hook over
+        self._problem: BaseException | None = None  # which the function cannot catch for good
+        self._is_watched: dict[Any, bool] = {}  # by module
+        self._lines: set[tuple[Any, int]] = set()
+        self._outer: Any = None
+        self._importing: FrameType | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._outer, self._problem, hook = sys.gettrace(), None, self._enter
+        sys.settrace(hook)
+        try:
+            yield
+        finally:
+            self.is_complete &= sys.gettrace() == hook
+            if sys.gettrace() == hook:
+                sys.settrace(self._outer)
+            problem, self._problem, self._importing = self._problem, None, None
+            self._refuse_stored_stand_ins()
+        if problem is not None:
+            raise problem
+
+    def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
+        module = frame.f_globals.get("__name__")
+        if (is_watched := self._is_watched.get(module)) is None:
+            is_watched = self._is_watched[module] = not is_library(module)
+        if not is_watched:
+            if module == "random" and frame.f_code in SEEDING and not self._importing:
+                self._note_seeding()
+            return None
+        if frame.f_code.co_name == "<module>":
+            self._importing = self._importing or frame
+        if self._outer is None:
+            return self._step
+        outer = self._outer(frame, event, argument)
+        sys.settrace(self._enter)  # a tool that measures coverage puts itself back
+
+        def both(*args: Any) -> Any:
+            nonlocal outer
+            outer = outer and outer(*args)
+            self._step(*args)
+            return both
+
+        return both
+
+    def _note_seeding(self) -> None:
+        if not is_installed((line := user_line()).file):
+            self._problem = self._problem or refusal_of_a_draw(line)
+
+    def _step(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if self._importing is not None:
+            self._importing = (
+                None if (frame, event) == (self._importing, "return") else self._importing
+            )
+        elif event == "line":
+            token = tracer.set(None)  # a property of ours may run
+            try:
+                self._note_line(frame)
+            except (TraceError, NeedsValue) as problem:
+                self._problem = self._problem or problem
+            finally:
+                tracer.reset(token)
+        elif event == "exception" and type(argument[1]) in (TraceError, NeedsValue):
+            self._problem = self._problem or argument[1]
+        return self._step
+
+    def _note_line(self, frame: FrameType) -> None:
+        code, number = frame.f_code, frame.f_lineno
+        if (code, number) not in self._lines:
+            self._lines.add((code, number))
+            self.reads.note(code, number, frame.f_globals)
+        statement = statements(code).get(number)
+        for name in statement.identified if statement else ():
+            if type(value := frame.f_locals.get(name)) is TracedArgument:
+                raise NeedsValue({value.argument})
+
+    def _refuse_stored_stand_ins(self) -> None:
+        for fact in self.reads.facts.values():
+            if not isinstance(fact, Elements) and not fact.holds() and _has_stand_in(fact):
+                self.restore()
+                raise TraceError(
+                    f"the function stores a traced value in {fact.name}, where no call could put "
+                    "the real one. Return it, or keep it among the parameters and write it there",
+                    str(fact.line),
+                )
+
+    def changed(self) -> list[Fact]:
+        """What the function has both read and changed."""
+        return [fact for fact in self.reads.facts.values() if fact.is_read and not fact.holds()]
+
+    def restore(self) -> None:
+        """Undo the function's writes, since it is refused."""
+        for fact in reversed(self.reads.facts.values()):
+            if not fact.holds():
+                fact.restore()
+
+    def drawn_at(self) -> Line | None:
+        found = self.reads.generators.values()
+        return next((line for one, state, line in found if state_of(one) != state), None)
+
+
+def _has_stand_in(fact: Fact) -> bool:
+    """A size is still an integer afterwards."""
+    old = set(map(id, fact.value)) if isinstance(fact, Contents) else set()
+    new = [x for x in fact.now() if id(x) not in old] if isinstance(fact, Contents) else fact.now()
+    return any(
+        issubclass(type(x), Traced) and type(x) is not TracedSize for x in tree.flatten(new)[0]
+    )
