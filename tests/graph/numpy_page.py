@@ -24,8 +24,8 @@ OPENING = """\
 # Supported NumPy
 
 A test runs each of these against NumPy, for values, shapes and dtypes: with sizes that change,
-sizes of 1 and 0, no axes, six dtypes, and a batch that is split. Gradients are checked against finite
-differences. This page is made from that test's table, by `python -m tests.manual`.
+sizes of 1 and 0, no axes, six dtypes, and a batch that is split. Gradients are checked against
+finite differences. This page is made from that test's table, by `python -m tests.manual`.
 
 Operators trace too, as do slices, integer arrays and masks as indices, `out=`, and `where=` and
 `initial=` of ufuncs and reductions. Functions that make an array from nothing trace with `like=x`,
