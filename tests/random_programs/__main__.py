@@ -1,5 +1,6 @@
 """Check a range of seeds, and print each fault with its program."""
 
+import logging
 import sys
 import traceback
 from collections import Counter
@@ -9,6 +10,7 @@ import typer
 
 import oarlock as ol
 from oarlock.devices.simulator import cupy
+from oarlock.graph import compile
 from tests.kernels.emulator import RawKernel
 from tests.random_programs.cases import Case
 from tests.random_programs.settings import ACTORS
@@ -19,15 +21,18 @@ def main(
     stop: int = typer.Argument(0, help="By default only FIRST is run."),
     actors: bool = typer.Option(False, help="On real actors, of which some are killed."),
     kernels: bool = typer.Option(False, help="On simulated GPUs, with kernels built by g++."),
+    rules: bool = typer.Option(True, help="With no partition rules, every op is a join."),
     show: bool = typer.Option(False, help="Only print the programs."),
 ):
     """Check the random programs of the seeds from FIRST up to STOP."""
     counts = Counter(refusals=0, faults=0)
+    compile.VERIFIES = True
+    logging.disable(logging.WARNING)  # many programs lose their overlap to joins
     if kernels:
         cupy.RawKernel = RawKernel
     with ol.Cluster(cpu=ACTORS) if actors else nullcontext() as cluster:
         for seed in range(first, max(stop, first + 1)):
-            case = Case(seed, cluster, kills_actors=True, kernels=kernels)
+            case = Case(seed, cluster, kills_actors=True, kernels=kernels, rules=rules)
             if show:
                 print(case)
                 continue

@@ -1,15 +1,19 @@
 """A seed's program and setting, and its check."""
 
+import copy
 import pickle
 import pprint
 import random
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
 import oarlock as ol
 from oarlock.devices.base import tree
+from oarlock.graph.partition.layouts import Layouts
 from tests.random_programs.checks import PipelineCheck, TrainerCheck
 from tests.random_programs.programs import random_program
 from tests.random_programs.settings import random_setting
@@ -18,7 +22,7 @@ from tests.random_programs.settings import random_setting
 class Case:
     """`counts` says how much was compared, and how much could not be."""
 
-    def __init__(self, seed, actors=None, kills_actors=False, kernels=False):
+    def __init__(self, seed, actors=None, kills_actors=False, kernels=False, rules=True):
         chooser = random.Random(seed)
         self.seed, self.counts, self._actors = seed, Counter(), actors
         self.program = random_program(chooser, f"random program {seed}")
@@ -27,7 +31,9 @@ class Case:
             self.setting.kill = None
         if kernels:
             self.setting.simulator["gpu"] = self.setting.simulator["devices"]
-        self._flags = " --actors" * bool(actors) + " --kernels" * kernels
+        if not rules and not self.program.has("carry"):
+            self.setting.has_rules = False
+        self._flags = " --actors" * bool(actors) + " --kernels" * kernels + " --no-rules" * (not rules)
 
     def __str__(self):
         setting = pprint.pformat(vars(self.setting), width=100, sort_dicts=False)
@@ -37,31 +43,45 @@ class Case:
         return "".join(f"# {line}\n" for line in lines) + imports + self.program.source
 
     def check(self):
-        """Any error is a fault, a TraceError too: all but reckless programs must work."""
+        """Any error is a fault, a TraceError too, unless the program does not trace at all."""
+        no_rules = mock.patch.object(Layouts, "way", lambda *_: None)
         try:
-            bits = self._run(self.setting.simulator)
-            if self.setting.repeats and not self.setting.kill:
-                again = self._run(self.setting.simulator | {"seed": 1000})
-                assert bits == again, "another timing gives other bits"
-                self.counts["repeats"] += 1
+            with nullcontext() if self.setting.has_rules else no_rules:
+                self._check()
         except Exception as error:
-            error.add_note(str(self))
-            raise
+            if not (isinstance(error, ol.TraceError) and self._is_refused_unsplit()):
+                error.add_note(str(self))
+                raise
+            self.counts["programs that do not trace"] += 1
         return self.counts
+
+    def _check(self):
+        bits = self._run(self.setting.simulator)
+        if self.setting.repeats and not self.setting.kill:
+            again = self._run(self.setting.simulator | {"seed": 1000})
+            assert bits == again, "another timing gives other bits"
+            self.counts["repeats"] += 1
+        kinds = {"joins": self.program.has_joins, "marked code": self.program.is_marked}
+        kinds |= {"carries": self.program.has("carry"), "no rules": not self.setting.has_rules}
+        self.counts.update(f"programs with {kind}" for kind, has in kinds.items() if has)
+
+    def _is_refused_unsplit(self):
+        """As a stale view is, or `len` of a size that the data decides."""
+        if not (self.program.has_joins or self.program.has_stale_view):
+            return False
+        whole = copy.copy(self)
+        options = self.setting.options | {"microbatches": 1, "replicas": 1}
+        whole.setting = replace(self.setting, options=options, own_pieces=0, kill=None)
+        whole.counts = Counter()
+        try:
+            whole._run(self.setting.simulator)
+        except ol.TraceError:
+            return True
+        return False
 
     def _run(self, simulator):
         with nullcontext(self._actors) if self._actors else ol.Simulator(**simulator) as cluster:
             run = (TrainerCheck if self.program.reduction else PipelineCheck)(self, cluster)
             with run.runner:
-                try:
-                    run.check()
-                except (ol.TraceError, AssertionError) as error:
-                    if not self.program.is_reckless:
-                        raise
-                    if isinstance(error, ol.TraceError):
-                        self.counts["reckless programs refused"] += 1
-                    elif "unchecked:" in run.runner.explain():
-                        self.counts["reckless programs said to be unchecked"] += 1
-                    else:
-                        raise
+                run.check()
         return [pickle.dumps(np.asarray(x).tolist()) for x in tree.flatten(run.seen)[0]]

@@ -24,7 +24,6 @@ class _Check:
         self.program, self.setting, self.counts = case.program, case.setting, case.counts
         self.cluster, self.defined = cluster, case.program.load()
         self.params = self.defined["params"](Data(case.seed))
-        self.pieces = self.setting.options["microbatches"] * self.setting.options["replicas"]
         self.tolerance = _TOLERANCES[self.program.precision.itemsize]
         self.random = np.random.default_rng(case.seed)
         self.seen = []
@@ -37,9 +36,8 @@ class _Check:
     def given(self, sizes, alarm=0):
         """The batch as the Pipeline or Trainer gets it."""
         first, *others = self.batch(sizes, alarm)
-        if count := self.setting.own_pieces:
-            cuts = np.random.default_rng(sizes["seed"]).integers(len(first) + 1, size=count - 1)
-            first = ol.Microbatches(np.split(first, sorted(cuts)))
+        if self.setting.own_pieces:
+            first = ol.Microbatches(np.split(first, np.cumsum(self.setting.split(len(first)))[:-1]))
         return first, *others
 
     def given_params(self):
@@ -114,7 +112,7 @@ class PipelineCheck(_Check):
         self.runner = ol.Pipeline(cluster, fn, self.given_params(), **options)
 
     def check(self):
-        pipe, reference = self.runner, Reference(self.program, self.pieces)
+        pipe, reference = self.runner, Reference(self.program, self.setting.split)
         batches = [*self.defined_batches(reference)]
         if self.setting.kill and batches:
             self.lose_a_device(lambda: pipe(*self.given(batches[-1])))
@@ -158,8 +156,8 @@ class TrainerCheck(_Check):
         fn, rule, options = self.defined["fn"], self.setting.optimizer, self.setting.options
         self.runner = ol.Trainer(cluster, fn, self.given_params(), rule, **options)
         self.optimizer = Optimizer(rule, options.get("clip_norm"))
-        self.reference = Reference(self.program, self.pieces)
-        self.widened = Reference(self.program, self.pieces, widened=True)
+        self.reference = Reference(self.program, self.setting.split)
+        self.widened = Reference(self.program, self.setting.split, widened=True)
 
     def check(self):
         trainer = self.runner

@@ -1,7 +1,7 @@
 """The statements with Oarlock's own operators: lookups, branches, sequences, state and draws."""
 
-from tests.random_programs.statements import fixed_tail, statement, write_statement
-from tests.random_programs.writer import ROWS, Unfit, Writer, indented, is_fixed
+from tests.random_programs.statements import statement, write_statement
+from tests.random_programs.writer import ROWS, Unfit, Writer, is_fixed
 
 
 def _only_outermost(w):
@@ -9,7 +9,7 @@ def _only_outermost(w):
         raise Unfit
 
 
-def _is_dense_rows(value):
+def is_dense_rows(value):
     return value.dims[:1] == (ROWS,) and not value.depth
 
 
@@ -29,26 +29,33 @@ def lookup(w):
 
 @statement(4)
 def opaque(w):
-    x = w.pick(where=lambda v: not v.depth)
-    way = w.one_of("sine", "same", "both", "packed")
+    x = w.pick(where=lambda v: not v.depth and (w.draft.may_join or v.dims[:1] == (ROWS,)))
+    ways = ["sine", "same", "both", "scaled", "sign"] + ["whole", "packed"] * w.draft.may_join
+    way = w.one_of(*ways)
     if way == "both":
         names = w.draft.name("v"), w.draft.name("v")
         w.write(f"{names[0]}, {names[1]} = sine_and_cosine({x})")
         for name in names:
             w.adopt(name)
-    elif way == "packed" and not w.draft.trains:
-        w.let(f"unpack(pack({x}), {x})")
+    elif way == "packed":
+        w.let(f"unpack(pack(ol.stop_gradient({x})), ol.stop_gradient({x}))")
+    elif way == "scaled":
+        w.let(f"scaled({x}, {w.draft.parameter(())})")
+    elif way == "sign":
+        w.let(f"ol.stop_gradient(sign({x})) * {x}")
     else:
-        w.let(f"same({x})" if way == "same" else f"sine({x})")
+        w.let(f"{'whole_sine' if way == 'whole' else way}({x})")
 
 
-def _result(w, like):
+def result_like(w, like):
     """An expression of the type of `like`, to which what nothing else reads contributes."""
     stretch = f"[:{', None' * (len(like.dims) - 1)}]"
     terms = [like.name]
     for v in w.values:
         if v.rows == like.rows and not v.is_used and v is not like and not v.depth:
             terms.append(v.name if v.dims == like.dims else f"np.sin({per_row(v)}){stretch}")
+        elif not v.is_used and v is not like and w.draft.may_join and v not in w.outer.values:
+            terms.append(f"np.sin({v.data}.sum() * 1.0)")
     return like.name if len(terms) == 1 else f"np.tanh({' + '.join(terms)}).astype({like.type})"
 
 
@@ -78,7 +85,7 @@ def branch(w):
     results = [w.draft.name("v") for _ in inputs[: w.one_of(1, 2)]]
     for _ in range(count):
         inner, arguments = _body(w, [v.data for v in inputs])
-        returned = [_result(inner, arguments[0]), *map(str, arguments[1 : len(results)])]
+        returned = [result_like(inner, arguments[0]), *map(str, arguments[1 : len(results)])]
         if w.chance(0.1):
             returned[0] = w.one_of(f"np.ones_like({arguments[0]})", arguments[0].name)
         inner.note(f"return {', '.join(returned)}")
@@ -97,7 +104,7 @@ def branch(w):
 
 @statement(3)
 def branch_by_sequence(w):
-    x, key = w.pick(where=lambda v: v.depth == 1), w.pick(where=_is_dense_rows)
+    x, key = w.pick(where=lambda v: v.depth == 1), w.pick(where=is_dense_rows)
     how = w.one_of("np.sin(s)", "ol.sequence_pool(s, 'mean')", "ol.sequence_pool(s, 'last')")
     weight = w.draft.parameter(())
     branches = f"lambda s: {how} * {weight}, lambda s: {how} + {weight}"
@@ -125,7 +132,7 @@ def ragged(w):
         rows = w.pick("if", lambda v: v.dims[:1] == x.dims[:1] and not v.depth)
         w.let(f"ol.LoDTensor({rows}, {x}.lod)", rows)
     elif x.depth == 1:
-        w.let(f"np.repeat({w.pick(where=_is_dense_rows)}, {x}.lengths, axis=0)")
+        w.let(f"np.repeat({w.pick(where=is_dense_rows)}, {x}.lengths, axis=0)")
     else:
         raise Unfit
 
@@ -133,10 +140,10 @@ def ragged(w):
 @statement(8)
 def recurrence(w):
     x = w.pick(where=lambda v: v.depth == 1)
-    init = w.pick(where=_is_dense_rows)
+    init = w.pick(where=is_dense_rows)
     cell, (state, step) = _body(w, [init, f"{x}.data[:len({init})]"], is_cell=True)
     step.is_used = False
-    cell.note(f"return {_result(cell, state)}, {cell.pick(where=_is_dense_rows)}")
+    cell.note(f"return {result_like(cell, state)}, {cell.pick(where=is_dense_rows)}")
     name, final, steps = w.draft.name("cell"), w.draft.name("v"), w.draft.name("v")
     call = f"{final}, {steps} = ol.dynamic_rnn({name}, {x}, {init})"
     w.write(f"{cell.function(name, [state, step])}\n{call}")
@@ -177,43 +184,24 @@ def coalesce(w):
 
 @statement(1.5)
 def draw(w):
-    _only_outermost(w)
-    x = w.pick(where=_is_dense_rows)
+    if not w.knows_rows:
+        raise Unfit
+    x = w.pick(where=is_dense_rows)
     name = w.draft.name("v")
     drawn = w.one_of(f"ol.dropout({x}, 0.25)", f"{x} + ol.random.uniform({x}.shape, {x.type})")
     w.write(f"{name} = {drawn}")
     w.adopt(name)
 
 
-def carry(w):
-    x = w.pick(where=lambda v: _is_dense_rows(v) and len(fixed_tail(v)) == len(v.dims) - 1)
-    name = w.draft.name("c")
-    w.let(f"{x} + ol.carry('{name}', np.zeros({fixed_tail(x)}, {x.type}))")
-    w.draft.handed_on.append((name, x))
-    w.draft.follows_cut = w.draft.has_state = True
-
-
 def tally(w):
     x = w.pick(where=lambda v: v.rows and not v.depth)
     tally, name = w.draft.name("tally"), w.draft.name("v")
-    w.draft.define(f"{tally} = Tally()")
-    w.write(f"{name} = {tally}({w.one_of(x, f'np.sin({tally}({x}))')})")
+    w.draft.define(f"{tally} = {w.one_of('Tally', 'RowTally')}()")
+    w.write(f"{name} = {tally}({w.one_of(x, x, f'np.sin({tally}({x}))')})")
     w.adopt(name)
-    w.draft.follows_cut = w.draft.has_state = True
-
-
-def mix_rows(w):
-    x, name = w.pick(where=_is_dense_rows), w.draft.name("v")
-    mixed = w.one_of(f"{x} - {x}.mean(0)", f"np.sin(np.cumsum({x}, 0))", f"{x}[::-1] * {x}")
-    w.write(f"with ol.per_microbatch():\n{indented(f'{name} = {mixed}')}")
-    w.adopt(name)
-    w.draft.follows_cut = True
+    w.draft.has_state = True
 
 
 def trip(w):
-    x = w.pick(where=lambda v: v.rows and not v.depth)
+    x = w.pick(where=lambda v: v.rows and not v.depth and (w.draft.may_join or is_dense_rows(v)))
     w.let(f"trip({x}, {w.draft.argument('data.alarm()')})")
-
-
-# These make the result depend on the cut, so only some programs have them.
-STATEFUL = {carry: 3, tally: 1, mix_rows: 1}

@@ -8,19 +8,67 @@ f16, f32, f64 = np.float16, np.float32, np.float64
 FORWARD, BACKWARD = 1, 2  # where an alarm makes `trip` raise
 
 
-@ol.op(out=lambda x: x, grad=lambda g, x: g * np.cos(x))
+def by_pieces(marked, *args):
+    """The reference has its own, which calls `marked` on each piece and joins the rows."""
+    return marked(*args)
+
+
+reduced = by_pieces  # for a loss, which the reference combines by the reduction
+
+
+@ol.op(out=lambda x: x, grad=lambda g, x: g * np.cos(x), rowwise=True)
 def sine(x):
     return np.sin(x)
 
 
-@ol.op(out=lambda x: x, grad=lambda g, x: g, pure=True)
+@ol.op(out=lambda x: x, grad=lambda g, x: g * np.cos(x))
+def whole_sine(x):
+    return np.sin(x)
+
+
+@ol.op(out=lambda x: x, grad=lambda g, x: g, pure=True, rowwise=True)
 def same(x):
     return x
 
 
-@ol.op(out=lambda x: (x, x), grad=lambda g, x: g[0] * np.cos(x) - g[1] * np.sin(x), pure=True)
+@ol.op(out=lambda x: x, rowwise=True)
+def sign(x):
+    return np.sign(x - 0.137)
+
+
+@ol.op(out=lambda x, w: x, grad=lambda g, x, w: (g * w, np.sum(g * x)), rowwise=True)
+def scaled(x, w):
+    return (x * w).astype(x.dtype)
+
+
+@ol.op(
+    out=lambda x: (x, x),
+    grad=lambda g, x: g[0] * np.cos(x) - g[1] * np.sin(x),
+    pure=True,
+    rowwise=True,
+)
 def sine_and_cosine(x):
     return np.sin(x), np.cos(x)
+
+
+@ol.op(out=lambda x: x, grad=lambda g, x: np.cumsum(g[::-1], 0)[::-1], pure=True)
+def running_sum(x):
+    return np.cumsum(x, 0)
+
+
+@ol.op(out=lambda x: ol.Spec(x.shape[1:], x.dtype), grad=lambda g, x: np.broadcast_to(g, x.shape))
+def sum_of_rows(x):
+    return x.sum(0)
+
+
+@ol.op(out=lambda x: x)
+def ranks(x):
+    return np.sin(np.cumsum(x > 0.137, 0)).astype(x.dtype)
+
+
+@ol.op(out=lambda x: ol.Spec((None,), x.dtype))
+def positives(x):
+    return x[x > 0.137]
 
 
 @ol.op
@@ -39,7 +87,11 @@ def _unless(alarm, where, value):
     return value
 
 
-@ol.op(out=lambda x, alarm: x, grad=lambda g, x, alarm: (_unless(alarm, BACKWARD, g), None))
+@ol.op(
+    out=lambda x, alarm: x,
+    grad=lambda g, x, alarm: (_unless(alarm, BACKWARD, g), None),
+    rowwise=True,
+)
 def trip(x, alarm):
     return _unless(alarm, FORWARD, x)
 
@@ -52,6 +104,20 @@ class Tally:
     def __call__(self, x):
         self.calls += 1
         return x + self.calls % 3
+
+
+@ol.op(out=lambda x: x, grad=lambda g, x: g, rowwise=True)
+class RowTally:
+    def __init__(self):
+        self.rows = 0
+
+    def __call__(self, x):
+        self.rows += len(x)
+        return numbered(x, self.rows)
+
+
+def numbered(x, end):
+    return (x.T + (np.arange(end - len(x), end, like=x) % 3).astype(x.dtype)).T
 
 
 class Data:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.random_programs import operators, prelude
-from tests.random_programs.reckless import RECKLESS
-from tests.random_programs.statements import fixed_tail, write_statement
+from tests.random_programs import joins, marked, operators, prelude  # noqa: F401
+from tests.random_programs.statements import fixed_tail, stale_view, write_statement
 from tests.random_programs.writer import ROWS, Draft, Unfit, Writer, indented
 
 
@@ -22,11 +21,12 @@ class Program:
     stages: int  # 0 if it marks none
     parameters: list
     reduction: str | None  # if it is a loss
-    row_axes: list | None  # of its results, if they depend on the cut
+    has_joins: bool
+    is_marked: bool
     has_state: bool
     precision: np.dtype
     is_large: bool
-    is_reckless: bool  # so that it may be refused
+    has_stale_view: bool
 
     def has(self, *names):
         return any(f"{name}(" in self.source for name in names)
@@ -53,10 +53,8 @@ def _written(random, name):
     draft = Draft(random, floats, widths, random.choice([0, 1, 2, 2, 3, 3, 4, 4, 6]), trains)
     w = Writer(draft)
     _take_arguments(w)
-    others = w.one_of(*[None] * 5, operators.STATEFUL, RECKLESS)
-    is_reckless = _write_body(w, others) and others is RECKLESS
-    _hand_on(w)
-    reduction, row_axes = (_return_loss(w), []) if trains else (None, _return_results(w))
+    has_stale_view = _write_body(w)
+    reduction = _return_loss(w) if trains else _return_results(w)
     parameters = "".join(f"    '{key}': {made},\n" for key, made in draft.parameters.items())
     arguments = "".join(f"    {made},  # {key}\n" for key, made in draft.arguments.items())
     parts = [
@@ -72,11 +70,12 @@ def _written(random, name):
         1 + max(map(int, re.findall(r"ol.stage\((\d)", source)), default=-1),
         [*draft.parameters],
         reduction,
-        row_axes if draft.follows_cut else None,
+        draft.has_joins,
+        draft.follows_cut,
         draft.has_state,
         draft.precision,
         is_large,
-        is_reckless,
+        has_stale_view,
     )
 
 
@@ -110,30 +109,29 @@ def _take_arguments(w):
         draft.argument("data.number()")
 
 
-def _write_body(w, others):
-    """Returns whether it has any of the `others` among its statements."""
-    count, stages = w.random.randint(2, w.one_of(8, 8, 16)), w.draft.stages
+def _write_body(w):
+    """Returns whether it has a stale view."""
+    draft, stages = w.draft, w.draft.stages
+    count = w.random.randint(2, w.one_of(8, 8, 16))
     marks = w.one_of("in order", "in order", "anywhere", "some")
-    has_others, trips_at = False, w.random.randrange(count * 12)
+    others = w.one_of(*[None] * 8, *[marked.BLOCKS] * 3, {operators.tally: 1}, {stale_view: 1})
+    has_others, trips_at, may_join = False, w.random.randrange(count * 12), w.chance(0.65)
+    # No join may lead into a carry, and all that a loss is made of does.
+    carries_at = (count - 1 if draft.trains else count // 2) if w.chance(0.12) else -1
     for number in range(count):
+        draft.may_join = may_join and number > carries_at
         if stages and marks == "in order":
             w.stage = number * stages // count
         elif stages and w.chance(0.6):
             w.stage = w.one_of(*range(stages), *[None] * stages * (marks == "some"))
         if number == trips_at:
             write_statement(w, {operators.trip: 1})
-        if others and w.chance(1.5 / count):
+        if others and w.chance(1.5 / count) and (number > carries_at or others is marked.BLOCKS):
             has_others |= write_statement(w, others)
         write_statement(w)
-    return has_others
-
-
-def _hand_on(w):
-    for name, like in w.draft.handed_on:
-        alike = [v for v in w.values if v.dims == like.dims and v.dtype.kind == "f"]
-        if alike:
-            to_main = w.one_of("", ", to_main_scope=True", ", to_main_scope=True")
-            w.note(f"ol.copy_cross_scope('{name}', np.sin({w.one_of(*alike)}.sum(0)){to_main})")
+        if number == carries_at:
+            write_statement(w, {marked.carry: 1})
+    return has_others and stale_view in others
 
 
 def _ends(w, where):
@@ -144,14 +142,11 @@ def _ends(w, where):
 
 
 def _return_results(w):
-    if w.draft.follows_cut:
-        ends = _ends(w, lambda v: v.rows)
-        w.note(f"return [{', '.join(v.data for v in ends)}]")
-        return [v.row_axis for v in ends]
     results = [_over_rows(w, v) if v.rows and w.chance(0.3) else v.name for v in _ends(w, bool)]
+    if carried := w.draft.carried:
+        results.append(w.one_of("{}", "{}", "{}", "{}.sum(0)", "{}.mean()", "{}.max(0)").format(carried))
     named = ", ".join(f"'y{n}': {result}" for n, result in enumerate(results))
     w.note(f"return {w.one_of(', '.join(results), f'{{{named}}}')}")
-    return None
 
 
 def _over_rows(w, v):
@@ -180,10 +175,14 @@ def _return_loss(w):
     ends = _ends(w, lambda v: v.dtype.kind == "f" or not v.is_used)
     if not any(v.rows for v in ends):
         ends.append(w.one_of(*(v for v in w.values if v.rows)))
+    if carried := w.draft.carried:
+        ends = [carried, *(v for v in ends if not v.rows)]
     scale = w.draft.parameter((), 1.0)
     rows, fixed = [v for v in ends if v.rows], [v for v in ends if not v.rows]
     way = w.one_of("mean", "mean", "sum", "ol.Mean")
-    if any(v.is_ragged for v in rows) and way == "mean":
+    if way == "ol.Mean" and w.draft.has_joins and fixed:  # which may depend on the batch
+        way = "sum"
+    if any(v.is_ragged for v in rows) and way == "mean" and not w.draft.may_join:
         way = w.one_of("sum", "ol.Mean")
 
     def term(v, how):
@@ -193,7 +192,7 @@ def _return_loss(w):
             return f"np.mean(np.sum({x}, {tuple(v.free_axes)}))"
         return f"np.{how}({x})"
 
-    if w.chance(0.15) and not w.draft.follows_cut:
+    if w.chance(0.15):
         noted = w.one_of(*rows)
         w.note(f"ol.metric('m', {term(noted, 'sum' if noted.is_ragged else 'mean')})")
     total = f"({' + '.join(term(v, 'mean' if way == 'mean' else 'sum') for v in rows)}) * {scale}"
@@ -202,8 +201,23 @@ def _return_loss(w):
         counted = w.one_of(*rows)
         count = w.one_of(f"{counted}.shape[{counted.row_axis}]", f"np.sum({counted.data} != 0.137)")
         w.note(f"return ol.Mean({total}, {count}){penalty}")
-    elif way == "sum" and fixed:  # to which a term that has no rows may not be added
-        w.note(f"return {total} * np.cos(0{penalty})")
-    else:
-        w.note(f"return {total}{penalty}")
-    return "sum" if way == "sum" else "mean"
+        return "mean"
+    if carried and way == "sum":  # a micro-batch's own loss would count a penalty once for each
+        total, penalty = f"{total} * np.cos(0{penalty})", ""
+    elif not carried and w.chance(0.5):
+        total = _joining_loss(w, total, w.one_of(*rows))
+    if w.draft.follows_cut and not carried and w.chance(0.3):
+        penalty += f" + {marked.own_loss(w)}"
+    w.note(f"return {total}{penalty}")
+    return way if w.draft.follows_cut else w.one_of("mean", "sum")
+
+
+def _joining_loss(w, total, v):
+    masks = [m for m in w.values if m.dims == v.dims[: len(m.dims)] and m.rows]
+    x, mask = f"np.sin({v.data} * 1.0)", f"({w.one_of(*masks).data} > 0.137)"
+    forms = [f"{total} / (np.sum({mask}) + 1)", f"np.sqrt(({total}) ** 2 + 1)"]
+    forms += [f"np.sqrt(np.mean(({x} - {w.draft.parameter(())}) ** 2))", f"{total} + {x}[{mask}].mean()"]
+    forms += [f"np.sqrt(np.mean({x} ** 2) + 0.1) + {total}", f"np.log(np.sum(np.exp({x}))) * {total}"]
+    forms += [f"{x}[{mask}].mean() * {w.draft.parameter(())}", f"{total} + {x}.max()"]
+    forms += [f"np.sum({x}[{mask}] * {w.draft.parameter(())}) / np.maximum({mask}.sum(), 1)"]
+    return w.one_of(*forms)

@@ -1,7 +1,6 @@
 """What a program must give: its plain call, that call's slopes, and the textbook's updates."""
 
 import copy
-import itertools
 import types
 import warnings
 
@@ -11,6 +10,7 @@ import oarlock as ol
 from oarlock.calls.runner import draw_key
 from oarlock.handles.ops.draw import draw
 from oarlock.program.batches import as_plain, map_values
+from tests.random_programs.prelude import numbered
 
 
 class Undefined(Exception):
@@ -20,18 +20,20 @@ class Undefined(Exception):
 class Reference:
     """Runs a program in this process. It stands in for `ol`, to give the plain call a state.
 
-    With `widened` it computes in float64 throughout.
+    `split` gives the sizes of the pieces of so many rows, which only marked code gets to see. With
+    `widened` it computes in float64 throughout.
     """
 
-    def __init__(self, program, pieces, widened=False):
-        self._program, self._pieces = program, 1 if program.row_axes is None else pieces
+    def __init__(self, program, split, widened=False):
+        self._program, self._split = program, split
         self.state = {}  # the carried values and tallies from the calls that were kept
         self.step = 0  # of the draws
         self.metrics = {}
         self.random = types.SimpleNamespace(uniform=self._uniform)
         self._held, self._replayed = [], None
-        floats = dict.fromkeys(["f16", "f32"], np.float64) if widened else {}
-        self._fn = program.load(ol=self, Tally=self._tally, **floats)["fn"]
+        own = dict.fromkeys(["f16", "f32"], np.float64) if widened else {}
+        own |= {"by_pieces": self._by_pieces, "reduced": self._reduced}
+        self._fn = program.load(ol=self, Tally=self._tally, RowTally=self._row_tally, **own)["fn"]
 
     def __getattr__(self, name):
         return getattr(ol, name)
@@ -41,31 +43,37 @@ class Reference:
         self._replayed = iter(self._held) if replays else None
         self._held = self._held if replays else []
         self._next, self._kept = dict(self.state), dict(self.state)
-        results, rows = [], []
+        self._offset = self._draws = 0
+        self._sizes = [size for size in self._split(len(batch[0])) if size] or [0]
         try:
             with warnings.catch_warnings(action="error", category=RuntimeWarning):
-                for offset, count, piece in _cut(batch, self._pieces):
-                    self._offset = offset
-                    self._last, self._draws = dict(self._next), itertools.count()
-                    results.append(self._fn(*copy.deepcopy((params, *as_plain(piece)))))
-                    rows.append(count)
+                result = self._fn(*copy.deepcopy((params, *as_plain(batch))))
                 self._to_keep = self._to_keep if replays else self._kept
-                return self._joined(results, rows)
+                return float(result) if self._program.reduction else result
         except (ArithmeticError, ValueError, IndexError, RuntimeWarning) as error:
             raise Undefined from error
 
     def keep(self):
         self.state, self.step = self._to_keep, self.step + 1
 
-    def _joined(self, results, rows):
-        if isinstance(results[0], ol.Mean):
-            return sum(float(r.total) for r in results) / sum(float(r.count) for r in results)
-        if self._program.reduction:
-            weights = np.divide(rows, sum(rows)) if self._program.reduction == "mean" else 1
-            return float(np.sum(np.array(results, float) * weights))
-        if self._program.row_axes is None:
-            return results[0]
-        return [*map(np.concatenate, zip(*results, strict=True), self._program.row_axes)]
+    def _each_piece(self, marked, args):
+        if any(len(x) != sum(self._sizes) for x in args):
+            raise Undefined  # a size that was the batch's only by chance
+        draws, results = self._draws, []
+        for size in self._sizes:
+            self._last, self._draws = dict(self._next), draws
+            results.append(marked(*(_rows_of(x, self._offset, self._offset + size) for x in args)))
+            self._offset += size
+        self._offset = 0
+        return results
+
+    def _by_pieces(self, marked, *args):
+        return np.concatenate(self._each_piece(marked, args))
+
+    def _reduced(self, marked, *args):
+        losses = self._each_piece(marked, args)
+        is_mean = self._program.reduction == "mean"
+        return np.average(losses, weights=self._sizes) if is_mean else np.sum(losses)
 
     def switch(self, index, fns, *xs):
         """A branch that no row takes must still suit the shapes, since it is traced."""
@@ -85,19 +93,24 @@ class Reference:
         return copy.deepcopy(x)
 
     def carry(self, name, init):
-        return self.stop_gradient(self._last.get(name, init))
+        return copy.deepcopy(self._last.get(name, init))
 
     def copy_cross_scope(self, name, value, to_main_scope=False):
-        self._next[name] = value
+        self._next[name] = copy.deepcopy(value)
         if to_main_scope:
-            self._kept[name] = value
+            self._kept[name] = self._next[name]
+
+    def _counted(self, key, count):
+        self._next[key] = self._kept[key] = self._next.get(key, 0) + count
+        return self._next[key]
 
     def _tally(self):
-        def count(x):
-            self._next[count] = self._kept[count] = self._next.get(count, 0) + 1
-            return x + self._next[count] % 3
+        key = object()
+        return lambda x: x + self._counted(key, 1) % 3
 
-        return count
+    def _row_tally(self):
+        key = object()
+        return lambda x: numbered(x, self._counted(key, len(x)))
 
     def metric(self, name, value):
         self.metrics[name] = float(value)
@@ -106,26 +119,17 @@ class Reference:
         return self._offset
 
     def _uniform(self, shape, dtype):
-        key, rows = draw_key(0, self.step), [self._offset + np.arange(shape[0])]
-        number = next(self._draws)
-        return draw(np, key, rows, number=number, shape=shape, axes=(0,), dtype=np.dtype(dtype))
+        places = [self._offset + np.arange(shape[0]), *map(np.arange, shape[1:])]
+        number, self._draws = self._draws, self._draws + 1
+        return draw(np, draw_key(0, self.step), places, number=number, dtype=np.dtype(dtype))
 
     def dropout(self, x, rate):
         return x * (self._uniform(x.shape, np.float32) >= rate) * (1 / (1 - rate))
 
 
-def _cut(batch, pieces):
-    """Each micro-batch that has rows, after its first row's number and its count of them."""
-    rows = len(batch[0])
-    parts = [part for part in np.array_split(np.arange(rows), pieces) if len(part)]
-    if len(parts) < 2:
-        return [(0, rows, batch)]
-    return [(int(p[0]), len(p), [_rows_of(x, p[0], p[-1] + 1) for x in batch]) for p in parts]
-
-
 def _rows_of(x, start, stop):
     if not isinstance(x, ol.LoDTensor):
-        return x[start:stop] if isinstance(x, np.ndarray) else x
+        return x[start:stop]
     lod = []
     for level in x.lod:
         lod.append([offset - level[start] for offset in level[start : stop + 1]])

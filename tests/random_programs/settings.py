@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 import oarlock as ol
 from oarlock.graph.schedules.schedule import SCHEDULE_NAMES
 
@@ -19,6 +21,15 @@ class Setting:
     is_lazy: bool  # its parameters are built on the devices
     kill: dict | None  # the arguments of `Simulator.kill`
     repeats: bool  # with another seed of the simulator, which must give the same bits
+    has_rules: bool  # without partition rules, every op gets its inputs joined
+
+    def split(self, rows):
+        """The size of each piece of a batch."""
+        if self.own_pieces:
+            random = np.random.default_rng([self.simulator["seed"], rows])
+            return random.multinomial(rows, random.dirichlet([1] * self.own_pieces)).tolist()
+        pieces = self.options["microbatches"] * self.options["replicas"]
+        return [len(part) for part in np.array_split(range(rows), pieces)]
 
 
 def random_setting(random, program, on_actors):
@@ -27,7 +38,7 @@ def random_setting(random, program, on_actors):
     if replicas > 1 and not on_actors and random.random() < 0.02:
         replicas, width = random.choice([9, 10]), 1  # which reduce in rounds
     gpus = 0 if on_actors else random.choice([0] * 6 + [width, random.randint(0, width)])
-    options = {"microbatches": random.choice([1, 1, 2, 2, 2, 3, 3, 4, 5]), "replicas": replicas}
+    options = {"microbatches": random.choice([1, 2, 2, 2, 2, 3, 3, 4, 5]), "replicas": replicas}
     if (replicas > 1 and 0 < gpus < width) or random.random() < (0.6 if program.stages else 0.2):
         # The CPUs of all replicas come before the GPUs.
         first = [*range(width - gpus), *range((width - gpus) * replicas, width * replicas)[:gpus]]
@@ -44,12 +55,13 @@ def random_setting(random, program, on_actors):
         {"devices": width * replicas, "gpu": gpus * replicas, "seed": random.randrange(1000)},
         options,
         _batches(random, program),
-        random.randint(1, 4) if random.random() < 0.08 and program.row_axes is None else 0,
+        random.randint(1, 4) if random.random() < 0.08 else 0,
         random.choice(calls),
         _optimizer(random) if trains else None,
         random.random() < 0.05,
         kill if random.random() < (0.02 if on_actors else 0.08) else None,
         random.random() < 0.03,
+        random.random() < 0.85 or program.has("carry"),  # a join may not lead into a carry
     )
 
 

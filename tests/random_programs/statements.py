@@ -214,7 +214,7 @@ def view(w):
     if ONE in x.dims:
         forms += [f"np.squeeze({x}, {x.dims.index(ONE)})"]
     if x.row_axis == 0 and all(is_fixed(size) or size == LENGTH for size in x.dims[1:]):
-        count = f"len({x})" if x.rows == ROWS and not w.outer and w.chance(0.3) else f"{x}.shape[0]"
+        count = f"len({x})" if x.rows == ROWS and w.knows_rows and w.chance(0.3) else f"{x}.shape[0]"
         forms += [f"{x}.reshape({count}, -1)", f"{x}.reshape({count}, -1, 2)"]
         forms += [f"np.sin({x}.reshape(-1, {x}.shape[-1])).reshape({x}.shape)"] * (len(order) > 1)
         forms += [f"{x}.reshape(-1, *{x}.shape[2:])"] * (len(order) > 1 and x.dims[1] != (0, 0))
@@ -241,6 +241,15 @@ def write_in_place(w):
         mask = f"{mask}.sum(tuple(range(1, {mask}.ndim))) > 0.137"
         forms += [f"{x}[{mask}] = np.cos({x}[{mask}])"]
     w.overwrite(x, w.one_of(*forms))
+
+
+def stale_view(w):
+    """A write, after which other views of the same memory stay in use. It may be refused."""
+    x = w.pick(where=lambda v: v.memory in w.writable and v.dims)
+    views = [v for v in w.values if v.memory is x.memory and v.whole is not x.whole]
+    view = w.one_of(*views)
+    w.write(f"{x} *= 2")
+    view.is_used = False
 
 
 @statement(6)

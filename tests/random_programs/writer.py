@@ -40,6 +40,7 @@ class Value:
     dims: tuple
     dtype: np.dtype
     depth: int  # of its lod
+    entries: tuple | None  # the size of its lod's top level
     memory: object = field(default_factory=object)  # shared with all that may be views of it
     whole: object = field(default_factory=object)  # shared with its slices, which follow a write
     is_used: bool = False
@@ -81,8 +82,10 @@ class Draft:
         self.definitions = []  # above the function
         self.parameters, self.arguments = {}, {}  # by name, the source that makes each
         self.shared = []  # the parameters and constants, which any writer may use
-        self.handed_on = []  # for each carry, its name and the value that it was added to
-        self.follows_cut = False  # so that the reference must take the same pieces
+        self.carried = None  # the result of its code that carries values
+        self.selected = set()  # the sizes that masks have decided
+        self.may_join = self.has_joins = False
+        self.follows_cut = False  # it has marked code
         self.has_state = False
         self.precision = np.dtype(np.float64)  # the coarsest float so far
         self._count = 0
@@ -117,7 +120,7 @@ class Draft:
         if first.dtype.kind == "f":
             self.precision = min(self.precision, first.dtype)
         depth = len(first.lod) if isinstance(first, ol.LoDTensor) else 0
-        return Value(name, dims, first.dtype, depth)
+        return Value(name, dims, first.dtype, depth, (len(first), len(second)) if depth else None)
 
     def argument(self, source):
         name = self.name("x")
@@ -150,11 +153,12 @@ class Draft:
 
 
 class Writer:
-    """Of the function, or of a branch or a cell, which may read the `outer` one's fixed values."""
+    """Of the function, or of one within it, which may read the `outer` one's fixed values."""
 
-    def __init__(self, draft, outer=None, is_cell=False):
+    def __init__(self, draft, outer=None, is_cell=False, is_marked=False):
         self.draft, self.random, self.outer = draft, draft.random, outer
         self.is_cell = is_cell or bool(outer and outer.is_cell)
+        self.knows_rows = is_marked or not outer  # in a branch or a cell the data decides them
         self.nesting = outer.nesting + 1 if outer else 0
         self.values = [v for v in outer.values if not v.rows] if outer else []
         self.writable = set()  # memories
@@ -220,19 +224,21 @@ class Writer:
         ]
 
     def receive(self, source):
-        """An argument of this branch or cell, for which `source` stands while it is written."""
+        """An argument of this inner function, for which `source` stands while it is written."""
         name = self.draft.name("a")
         self.draft.run(f"{name} = {source}.copy()")
         return self.adopt(name)
 
-    def function(self, name, arguments):
+    def function(self, name, arguments, within=""):
         body, current = [], None
         for stage, source in self._lines:
             if stage not in (None, current):
                 body.append(f"with ol.stage({stage}):")
             body.append(source if stage is None else indented(source))
             current = stage
-        return f"def {name}({', '.join(map(str, arguments))}):\n" + indented("\n".join(body))
+        text = "\n".join(body)
+        text = f"{within}\n{indented(text)}" if within else text
+        return f"def {name}({', '.join(map(str, arguments))}):\n{indented(text)}"
 
 
 def indented(source):

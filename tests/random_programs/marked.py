@@ -1,0 +1,104 @@
+"""Code that sees one micro-batch. Each stretch of it is a function, called through `by_pieces`.
+
+For Oarlock that is a plain call. The reference calls the function once for each piece instead.
+"""
+
+from tests.random_programs.operators import is_dense_rows, result_like
+from tests.random_programs.statements import filled, fixed_tail, write_statement
+from tests.random_programs.writer import ROWS, Unfit, Writer
+
+_MIXED = "x - x.mean(0); np.sin(np.cumsum(x, 0)); x[::-1] * x; x / x.shape[0]; x * len(x) / 9"
+_HANDED_ON = "np.sin(x.sum(0)); x[-1] * 1; x.mean(0); np.tanh(x).max(0)"
+
+
+def _enter(w, x, others):
+    inner = Writer(w.draft, w, is_marked=True)
+    inner.stage = w.stage
+    arguments = [inner.receive(v.name) for v in (x, *others)]
+    inner.writable.clear()  # the reference's pieces would hide a write from the caller
+    return inner, arguments
+
+
+def _go_on(inner, *counts):
+    for _ in range(inner.one_of(*counts)):
+        if inner.draft.stages and inner.chance(0.3):
+            inner.stage = inner.random.randrange(inner.draft.stages)
+        write_statement(inner)
+
+
+def _has_batch_rows(value):
+    return is_dense_rows(value) or (value.depth and value.entries == ROWS)
+
+
+def _leave(w, inner, arguments, inputs, call, within=""):
+    function, name = w.draft.name("marked"), w.draft.name("v")
+    source = inner.function(function, arguments, within)
+    w.write(f"{source}\n{name} = {call}({function}, {', '.join(map(str, inputs))})")
+    w.draft.follows_cut = True
+    return w.adopt(name)
+
+
+def _block(w):
+    inputs = [w.pick(where=is_dense_rows)]
+    inputs += [w.pick("bif", _has_batch_rows) for _ in range(w.one_of(0, 1))]
+    inner, arguments = _enter(w, inputs[0], inputs[1:])
+    w.draft.may_join, may_join = True, w.draft.may_join
+    try:
+        inner.let(filled(w, _MIXED, x=arguments[0]))
+        _go_on(inner, 0, 1, 2, 3)
+        return inner, arguments, inputs, result_like(inner, arguments[0])
+    finally:
+        w.draft.may_join = may_join
+
+
+def block(w):
+    inner, arguments, inputs, result = _block(w)
+    inner.note(f"return {result}")
+    _leave(w, inner, arguments, inputs, "by_pieces", "with ol.per_microbatch():")
+
+
+def own_value(w):
+    """What reads a result of a block that has no rows is marked too."""
+    x = w.pick(where=is_dense_rows)
+    inner, (a,) = _enter(w, x, [])
+    own = filled(w, "x.mean(0); x.sum(); x[0] * 1; x.max(0); x.shape[0] * x.sum(0)", x=a)
+    inner.write(f"with ol.per_microbatch():\n    own = {own}")
+    inner.note(f"return {filled(w, 'x - y; x * np.sin(y + 1); x / (1 + np.sum(y * y))', x=a, y='own')}")
+    _leave(w, inner, [a], [x], "by_pieces")
+
+
+def own_loss(w):
+    """A term that `reduction` combines."""
+    inner, arguments, inputs, result = _block(w)
+    inner.note(f"return np.log1p(np.sum(np.square({result})))")
+    return _leave(w, inner, arguments, inputs, "reduced", "with ol.per_microbatch():")
+
+
+def carry(w):
+    """All that follows from its result is marked, so that is kept for the program's ending."""
+    x = w.pick(where=lambda v: is_dense_rows(v) and len(fixed_tail(v)) == len(v.dims) - 1)
+    others = [v for v in w.values if _has_batch_rows(v) and not v.is_used and v is not x][-2:]
+    inner, arguments = _enter(w, x, others)
+    names = [w.draft.name("c") for _ in range(w.one_of(1, 1, 2))]
+    for name in names:
+        init = w.one_of(*[f"np.zeros({fixed_tail(x)}, {x.type})"] * 2, None)
+        carried = f"ol.carry('{name}', {init or w.draft.parameter(fixed_tail(x))})"
+        carried = w.one_of(carried, carried, carried, f"ol.stop_gradient({carried})")
+        met = inner.let(f"{arguments[0]} {w.one_of('+', '-')} {carried}")
+        if w.chance(0.4):
+            inner.let(filled(w, _MIXED, x=met))
+        _go_on(inner, 0, 1, 2)
+    for name in names:
+        # A total of a value that is not carried would be marked only if nothing else read it.
+        value = f"({inner.pick(where=lambda v: v.dims == x.dims)} + {w.one_of(met, 0.5)})"
+        to_main = w.one_of("", ", to_main_scope=True", ", to_main_scope=True")
+        inner.note(f"ol.copy_cross_scope('{name}', {filled(w, _HANDED_ON, x=value)}{to_main})")
+    if met not in inner.values:
+        raise Unfit
+    inner.note(f"return {result_like(inner, met)}")
+    w.draft.carried = _leave(w, inner, arguments, [x, *others], "by_pieces")
+    w.values.remove(w.draft.carried)
+    w.draft.has_state = True
+
+
+BLOCKS = {block: 3, own_value: 1}
