@@ -13,14 +13,9 @@ X = np.arange(10.0).reshape(5, 2)
 def test_rows_that_an_op_declares_of_an_object_are_the_batchs(sim):
     def fn(x):
         rows = unpack(pack(x), x)
-        return rows.sum(), rows.mean(0), rows.max()
+        return rows.sum(), rows.mean(0), rows[::-1]
 
-    assert_as_plain(sim, fn, X, want=(np.float64(90), np.array([8.0, 10]), np.float64(18)))
-    pipe = ol.Pipeline(sim, fn, microbatches=2)
-    pipe(X)
-    assert "unchecked: the batch axis cannot be followed through pack" in pipe.explain()
-    with pytest.raises(ol.TraceError, match="mixes rows"):
-        ol.Pipeline(sim, lambda x: unpack(pack(x), x)[::-1], microbatches=2)(X)
+    assert_as_plain(sim, fn, X, want=(np.float64(90), np.array([8.0, 10]), 2 * X[::-1]))
 
 
 def test_a_ufunc_of_arrays_writes_into_a_lod_tensor(sim):
@@ -61,14 +56,13 @@ def test_the_whole_batchs_trace_may_have_more_constants(sim):
     assert_as_plain(sim, fn, X, want=(3 * X + 3, X.mean(0)))
 
 
-def test_a_constant_that_depends_on_the_rows_in_only_one_of_its_uses_is_refused(sim):
+def test_a_constant_that_depends_on_the_rows_in_only_one_of_its_uses(sim):
     ones = np.ones(2)
 
     def fn(x):
         return x * (ones if len(x) < 5 else ones * 2) + ones
 
-    with pytest.raises(ol.TraceError, match="uses the number of rows"):
-        ol.Pipeline(sim, fn, microbatches=2)(X)
+    assert_as_plain(sim, fn, X, want=2 * X + 1)
 
 
 def test_equal_constants_at_one_address_are_not_taken_for_one(sim):
