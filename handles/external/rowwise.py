@@ -53,7 +53,9 @@ def _is_lod(var: VarHandle) -> bool:
 
 
 def _may_have_rows(var: VarHandle, sizes: list[Dim]) -> bool:
-    """Whether its first size may be one of these, though it is not written with their symbols."""
+    """Whether `out` may have used its sizes, and only seems to have used one of these."""
+    if not set(symbols(var.shape)).isdisjoint(symbols(tuple(sizes))) and var.shape[0] not in sizes:
+        return True
     if not var.shape or var.shape[0] in sizes or var.source is Source.PARAMETER:
         return False
     first = var.shape[0]

@@ -5,7 +5,7 @@ import pytest
 
 import oarlock as ol
 from tests.oracles import assert_as_plain, ragged
-from tests.random_programs.prelude import pack, unpack
+from tests.random_programs.prelude import pack, trip, unpack
 
 X = np.arange(10.0).reshape(5, 2)
 
@@ -87,3 +87,8 @@ def test_rows_of_length_zero_can_be_flattened_and_restored(sim):
         return np.sin(x.reshape(-1, 3)).reshape(x.shape).sum((0, 1))
 
     assert_as_plain(sim, fn, np.zeros((5, 0, 3)), want=np.zeros(3))
+
+
+@pytest.mark.parametrize("joined", [lambda x: np.sort(x, None), lambda x: np.sort(x, 0).T])
+def test_a_rowwise_op_is_not_split_by_an_argument_that_its_result_does_not_follow(sim, joined):
+    assert_as_plain(sim, lambda x: trip(joined(x), x[:, 0] * 0), X, want=joined(X))
