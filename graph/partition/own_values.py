@@ -94,11 +94,16 @@ class OwnValues:
             s.hint is None or size_of(s) in (self._rows, self._offset) for s in symbols(size)
         )
 
+    def _counts_rows(self, size: Dim) -> bool:
+        """By its symbols alone, since any size may be a multiple of rows that are pinned."""
+        parts = map(size_of, symbols(size))
+        return any(x == self._rows or (hint(x) is None and self.layouts.split_of(x)) for x in parts)
+
     def _grows(self, var: VarHandle, axis: int) -> bool:
         """Whether this axis has the piece's rows, or a part of them."""
         size = var.shape[axis]
         if symbols(size):
-            return any(self.layouts.split_of(size_of(symbol)) for symbol in symbols(size))
+            return self._counts_rows(size)
         whole = (self._wholes or {}).get(var)
         if whole is not None and len(whole.shape) == len(var.shape):
             return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
@@ -120,9 +125,7 @@ class OwnValues:
         )
         if way and isinstance(partial := way.outputs[0], Partial):
             return Total(partial.ufunc, None, terms, op.per_microbatch)
-        if isinstance(op, SizeValue) and any(
-            self.layouts.split_of(size_of(s)) for s in symbols(op.size)
-        ):
+        if isinstance(op, SizeValue) and self._counts_rows(op.size):
             return Total(np.add, None, op.size, op.per_microbatch)
         totals = [self.totals.get(var) for var in op.inputs]
         total = next(filter(None, totals), None)

@@ -92,3 +92,14 @@ def test_rows_of_length_zero_can_be_flattened_and_restored(sim):
 @pytest.mark.parametrize("joined", [lambda x: np.sort(x, None), lambda x: np.sort(x, 0).T])
 def test_a_rowwise_op_is_not_split_by_an_argument_that_its_result_does_not_follow(sim, joined):
     assert_as_plain(sim, lambda x: trip(joined(x), x[:, 0] * 0), X, want=joined(X))
+
+
+def test_a_size_that_varies_is_not_taken_for_the_one_row_of_a_piece(sim):
+    def fn(x):
+        with ol.per_microbatch():
+            own = x.max(0)
+        return np.cumsum(x - own + len(x), 0)
+
+    with ol.Pipeline(sim, fn, microbatches=3) as pipe:
+        for width in (2, 3):  # which becomes a symbol once it has changed
+            np.testing.assert_array_equal(pipe(np.ones((3, width)))[:, 0], [3, 6, 9])
