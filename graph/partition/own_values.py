@@ -48,7 +48,7 @@ class OwnValues:
         wholes: Mapping[VarHandle, VarHandle] | None,
     ) -> None:
         self._rows, self._offset, self._wholes = signature.rows, signature.offset, wholes
-        self.has_whole = wholes is not None
+        self._total_rows, self.has_whole = signature.total, wholes is not None
         self.layouts = layouts = Layouts(signature.rows, signature.rows, signature.offset)
         self.totals: dict[VarHandle, Total] = {}
         splits, feeds = argument_splits(signature), sources(ops, Source.FEED)
@@ -105,7 +105,9 @@ class OwnValues:
         if symbols(size):
             return self._counts_rows(size)
         whole = (self._wholes or {}).get(var)
-        if whole is not None and len(whole.shape) == len(var.shape):
+        # A piece that is the whole batch shows nothing when the two are compared.
+        is_all = self.is_pinned and same(self._rows, self._total_rows)
+        if whole is not None and len(whole.shape) == len(var.shape) and not is_all:
             return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
         return self.is_pinned and axis == 0 and size == hint(self._rows)
 

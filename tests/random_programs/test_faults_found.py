@@ -103,3 +103,12 @@ def test_a_size_that_varies_is_not_taken_for_the_one_row_of_a_piece(sim):
     with ol.Pipeline(sim, fn, microbatches=3) as pipe:
         for width in (2, 3):  # which becomes a symbol once it has changed
             np.testing.assert_array_equal(pipe(np.ones((3, width)))[:, 0], [3, 6, 9])
+
+
+def test_marked_code_keeps_its_rows_where_one_piece_has_them_all(sim):
+    def fn(x):
+        rows = np.stack(list(x))
+        with ol.per_microbatch():
+            return rows * 2
+
+    assert_as_plain(sim, fn, X[:1], want=2 * X[:1])
