@@ -13,7 +13,7 @@ import oarlock as ol
 from oarlock.testing.compare import difference
 from tests.oracles import dense
 from tests.random_programs.prelude import BACKWARD, FORWARD, Data
-from tests.random_programs.reference import Optimizer, Reference, Undefined, map_floats, slope
+from tests.random_programs.reference import Optimizer, Reference, Undefined, map_floats, rows_of, slope
 
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 1e-9}  # by the bytes of the program's coarsest float
 _STEPS = (1e-6, 1e-8, 1e-4)  # one may straddle a kink, or drown in rounding
@@ -52,7 +52,23 @@ class _Check:
             except Undefined:
                 self.counts["batches with no plain answer"] += 1
             else:
-                yield sizes
+                if self.suits_its_pieces(sizes):
+                    yield sizes
+                else:
+                    self.counts["batches that marked code cannot be traced for"] += 1
+
+    def suits_its_pieces(self, sizes):
+        """A function with marked code is traced on a piece too, and all of it must work there."""
+        if not (self.program.is_marked and self.program.has_joins):
+            return True
+        batch, reference = self.batch(sizes), Reference(self.program, lambda rows: [rows])
+        for rows in set(self.setting.split(sizes["rows"])) - {0}:
+            try:
+                reference(self.params, [rows_of(x, 0, rows) for x in batch])
+            except Undefined as error:
+                if isinstance(error.__cause__, ValueError | IndexError):
+                    return False
+        return True
 
     def compare(self, what, got, reference, batch):
         """With the plain call, unless rounding alone moves that as much."""

@@ -47,7 +47,7 @@ def _mixable(w, kinds="f", where=lambda v: True):
     return x
 
 
-@statement(22)
+@statement(30)
 def across_rows(w):
     x = _mixable(w)
     tables = [ALONG, _STATISTICS, _STATISTICS, _MOVES]
@@ -55,7 +55,7 @@ def across_rows(w):
     w.let(filled(w, w.one_of(*tables), x=x.data, A=x.row_axis))
 
 
-@statement(5)
+@statement(14)
 def select_rows(w):
     x = _mixable(w, where=lambda v: v.row_axis == 0)
     key = w.pick(where=lambda v: v.rows == x.rows)

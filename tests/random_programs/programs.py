@@ -114,10 +114,10 @@ def _write_body(w):
     draft, stages = w.draft, w.draft.stages
     count = w.random.randint(2, w.one_of(8, 8, 16))
     marks = w.one_of("in order", "in order", "anywhere", "some")
-    others = w.one_of(*[None] * 8, *[marked.BLOCKS] * 3, {operators.tally: 1}, {stale_view: 1})
-    has_others, trips_at, may_join = False, w.random.randrange(count * 12), w.chance(0.65)
+    others = w.one_of(*[None] * 5, *[marked.BLOCKS] * 4, {operators.tally: 1}, {stale_view: 1})
+    has_others, trips_at, may_join = False, w.random.randrange(count * 12), w.chance(0.75)
     # No join may lead into a carry, and all that a loss is made of does.
-    carries_at = (count - 1 if draft.trains else count // 2) if w.chance(0.12) else -1
+    carries_at = (count - 1 if draft.trains else count // 2) if w.chance(0.15) else -1
     for number in range(count):
         draft.may_join = may_join and number > carries_at
         if stages and marks == "in order":

@@ -62,7 +62,7 @@ class Reference:
         draws, results = self._draws, []
         for size in self._sizes:
             self._last, self._draws = dict(self._next), draws
-            results.append(marked(*(_rows_of(x, self._offset, self._offset + size) for x in args)))
+            results.append(marked(*(rows_of(x, self._offset, self._offset + size) for x in args)))
             self._offset += size
         self._offset = 0
         return results
@@ -127,9 +127,9 @@ class Reference:
         return x * (self._uniform(x.shape, np.float32) >= rate) * (1 / (1 - rate))
 
 
-def _rows_of(x, start, stop):
+def rows_of(x, start, stop):
     if not isinstance(x, ol.LoDTensor):
-        return x[start:stop]
+        return x[start:stop] if isinstance(x, np.ndarray) else x
     lod = []
     for level in x.lod:
         lod.append([offset - level[start] for offset in level[start : stop + 1]])

@@ -98,7 +98,7 @@ def _batches(random, program):
     for _ in range(random.choice([1, 1, 2, 2] if program.reduction else [1, 2, 2, 3])):
         if rows is None or random.random() < 0.5:
             rows = random.choice(counts) * random.choice([1, 3] if program.is_large else [1])
-        if random.random() < 0.3:
+        if random.random() < 0.5:
             length = random.randint(0, 5)
         middle = random.randint(0, 3 * rows)
         entries = middle, random.randint(0, 2 * middle)
