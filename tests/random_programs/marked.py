@@ -4,7 +4,7 @@ For Oarlock that is a plain call. The reference calls the function once for each
 """
 
 from tests.random_programs.operators import is_dense_rows, result_like
-from tests.random_programs.statements import filled, fixed_tail, write_statement
+from tests.random_programs.statements import filled, fixed_tail, statement, write_statement
 from tests.random_programs.writer import ROWS, Unfit, Writer
 
 _MIXED = "x - x.mean(0); np.sin(np.cumsum(x, 0)); x[::-1] * x; x / x.shape[0]; x * len(x) / 9"
@@ -65,6 +65,18 @@ def own_value(w):
     inner.write(f"with ol.per_microbatch():\n    own = {own}")
     inner.note(f"return {filled(w, 'x - y; x * np.sin(y + 1); x / (1 + np.sum(y * y))', x=a, y='own')}")
     _leave(w, inner, [a], [x], "by_pieces")
+
+
+@statement(2)
+def block_of_rows(w):
+    """It treats each row by itself, and so gives the plain result on any rows, in a branch too."""
+    if w.draft.may_join:
+        raise Unfit
+    x, name = w.pick(where=lambda v: v.rows), w.draft.name("v")
+    form = filled(w, "np.sin(x); x * x; x[..., None] * 2; x.T * 2", x=x)
+    w.write(f"with ol.per_microbatch():\n    {name} = {form}")
+    w.adopt(name)
+    w.draft.follows_cut = True
 
 
 def own_loss(w):

@@ -180,8 +180,6 @@ def _return_loss(w):
     scale = w.draft.parameter((), 1.0)
     rows, fixed = [v for v in ends if v.rows], [v for v in ends if not v.rows]
     way = w.one_of("mean", "mean", "sum", "ol.Mean")
-    if way == "ol.Mean" and w.draft.has_joins and fixed:  # which may depend on the batch
-        way = "sum"
     if any(v.is_ragged for v in rows) and way == "mean" and not w.draft.may_join:
         way = w.one_of("sum", "ol.Mean")
 
