@@ -223,6 +223,8 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     if exact is not None:
         return exact
     pins = {s.name: s.hint or 0 for s in symbols((dividend, divisor)) if is_pinned(s)}
+    if all(s.name != PIECE_ROWS for s in symbols(divisor)):
+        pins.pop(PIECE_ROWS, None)  # or the answer would differ from piece to piece
     return exact_quotient(renamed(dividend, pins), renamed(divisor, pins)) if pins else None
 
 

@@ -33,7 +33,9 @@ class Case:
             self.setting.simulator["gpu"] = self.setting.simulator["devices"]
         if not rules and not self.program.has("carry"):
             self.setting.has_rules = False
-        self._flags = " --actors" * bool(actors) + " --kernels" * kernels + " --no-rules" * (not rules)
+        self._flags = (
+            " --actors" * bool(actors) + " --kernels" * kernels + " --no-rules" * (not rules)
+        )
 
     def __str__(self):
         setting = pprint.pformat(vars(self.setting), width=100, sort_dicts=False)

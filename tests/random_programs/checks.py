@@ -13,7 +13,14 @@ import oarlock as ol
 from oarlock.testing.compare import difference
 from tests.oracles import dense
 from tests.random_programs.prelude import BACKWARD, FORWARD, Data
-from tests.random_programs.reference import Optimizer, Reference, Undefined, map_floats, rows_of, slope
+from tests.random_programs.reference import (
+    Optimizer,
+    Reference,
+    Undefined,
+    map_floats,
+    rows_of,
+    slope,
+)
 
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 1e-9}  # by the bytes of the program's coarsest float
 _STEPS = (1e-6, 1e-8, 1e-4)  # one may straddle a kink, or drown in rounding

@@ -70,7 +70,9 @@ def _mixable(w, kinds="f", where=lambda v: True):
 def across_rows(w):
     x = _mixable(w)
     tables = [ALONG, _STATISTICS, _STATISTICS, _MOVES, _REGROUPED, _REGROUPED]
-    tables += [_COUNTING, _NO_RULE] * (w.knows_rows and not (x.is_ragged or x.rows in w.draft.selected))
+    tables += [_COUNTING, _NO_RULE] * (
+        w.knows_rows and not (x.is_ragged or x.rows in w.draft.selected)
+    )
     w.let(filled(w, w.one_of(*tables), x=x.data, A=x.row_axis))
 
 
@@ -113,7 +115,9 @@ def by_label(w):
 def write_across_rows(w):
     x = _mixable(w, where=lambda v: v.memory in w.writable and v.row_axis == 0 and not v.depth)
     mask = f"({per_row(w.pick(where=lambda v: v.rows == x.rows and not v.depth))} > 0.137)"
-    forms = "x[y] = x[y][::-1]; x[y] = x.mean(0); x[y] -= x[y].sum(0); x[1:] += x[:-1]; x[0] = x[-1]"
+    forms = (
+        "x[y] = x[y][::-1]; x[y] = x.mean(0); x[y] -= x[y].sum(0); x[1:] += x[:-1]; x[0] = x[-1]"
+    )
     forms += "; x[...] = x[::-1]; x[ol.arange(x.shape[0])] = np.cumsum(x, 0)"
     w.overwrite(x, filled(w, forms, x=x, y=mask))
 

@@ -63,7 +63,9 @@ def own_value(w):
     inner, (a,) = _enter(w, x, [])
     own = filled(w, "x.mean(0); x.sum(); x[0] * 1; x.max(0); x.shape[0] * x.sum(0)", x=a)
     inner.write(f"with ol.per_microbatch():\n    own = {own}")
-    inner.note(f"return {filled(w, 'x - y; x * np.sin(y + 1); x / (1 + np.sum(y * y))', x=a, y='own')}")
+    inner.note(
+        f"return {filled(w, 'x - y; x * np.sin(y + 1); x / (1 + np.sum(y * y))', x=a, y='own')}"
+    )
     _leave(w, inner, [a], [x], "by_pieces")
 
 

@@ -144,7 +144,9 @@ def _ends(w, where):
 def _return_results(w):
     results = [_over_rows(w, v) if v.rows and w.chance(0.3) else v.name for v in _ends(w, bool)]
     if carried := w.draft.carried:
-        results.append(w.one_of("{}", "{}", "{}", "{}.sum(0)", "{}.mean()", "{}.max(0)").format(carried))
+        results.append(
+            w.one_of("{}", "{}", "{}", "{}.sum(0)", "{}.mean()", "{}.max(0)").format(carried)
+        )
     named = ", ".join(f"'y{n}': {result}" for n, result in enumerate(results))
     w.note(f"return {w.one_of(', '.join(results), f'{{{named}}}')}")
 
@@ -214,8 +216,14 @@ def _joining_loss(w, total, v):
     masks = [m for m in w.values if m.dims == v.dims[: len(m.dims)] and m.rows]
     x, mask = f"np.sin({v.data} * 1.0)", f"({w.one_of(*masks).data} > 0.137)"
     forms = [f"{total} / (np.sum({mask}) + 1)", f"np.sqrt(({total}) ** 2 + 1)"]
-    forms += [f"np.sqrt(np.mean(({x} - {w.draft.parameter(())}) ** 2))", f"{total} + {x}[{mask}].mean()"]
-    forms += [f"np.sqrt(np.mean({x} ** 2) + 0.1) + {total}", f"np.log(np.sum(np.exp({x}))) * {total}"]
+    forms += [
+        f"np.sqrt(np.mean(({x} - {w.draft.parameter(())}) ** 2))",
+        f"{total} + {x}[{mask}].mean()",
+    ]
+    forms += [
+        f"np.sqrt(np.mean({x} ** 2) + 0.1) + {total}",
+        f"np.log(np.sum(np.exp({x}))) * {total}",
+    ]
     forms += [f"{x}[{mask}].mean() * {w.draft.parameter(())}", f"{total} + {x}.max()"]
     forms += [f"np.sum({x}[{mask}] * {w.draft.parameter(())}) / np.maximum({mask}.sum(), 1)"]
     return w.one_of(*forms)

@@ -214,7 +214,9 @@ def view(w):
     if ONE in x.dims:
         forms += [f"np.squeeze({x}, {x.dims.index(ONE)})"]
     if x.row_axis == 0 and all(is_fixed(size) or size == LENGTH for size in x.dims[1:]):
-        count = f"len({x})" if x.rows == ROWS and w.knows_rows and w.chance(0.3) else f"{x}.shape[0]"
+        count = (
+            f"len({x})" if x.rows == ROWS and w.knows_rows and w.chance(0.3) else f"{x}.shape[0]"
+        )
         forms += [f"{x}.reshape({count}, -1)", f"{x}.reshape({count}, -1, 2)"]
         forms += [f"np.sin({x}.reshape(-1, {x}.shape[-1])).reshape({x}.shape)"] * (len(order) > 1)
         forms += [f"{x}.reshape(-1, *{x}.shape[2:])"] * (len(order) > 1 and x.dims[1] != (0, 0))

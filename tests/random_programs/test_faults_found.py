@@ -112,3 +112,16 @@ def test_marked_code_keeps_its_rows_where_one_piece_has_them_all(sim):
             return rows * 2
 
     assert_as_plain(sim, fn, X[:1], want=2 * X[:1])
+
+
+def doubled_in_a_block(x):
+    with ol.per_microbatch():
+        return x * 2
+
+
+def test_a_reshape_that_suits_only_some_pieces_is_a_join_in_all(sim):
+    def fn(x):
+        pairs = np.concatenate([x, x]).reshape(-1, 2)
+        return doubled_in_a_block(pairs) / len(x)
+
+    assert_as_plain(sim, fn, X[:, :1], cuts=[(2, 1)])
