@@ -36,6 +36,8 @@ def partition(
     differentiated: Collection[VarHandle] = (),
 ) -> tuple[Graph, list[Join]]:
     """`uses` and the joins are by output. `differentiated` are values of `whole`."""
+    if whole and piece:
+        marks.align(whole, piece)
     ops = whole.live_ops(whole.outputs) if whole else []
     # An instance that is called twice would see its calls in another order.
     calls = Counter(op.state for op in ops)

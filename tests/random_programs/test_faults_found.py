@@ -125,3 +125,28 @@ def test_a_reshape_that_suits_only_some_pieces_is_a_join_in_all(sim):
         return doubled_in_a_block(pairs) / len(x)
 
     assert_as_plain(sim, fn, X[:, :1], cuts=[(2, 1)])
+
+
+def sine_for_each_row(x):
+    for _ in x:
+        x = np.sin(x)
+    return x
+
+
+def rows_in_a_block(x):
+    with ol.per_microbatch():
+        return np.stack([row * 2 for row in x])
+
+
+@pytest.mark.parametrize("block", [doubled_in_a_block, rows_in_a_block])
+@pytest.mark.parametrize(
+    "before",
+    [
+        sine_for_each_row,
+        lambda x: x * 2 if len(x) > 4 else x + 1,
+        lambda x: x * 2 if len(x) > 4 else x,
+        lambda x: x if len(x) > 4 else x * 2,
+    ],
+)
+def test_marked_code_reads_what_python_computed_for_the_whole_batch(sim, before, block):
+    assert_as_plain(sim, lambda x: block(before(x)), X, want=2 * before(X))
