@@ -127,7 +127,20 @@ class Splicer:
                     found[id(maker)] = maker
                     pending.append(maker)
         for needed in sorted(found.values(), key=lambda op: self._numbers[id(op)]):
+            self._refuse_unmarked(needed)
             self._copy_one(needed)
+
+    def _refuse_unmarked(self, op: OpHandle) -> None:
+        """It should see the whole batch, but nothing in that trace stands for it."""
+        is_marked = not self._own.marked.isdisjoint((*op.inputs, *op.outputs))
+        is_fed = not (isinstance(op, Measure) or self._fed.isdisjoint(op.inputs))
+        if self._own.has_whole and op.outputs and is_fed and not is_marked:
+            raise TraceError(
+                "code that sees one micro-batch needs this, but Python runs this line differently "
+                "for a micro-batch than for the whole batch. Put it, with the loop or the `if` "
+                "around it, in `with ol.per_microbatch():` too",
+                str(op.line),
+            )
 
     def _is_given(self, var: VarHandle, reader: OpHandle | None) -> bool:
         """What follows from sizes alone is a piece's own beside a carry, as `x.shape[0]` is."""

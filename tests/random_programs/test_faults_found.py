@@ -150,3 +150,13 @@ def rows_in_a_block(x):
 )
 def test_marked_code_reads_what_python_computed_for_the_whole_batch(sim, before, block):
     assert_as_plain(sim, lambda x: block(before(x)), X, want=2 * before(X))
+
+
+def test_marked_code_in_a_loop_over_the_whole_batchs_rows_is_refused(sim):
+    def fn(x):
+        for _ in x:
+            x = doubled_in_a_block(np.sin(x))
+        return x
+
+    with pytest.raises(ol.TraceError, match="runs this line differently"):
+        ol.Pipeline(sim, fn, microbatches=2)(X)
