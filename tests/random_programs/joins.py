@@ -91,7 +91,7 @@ def select_rows(w):
 @statement(4)
 def by_position(w):
     x = _mixable(w, "bif", lambda v: not v.depth)
-    key = at(x.row_axis, w.one_of("1:", ":-1", "::2", "::-1", ":2", ":", "0:", ":99", 0, -1, [0]))
+    key = at(x.row_axis, w.one_of("1:", ":-1", "::2", "::-1", ":1", ":", "0:", ":99", 0, -1, [0]))
     if x.memory in w.writable and w.chance(0.4):
         w.overwrite(x, f"{x}[{key}] {w.one_of('=', '+=')} 1")
     else:

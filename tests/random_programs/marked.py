@@ -3,6 +3,8 @@
 For Oarlock that is a plain call. The reference calls the function once for each piece instead.
 """
 
+import re
+
 from tests.random_programs.operators import is_dense_rows, result_like
 from tests.random_programs.statements import filled, fixed_tail, statement, write_statement
 from tests.random_programs.writer import ROWS, Unfit, Writer
@@ -38,8 +40,19 @@ def _leave(w, inner, arguments, inputs, call, within=""):
     return w.adopt(name)
 
 
+def _by_the_count_of_rows(w, x):
+    """Python computes it by other ops for a piece than for the whole batch."""
+    name, loop = w.draft.name("v"), "v = x * 1\nfor _ in x:\n    v = np.sin(v)"
+    choice = f"v = {w.one_of('x * 2', 'np.sin(x)')} if len(x) > 3 else x + 1"
+    w.write(re.sub(r"\bv\b", name, re.sub(r"\bx\b", x.name, w.one_of(loop, choice))))
+    w.draft.has_joins = True
+    return w.adopt(name)
+
+
 def _block(w):
     inputs = [w.pick(where=is_dense_rows)]
+    if w.draft.may_join and w.chance(0.3):
+        inputs = [_by_the_count_of_rows(w, inputs[0])]
     inputs += [w.pick("bif", _has_batch_rows) for _ in range(w.one_of(0, 1))]
     inner, arguments = _enter(w, inputs[0], inputs[1:])
     w.draft.may_join, may_join = True, w.draft.may_join
