@@ -1,7 +1,7 @@
 """Marked code is meant to see one micro-batch. It is taken from a second trace, on one piece."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import indexOf
 
 from oarlock.devices.base.errors import TraceError
@@ -77,52 +77,47 @@ def counterparts(whole: Graph, piece: Graph) -> list[tuple[OpHandle, OpHandle]]:
     return [pair for a, b in sites if len(a) == len(b) for pair in zip(a, b, strict=True)]
 
 
-def align(whole: Graph, piece: Graph) -> None:
-    """Give a counterpart to each unmarked value that marked code reads.
+def align(whole: Graph, piece: Graph) -> dict[VarHandle, VarHandle]:
+    """The whole batch's values for those unmarked ones that marked code reads and no op pairs.
 
-    Python may have computed it by other ops in the two traces, as a loop over the rows does. Its
-    readers still show which two values are one, and each of them then goes through an Identity.
+    Python may compute a value by other ops in the two traces, as a loop over the rows does. Its
+    readers still show which two are one. In the piece, they are given a value of their own.
     """
-    ops, pairs = piece.live_ops(piece.outputs), counterparts(whole, piece)
+    pairs, found = counterparts(whole, piece), dict[VarHandle, VarHandle]()
     wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
-    marked = marked_ops(ops, piece.outputs)
-    reached = descendants(ops, [var for op in ops if id(op) in marked for var in op.outputs])
+    marked = {n for g in (whole, piece) for n in marked_ops(g.live_ops(g.outputs), g.outputs)}
+    marks = [var for op in piece.ops if id(op) in marked for var in op.outputs]
+    reached = descendants(piece.ops, marks)
     for a, b in _by_site(whole, piece):
         groups = [([x], [y]) for x, y in zip(a, b, strict=True)] if len(a) == len(b) else [(a, b)]
         for theirs, ours in groups:
-            if not any(id(op) in marked or not reached.isdisjoint(op.inputs) for op in ours):
-                continue
-            for at, x, y in _common_inputs(theirs, ours):
-                is_paired = wholes.get(y) is x or bool(x.source and y.source)
-                if not is_paired and id(y.producer) not in marked:
-                    site = object()
-                    _read_through_identity(whole, theirs, at, site)
-                    _read_through_identity(piece, ours, at, site)
+            xs, ys = _unmarked_inputs(theirs, marked), _unmarked_inputs(ours, marked)
+            is_reached = any(id(op) in marked or not reached.isdisjoint(op.inputs) for op in ours)
+            if is_reached and [at for at, _ in xs] == [at for at, _ in ys]:
+                for (at, x), (_, y) in zip(xs, ys, strict=True):
+                    if wholes.get(y) is not x and not (y.source and y.name == x.name):
+                        found[_read_through_identity(piece, ours, at, y)] = x
+    return found
 
 
-def _common_inputs(
-    theirs: Sequence[OpHandle], ours: Sequence[OpHandle]
-) -> Iterator[tuple[int, VarHandle, VarHandle]]:
-    """Each place at which all ops of a trace read one array, with that array in either trace."""
-    if not theirs or ours[0].sub_graph or len({len(op.inputs) for op in (*theirs, *ours)}) > 1:
-        return
-    for at in range(len(ours[0].inputs)):
-        read = [var for ops in (theirs, ours) for var in {op.inputs[at] for op in ops}]
-        arrays = (
-            var.spec and var.spec.is_dense and var.source is not Source.CONSTANT for var in read
-        )
-        if len(read) == 2 and all(arrays):
-            yield at, read[0], read[1]
+def _unmarked_inputs(ops: Sequence[OpHandle], marked: set[int]) -> list[tuple[int, VarHandle]]:
+    """With their places among an op's inputs. A body reads what it shares by itself."""
+    read = dict.fromkeys(entry for op in ops if not op.sub_graph for entry in enumerate(op.inputs))
+    return [
+        (at, var)
+        for at, var in read
+        if var.source is not Source.CONSTANT and id(var.producer) not in marked
+    ]
 
 
 def _read_through_identity(
-    graph: Graph, readers: Sequence[OpHandle], at: int, site: Hashable
-) -> None:
-    first, op = readers[0], Identity()
-    var = first.inputs[at]
-    op.site, op.line, op.stage = site, first.line, (var.producer or first).stage
-    op.sub_scope = var.producer.sub_scope if var.producer else None
+    graph: Graph, ops: Sequence[OpHandle], at: int, var: VarHandle
+) -> VarHandle:
+    readers, op = [op for op in ops if var in op.inputs[at : at + 1]], Identity()
+    op.stage = (var.producer or readers[0]).stage
+    op.line, op.sub_scope = readers[0].line, var.producer and var.producer.sub_scope
     (new,) = graph.append(op, [var])
-    graph.ops.insert(indexOf(map(id, graph.ops), id(first)), graph.ops.pop())
+    graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
     for reader in readers:
         graph.rewire(reader, [*reader.inputs[:at], new, *reader.inputs[at + 1 :]])
+    return new

@@ -4,8 +4,8 @@ A function with marked code has a second trace, of one piece. If the pieces form
 that is the only one.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from oarlock.devices.base.errors import TraceError
 from oarlock.graph.constructs.loop import LoopOpHandle
@@ -36,14 +36,15 @@ def partition(
     differentiated: Collection[VarHandle] = (),
 ) -> tuple[Graph, list[Join]]:
     """`uses` and the joins are by output. `differentiated` are values of `whole`."""
-    if whole and piece:
-        marks.align(whole, piece)
+    aligned = marks.align(whole, piece) if whole and piece else {}
     ops = whole.live_ops(whole.outputs) if whole else []
     # An instance that is called twice would see its calls in another order.
     calls = Counter(op.state for op in ops)
     unsplit = {id(op) for op in ops if op.state is not None and calls[op.state] > 1}
     while True:
-        attempt = _Attempt(whole or Graph(), ops, piece, signature, differentiated, unsplit)
+        attempt = _Attempt(
+            whole or Graph(), ops, piece, aligned, signature, differentiated, unsplit
+        )
         joins = attempt.finish(uses)
         if not (more := attempt.unsplittable()):
             return attempt.builder.graph, joins
@@ -56,6 +57,7 @@ class _Attempt:
         whole: Graph,
         ops: Sequence[OpHandle],
         piece: Graph | None,
+        aligned: Mapping[VarHandle, VarHandle],
         signature: Signature,
         differentiated: Collection[VarHandle],
         unsplit: set[int],
@@ -77,19 +79,22 @@ class _Attempt:
                 if not isinstance(op, Measure):
                     self._rewriter.rewrite(op)
         else:
-            self._results = self._with_marked_code(piece, signature)
+            self._results = self._with_marked_code(piece, aligned, signature)
 
-    def _with_marked_code(self, piece: Graph, signature: Signature) -> OwnResults:
+    def _with_marked_code(
+        self, piece: Graph, aligned: Mapping[VarHandle, VarHandle], signature: Signature
+    ) -> OwnResults:
         whole, builder, rewriter = self._whole, self.builder, self._rewriter
         ops = piece.live_ops(piece.outputs)
         live = set(map(id, ops))
         pairs = [(a, b) for a, b in marks.counterparts(whole, piece) if id(b) in live]
         wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
+        wholes |= aligned
         marked = marks.marked_ops(ops, piece.outputs)
         own = OwnValues(ops, signature, marked, wholes if self._ops else None)
         _refuse_carried_rows(ops, own)
         splicer = Splicer(ops, own, signature, builder, self._layouts, rewriter)
-        sites = self._walk({id(a): b for a, b in pairs}, splicer)
+        sites = self._walk({id(a): b for a, b in pairs}, wholes, splicer)
         paired = {id(b) for _, b in pairs}
         for op in ops:
             is_left = id(op) not in paired and (id(op) in marked or marks.site_of(op) in sites)
@@ -97,12 +102,22 @@ class _Attempt:
                 splicer.copy(op)
         return OwnResults(own, signature, builder, rewriter, splicer)
 
-    def _walk(self, counterparts: dict[int, OpHandle], splicer: Splicer) -> set[object]:
+    def _walk(
+        self,
+        counterparts: dict[int, OpHandle],
+        wholes: Mapping[VarHandle, VarHandle],
+        splicer: Splicer,
+    ) -> set[object]:
         """Through the whole batch's trace. Returns the sites of the ops that were marked."""
         ops, own, layouts = self._ops, self._own, self._layouts
         marked, sites = marks.marked_ops(ops, self._whole.outputs), set[object]()
         before_carry = marks.leads_to_carrying(ops)
         carried = descendants(ops, [op.outputs[0] for op in ops if isinstance(op, CarryOpHandle)])
+        in_piece = defaultdict[VarHandle, list[VarHandle]](list)
+        for ours, theirs in wholes.items():
+            in_piece[theirs].append(ours)
+            if theirs.source:
+                splicer.take_from_whole([ours], theirs)
         for op in ops:
             counterpart = counterparts.get(id(op))
             if isinstance(op, Measure):
@@ -117,8 +132,8 @@ class _Attempt:
                 mixes = way is None or any(isinstance(x, Partial) for x in way.outputs)
                 if has_rows and mixes and not before_carry.isdisjoint(op.outputs):
                     raise marks.refuse_mixing_before_carry(op)
-                if counterpart:
-                    splicer.take_from_whole(counterpart, op)
+                for var in op.outputs:
+                    splicer.take_from_whole(in_piece[var], var)
         return sites
 
     def finish(self, uses: Sequence[Use]) -> list[Join]:

@@ -57,12 +57,12 @@ class Splicer:
         self._sizes: dict[str, Dim] = {}  # the new graph's, for those that the data decides
         self._parts: dict[Dim, Dim] = {}  # likewise for the parts in `own.layouts`
 
-    def take_from_whole(self, piece: OpHandle, whole: OpHandle) -> None:
-        """`whole` is not marked and has been rewritten, so that it stands for `piece`."""
-        for ours, theirs in zip(piece.outputs, whole.outputs, strict=True):
-            self.unmarked[ours] = theirs
+    def take_from_whole(self, values: Sequence[VarHandle], whole: VarHandle) -> None:
+        """`whole` is not marked and has been rewritten, so that it stands for these `values`."""
+        for ours in values:
+            self.unmarked[ours] = whole
             if ours in self._fed:
-                self._learn_sizes(ours, theirs)
+                self._learn_sizes(ours, whole)
 
     def _learn_sizes(self, ours: VarHandle, whole: VarHandle) -> None:
         for size, theirs in zip(ours.shape, whole.shape, strict=False):
