@@ -84,7 +84,7 @@ class OwnValues:
                     layouts[var] = (layouts.split_of(size) or Split(0, size)).on(axes[0])
                 elif varies:
                     layouts[var] = ONCE
-            if is_marked and layouts[var] is ONCE:
+            if is_marked and not isinstance(layouts[var], Split):
                 self._own.add(var)
         if op.outputs and (total := self._total(op, way)):
             self.totals[op.outputs[0]] = total

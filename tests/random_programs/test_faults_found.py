@@ -160,3 +160,13 @@ def test_marked_code_in_a_loop_over_the_whole_batchs_rows_is_refused(sim):
 
     with pytest.raises(ol.TraceError, match="runs this line differently"):
         ol.Pipeline(sim, fn, microbatches=2)(X)
+
+
+def test_what_reads_a_blocks_value_has_the_batchs_rows_though_no_data_leads_to_it(sim):
+    def fn(x):
+        ones = ol.zeros(x.shape) + 1
+        with ol.per_microbatch():
+            first = ones[0]
+        return (ones * first).cumsum(0)
+
+    assert_as_plain(sim, fn, X)
