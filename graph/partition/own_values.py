@@ -77,6 +77,11 @@ class OwnValues:
             isinstance(op, SizeValue) and self._varies(op.size)
         )
         for var in op.outputs:
+            if (
+                isinstance(x := layouts[var], Split)
+                and self._differs_from_whole(var, x.axis) is False
+            ):
+                layouts[var] = ONCE  # the rule held only for this number of rows
             if not isinstance(layouts[var], Split):
                 axes = self.row_axes(var)
                 if len(axes) == 1 and (is_marked or layouts[var] is ONCE):
@@ -102,14 +107,20 @@ class OwnValues:
     def _grows(self, var: VarHandle, axis: int) -> bool:
         """Whether this axis has the piece's rows, or a part of them."""
         size = var.shape[axis]
+        if (differs := self._differs_from_whole(var, axis)) is not None:
+            return differs
         if symbols(size):
             return self._counts_rows(size)
-        whole = (self._wholes or {}).get(var)
-        # A piece that is the whole batch shows nothing when the two are compared.
-        is_all = self.is_pinned and same(self._rows, self._total_rows)
-        if whole is not None and len(whole.shape) == len(var.shape) and not is_all:
-            return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
         return self.is_pinned and axis == 0 and size == hint(self._rows)
+
+    def _differs_from_whole(self, var: VarHandle, axis: int) -> bool | None:
+        """None if that shows nothing. Once the rows are pinned, it shows more than symbols do."""
+        size, whole = var.shape[axis], (self._wholes or {}).get(var)
+        if whole is None or len(whole.shape) != len(var.shape) or hint(size) is None:
+            return None
+        if same(self._rows, self._total_rows) if self.is_pinned else symbols(size):
+            return None
+        return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
 
     def row_axes(self, var: VarHandle) -> list[int]:
         return [axis for axis in range(len(var.shape)) if self._grows(var, axis)]

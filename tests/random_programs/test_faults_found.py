@@ -170,3 +170,10 @@ def test_what_reads_a_blocks_value_has_the_batchs_rows_though_no_data_leads_to_i
         return (ones * first).cumsum(0)
 
     assert_as_plain(sim, fn, X)
+
+
+def test_marked_code_finds_the_rows_of_a_joined_value_after_a_reshape_by_len(sim):
+    def fn(x):
+        return doubled_in_a_block(np.sort(x, 0).reshape(len(x), -1)).cumsum(0)
+
+    assert_as_plain(sim, fn, X)
