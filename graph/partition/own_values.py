@@ -48,7 +48,7 @@ class OwnValues:
         wholes: Mapping[VarHandle, VarHandle] | None,
     ) -> None:
         self._rows, self._offset, self._wholes = signature.rows, signature.offset, wholes
-        self.has_whole = wholes is not None
+        self._total_rows, self.has_whole = signature.total, wholes is not None
         self.layouts = layouts = Layouts(signature.rows, signature.rows, signature.offset)
         self.totals: dict[VarHandle, Total] = {}
         splits, feeds = argument_splits(signature), sources(ops, Source.FEED)
@@ -77,37 +77,50 @@ class OwnValues:
             isinstance(op, SizeValue) and self._varies(op.size)
         )
         for var in op.outputs:
-            if not isinstance(layouts[var], Split) or self._is_misplaced(var):
+            if (
+                isinstance(x := layouts[var], Split)
+                and self._differs_from_whole(var, x.axis) is False
+            ):
+                layouts[var] = ONCE  # the rule held only for this number of rows
+            if not isinstance(layouts[var], Split):
                 axes = self.row_axes(var)
                 if len(axes) == 1 and (is_marked or layouts[var] is ONCE):
                     size = var.shape[axes[0]]
                     layouts[var] = (layouts.split_of(size) or Split(0, size)).on(axes[0])
                 elif varies:
                     layouts[var] = ONCE
-            if is_marked and layouts[var] is ONCE:
+            if is_marked and not isinstance(layouts[var], Split):
                 self._own.add(var)
         if op.outputs and (total := self._total(op, way)):
             self.totals[op.outputs[0]] = total
-
-    def _is_misplaced(self, var: VarHandle) -> bool:
-        """A size may have been taken for the rows, but the whole batch's value shows otherwise."""
-        layout, is_known = self.layouts[var], var in (self._wholes or {}) and not symbols(var.shape)
-        return is_known and isinstance(layout, Split) and layout.axis not in self.row_axes(var)
 
     def _varies(self, size: Dim) -> bool:
         return any(
             s.hint is None or size_of(s) in (self._rows, self._offset) for s in symbols(size)
         )
 
+    def _counts_rows(self, size: Dim) -> bool:
+        """By its symbols alone, since any size may be a multiple of rows that are pinned."""
+        parts = map(size_of, symbols(size))
+        return any(x == self._rows or (hint(x) is None and self.layouts.split_of(x)) for x in parts)
+
     def _grows(self, var: VarHandle, axis: int) -> bool:
         """Whether this axis has the piece's rows, or a part of them."""
         size = var.shape[axis]
+        if (differs := self._differs_from_whole(var, axis)) is not None:
+            return differs
         if symbols(size):
-            return any(self.layouts.split_of(size_of(symbol)) for symbol in symbols(size))
-        whole = (self._wholes or {}).get(var)
-        if whole is not None and len(whole.shape) == len(var.shape):
-            return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
+            return self._counts_rows(size)
         return self.is_pinned and axis == 0 and size == hint(self._rows)
+
+    def _differs_from_whole(self, var: VarHandle, axis: int) -> bool | None:
+        """None if that shows nothing. Once the rows are pinned, it shows more than symbols do."""
+        size, whole = var.shape[axis], (self._wholes or {}).get(var)
+        if whole is None or len(whole.shape) != len(var.shape) or hint(size) is None:
+            return None
+        if same(self._rows, self._total_rows) if self.is_pinned else symbols(size):
+            return None
+        return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
 
     def row_axes(self, var: VarHandle) -> list[int]:
         return [axis for axis in range(len(var.shape)) if self._grows(var, axis)]
@@ -125,9 +138,7 @@ class OwnValues:
         )
         if way and isinstance(partial := way.outputs[0], Partial):
             return Total(partial.ufunc, None, terms, op.per_microbatch)
-        if isinstance(op, SizeValue) and any(
-            self.layouts.split_of(size_of(s)) for s in symbols(op.size)
-        ):
+        if isinstance(op, SizeValue) and self._counts_rows(op.size):
             return Total(np.add, None, op.size, op.per_microbatch)
         totals = [self.totals.get(var) for var in op.inputs]
         total = next(filter(None, totals), None)

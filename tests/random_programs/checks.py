@@ -13,7 +13,14 @@ import oarlock as ol
 from oarlock.testing.compare import difference
 from tests.oracles import dense
 from tests.random_programs.prelude import BACKWARD, FORWARD, Data
-from tests.random_programs.reference import Optimizer, Reference, Undefined, map_floats, slope
+from tests.random_programs.reference import (
+    Optimizer,
+    Reference,
+    Undefined,
+    map_floats,
+    rows_of,
+    slope,
+)
 
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 1e-9}  # by the bytes of the program's coarsest float
 _STEPS = (1e-6, 1e-8, 1e-4)  # one may straddle a kink, or drown in rounding
@@ -24,7 +31,6 @@ class _Check:
         self.program, self.setting, self.counts = case.program, case.setting, case.counts
         self.cluster, self.defined = cluster, case.program.load()
         self.params = self.defined["params"](Data(case.seed))
-        self.pieces = self.setting.options["microbatches"] * self.setting.options["replicas"]
         self.tolerance = _TOLERANCES[self.program.precision.itemsize]
         self.random = np.random.default_rng(case.seed)
         self.seen = []
@@ -37,9 +43,8 @@ class _Check:
     def given(self, sizes, alarm=0):
         """The batch as the Pipeline or Trainer gets it."""
         first, *others = self.batch(sizes, alarm)
-        if count := self.setting.own_pieces:
-            cuts = np.random.default_rng(sizes["seed"]).integers(len(first) + 1, size=count - 1)
-            first = ol.Microbatches(np.split(first, sorted(cuts)))
+        if self.setting.own_pieces:
+            first = ol.Microbatches(np.split(first, np.cumsum(self.setting.split(len(first)))[:-1]))
         return first, *others
 
     def given_params(self):
@@ -54,7 +59,23 @@ class _Check:
             except Undefined:
                 self.counts["batches with no plain answer"] += 1
             else:
-                yield sizes
+                if self.suits_its_pieces(sizes):
+                    yield sizes
+                else:
+                    self.counts["batches that marked code cannot be traced for"] += 1
+
+    def suits_its_pieces(self, sizes):
+        """A function with marked code is traced on a piece too, and all of it must work there."""
+        if not (self.program.is_marked and self.program.has_joins):
+            return True
+        batch, reference = self.batch(sizes), Reference(self.program, lambda rows: [rows])
+        for rows in set(self.setting.split(sizes["rows"])) - {0}:
+            try:
+                reference(self.params, [rows_of(x, 0, rows) for x in batch])
+            except Undefined as error:
+                if isinstance(error.__cause__, ValueError | IndexError):
+                    return False
+        return True
 
     def compare(self, what, got, reference, batch):
         """With the plain call, unless rounding alone moves that as much."""
@@ -114,7 +135,7 @@ class PipelineCheck(_Check):
         self.runner = ol.Pipeline(cluster, fn, self.given_params(), **options)
 
     def check(self):
-        pipe, reference = self.runner, Reference(self.program, self.pieces)
+        pipe, reference = self.runner, Reference(self.program, self.setting.split)
         batches = [*self.defined_batches(reference)]
         if self.setting.kill and batches:
             self.lose_a_device(lambda: pipe(*self.given(batches[-1])))
@@ -158,8 +179,8 @@ class TrainerCheck(_Check):
         fn, rule, options = self.defined["fn"], self.setting.optimizer, self.setting.options
         self.runner = ol.Trainer(cluster, fn, self.given_params(), rule, **options)
         self.optimizer = Optimizer(rule, options.get("clip_norm"))
-        self.reference = Reference(self.program, self.pieces)
-        self.widened = Reference(self.program, self.pieces, widened=True)
+        self.reference = Reference(self.program, self.setting.split)
+        self.widened = Reference(self.program, self.setting.split, widened=True)
 
     def check(self):
         trainer = self.runner
