@@ -61,7 +61,7 @@ def site_of(op: OpHandle) -> Hashable:
     return op.site, op.line, op.label, len(op.outputs)
 
 
-def _by_site(whole: Graph, piece: Graph) -> Iterable[tuple[list[OpHandle], list[OpHandle]]]:
+def by_site(whole: Graph, piece: Graph) -> Iterable[tuple[list[OpHandle], list[OpHandle]]]:
     sites: defaultdict[Hashable, tuple[list[OpHandle], list[OpHandle]]]
     sites = defaultdict(lambda: ([], []))
     for side, graph in enumerate((whole, piece)):
@@ -73,7 +73,7 @@ def _by_site(whole: Graph, piece: Graph) -> Iterable[tuple[list[OpHandle], list[
 
 def counterparts(whole: Graph, piece: Graph) -> list[tuple[OpHandle, OpHandle]]:
     """The ops that both traces have. One in a loop over the rows comes unequally often."""
-    sites = _by_site(whole, piece)
+    sites = by_site(whole, piece)
     return [pair for a, b in sites if len(a) == len(b) for pair in zip(a, b, strict=True)]
 
 
@@ -88,7 +88,7 @@ def align(whole: Graph, piece: Graph) -> dict[VarHandle, VarHandle]:
     marked = {n for g in (whole, piece) for n in marked_ops(g.live_ops(g.outputs), g.outputs)}
     marks = [var for op in piece.ops if id(op) in marked for var in op.outputs]
     reached = descendants(piece.ops, marks)
-    for a, b in _by_site(whole, piece):
+    for a, b in by_site(whole, piece):
         groups = [([x], [y]) for x, y in zip(a, b, strict=True)] if len(a) == len(b) else [(a, b)]
         for theirs, ours in groups:
             xs, ys = _unmarked_inputs(theirs, marked), _unmarked_inputs(ours, marked)

@@ -77,10 +77,8 @@ class OwnValues:
             isinstance(op, SizeValue) and self._varies(op.size)
         )
         for var in op.outputs:
-            if (
-                isinstance(x := layouts[var], Split)
-                and self._differs_from_whole(var, x.axis) is False
-            ):
+            axis = x.axis if isinstance(x := layouts[var], Split) and var.shape else None
+            if axis is not None and self._differs_from_whole(var, axis) is False:
                 layouts[var] = ONCE  # the rule held only for this number of rows
             if not isinstance(layouts[var], Split):
                 axes = self.row_axes(var)

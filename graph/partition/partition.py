@@ -11,6 +11,7 @@ from oarlock.devices.base.errors import TraceError
 from oarlock.graph.constructs.loop import LoopOpHandle
 from oarlock.graph.graph import Graph
 from oarlock.graph.partition import marks
+from oarlock.graph.partition.block_ends import end_blocks_alike
 from oarlock.graph.partition.builder import Builder
 from oarlock.graph.partition.layouts import ONCE, Layouts, argument_splits
 from oarlock.graph.partition.own_values import OwnValues
@@ -36,7 +37,10 @@ def partition(
     differentiated: Collection[VarHandle] = (),
 ) -> tuple[Graph, list[Join]]:
     """`uses` and the joins are by output. `differentiated` are values of `whole`."""
-    aligned = marks.align(whole, piece) if whole and piece else {}
+    aligned = {}
+    if whole and piece:
+        end_blocks_alike(whole, piece)
+        aligned = marks.align(whole, piece)
     ops = whole.live_ops(whole.outputs) if whole else []
     # An instance that is called twice would see its calls in another order.
     calls = Counter(op.state for op in ops)

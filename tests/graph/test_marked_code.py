@@ -85,7 +85,41 @@ def by_the_number_of_rows(x):
     return np.cos(x)
 
 
-@each([less_the_first_row, halved_for_each_row, by_the_number_of_rows])
+def only_if_many(x):
+    return x / 2 if len(x) > 3 else x
+
+
+def only_if_few(x):
+    return x / 2 if len(x) <= 3 else x
+
+
+def more_if_few(x):
+    return only_if_few(np.sin(x))
+
+
+BY_THEIR_NUMBER = [less_the_first_row, halved_for_each_row, by_the_number_of_rows]
+BY_THEIR_NUMBER += [only_if_many, only_if_few, more_if_few]
+
+
+@each(BY_THEIR_NUMBER)
+def test_the_result_of_a_block_whose_ops_follow_from_the_number_of_rows(sim, fn):
+    got = run(sim, lambda x: marked(fn)(x + 1), X[:6], microbatches=2)
+    assert_same(got, np.concatenate(by_pieces(fn, X[:6] + 1, 2)))
+
+
+@each(BY_THEIR_NUMBER)
+def test_the_gradient_through_a_block_whose_ops_follow_from_the_number_of_rows(sim, fn):
+    def loss(w, x, block):
+        return np.mean(centred(block(x @ w)) ** 2)
+
+    def plain(w):
+        return loss(w, X[:6], lambda h: np.concatenate(by_pieces(fn, h, 2)))
+
+    trainer = trainer_of(sim, lambda w, x: loss(w, x, marked(fn)), W, microbatches=2)
+    np.testing.assert_allclose(trainer.gradients(X[:6])[1], differences(plain, W), 1e-5, 1e-7)
+
+
+@each(BY_THEIR_NUMBER)
 def test_rows_are_joined_after_a_block_whose_ops_follow_from_their_number(sim, fn):
     """Each piece has as many rows as a row has columns."""
     got = run(sim, lambda x: centred(marked(fn)(x)), X[:6], microbatches=2)

@@ -1,0 +1,80 @@
+"""Where a block's values reach other code, the two traces must have an op in common.
+
+Python may run a block by other ops for a piece than for the whole batch, as under `if len(x) > 3`.
+"""
+
+from collections.abc import Sequence
+from operator import indexOf
+
+from oarlock.devices.base.errors import TraceError
+from oarlock.graph.graph import Graph
+from oarlock.graph.partition.marks import by_site, counterparts, is_in_block
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.sizes import symbols
+from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.elementwise import Identity
+
+
+def end_blocks_alike(whole: Graph, piece: Graph) -> None:
+    """Their readers show which two values are one. Each is then read through a marked Identity."""
+    pairs = counterparts(whole, piece)
+    wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
+    groups = [([a], [b]) for a, b in pairs]
+    groups += [(a, b) for a, b in by_site(whole, piece) if len(a) != len(b)]
+    for theirs, ours in groups:
+        xs, ys = _read_outside_blocks(theirs), _read_outside_blocks(ours)
+        if [at for at, _ in xs] == [at for at, _ in ys]:
+            for (at, x), (_, y) in zip(xs, ys, strict=True):
+                if wholes.get(y) is not x and (end := _block_op(y) or _block_op(x)):
+                    site = object()
+                    x = _mark(whole, x, end, site, theirs, at)
+                    wholes[_mark(piece, y, end, site, ours, at)] = x
+    for at, (x, y) in enumerate(zip(whole.outputs, piece.outputs, strict=True)):
+        if wholes.get(y) is not x and (end := _block_op(y) or _block_op(x)):
+            site = object()
+            whole.outputs[at] = _mark(whole, x, end, site)
+            piece.outputs[at] = _mark(piece, y, end, site)
+    for graph in (whole, piece):
+        _refuse_unpaired_rows(graph, {*wholes, *wholes.values()})
+
+
+def _refuse_unpaired_rows(graph: Graph, paired: set[VarHandle]) -> None:
+    for op in graph.live_ops(graph.outputs):
+        read = (var for _, var in _read_outside_blocks([op]) if var not in paired)
+        if any(_block_op(var) and symbols(var.shape) for var in read):
+            raise TraceError(
+                "this reads rows that a block made, but Python runs this line differently for a "
+                "micro-batch than for the whole batch. Put it, with the loop or the `if` around "
+                "it, in `with ol.per_microbatch():` too",
+                str(op.line),
+            )
+
+
+def _block_op(var: VarHandle) -> OpHandle | None:
+    return var.producer if var.producer and var.producer.per_microbatch else None
+
+
+def _read_outside_blocks(ops: Sequence[OpHandle]) -> list[tuple[int, VarHandle]]:
+    """With their places among an op's inputs. A body reads what it shares by itself."""
+    readers = (op for op in ops if op.line and not op.sub_graph and not is_in_block(op))
+    read = dict.fromkeys(entry for op in readers for entry in enumerate(op.inputs))
+    return [(at, var) for at, var in read if var.source is not Source.CONSTANT]
+
+
+def _mark(
+    graph: Graph,
+    var: VarHandle,
+    end: OpHandle,
+    site: object,
+    ops: Sequence[OpHandle] = (),
+    at: int = 0,
+) -> VarHandle:
+    op = Identity()
+    op.per_microbatch, op.site, op.line = True, site, end.line
+    op.stage, op.sub_scope = (var.producer or end).stage, var.producer and var.producer.sub_scope
+    (new,) = graph.append(op, [var])
+    if readers := [reader for reader in ops if var in reader.inputs[at : at + 1]]:
+        graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
+    for reader in readers:
+        graph.rewire(reader, [*reader.inputs[:at], new, *reader.inputs[at + 1 :]])
+    return new
