@@ -1,7 +1,8 @@
 """Marked code is meant to see one micro-batch. It is taken from a second trace, on one piece."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from operator import indexOf
 
 from oarlock.devices.base.errors import TraceError
 from oarlock.graph.graph import Graph
@@ -9,6 +10,7 @@ from oarlock.graph.reach import ancestors, descendants, sources
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.elementwise import Identity
 
 
 def is_in_block(op: OpHandle) -> bool:
@@ -59,12 +61,63 @@ def site_of(op: OpHandle) -> Hashable:
     return op.site, op.line, op.label, len(op.outputs)
 
 
-def counterparts(whole: Graph, piece: Graph) -> list[tuple[OpHandle, OpHandle]]:
-    """The ops that both traces have. One in a loop over the rows comes unequally often."""
+def by_site(whole: Graph, piece: Graph) -> Iterable[tuple[list[OpHandle], list[OpHandle]]]:
     sites: defaultdict[Hashable, tuple[list[OpHandle], list[OpHandle]]]
     sites = defaultdict(lambda: ([], []))
     for side, graph in enumerate((whole, piece)):
         for op in graph.ops:
             if op.line is not None:
                 sites[site_of(op)][side].append(op)
-    return [pair for a, b in sites.values() if len(a) == len(b) for pair in zip(a, b, strict=True)]
+    return sites.values()
+
+
+def counterparts(whole: Graph, piece: Graph) -> list[tuple[OpHandle, OpHandle]]:
+    """The ops that both traces have. One in a loop over the rows comes unequally often."""
+    sites = by_site(whole, piece)
+    return [pair for a, b in sites if len(a) == len(b) for pair in zip(a, b, strict=True)]
+
+
+def align(whole: Graph, piece: Graph) -> dict[VarHandle, VarHandle]:
+    """The whole batch's values for those unmarked ones that marked code reads and no op pairs.
+
+    Python may compute a value by other ops in the two traces, as a loop over the rows does. Its
+    readers still show which two are one. In the piece, they are given a value of their own.
+    """
+    pairs, found = counterparts(whole, piece), dict[VarHandle, VarHandle]()
+    wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
+    marked = {n for g in (whole, piece) for n in marked_ops(g.live_ops(g.outputs), g.outputs)}
+    marks = [var for op in piece.ops if id(op) in marked for var in op.outputs]
+    reached = descendants(piece.ops, marks)
+    for a, b in by_site(whole, piece):
+        groups = [([x], [y]) for x, y in zip(a, b, strict=True)] if len(a) == len(b) else [(a, b)]
+        for theirs, ours in groups:
+            xs, ys = _unmarked_inputs(theirs, marked), _unmarked_inputs(ours, marked)
+            is_reached = any(id(op) in marked or not reached.isdisjoint(op.inputs) for op in ours)
+            if is_reached and [at for at, _ in xs] == [at for at, _ in ys]:
+                for (at, x), (_, y) in zip(xs, ys, strict=True):
+                    if wholes.get(y) is not x and not (y.source and y.name == x.name):
+                        found[_read_through_identity(piece, ours, at, y)] = x
+    return found
+
+
+def _unmarked_inputs(ops: Sequence[OpHandle], marked: set[int]) -> list[tuple[int, VarHandle]]:
+    """With their places among an op's inputs. A body reads what it shares by itself."""
+    read = dict.fromkeys(entry for op in ops if not op.sub_graph for entry in enumerate(op.inputs))
+    return [
+        (at, var)
+        for at, var in read
+        if var.source is not Source.CONSTANT and id(var.producer) not in marked
+    ]
+
+
+def _read_through_identity(
+    graph: Graph, ops: Sequence[OpHandle], at: int, var: VarHandle
+) -> VarHandle:
+    readers, op = [op for op in ops if var in op.inputs[at : at + 1]], Identity()
+    op.stage = (var.producer or readers[0]).stage
+    op.line, op.sub_scope = readers[0].line, var.producer and var.producer.sub_scope
+    (new,) = graph.append(op, [var])
+    graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
+    for reader in readers:
+        graph.rewire(reader, [*reader.inputs[:at], new, *reader.inputs[at + 1 :]])
+    return new
