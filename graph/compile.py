@@ -9,6 +9,7 @@ from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.limits import LimitError
 from oarlock.graph.autodiff.grad import depends_on_parameters, differentiate, differentiated
 from oarlock.graph.autodiff.recompute import Stages, recompute
+from oarlock.graph.codegen.finite import check_results
 from oarlock.graph.composites.recognise import recognise_composites
 from oarlock.graph.composites.slices import concatenate_slices
 from oarlock.graph.cutting.cutter import Cutter
@@ -40,6 +41,7 @@ class TraceOptions:
     evaluates: bool = False  # so that dropout is off, and a loss gets no backward pass
     recomputed: Stages = field(default_factory=Stages)
     frozen: Collection[str] = ()  # the parameters that get no gradient
+    checks_results: bool = False  # so that the first op to make a NaN or an infinity raises
 
     @property
     def trains(self) -> bool:
@@ -173,5 +175,6 @@ PASSES: list[Callable[[Compilation], None]] = [
     lambda c: concatenate_slices(c.graph),
     lambda c: assign_phases(c.graph),
     lambda c: recompute(c.graph, c.options.recomputed, c.stages, cheap_to_repeat(c.graph)),
+    lambda c: check_results(c.graph) if c.options.checks_results else None,
     lambda c: separate_scopes(c.graph),
 ]

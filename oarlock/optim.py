@@ -80,15 +80,16 @@ class Optimizer:
     def apply(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
     ) -> None:
-        given = state.copy()
-        result = self.update(param, grad, given, step, lr, decay)
+        given, wide = state.copy(), param if param.dtype.char != "e" else param.astype(grad.dtype)
+        result = self.update(wide, grad, given, step, lr, decay)
+        result = wide if result is None else result
         if len(given) != len(state):
             raise BadValueError(
                 f"update keeps the state {[*given]}, but state_names has {[*state]}"
             )
         # All are read before any is written, since one may stand for another's old value.
         changes = [(state[name], new) for name, new in given.items() if new is not state[name]]
-        changes += [(param, result)] if result is not None and result is not param else []
+        changes += [(param, result)] if result is not param else []
         for target, new in changes:
             if (shape := getattr(new, "shape", ())) != target.shape:
                 raise BadValueError(f"update gives a value of shape {shape} for {target.shape}")
@@ -108,6 +109,8 @@ class Optimizer:
         except TypeError as error:
             raise BadTypeError(f"{wanted}: {error}") from None
         rule = copy.copy(self)
+        if self.is_built_in:
+            rule.__post_init__()  # for the settings that have been assigned since
         rule.lr, rule.decay = 0.0, None
         if isinstance(rule.state_names, str) or {"step"} & {*rule.state_names}:
             raise BadValueError("state_names must be a tuple of names, of which none is 'step'")

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from oarlock.calls.prepared import Prepared
 from oarlock.calls.runner import Concluding, Rehearsal, draw_key
 from oarlock.calls.setups import StagePlaces, fitted, open_program
 from oarlock.calls.traces import Compiled
-from oarlock.checkpoints import loading, manifest, saving, series
+from oarlock.checkpoints import manifest, series
 from oarlock.checkpoints.folder import Folder, Location
+from oarlock.checkpoints.keeper import Keeper
+from oarlock.checkpoints.loading import Loaded
 from oarlock.cluster import Cluster
 from oarlock.devices.base.errors import (
     BadTypeError,
@@ -24,7 +26,8 @@ from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.values import scaled
 from oarlock.devices.driver.call import Replies
 from oarlock.fitting import loop as fitting
-from oarlock.fitting.feed import Batches
+from oarlock.fitting.feed import Batches, Feed
+from oarlock.fitting.progress import Progress
 from oarlock.graph.autodiff.recompute import Stages
 from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut, Training
@@ -37,17 +40,18 @@ from oarlock.program.program import Launch
 from oarlock.program.results import fetched
 from oarlock.training.accumulation import Accumulated
 from oarlock.training.buckets import Buckets
+from oarlock.training.diagnosis import Diagnosis, failure
 from oarlock.training.evaluation import Evaluations
 from oarlock.training.gradient_plans import (
     ACCUMULATE,
     GRADIENTS,
-    STEP,
     GradientPlanner,
     StepRefs,
     UpdateRefs,
 )
-from oarlock.training.guard import Guard
+from oarlock.training.guard import MOST_FAILURES, Guard
 from oarlock.training.losses import LossRunner
+from oarlock.training.rule import Rule
 
 _BUCKET_BYTES = 1 << 22
 
@@ -100,7 +104,7 @@ class Trainer(LossRunner[StepRefs]):
         )
         if isinstance(schedule, Schedule):
             microbatches, placement = fitted(schedule, cluster, microbatches, replicas, placement)
-        self._rule = optimizer.for_devices()
+        self._rule = Rule(optimizer)
         if shard_optimizer and not optimizer.elementwise:
             raise BadValueError("shard_optimizer needs an optimizer that says `elementwise = True`")
         self._guard = Guard.starting_at(loss_scale)
@@ -120,13 +124,17 @@ class Trainer(LossRunner[StepRefs]):
         self._clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
         self._steps, self._seed = 0, whole_number("seed", seed, 0)
         wanted = optimizer.decay or (lambda path, leaf: True)
-        decays = {n: bool(wanted(path, x) and optimizer.weight_decay) for n, path, x in leaves}
+        decays = {n: bool(wanted(path, x)) for n, path, x in leaves}
         # What is sent at one moment may as well be one bucket: each costs a message to each peer.
         limit = math.inf if bucket_bytes is None and replicas > 1 else size
         specs, shards = self._parameters.specs, bool(shard_optimizer and optimizer.state_names)
         self._buckets = Buckets(specs, decays, replicas, shards, limit)
         clips, scales_loss = clip_norm is not None, loss_scale is not None
-        self._planner = GradientPlanner(traces, self._buckets, self._rule, clips, scales_loss)
+        self._planner = GradientPlanner(traces, self._buckets, clips, scales_loss)
+        self._keeper = Keeper(traces, self._buckets, optimizer)
+        self._feed: Feed | None = None
+        self._cause: str | None = None  # of accumulated gradients that are not finite
+        self.grad_norm: float | None = None  # of the last step, before clipping
         self._unshared: Launch | None = None
         self._sums = Accumulated(0)
         self._evaluations = Evaluations(cluster, traces)
@@ -151,15 +159,17 @@ class Trainer(LossRunner[StepRefs]):
         """One update, on every device or on none. Returns the loss from before it."""
         with self._program.lock:
             self._refuse_sums("step")
-            lr, start = self._optimizer.rate(self._steps), monotonic()
+            lr, start = self._next_rate(), monotonic()
 
             def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
                 loss, scale = self._read(prepared, replies)
                 assert prepared.refs.update is not None
                 return loss, self._verdict(prepared.refs.update, lr, scale, replies)
 
-            loss: float = self._run(batch, STEP, conclude)
+            loss: float = self._run(batch, self._rule, conclude)
             self._finish_update(start)
+            if self._guard.failures >= MOST_FAILURES:
+                self._give_up(batch)
             return loss
 
     def accumulate(self, *batch: Any) -> float:
@@ -170,6 +180,8 @@ class Trainer(LossRunner[StepRefs]):
             self._sums = self._sums.plus(prepared.refs.gradients)
             return loss, (self._sums.number, scale)
 
+        if self._guard.failures >= MOST_FAILURES - 1:  # `update` has no batch to look into
+            self._cause = self._cause or self._diagnose(batch, self._draw_key())
         loss: float = self._run(batch, ACCUMULATE, conclude)
         return loss
 
@@ -178,7 +190,7 @@ class Trainer(LossRunner[StepRefs]):
         scale = real_number("scale", scale)
         with self._program.lock:
             self._program.check_whole()
-            sums, lr, start = self._sums, self._optimizer.rate(self._steps), monotonic()
+            sums, lr, start = self._sums, self._next_rate(), monotonic()
             if not sums.calls:
                 raise OarlockError("there are no gradients to update with: call accumulate first")
 
@@ -186,9 +198,12 @@ class Trainer(LossRunner[StepRefs]):
                 self._sums = Accumulated(sums.number + 1)
                 return None, self._verdict(update, lr, scale, replies)
 
-            launch, update = self._planner.update_with(sums)
+            launch, update = self._planner.update_with(sums, self._rule)
             self._program.run(launch, conclude)
             self._finish_update(start)
+            cause, self._cause = self._cause, None
+            if self._guard.failures >= MOST_FAILURES:
+                raise failure(self._guard, cause)
 
     def gradients(self, *batch: Any) -> tuple[float, Any]:
         """The loss and its gradients, as a tree like the parameters'. Changes nothing."""
@@ -225,16 +240,13 @@ class Trainer(LossRunner[StepRefs]):
     def save(self, path: Location, *, extra: Any = None) -> None:
         """Write a checkpoint into a folder or at an fsspec URL. `extra` is any JSON data."""
         folder, extra = self._folder(path), manifest.json_data(extra)
-        rule = self._optimizer
-        optimizer = {"name": type(rule).__name__, "state": [*rule.state_names]}
         with self._program.lock:
             self._program.check_whole()
             self._refuse_sums("save")
             self._share()
             self._program.build_lazies()
-            facts = {"steps": self._steps, "seed": self._seed, "optimizer": optimizer}
-            facts |= {"guard": asdict(self._guard), "extra": extra}
-            saving.save(folder, self._program, self._buckets.of, facts)
+            facts = {"steps": self._steps, "seed": self._seed, "guard": self._guard.stored()}
+            self._keeper.save(folder, facts | {"extra": extra})
 
     def load(self, path: Location, *, missing_ok: bool = False) -> Any:
         """Go back to a checkpoint, or the newest of a `fit`, and return its `extra`.
@@ -245,11 +257,15 @@ class Trainer(LossRunner[StepRefs]):
         self._program.check()
         if (found := series.find(folder, missing_ok)) is None:
             return None
-        loaded = loading.load(found, self._parameters, self._optimizer.state_names)
+        self._restore(loaded := self._keeper.read(found))
+        return loaded.extra
+
+    def _restore(self, loaded: Loaded) -> None:
+        self._keeper.settings.check(loaded.settings)
         with self._program.lock:
             self._cluster._shell.revive()
             with Held():
-                self._program.reset(loaded.parameters, loaded.state, loaded.carried)
+                self._keeper.restore(loaded)
                 self._steps, self._seed, self._unshared = loaded.steps, loaded.seed, None
                 # Whether the loss is scaled at all is for this trainer to say.
                 scale = self.loss_scale and (loaded.guard.loss_scale or self.loss_scale)
@@ -257,7 +273,6 @@ class Trainer(LossRunner[StepRefs]):
                 self._sums = Accumulated(self._sums.number + 1)
                 if (simulation := self._dispatcher.simulation) is not None:
                     simulation.rewind(self._program.number, loaded.steps)
-        return loaded.extra
 
     def fit(
         self,
@@ -268,33 +283,65 @@ class Trainer(LossRunner[StepRefs]):
         every: int = 100,
         keep: int | None = 3,
         restarts: int = 3,
-        progress: bool | fitting.Progress = True,
+        progress: bool | Progress = True,
+        resume: str = "auto",
     ) -> list[float]:
         """Take a step on each of `batches`, or on `steps` of them, and return the losses.
 
         `batches` is iterable, or a function of a batch's number; a tuple is unpacked. In the folder
         `checkpoint` it saves every `every` steps and on SIGTERM, and keeps the last `keep`. It
         resumes from there: at the start, and up to `restarts` times after a lost or stuck device.
+        It refuses another run's folder, unless `resume` is "always".
         `progress` prints now and then, or is called with `trainer.steps` and the loss.
         """
         folder = None if checkpoint is None else self._folder(checkpoint)
-        return fitting.fit(self, batches, steps, folder, every, keep, restarts, progress)
+        return fitting.fit(self, batches, steps, folder, every, keep, restarts, progress, resume)
 
     def _folder(self, path: Location) -> Folder:
         if self._shapes_only:
             raise BadValueError("a simulator of shapes has no numbers, and so no checkpoints")
         return Folder(path)
 
-    def _check_shared(self, folder: Folder) -> None:
-        with self._program.lock:
-            saving.check_shared(folder, self._program, self._buckets.of)
+    def _options(self) -> dict[str, Any]:
+        """Those that decide the results, and so tell one run from another."""
+        frozen = sorted(self._traces.options.frozen)
+        own = {"seed": self._seed, "clip_norm": self._clip_norm, "reduction": self._reduction}
+        own |= {"frozen": ", ".join(frozen) or None, "optimizer": type(self._optimizer).__name__}
+        return self._keeper.settings.stored() | own
 
     @property
-    def _has_instances(self) -> bool:
-        return bool(self._program.state.instance_homes)
+    def _pieces(self) -> int:
+        return self._traces.microbatches
+
+    def _trial(self, batch: tuple[Any, ...]) -> list[float]:
+        """The loss and the gradient norm of a step that is not taken, and its micro-batches."""
+
+        def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
+            loss, scale = prepared.refs.readings.read_loss(replies)
+            assert prepared.refs.update is not None
+            return [loss, prepared.refs.update.norm(replies, scale / self._loss_scale)], None
+
+        return [*self._run(batch, self._rule, conclude), self._pieces]
+
+    def _diagnose(self, batch: tuple[Any, ...], key: int) -> str | None:
+        with self._program.lock:
+            self._share()
+            return Diagnosis(self._cluster, self._traces, self._policy, self._planner).run(
+                batch, key
+            )
+
+    def _give_up(self, batch: tuple[Any, ...]) -> NoReturn:
+        key = draw_key(self._seed, self._steps + self.skipped - 1)  # that of the last step
+        raise failure(self._guard, self._diagnose(batch, key))
+
+    def _next_rate(self) -> float:
+        self._rule = self._rule.current()
+        return self._optimizer.rate(self._steps)
 
     def _finish_update(self, start: float) -> None:
-        if not self._rule.is_built_in:  # so that a failure is this step's, and not a later call's
+        if (
+            not self._optimizer.is_built_in
+        ):  # so that a failure is this step's, and not a later call's
             self._program.check_updates()
         self._share()
         self._cluster._shell.note_step(monotonic() - start)
@@ -310,7 +357,7 @@ class Trainer(LossRunner[StepRefs]):
         if self._sums.calls:
             raise OarlockError(f"accumulated gradients are waiting: call update before {what}")
 
-    def _run(self, batch: tuple[Any, ...], mode: str, conclude: Concluding[StepRefs]) -> Any:
+    def _run(self, batch: tuple[Any, ...], mode: Hashable, conclude: Concluding[StepRefs]) -> Any:
         with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
             self._share()
             self._loss_scale = self._guard.loss_scale or 1.0
@@ -328,13 +375,14 @@ class Trainer(LossRunner[StepRefs]):
         self, update: UpdateRefs, lr: float, scale: float, replies: Replies
     ) -> tuple[float, float] | None:
         """The numbers to update with, or None to skip the step."""
-        square = sum(fetched(replies, ref) for ref in update.squared_norms)
-        if not (math.isfinite(square * scale) or self._shapes_only):
+        norm = self.grad_norm = update.norm(replies, scale)
+        if not (math.isfinite(norm) or self._shapes_only):
             self._guard.note_skip(self._steps)
             return None
         if self._clip_norm is not None:
-            scale *= min(self._clip_norm / (abs(scale) * math.sqrt(square) + 1e-6), 1.0)
+            scale *= min(self._clip_norm / (norm + 1e-6), 1.0)
         self._guard.note_update()
+        self._keeper.note_step(lr, norm)
         self._steps += 1
         self._unshared = update.sharing
         return lr, scale
@@ -354,3 +402,4 @@ class Trainer(LossRunner[StepRefs]):
         super().close()
         self._evaluations.clear()
         self._planner.clear()
+        self._feed = None

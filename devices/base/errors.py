@@ -99,6 +99,10 @@ class CheckpointError(OarlockError):
         return f"{self.path}: {self.args[1]}"
 
 
+class NotFiniteError(OarlockError, FloatingPointError):
+    """Training has stopped, since its steps are skipped one after another."""
+
+
 class RaceError(OarlockError):
     """The simulator has found two ops that conflict, and that nothing keeps in order."""
 

@@ -11,6 +11,7 @@ import numpy as np
 from oarlock.devices.base.plan import Code, Origin
 from oarlock.devices.transport.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.codegen.cpu_ops import with_cpu_ops
+from oarlock.graph.codegen.finite import check_result, worst_of
 from oarlock.graph.codegen.names import Identifiers
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.placement.weight_pass import is_freed
@@ -166,6 +167,8 @@ class DeviceWriter:
             return
         self.out = self._channel_buffer(op) or self._dead_input(op)
         statement = op.code(self, *args)
+        if op.is_checked:  # the inputs first, since the op may write into one
+            statement = self.call(check_result, self.call(worst_of, *args), statement)
         results = ", ".join(self._names[var] for var in op.outputs)
         if op.outputs:
             statement = f"{results} = {statement}"

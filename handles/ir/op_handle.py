@@ -94,6 +94,7 @@ class OpHandle:
     once = False  # it runs once on the whole batch, and not on each micro-batch
     phase = 1  # all micro-batches end a phase before any begins the next; see placement/phases.py
     errstate: Mapping[str, str] | None = None  # what an `np.errstate` around it had changed
+    is_checked = False  # it raises if it makes a value that is not finite
 
     # For the passes.
     sub_graph: Body | None = None

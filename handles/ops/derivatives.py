@@ -44,8 +44,8 @@ def _nothing(*_: Array) -> None:
 
 
 def _share(g: Array, wins: Array, x: Array, other: Array) -> Array:
-    """Two arrays split a tie. Against a number the gradient there is 0, as ReLU's is at 0."""
-    return g * wins if type(other) in NUMBERS else np.where(x == other, 0.5 * g, g * wins)
+    """A tie is split, even with a number, so that `maximum(x, 0) + minimum(x, 0)` has x's slope."""
+    return np.where(x == other, 0.5 * g, g * wins)
 
 
 def _nonzero(x: Array) -> Array:

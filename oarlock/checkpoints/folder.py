@@ -11,6 +11,7 @@ from typing import Any
 from oarlock.devices.base.errors import BadTypeError, BadValueError, CheckpointError
 
 Location = str | os.PathLike[str]
+_CACHES = ("blockcache", "cached", "filecache", "simplecache")
 
 
 class Folder:
@@ -44,7 +45,7 @@ class Folder:
 
         if self.is_local:
             return fsspec.filesystem("file"), self.url
-        system, root = fsspec.core.url_to_fs(self.url)
+        system, root = fsspec.core.url_to_fs(_uncached(self.url))
         system.invalidate_cache()  # of listings, which other processes outdate
         return system, root
 
@@ -109,6 +110,16 @@ class Folder:
                 system.mv(posixpath.join(root, name), path)
             _flush(system, root)
 
+    def move(self, target: "Folder") -> None:
+        """On the local disk."""
+        with self._at("", "moved") as (_, path):
+            os.rename(path, target.url)
+
+    def copy(self, name: str, target: "Folder") -> None:
+        """To a folder on the same file system."""
+        with self._at(name, "copied") as (system, path):
+            system.cp_file(path, posixpath.join(target._opened[1], name))
+
     def remove(self, name: str) -> None:
         """If it can. With no name, the folder if it is empty."""
         with suppress(CheckpointError), self._at(name, "removed") as (system, path):
@@ -116,6 +127,12 @@ class Folder:
                 system.rm_file(path)
             else:
                 system.rmdir(path)
+
+
+def _uncached(url: str) -> str:
+    """A cache would go on serving a manifest that a later save has replaced."""
+    links = url.split("::")
+    return "::".join([x for x in links[:-1] if x.removesuffix("://") not in _CACHES] + links[-1:])
 
 
 def _flush(system: Any, path: str) -> None:

@@ -1,7 +1,8 @@
 """Loading: the driver checks the whole checkpoint before anything changes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import numpy as np
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.history import History
+from oarlock.checkpoints.settings import Settings
 from oarlock.checkpoints.shards import Json, ShardReader
 from oarlock.devices.base.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.base.values import Array, numbers_of
 from oarlock.lazy import Lazy
 from oarlock.program.parameters import Parameters, difference, type_of
-from oarlock.training.flat_buffers import UPDATES
+from oarlock.training.flat_buffers import UPDATES, working_dtype
 from oarlock.training.guard import Guard
 
 
@@ -26,16 +29,29 @@ class Loaded(NamedTuple):
     seed: int
     extra: Any
     guard: Guard
+    settings: dict[str, Any]  # that the optimizer is to take
+    history: History
+
+    @property
+    def position(self) -> int:
+        return self.steps + self.guard.skipped
 
 
-def load(folder: Folder, ours: Parameters, state_names: Sequence[str]) -> Loaded:
-    """For a trainer with these parameters, whose optimizer keeps this state.
+def history(folder: Folder) -> History:
+    """From the manifest alone."""
+    with _manifest_of(folder) as contents:
+        return History.of(contents, folder)
+
+
+def load(folder: Folder, ours: Parameters, settings: Settings) -> Loaded:
+    """For a trainer with these parameters, and an optimizer with these settings.
 
     What the trainer was given as a Lazy is one again, and so is its state.
     """
-    contents, path = manifest.read(folder), folder.path_of(manifest.MANIFEST)
-    try:
-        optimizer = contents["optimizer"]
+    with _manifest_of(folder) as contents:
+        optimizer, path = contents["optimizer"], folder.path_of(manifest.MANIFEST)
+        changed = settings.after(optimizer.get("changes", {}))
+        state_names = settings.state_names(changed)
         if sorted(optimizer["state"]) != sorted(state_names):
             raise CheckpointError(
                 path,
@@ -63,8 +79,15 @@ def load(folder: Folder, ours: Parameters, state_names: Sequence[str]) -> Loaded
         if scale and scale < 1:
             raise ValueError(f"the loss_scale {scale} is below 1")
         reader.check_the_rest()
-        extra = contents["extra"]
-        return Loaded(parameters, state, carried, steps, seed, extra, Guard(scale, **counts))
+        rest = contents["extra"], Guard(scale, **counts), changed, History.of(contents, folder)
+        return Loaded(parameters, state, carried, steps, seed, *rest)
+
+
+@contextmanager
+def _manifest_of(folder: Folder) -> Iterator[Json]:
+    contents, path = manifest.read(folder), folder.path_of(manifest.MANIFEST)
+    try:
+        yield contents
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # np.dtype alone raises four kinds
@@ -87,10 +110,12 @@ def _joined(reader: ShardReader, stored: list[Json], like: Array) -> Array:
     pieces = [*map(reader.lazy if is_lazy else reader.tensor, stored)]
     edges = [0, *itertools.accumulate(piece.size for piece in pieces)]
     is_whole = edges == [*(piece["start"] for piece in stored), like.size]
-    if not is_whole or not all(np.can_cast(piece.dtype, like.dtype, "equiv") for piece in pieces):
+    dtype = working_dtype(like.dtype)  # though format 1 has a float16 parameter's state in float16
+    fits = all(np.can_cast(working_dtype(piece.dtype), dtype, "equiv") for piece in pieces)
+    if not (is_whole and fits):
         raise ValueError("the pieces of some optimizer state do not make up its parameter")
-    whole = partial(_concatenated, pieces, like.shape, like.dtype)
-    return Lazy(like.shape, like.dtype, whole) if is_lazy else whole()
+    whole = partial(_concatenated, pieces, like.shape, dtype)
+    return Lazy(like.shape, dtype, whole) if is_lazy else whole()
 
 
 def _concatenated(pieces: list[Any], shape: tuple[int, ...], dtype: Any) -> Array:

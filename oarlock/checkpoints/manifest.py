@@ -16,7 +16,7 @@ from oarlock.devices.base.errors import BadTypeError, CheckpointError
 from oarlock.devices.base.limits import within_the_stack
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "oarlock-checkpoint", 1
+FORMAT, VERSION = "oarlock-checkpoint", 2
 # Each save names its files after a token of its own, and so overwrites nothing.
 _OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|(driver|\d+)-\d+\.safetensors)")
 
@@ -117,7 +117,7 @@ def read(folder: Folder) -> Json:
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise fault(f"names the file {name!r}, which lies outside its folder")
     with suppress(RecursionError):
-        if manifest.pop("sha256", None) == _checksum(manifest) and version == VERSION:
+        if manifest.pop("sha256", None) == _checksum(manifest) and version in (1, VERSION):
             return manifest
     raise fault("is damaged: its checksum is wrong")
 

@@ -1,11 +1,13 @@
 """Saving: each device writes what it owns, and then the driver commits the manifest."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
@@ -19,7 +21,7 @@ from oarlock.devices.driver.call import Replies
 from oarlock.handles.comm.transfer import state_name
 from oarlock.program.program import Launch, Program
 from oarlock.program.results import fetched
-from oarlock.training.flat_buffers import UPDATES, Bucket
+from oarlock.training.flat_buffers import UPDATES, Bucket, working_dtype
 
 _WRITTEN = "@written"
 
@@ -28,6 +30,7 @@ _WRITTEN = "@written"
 class _Share:
     """What one process writes, by name."""
 
+    state_names: Sequence[str] = ()
     parameters: list[str] = field(default_factory=list)
     # With the stretch of the flat state that is its own, if that is sharded.
     state: list[tuple[str, slice | None]] = field(default_factory=list)
@@ -39,7 +42,8 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
     folder.make()
     manifest.check_replaceable(folder)
     with _marked(folder) as token:
-        parts = _write_all(folder, token, program, _shares(program, buckets), Purpose.SAVE)
+        shares = _shares(program, buckets, facts["optimizer"]["state"])
+        parts = _write_all(folder, token, program, shares, Purpose.SAVE)
         contents = _joined(parts)
         for name, file in contents["files"].items():
             check_size(folder, name, file)
@@ -52,7 +56,7 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
 
 def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
     """Raise unless the devices that would write see the folder that the driver sees."""
-    shares = {place: _Share() for place in _shares(program, buckets)}
+    shares = {place: _Share() for place in _shares(program, buckets, ())}
     folder.make()
     with _marked(folder) as token:
         _write_all(folder, token, program, shares, Purpose.OTHER)
@@ -77,8 +81,10 @@ def _marked(folder: Folder) -> Iterator[str]:
         raise
 
 
-def _shares(program: Program, buckets: Mapping[str, Bucket]) -> dict[Place, _Share]:
-    shares: defaultdict[Place, _Share] = defaultdict(_Share)
+def _shares(
+    program: Program, buckets: Mapping[str, Bucket], state_names: Sequence[str]
+) -> dict[Place, _Share]:
+    shares: defaultdict[Place, _Share] = defaultdict(partial(_Share, state_names))
     state = program.state
     for name in state.parameter_names:
         owner = DRIVER if name in state.unplaced else state.parameter_homes[name][0]
@@ -145,8 +151,10 @@ def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:
     for name, stretch in share.state:
         held = dict(main.get(state_name(name), {UPDATES: 0}))
         if updates := int(held.pop(UPDATES)):  # before the first, all of it is zeros
-            size = numbers_of(main[name]).size
-            parts = {k: _stored(writer, f"{name}@{k}", x, stretch, size) for k, x in held.items()}
+            like, parts = numbers_of(main[name]), {}
+            for key in share.state_names:  # which a setting may have changed since the last step
+                x = held[key] if key in held else np.zeros(like.shape, working_dtype(like.dtype))
+                parts[key] = _stored(writer, f"{name}@{key}", x, stretch, like.size)
             state[name] = {"updates": updates, "arrays": parts}
     carried = {name: writer.value(name, main[name]) for name in share.carried}
     writer.flush()

@@ -1,5 +1,6 @@
 """A folder of checkpoints, each named after its step."""
 
+import itertools
 import re
 
 from oarlock.checkpoints import manifest
@@ -17,9 +18,27 @@ def _steps(series: Folder) -> list[int]:
     return sorted((int(match[1]) for match in found if match), reverse=True)
 
 
+def completed(series: Folder) -> list[int]:
+    """Their steps, the newest first."""
+    return [step for step in _steps(series) if manifest.exists(at_step(series, step))]
+
+
 def newest_first(series: Folder) -> list[Folder]:
-    """Those that were completed."""
-    return [*filter(manifest.exists, (at_step(series, step) for step in _steps(series)))]
+    return [at_step(series, step) for step in completed(series)]
+
+
+def set_aside(series: Folder, step: int) -> None:
+    """Under a name that is neither resumed nor pruned. It is whole in one place at any moment."""
+    names = (f"undone-{number}-step-{step:08}" for number in itertools.count(1))
+    old, new = at_step(series, step), series / next(n for n in names if n not in series.names())
+    if old.is_local:
+        old.move(new)
+        return
+    new.make()
+    files = [name for name in old.names() if old.size(name) is not None]
+    for name in sorted(files, key=manifest.MANIFEST.__eq__):
+        old.copy(name, new)
+    _remove(old)
 
 
 def find(folder: Folder, missing_ok: bool) -> Folder | None:
@@ -40,6 +59,10 @@ def prune(series: Folder, latest: int, keep: int) -> None:
         if keep and manifest.exists(folder):
             keep -= 1
         else:
-            folder.remove(manifest.MANIFEST)  # first, so that what is left is no checkpoint
-            manifest.sweep(folder)
-            folder.remove("")
+            _remove(folder)
+
+
+def _remove(checkpoint: Folder) -> None:
+    checkpoint.remove(manifest.MANIFEST)  # first, so that what is left is no checkpoint
+    manifest.sweep(checkpoint)
+    checkpoint.remove("")

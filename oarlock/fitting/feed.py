@@ -1,82 +1,163 @@
-"""The batches of a `fit`, by number, so that it can go back to a checkpoint."""
+"""The batches of a `fit`, by their place, so that it can go back to a checkpoint."""
 
-import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from oarlock.checkpoints.history import Place
 from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError
+from oarlock.fitting import loaders
+from oarlock.fitting.digests import batch_digest
 
 Batches = Callable[[int], Any] | Iterable[Any]
 
 
 class END:
-    """What follows the last batch. A class is its own copy."""
+    """What follows the last batch."""
 
 
 class Feed:
     """What can be gone through again is repeated until there have been `steps` batches.
 
-    Only a function or a sequence is asked twice for a batch. Any other source's are remembered,
-    since a loader may shuffle anew, or wrap an iterator that cannot start again.
+    To go back, a sequence is indexed again and a loader is given its state. Any other source's
+    batches are remembered, since it may not give the same ones twice.
     """
 
-    def __init__(self, batches: Batches, steps: int | None, may_go_back: bool) -> None:
-        is_one_batch = isinstance(batches, tuple) and {*map(type, batches)} == {np.ndarray}
-        if is_one_batch or isinstance(batches, str | dict):
+    def __init__(self, source: Batches, steps: int | None, digests: bool, goes_back: bool) -> None:
+        is_one_batch = isinstance(source, tuple) and {*map(type, source)} == {np.ndarray}
+        if is_one_batch or isinstance(source, str | dict):
             raise BadTypeError(
-                f"fit takes many batches, but this {type(batches).__name__} looks like one. Pass a "
+                f"fit takes many batches, but this {type(source).__name__} looks like one. Pass a "
                 "list of batches, an iterator, or a function of the batch's number"
             )
-        if not isinstance(batches, Iterable):
-            if not callable(batches) and not hasattr(batches, "__getitem__"):
-                raise BadTypeError(f"batches must be iterable or a function, not {batches!r}")
-            if callable(batches) and steps is None:
+        if not isinstance(source, Iterable):
+            if not callable(source) and not hasattr(source, "__getitem__"):
+                raise BadTypeError(f"batches must be iterable or a function, not {source!r}")
+            if callable(source) and steps is None:
                 raise BadValueError("a function never runs out of batches, so pass steps=")
-        self._batches: Any = batches
-        self._steps = steps
-        self._remembers = may_go_back
-        self._remembered: dict[int, Any] = {}
-        self._stream = self._passes()
-        self._next = 0  # the number of what the stream will give
+        self.source: Any = source
+        self.steps, self.digests, self.goes_back = steps, digests, goes_back
+        self.head = Place(epoch=loaders.epoch_of(source))  # where the source itself is
+        self.has_trained = False  # the trainer, on this feed or an earlier one of its run
+        self._is_sequence = isinstance(source, Sequence | np.ndarray)
+        self._remembered: dict[int, tuple[Any, Place]] = {}
+        self._iterator: Iterator[Any] | None = None
+        self._epoch: int | None = None  # that the loader was last told
+        self._has_state = False
+        self._is_broken = False  # the iterator has raised, and may now pretend to have ended
 
-    def __getitem__(self, number: int) -> Any:
-        """A batch, or END."""
-        batches = self._batches
-        if self._steps is not None and number >= self._steps:
-            return END
-        if callable(batches) and not isinstance(batches, Iterable):
-            return batches(number)
-        if isinstance(batches, Sequence | np.ndarray):
-            repeats = self._steps is not None and len(batches)
-            return batches[number % len(batches)] if repeats or number < len(batches) else END
+    def follow(self, last: "Feed") -> None:
+        """A later `fit` on one loader takes the next epoch, unless the user has chosen one."""
+        if last.source is self.source and self.head.epoch in (last._epoch, last.head.epoch):
+            self.head = Place(epoch=self.head.epoch if last._epoch is None else last._epoch + 1)
+
+    def is_at(self, place: Place) -> bool:
+        """Whether the batch at this place is the next, or is remembered."""
+        is_next = (place.batches, place.digest) == (self.head.batches, self.head.digest)
+        is_live = self.digests and not (self._is_sequence or self._is_broken)
+        return is_live and (is_next or place.batches in self._remembered)
+
+    def take(self, place: Place) -> tuple[Any, Place]:
+        """The batch at a place, or END, and the place after it."""
+        number = place.batches
+        if self.steps is not None and number >= self.steps:
+            return END, place
         if number in self._remembered:
-            return deepcopy(self._remembered[number])
-        batch = self._streamed(number)
-        if self._remembers:
-            self._remembered[number] = deepcopy(batch)  # the source may reuse its arrays
-        return batch
+            batch, after = self._remembered[number]
+            return deepcopy(batch), after
+        if number != self.head.batches or self._is_broken:
+            self.go_to(place)
+        batch = self.read(repeats=self.steps is not None)
+        self.remember(batch)
+        return batch, self.head
 
-    def _streamed(self, number: int) -> Any:
-        if number < self._next:
-            raise OarlockError(
-                f"fit needs batch {number} again, but its source has gone past that. Call fit "
-                "anew, with the batches from their start"
-            )
-        skipped, self._next = number - self._next, number + 1
-        return next(itertools.islice(self._stream, skipped, None), END)
-
-    def _passes(self) -> Iterator[Any]:
-        is_empty = False
-        while not is_empty:
-            is_empty = True
-            for batch in self._batches:
-                is_empty = False
-                yield batch
-            if self._steps is None:
-                return
+    def remember(self, batch: Any) -> None:
+        """The one that was just read. The last always stays, since its step may be interrupted."""
+        if batch is END or self._is_sequence:
+            return
+        if self.goes_back and not self._has_state:
+            batch = deepcopy(batch)  # the source may reuse its arrays
+        else:
+            self._remembered.clear()
+        self._remembered[self.head.batches - 1] = batch, self.head
 
     def forget_before(self, number: int) -> None:
-        self._remembered = {n: batch for n, batch in self._remembered.items() if n >= number}
+        self._remembered = {n: pair for n, pair in self._remembered.items() if n >= number}
+
+    def read(self, repeats: bool) -> Any:
+        """The source's next batch, or END."""
+        source, number = self.source, self.head.batches
+        if self._is_sequence:
+            has_more = len(source) and (repeats or number < len(source))
+            batch = source[number % len(source)] if has_more else END
+        elif callable(source) and not isinstance(source, Iterable):
+            batch = source(number)
+        else:
+            batch = self._pulled(repeats)
+        if batch is not END:
+            own, head = batch_digest(batch) if self.digests else 0, self.head
+            digest = zlib.crc32(own.to_bytes(4), head.digest or 0)
+            first = head.first if number else own
+            self.head = Place(number + 1, digest, first, head.passes, head.epoch)
+        return batch
+
+    def _pulled(self, repeats: bool) -> Any:
+        while repeats or not self.head.passes:
+            is_new, self._is_broken = self._iterator is None, True
+            if self._iterator is None:
+                self._tell_epoch()
+                self._iterator = iter(self.source)
+            batch, self._is_broken = next(self._iterator, END), False
+            if batch is not END:
+                return batch
+            self._iterator = None
+            if is_new:
+                break
+            self.head = replace(self.head, passes=self.head.passes + 1)
+        return END
+
+    def _tell_epoch(self) -> None:
+        if self._epoch != (epoch := self.head.epoch + self.head.passes):
+            self._epoch = epoch
+            for part in loaders.epoch_takers(self.source):
+                part.set_epoch(epoch)
+
+    def with_state(self, place: Place) -> Place:
+        """The place as a checkpoint holds it."""
+        if place.batches != self.head.batches or self._is_broken:
+            return place
+        if not place.batches:  # a loader may begin its pass when it is asked for its state
+            self._tell_epoch()
+        state = loaders.state_of(self.source)
+        self._has_state = state is not None
+        return replace(
+            self.head, source=loaders.kind_of(self.source) if state else "", loader=state
+        )
+
+    def takes_state(self, place: Place) -> bool:
+        is_alike = place.loader is not None and place.source == loaders.kind_of(self.source)
+        return is_alike and hasattr(self.source, "load_state_dict")
+
+    def go_to(self, place: Place) -> None:
+        """Without reading the batches before it."""
+        if self.takes_state(place):
+            self.head, self._is_broken, self._has_state = place, False, True
+            self._remembered.clear()
+            self._tell_epoch()
+            loaders.set_state(self.source, place.loader)
+            self._iterator = iter(self.source)
+        elif self._is_sequence or (not hasattr(self.source, "__iter__") and callable(self.source)):
+            self.head = place
+        else:
+            raise OarlockError(
+                f"fit needs batch {place.batches} again, but its source has gone past that. Call "
+                "fit anew, with the batches from their start"
+            )
+
+    def let_go(self) -> None:
+        """Of the batches, and of a loader's worker processes."""
+        self._iterator, self._remembered = None, {}

@@ -1,42 +1,32 @@
 """The training loop that saves, resumes, and carries on after a lost device."""
 
 import logging
+import math
 import signal
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any
 
-from oarlock.checkpoints import manifest, series
-from oarlock.checkpoints.folder import Folder, Location
+from oarlock.checkpoints import series
+from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.history import Place, Run
+from oarlock.checkpoints.loading import Loaded
 from oarlock.devices.base.errors import (
     BadTypeError,
-    CheckpointError,
+    BadValueError,
     DeviceLostError,
     StuckError,
     whole_number,
 )
 from oarlock.fitting.feed import END, Batches, Feed
+from oarlock.fitting.progress import Progress, printed_progress
+from oarlock.fitting.start import Starter, newest
+from oarlock.fitting.trainee import Trainee, arguments, position
 
-Progress = Callable[[int, float], object]  # of the count of updates, and the last loss
-_PRINT_SECONDS = 5.0
+_BLOWN_UP = 1000  # times the first loss
 _log = logging.getLogger("oarlock")
-
-
-class Trainee(Protocol):
-    @property
-    def steps(self) -> int: ...
-    @property
-    def skipped(self) -> int: ...
-    @property
-    def _has_instances(self) -> bool: ...
-    def step(self, *batch: Any) -> float: ...
-    def save(self, path: Location, *, extra: Any = None) -> None: ...
-    def load(self, path: Location, *, missing_ok: bool = False) -> Any: ...
-    def _check_shared(self, folder: Folder) -> None: ...
 
 
 def fit(
@@ -48,111 +38,186 @@ def fit(
     keep: int | None,
     restarts: int,
     progress: bool | Progress,
+    resume: str,
 ) -> list[float]:
     steps = None if steps is None else whole_number("steps", steps, 0)
     keep = None if keep is None else whole_number("keep", keep, 1)
     every, restarts = whole_number("every", every, 1), whole_number("restarts", restarts, 0)
     if not callable(progress) and not isinstance(progress, bool | None):
         raise BadTypeError(f"progress must be True, False or a function, not {progress!r}")
-    feed = Feed(batches, steps, may_go_back=bool(folder and restarts))
-    with _printed_progress() if progress is True else nullcontext(progress or None) as report:
-        return _Fit(trainer, feed, folder, every, keep, restarts, report).run()
+    if resume not in ("auto", "always"):
+        raise BadValueError(f'resume must be "auto" or "always", not {resume!r}')
+    feed = Feed(batches, steps, digests=folder is not None, goes_back=bool(folder and restarts))
+    if trainer._feed is not None:
+        feed.follow(trainer._feed)
+    with printed_progress() if progress is True else nullcontext(progress or None) as report:
+        if folder is None:
+            return _Fit(trainer, feed, report).run()
+        return _SavingFit(trainer, feed, report, folder, every, keep, restarts, resume).run()
 
 
 @dataclass
 class _Fit:
     trainer: Trainee
     feed: Feed
-    folder: Folder | None
-    every: int
-    keep: int | None
-    restarts: int
     progress: Progress | None
 
     def __post_init__(self) -> None:
-        self._first = self._position  # the step that takes batch 0
-        self._saved: int | None = None  # the step of the last checkpoint
-        self._losses: dict[int, float] = {}
-        self._is_ending = self._has_checked = False
-
-    @property
-    def _position(self) -> int:
-        """A step that is skipped takes its batch too."""
-        return self.trainer.steps + self.trainer.skipped
+        self._place = self.feed.head
+        self._losses: dict[int, float] = {}  # by position
+        self._last: tuple[Any, ...] = ()  # batch
+        self._is_ending = False
 
     def run(self) -> list[float]:
-        if self.folder is None:
+        self.trainer._feed = self.feed
+        try:
             self._train()
-        else:
-            if manifest.exists(self.folder):
-                problem = "is a checkpoint itself, but fit needs a folder to keep its own in"
-                raise CheckpointError(self.folder.url, problem)
-            with self._ending_on_sigterm():
-                self._train_with_restarts(self.folder)
-            if self._position > self._first and not self._losses:
-                _log.warning(
-                    "fit took no step: the checkpoint in %s has had %d batches already",
-                    self.folder.url,
-                    self._position - self._first,
-                )
-        return [loss for step, loss in sorted(self._losses.items()) if step <= self._position]
+        finally:
+            self.feed.let_go()
+        return self._result()
 
-    def _train_with_restarts(self, folder: Folder) -> None:
+    def _train(self) -> None:
+        while not self._is_ending:
+            batch, after = self.feed.take(self._place)
+            if batch is END:
+                self._place = after
+                return
+            self._last = arguments(batch)
+            loss = self.trainer.step(*self._last)
+            self._place, self._losses[position(self.trainer)] = after, loss
+            self._after_step(loss)
+
+    def _after_step(self, loss: float) -> None:
+        if self.progress is not None:
+            self.progress(self.trainer.steps, loss)
+
+    def _result(self) -> list[float]:
+        trainer, taken, steps = self.trainer, self._place.batches, self.feed.steps
+        losses = [loss for at, loss in sorted(self._losses.items()) if at <= position(trainer)]
+        if self._is_ending:
+            return losses
+        if trainer._guard.failures >= len(losses) > 0:
+            trainer._give_up(self._last)
+        if steps is not None and taken < steps:
+            raise BadValueError(
+                f"the batches ended after {taken} of steps={steps}; the trainer keeps what it has "
+                "learned. Pass a list or a loader, which can be repeated, or leave out `steps`"
+            )
+        return losses
+
+
+@dataclass
+class _SavingFit(_Fit):
+    folder: Folder
+    every: int
+    keep: int | None
+    restarts: int
+    resume: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keeper = self.trainer._keeper
+        self._run: Run
+        self._loaded: Loaded | None = None
+        # Of the last checkpoint: its position, and what a restart takes from memory.
+        self._saved: int | None = None
+        self._saved_place = Place()
+        self._saved_settings: dict[str, Any] | None = None
+        self._is_healthy = self._has_checked = False
+
+    def run(self) -> list[float]:
+        self._start()
+        with self._ending_on_sigterm():
+            self._train_with_restarts()
+        if self._place.batches and not self._losses:
+            _log.warning(
+                "fit took no step: the checkpoint in %s has had %d batches already",
+                self.folder.url,
+                self._place.batches,
+            )
+        return self._result()
+
+    def _start(self) -> None:
+        start = Starter(self.trainer, self.feed, self.folder, self.resume == "always").start()
+        self.trainer._feed = self.feed = start.feed
+        self._run, self._loaded = start.run, start.loaded
+        self._place = self._saved_place = start.place
+        if start.loaded is not None:
+            self._saved = start.loaded.position
+            return
+        self._note_place()
+        if start.is_saved:
+            self._saved, self._saved_settings = position(self.trainer), self._settings()
+
+    def _train_with_restarts(self) -> None:
         for restart in range(self.restarts + 1):
             try:
-                self._resume(folder)
-                self._save()
+                if restart or self._loaded is not None:
+                    self._go_back()
+                if self._saved is None:
+                    self._save()
                 self._train()
-                self._save()
+                self._note_place()
+                if self._losses and self._saved != position(self.trainer):
+                    self._save()
+                self._prune(self.keep)
                 return
             except (DeviceLostError, StuckError) as error:
-                if restart == self.restarts or self._is_ending or not series.newest_first(folder):
+                if restart == self.restarts or self._is_ending or self._saved is None:
                     raise
                 _log.warning("restart %d of at most %d: %s", restart + 1, self.restarts, error)
 
-    def _resume(self, folder: Folder) -> None:
-        """From the newest checkpoint that can be read. If none can, that is the first's error."""
-        faults = []
-        for checkpoint in series.newest_first(folder):
-            try:
-                extra = self.trainer.load(checkpoint.url)
-            except CheckpointError as error:
-                faults.append(error)
-                continue
-            for fault in faults:
-                _log.warning("passing over a checkpoint: %s", fault)
-            taken = extra.get("batches") if isinstance(extra, dict) else None
-            self._first = self._position - (taken if type(taken) is int else 0)
-            self._saved = self._position
-            if self._losses and self.trainer._has_instances:
-                _log.warning("the stateful ops start afresh: a checkpoint does not hold them")
-            return
-        if faults:
-            raise faults[0]
+    def _go_back(self) -> None:
+        loaded, self._loaded = self._loaded or newest(self.folder, self._keeper.read), None
+        self.trainer._restore(loaded)
+        if loaded.position != self._saved:  # the last one has been damaged
+            self._saved, self._saved_place = loaded.position, loaded.history.place
+        elif self._saved_settings is not None:
+            self._keeper.settings.assign(self._saved_settings)
+        self._place, self._saved_settings = self._saved_place, self._settings()
+        self._note_place()
 
-    def _train(self) -> None:
-        trainer = self.trainer
-        while not self._is_ending and (batch := self.feed[self._position - self._first]) is not END:
-            loss = trainer.step(*batch) if isinstance(batch, tuple) else trainer.step(batch)
-            self._losses[self._position] = loss
-            if self._position % self.every == 0:
-                self._save()
-            elif self.folder is not None and not self._has_checked:  # now, and not hours later
-                trainer._check_shared(self.folder)
-            self._has_checked = True
-            if self.progress is not None:
-                self.progress(trainer.steps, loss)
+    def _settings(self) -> dict[str, Any]:
+        return vars(self._keeper.settings.optimizer).copy()
+
+    def _note_place(self) -> None:
+        self._keeper.history.run, self._keeper.history.place = self._run, self._place
+
+    def _after_step(self, loss: float) -> None:
+        trainer, keeper, norm = self.trainer, self._keeper, self.trainer.grad_norm or 0.0
+        self.feed.has_trained = True
+        if position(trainer) == self._run.start + 1 and self._place.batches == 1:
+            self._run = replace(self._run, trial=[loss, norm, trainer._pieces])
+        self._note_place()
+        first = self._run.trial[0] if self._run.trial else next(iter(self._losses.values()))
+        has_blown_up = loss > first + _BLOWN_UP * (abs(first) + 1)
+        self._is_healthy = math.isfinite(loss + norm) and not has_blown_up
+        keeper.check_savable(self.folder)  # now, and not hours later
+        if is_due := position(trainer) % self.every == 0:
+            self._save()
+        elif not self._has_checked:
+            keeper.check_shared(self.folder)
+        self._has_checked = True
+        changes, history = is_due and keeper.settings.changes(), keeper.history
+        super()._after_step(loss)
+        if keeper.history is not history:  # `progress` has loaded a checkpoint
+            self._place = keeper.history.place
+        elif is_due and changes != keeper.settings.changes():  # no resume would call it again
+            self._save()
 
     def _save(self) -> None:
-        steps = self._position
-        if self.folder is None or self._saved == steps:
-            return
-        taken = steps - self._first
-        self.trainer.save(series.at_step(self.folder, steps).url, extra={"batches": taken})
-        self._saved = steps
+        self._place = self.feed.with_state(self._place)
+        self._note_place()
+        at, taken = position(self.trainer), self._place.batches
+        self.trainer.save(series.at_step(self.folder, at).url, extra={"batches": taken})
+        self._saved, self._saved_place, self._saved_settings = at, self._place, self._settings()
         self.feed.forget_before(taken)
-        if self.keep is not None:
-            series.prune(self.folder, steps, self.keep)
+        self._prune(self.keep and max(self.keep, 2))  # no step has tried this one's weights yet
+
+    def _prune(self, keep: int | None) -> None:
+        """Not while the run diverges, since an older checkpoint may be the last good one."""
+        if keep is not None and self._is_healthy:
+            series.prune(self.folder, position(self.trainer), keep)
 
     @contextmanager
     def _ending_on_sigterm(self) -> Iterator[None]:
@@ -176,25 +241,3 @@ class _Fit:
             if not callable(before):
                 raise SystemExit(128 + signal.SIGTERM)
             before(signal.SIGTERM, None)
-
-
-@contextmanager
-def _printed_progress() -> Iterator[Progress]:
-    """Lines, which suit a job's log: for the first step, then every few seconds, and the last."""
-    printed, count, pending = time.monotonic(), 0, None
-
-    def show() -> None:
-        nonlocal printed, count, pending
-        now = time.monotonic()
-        print(f"{pending}, {(now - printed) / count * 1e3:,.1f} ms a step", file=sys.stderr)
-        printed, count, pending = now, 0, ""
-
-    def note(steps: int, loss: float) -> None:
-        nonlocal count, pending
-        is_first, count, pending = pending is None, count + 1, f"step {steps}: loss {loss:.6g}"
-        if is_first or time.monotonic() - printed >= _PRINT_SECONDS:
-            show()
-
-    yield note
-    if pending:
-        show()

@@ -1,19 +1,23 @@
 """A tree of parameters, as named arrays and back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError
-from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, copied, is_array_like
+from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, copied
 from oarlock.graph.codegen.names import Namer
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.lazy import Lazy
 from oarlock.program.batches import as_value, without_numbers
 
 Frozen = Callable[[str, Any], bool] | Iterable[str] | None
+_MOST_OBJECTS = 10_000  # to look through in one leaf, which may be a tokenizer
 
 
 class Parameters:
@@ -34,6 +38,9 @@ class Parameters:
         self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
         self._numbers = {names[n]: n for n in arrays}
         self.specs = {name: type_of(self._leaves[i]) for name, i in self._numbers.items()}
+        pairs = zip(leaves, _have_float_defaults(self._structure), strict=True)
+        is_setting = [type(leaf) is float and has_default for leaf, has_default in pairs]
+        self._settings = [name for name, n in self._numbers.items() if is_setting[n]]
         if trains:
             _check_trainable(dict(zip(paths, self._leaves, strict=True)))
         self.lazy = {n: x for n, i in self._numbers.items() if type(x := self._leaves[i]) is Lazy}
@@ -44,6 +51,19 @@ class Parameters:
         for number in self._numbers.values():
             self._leaves[number] = None
         return arrays
+
+    def check_trained(self, names: Collection[str]) -> None:
+        """Raise unless it makes sense to update just these, which get a gradient."""
+        if not names:
+            raise BadValueError(
+                "no parameter gets a gradient, so nothing would be trained. The loss must read "
+                "float arrays from its first argument, and not all may be frozen or stopped"
+            )
+        if paths := [self._paths[name] for name in self._settings if name in names]:
+            raise BadTypeError(
+                f"the float {paths[0]} has a default, like a setting, but would be trained. Pass "
+                f"frozen={paths} to keep it as it is, or make it an array to train it"
+            )
 
     def named_leaves(self, params: Any) -> list[tuple[str, str, Any]]:
         """Each array's name, path and value in the tree that this was made from."""
@@ -70,24 +90,72 @@ class Parameters:
             type(leaf)(0) if isinstance(leaf, (*NUMBERS, np.generic)) else leaf
             for leaf in self._leaves
         ]
-        return self.tree_of({**zeros, **gradients}, others)
+        own = {name: _as_type(x, self.specs[name]) for name, x in gradients.items()}
+        return self.tree_of({**zeros, **own}, others)
+
+
+def _as_type(gradient: Any, spec: Spec | None) -> Any:
+    """That of a float16 parameter has been summed in float32."""
+    assert spec is not None
+    if isinstance(gradient, SelectedRows):
+        return SelectedRows(gradient.rows, _as_type(gradient.value, spec), gradient.height)
+    return gradient.astype(np.float16) if spec.dtype.char == "e" else gradient
 
 
 def _check_trainable(leaves: Mapping[str, Any]) -> None:
     """Arrays in what is no tree would be part of the trace, and silently stay as they are."""
     advice = "Put float arrays in a plain dict, list, tuple or dataclass"
     for path, leaf in leaves.items():
-        if isinstance(leaf, Mapping | list | tuple):
-            contents = list(leaf.values() if isinstance(leaf, Mapping) else leaf)
-            if any(map(is_array_like, tree.flatten(contents)[0])):
-                what = f"{path or 'params'} is a {type(leaf).__name__}"
-                raise BadTypeError(f"{what}, whose arrays would not be trained. {advice}")
+        if type_of(leaf) is None and _hides_weights(leaf):
+            what = f"{path or 'params'} is a {type(leaf).__name__}"
+            raise BadTypeError(
+                f"{what}, whose arrays would not be trained. {advice}. Keep an object that is not "
+                "to be trained out of the parameters"
+            )
     types = [(type_of(leaf), leaf) for leaf in leaves.values() if leaf is not None]
     if any(isinstance(leaf, Spec) for _, leaf in types):
         return  # tracing refuses it, and says where it belongs
     if types and all(spec is None for spec, _ in types):
         found = ", ".join(sorted({type(leaf).__name__ for _, leaf in types})[:4])
         raise BadTypeError(f"there is nothing to train among the parameters ({found}). {advice}")
+
+
+def _hides_weights(leaf: Any) -> bool:
+    found, seen = [leaf], {id(leaf)}
+    for value in found:
+        if type(value) is Lazy or (
+            hasattr(type(value), "__array__") and "float" in _dtype_name(value)
+        ):
+            return True
+        new = {id(x): x for x in _held_by(value) if id(x) not in seen}
+        if len(found) < _MOST_OBJECTS:
+            found += new.values()
+            seen |= new.keys()
+    return False
+
+
+def _dtype_name(value: Any) -> str:
+    return "" if isinstance(value, np.generic) else str(getattr(value, "dtype", ""))
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, FunctionType):  # without its globals
+        return value.__closure__, value.__defaults__, value.__kwdefaults__
+    is_ours = str(type(value).__module__).startswith("oarlock.")  # as an op is
+    return () if is_ours or isinstance(value, type | ModuleType) else gc.get_referents(value)
+
+
+def _have_float_defaults(node: tree.Structure, is_within: bool = False) -> Iterator[bool]:
+    """For each leaf, whether its field in a dataclass or a named tuple defaults to floats."""
+    if node is None:
+        yield is_within
+        return
+    defaults = getattr(node.kind, "_field_defaults", {})
+    if dataclasses.is_dataclass(node.kind):
+        defaults = {field.name: field.default for field in dataclasses.fields(node.kind)}
+    for key, child in zip(node.keys, node.children, strict=True):
+        has_floats = key in defaults and float in map(type, tree.flatten(defaults[key])[0])
+        yield from _have_float_defaults(child, is_within or has_floats)
 
 
 def type_of(parameter: Any) -> Spec | None:

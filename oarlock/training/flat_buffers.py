@@ -11,13 +11,24 @@ import numpy as np
 
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
-from oarlock.devices.base.values import Array, SelectedRows, ShapeOnlyArray, numbers_of
+from oarlock.devices.base.values import (
+    Array,
+    SelectedRows,
+    ShapeOnlyArray,
+    array_module,
+    numbers_of,
+)
 from oarlock.graph.planning.rounds import rounds
 from oarlock.handles.comm.coalesce import coalesce_tensor
 from oarlock.handles.comm.transfer import gradient_name, state_name
 from oarlock.handles.ir.spec import Spec
 
 UPDATES = "step"  # among a parameter's state: how many it has had
+
+
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Of a parameter's summed gradient and its state. In float16, sums stall and eps is 0."""
+    return np.dtype(np.float32) if dtype.char == "e" else dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +49,8 @@ class Bucket:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return next(iter(self.specs.values())).dtype
+        """Of its gradients and state."""
+        return working_dtype(next(iter(self.specs.values())).dtype)
 
     def shape_only(self, part: slice | None = None) -> ShapeOnlyArray:
         """The whole buffer, or a part of it, without its numbers."""
@@ -98,7 +110,6 @@ class FlatBuffers:
             views = [self.values.reshape(arrays[0].shape)]
         else:
             views, self.values = coalesce_tensor(arrays, copy_data=True, use_align=False)
-        self._views = views
         for name, view in zip(bucket.specs, views, strict=True):
             if isinstance(main[name], SelectedRows):
                 main[name].value = view
@@ -106,6 +117,7 @@ class FlatBuffers:
                 main[name] = view
         self._parts, self._shard = bucket.parts(replica), bucket.shard(replica)
         self.state: dict[str, Array] | None = None
+        self._state_views: dict[str, list[Array]] = {}
         self._steps = np.zeros(len(arrays), np.int64)  # each parameter's updates
         self._is_even = True
 
@@ -113,25 +125,24 @@ class FlatBuffers:
         """A look at the device's scope shows the views, and so needs only a word on the buffers."""
         return str, (f"{self.values.dtype}[{len(self.values)}] of {', '.join(self._bucket.specs)}",)
 
-    def _state_buffer(self) -> tuple[list[Array], Array]:
-        """Of a shard, each parameter's view is flat, and may be empty."""
-        if not self._bucket.is_sharded:
-            return self._like_values()
-        start, stop = self._shard.start, self._shard.stop
-        edges = np.clip(self._bucket.starts, start, stop).tolist()
-        parts = [self.values[first:last] for first, last in itertools.pairwise(edges)]
-        return coalesce_tensor(parts, use_align=False)
+    def _zeros(self, is_sharded: bool) -> tuple[list[Array], Array]:
+        """A buffer with a view for each parameter. Of a shard, that is flat and may be empty."""
+        bucket = self._bucket
+        start, stop = (self._shard.start, self._shard.stop) if is_sharded else (0, len(self.values))
+        buffer = array_module(self.values).zeros(stop - start, bucket.dtype)
+        edges = itertools.pairwise((np.clip(bucket.starts, start, stop) - start).tolist())
+        views = [buffer[first:last] for first, last in edges]
+        if not is_sharded:
+            views = [x.reshape(s.shape) for x, s in zip(views, bucket.specs.values(), strict=True)]
+        return views, buffer
 
     def parts(self, buffer: Array) -> dict[str, Array]:
         return {name: buffer[place] for name, place in self._parts.items()}
 
-    def _like_values(self) -> tuple[list[Array], Array]:
-        return coalesce_tensor(self._views, use_align=False)
-
     @cached_property
     def _gradients(self) -> tuple[Array, dict[str, Array]]:
         """A table with sparse gradients never needs these."""
-        views, buffer = self._like_values()
+        views, buffer = self._zeros(is_sharded=False)
         slots = dict(zip(self._bucket.specs, views, strict=True)) | self.parts(buffer)
         return buffer, {gradient_name(name): view for name, view in slots.items()}
 
@@ -149,18 +160,20 @@ class FlatBuffers:
 
         It starts as zeros, or as what a checkpoint has put under that name.
         """
-        if self.state is not None:
+        if self.state is not None and [*self.state] == [*names]:
             return
-        buffers = {name: self._state_buffer() for name in names}
+        kept = {name: (self._state_views[name], x) for name, x in (self.state or {}).items()}
+        buffers = {name: kept.get(name) or self._zeros(self._bucket.is_sharded) for name in names}
         for number, parameter in enumerate(self._bucket.specs):
             own = {name: views[number] for name, (views, _) in buffers.items()}
-            if loaded := self._main.get(state_name(parameter)):
+            if self.state is None and (loaded := self._main.get(state_name(parameter))):
                 stretch = self._bucket.stretch(parameter, self._replica)
                 self._steps[number] = loaded[UPDATES]
-                for name, view in own.items():
-                    view[...] = loaded[name].reshape(-1)[stretch].reshape(view.shape)
+                for name in own.keys() & loaded.keys():
+                    own[name][...] = loaded[name].reshape(-1)[stretch].reshape(own[name].shape)
             self._main[state_name(parameter)] = own | {UPDATES: self._steps[number, ...]}
         self._is_even = bool((self._steps == self._steps[0]).all())
+        self._state_views = {name: views for name, (views, _) in buffers.items()}
         self.state = {name: buffer for name, (_, buffer) in buffers.items()}
 
     def count_update(self, members: Array | None) -> None:

@@ -10,7 +10,7 @@ from oarlock.devices.base.values import SelectedRows, ShapeOnlyArray, array_modu
 from oarlock.graph.planning.main_graph import MainOp, Names, When
 from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.training.flat_buffers import Bucket, FlatBuffers
+from oarlock.training.flat_buffers import Bucket, FlatBuffers, working_dtype
 
 
 class ZeroGradients(MainOp):
@@ -33,7 +33,9 @@ class ZeroGradients(MainOp):
             main[bucket.name].open_gradients()
         for name in self.dense:
             lent = numbers_of(main[name])
-            main[gradient_name(name)] = array_module(lent).zeros_like(lent)
+            main[gradient_name(name)] = array_module(lent).zeros_like(
+                lent, working_dtype(lent.dtype)
+            )
         for name in self.sparse:
             table = main[name]
             no_rows = array_module(table).zeros(0, np.int64)
@@ -114,13 +116,18 @@ class GatherRows(_Merge):
         return names
 
     def merge(self, main: Variables, name: str, values: list[Any]) -> None:
-        main[name] = gather_parts(*values).merged()
+        main[name] = gather_parts(*map(_widened, values)).merged()
 
     def outline(self, replica: int, names: Names, main: Variables) -> None:
         for name, parts in names.items():
             first, *_ = flat = _popped(main, parts)
             rows = sum(part.shape[0] for part in flat)
             main[name] = ShapeOnlyArray((rows, *first.shape[1:]), first.dtype)
+
+
+def _widened(part: SelectedRows) -> SelectedRows:
+    value = part.value.astype(working_dtype(part.value.dtype), copy=False)
+    return SelectedRows.of_valid_rows(part.rows, value, part.height)
 
 
 class AddRows(_Merge):

@@ -1,29 +1,37 @@
 """What a Trainer's plans do with the gradients: update with them, add them up, or fetch them."""
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from oarlock.calls.runner import MAX_PLANS
 from oarlock.calls.traces import Compiled, Traces
 from oarlock.devices.base.plan import MAIN, Purpose
+from oarlock.devices.driver.call import Replies
 from oarlock.graph.planning.main_graph import MainGraph
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.optim import Optimizer
 from oarlock.program.caches import Recent
 from oarlock.program.program import Launch
+from oarlock.program.results import fetched
 from oarlock.training.accumulation import Accumulated, add_to_sums, recall_sums
 from oarlock.training.buckets import Buckets
 from oarlock.training.gradient_allreduce import Gradients, all_reduce_gradients
 from oarlock.training.losses import Readings
+from oarlock.training.rule import Rule
 from oarlock.training.update import SQUARED_NORM, measure_gradients, share_parameters, update
 
-STEP, GRADIENTS, ACCUMULATE = "step", "gradients", "accumulate"
+# The modes of a call. That of a step is its Rule.
+GRADIENTS, ACCUMULATE = "gradients", "accumulate"
 
 
 class UpdateRefs(NamedTuple):
     squared_norms: list[ResultRef]  # by device
     sharing: Launch | None  # what must follow a sharded update
+
+    def norm(self, replies: Replies, scale: float) -> float:
+        """Of the gradients, which lack the factor `scale`."""
+        return abs(scale) * math.sqrt(sum(fetched(replies, ref) for ref in self.squared_norms))
 
 
 class StepRefs(NamedTuple):
@@ -34,11 +42,9 @@ class StepRefs(NamedTuple):
 
 
 class GradientPlanner:
-    def __init__(
-        self, traces: Traces, buckets: Buckets, rule: Optimizer, clips: bool, scales_loss: bool
-    ) -> None:
+    def __init__(self, traces: Traces, buckets: Buckets, clips: bool, scales_loss: bool) -> None:
         self._traces, self._program, self._buckets = traces, traces.program, buckets
-        self._rule, self._clips, self._scales_loss = rule, clips, scales_loss
+        self._clips, self._scales_loss = clips, scales_loss
         self._updates: Recent[tuple[Launch, UpdateRefs]] = Recent(MAX_PLANS)  # of sums
 
     def complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> StepRefs:
@@ -48,8 +54,10 @@ class GradientPlanner:
         for lowered in graphs:
             self._buckets.add(lowered, self._program.state.parameter_homes)
         gradients = all_reduce_gradients(graph, graphs, bucket_of, whole=mode == GRADIENTS)
-        if mode == STEP:
-            return StepRefs(readings, gradients, {}, self._update(plans, graph, gradients))
+        if mode != GRADIENTS:
+            self._traces.parameters.check_trained(bucket_of.keys())
+        if isinstance(mode, Rule):
+            return StepRefs(readings, gradients, {}, self._update(plans, graph, gradients, mode))
         if mode == ACCUMULATE:
             plans.purpose = Purpose.OTHER
             add_to_sums(graph, gradients, bucket_of)
@@ -64,16 +72,16 @@ class GradientPlanner:
         }
         return StepRefs(readings, gradients, {} if self._traces.parameters.shapes_only else refs)
 
-    def update_with(self, sums: Accumulated) -> tuple[Launch, UpdateRefs]:
+    def update_with(self, sums: Accumulated, rule: Rule) -> tuple[Launch, UpdateRefs]:
         """A call that takes no batch, and updates with what was accumulated."""
 
         def plan() -> tuple[Launch, UpdateRefs]:
             plans, graph = self._program.plan({}, self._traces.microbatches), MainGraph()
             recall_sums(graph, sums, self._buckets.of)
-            updating = self._update(plans, graph, sums.gradients)
+            updating = self._update(plans, graph, sums.gradients, rule)
             return Launch(self._program, plans, {}), updating
 
-        return self._updates.obtain((sums.gradients, sums.tables), plan)
+        return self._updates.obtain((sums.gradients, sums.tables, rule), plan)
 
     def clear(self) -> None:
         self._updates.clear()
@@ -83,10 +91,12 @@ class GradientPlanner:
         for plan in plans.by_place.values():
             plan.may_overflow = self._scales_loss
 
-    def _update(self, plans: Plans, graph: MainGraph, gradients: Gradients) -> UpdateRefs:
+    def _update(
+        self, plans: Plans, graph: MainGraph, gradients: Gradients, rule: Rule
+    ) -> UpdateRefs:
         plans.purpose, bucket_of = Purpose.STEP, self._buckets.of
         owners = measure_gradients(graph, gradients, bucket_of, self._clips)
-        update(graph, gradients, bucket_of, self._rule)
+        update(graph, gradients, bucket_of, rule.optimizer, rule.fuses)
         self._lower(graph, plans)
         norms = [plans.fetch(at, MAIN, SQUARED_NORM) for x in owners for at in plans.mirrors(x)]
         sharded = [bucket for bucket in gradients.buckets(bucket_of) if bucket.is_sharded]

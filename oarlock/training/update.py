@@ -35,21 +35,26 @@ _DENSE_BLOCK_BYTES, _ROWS_BLOCK_BYTES = 1 << 20, 1 << 16
 
 
 def measure_gradients(
-    graph: MainGraph, gradients: Gradients, bucket_of: Mapping[str, Bucket], wants_norm: bool
+    graph: MainGraph, gradients: Gradients, bucket_of: Mapping[str, Bucket], clips: bool
 ) -> list[Place]:
     """The devices whose SQUARED_NORMs, over all replicas, add up to the whole."""
     buckets = grouped((bucket.owner, bucket) for bucket in gradients.buckets(bucket_of))
     tables = grouped((bucket_of[name].owner, name) for name in gradients.sparse)
     for place in (owners := [*buckets | tables]):
         largest = max(buckets[place], key=lambda bucket: bucket.starts[-1], default=None)
-        kernel = _fused(_sum_of_squares, 2, largest) if largest and wants_norm else None
-        op = SquaredNorm(buckets[place], tables[place], wants_norm, kernel)
+        is_exact = clips or place.is_gpu
+        kernel = _fused(_sum_of_squares, 2, largest) if largest and is_exact else None
+        op = SquaredNorm(buckets[place], tables[place], clips, kernel)
         graph.run(op, place, gradients_of(buckets[place], tables[place]), [SQUARED_NORM])
     return owners
 
 
 def update(
-    graph: MainGraph, gradients: Gradients, bucket_of: Mapping[str, Bucket], rule: Optimizer
+    graph: MainGraph,
+    gradients: Gradients,
+    bucket_of: Mapping[str, Bucket],
+    rule: Optimizer,
+    fuses: bool,
 ) -> None:
     if rule.lazy and gradients.made_dense:
         raise BadValueError(
@@ -64,7 +69,7 @@ def update(
     for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
         updated = partial(_updated, rule, rule.weight_decay * bucket.decays)
-        kernel = _fused(updated, rule.kernels, bucket) if rule.pure else None
+        kernel = _fused(updated, rule.kernels, bucket) if rule.pure and fuses else None
         op = Update(rule, bucket, None if members.all() else members, kernel)
         graph.run(op, bucket.owner, gradients_of([bucket]), [bucket.name, state_name(bucket.name)])
     for name in gradients.sparse:
@@ -91,12 +96,12 @@ def _fused(function: Callable[..., list[Array]], calls: int, bucket: Bucket) -> 
 class SquaredNorm(MainOp):
     """Each replica takes its own chunks, and the first the sparse rows.
 
-    Unless the norm `is_wanted`, it only tells whether all is finite, by being so itself.
+    Unless the step `clips`, the norm is only reported, and so may be summed in float32.
     """
 
     buckets: Sequence[Bucket]
     tables: Sequence[str]
-    is_wanted: bool
+    clips: bool
     kernel: Fused | None
 
     def _parts(self, replica: int) -> list[str]:
@@ -104,31 +109,28 @@ class SquaredNorm(MainOp):
         return chunks if replica else [*chunks, *map(rows_name, self.tables)]
 
     def describe(self, names: Names) -> str:
-        return f"{'measure' if self.is_wanted else 'check'} the gradients"
+        return f"{'measure' if self.clips else 'check'} the gradients"
 
     def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
         grads = [numbers_of(main[name]) for name in self._parts(replica)]
-        if self.is_wanted:
-            parts = ((self.kernel and self.kernel(x)) or _sum_of_squares(x) for x in grads)
-            main[SQUARED_NORM] = float(sum(part for (part,) in parts))
-        else:
-            main[SQUARED_NORM] = 0.0 if all(map(_is_finite, grads)) else math.nan
+        main[SQUARED_NORM] = float(sum(map(self._square, grads)))
+
+    def _square(self, grad: Array) -> Array:
+        with np.errstate(all="ignore"):
+            # BLAS is quickest, but its squares may leave the dtype's range.
+            is_for_blas = not self.clips and type(grad) is np.ndarray and grad.dtype.char in "fd"
+            if is_for_blas and 1e-24 < (square := float(np.vdot(grad, grad))) < math.inf:
+                return square
+            return ((self.kernel and self.kernel(grad)) or _sum_of_squares(grad))[0]
 
     def outline(self, replica: int, names: Names, main: Variables) -> None:
         main[SQUARED_NORM] = 0.0
 
     def load(self, replica: int, names: Names) -> Load:
-        return Load(1 + self.is_wanted, over=self._parts(replica))
+        return Load(1 + self.clips, over=self._parts(replica))
 
     def temporaries(self, replica: int) -> Iterable[str]:
         return [SQUARED_NORM]
-
-
-def _is_finite(grad: Array) -> bool:
-    """BLAS is quickest to tell. But the squares of finite numbers may overflow too."""
-    is_for_blas = type(grad) is np.ndarray and grad.dtype.char in "fd"
-    with np.errstate(all="ignore"):
-        return (is_for_blas and math.isfinite(np.vdot(grad, grad))) or bool(np.isfinite(grad).all())
 
 
 def _sum_of_squares(grad: Array) -> list[Array]:
@@ -204,13 +206,13 @@ class Update(_OptimizerOp):
 def _updated(rule: Optimizer, decay: float, grad: Array, *args: Any) -> list[Array]:
     """The new parameter and state."""
     step, lr, scale, *kept = args
-    param, *part = (x.copy() for x in kept)
+    param, *part = (x.astype(grad.dtype) for x in kept)
     state = dict(zip(rule.state_names, part, strict=True))
     result = rule.update(param, grad * scale, state, step, lr, decay)
     new = [param if result is None else result, *map(state.pop, rule.state_names)]
     if state or any(x.shape != grad.shape for x in new):
         raise BadValueError("the plain call says what is wrong")
-    return new
+    return new if kept[0].dtype == grad.dtype else [new[0].astype(kept[0].dtype), *new[1:]]
 
 
 def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:
@@ -228,7 +230,7 @@ class UpdateRows(_OptimizerOp):
     def keeps_to_rows(self) -> bool:
         """Momentum and decay move rows that have no gradient too."""
         rule = self.rule
-        return rule.lazy or (type(rule) is SGD and not (rule.state_names or self.bucket.decays))
+        return rule.lazy or (type(rule) is SGD and not (rule.state_names or self.decay))
 
     def describe(self, names: Names) -> str:
         return f"{type(self.rule).__name__} to rows of {self.table}"

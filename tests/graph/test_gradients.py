@@ -158,6 +158,9 @@ EDGES = [
     lambda w: np.sum(w**2 + w**1 + w**0 + w ** np.array([2.0, 0.0, 1.0])),
     lambda w: np.sum(abs(w)) + np.maximum(w[0], w[1]) + np.minimum(w[0], w[1]),
     lambda w: np.max(w) + np.min(w),
+    lambda w: np.sum(np.maximum(w, 0) + np.expm1(np.minimum(w, 0))),
+    lambda w: np.sum(np.maximum(w, 0) + np.log1p(np.exp(-abs(w)))),
+    lambda w: np.sum(np.clip(w, 0, 2)),
     lambda w: np.prod(w) + np.prod(w[1:]),
     lambda w: np.linalg.norm(w[:2]),
     lambda w: np.sum(np.logaddexp(w, -np.inf)),
@@ -176,9 +179,9 @@ def test_gradients_at_zeros_and_ties(sim, fn):
     np.testing.assert_allclose(gradient, differences(fn, w), atol=1e-6)
 
 
-def test_a_relu_has_no_gradient_at_zero(sim):
+def test_a_tie_with_a_number_is_split_too(sim):
     trainer = trainer_of(sim, lambda w, x: np.maximum(w, 0).sum(), np.array([-1.0, 0.0, 1.0]))
-    assert trainer.gradients(np.ones(1))[1].tolist() == [0, 0, 1]
+    assert trainer.gradients(np.ones(1))[1].tolist() == [0, 0.5, 1]
 
 
 def test_stop_gradient_and_unused_parameters_give_zeros(sim):

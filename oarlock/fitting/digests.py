@@ -1,0 +1,40 @@
+"""A batch's digest, by which `fit` knows the batches that a run has had."""
+
+import pickle
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.checkpoints.history import digest_of
+from oarlock.devices.base.offsets import Offsets
+from oarlock.devices.base.values import NUMBERS, SelectedRows
+from oarlock.program.batches import as_value, map_values
+
+
+def batch_digest(batch: Any, digest: int = 0) -> int:
+    leaves: list[Any] = []
+    map_values(leaves.append, batch)
+    for leaf in map(as_value, leaves):
+        if isinstance(leaf, np.ndarray | np.generic):
+            digest = digest_of(np.asarray(leaf), digest)
+            digest = batch_digest(leaf.tolist(), digest) if leaf.dtype.hasobject else digest
+        elif isinstance(leaf, Mapping):
+            digest = batch_digest([*leaf.items()], digest)
+        elif isinstance(leaf, SelectedRows):
+            digest = batch_digest((leaf.rows, leaf.value), digest)
+        elif isinstance(leaf, Offsets):
+            digest = batch_digest(leaf.levels, digest)
+        else:
+            digest = zlib.crc32(_bytes_of(leaf), digest)
+    return digest
+
+
+def _bytes_of(leaf: Any) -> bytes:
+    if type(leaf) in (*NUMBERS, str):
+        return ascii(leaf).encode()
+    try:
+        return pickle.dumps(leaf, 4)
+    except Exception:  # each object has its own
+        return type(leaf).__name__.encode()

@@ -1,0 +1,202 @@
+"""How a `fit` starts in a folder: anew, from a checkpoint, from the trainer as it is, or not at all."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from oarlock.checkpoints import loading, manifest, series
+from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.history import Place, Run
+from oarlock.checkpoints.loading import Loaded
+from oarlock.devices.base.errors import CheckpointError, DeviceLostError, OarlockError, StuckError
+from oarlock.fitting.feed import END, Feed
+from oarlock.fitting.trainee import Trainee, arguments, position
+
+T = TypeVar("T")
+
+
+class Start(NamedTuple):
+    feed: Feed
+    run: Run
+    place: Place
+    loaded: Loaded | None = None  # what the trainer is still to take
+    is_saved: bool = False  # the folder has the trainer as it is
+
+
+def newest(folder: Folder, read: Callable[[Folder], T], warns: bool = True) -> T:
+    """Of the newest checkpoint that can be read. If none can, that is the first's error."""
+    faults = []
+    for checkpoint in series.newest_first(folder):
+        try:
+            found = read(checkpoint)
+        except CheckpointError as error:
+            faults.append(error)
+            continue
+        for fault in faults if warns else ():
+            logging.getLogger("oarlock").warning("passing over a checkpoint: %s", fault)
+        return found
+    raise faults[0] if faults else CheckpointError(folder.url, "has lost its checkpoints")
+
+
+@dataclass
+class Starter:
+    """A refusal leaves the folder and the trainer's weights as they were."""
+
+    trainer: Trainee
+    feed: Feed
+    folder: Folder
+    always: bool
+
+    def start(self) -> Start:
+        trainer, keeper, folder = self.trainer, self.trainer._keeper, self.folder
+        if manifest.exists(folder):
+            problem = "is a checkpoint itself, but fit needs a folder to keep its own in"
+            raise CheckpointError(folder.url, problem)
+        if not series.newest_first(folder):
+            return Start(self.feed, self._new_run(), self.feed.head)
+        theirs, ours = newest(folder, loading.history, warns=False).run, keeper.history.run
+        if theirs and ours and theirs.id == ours.id:
+            if not keeper.is_whole:
+                trainer._restore(newest(folder, keeper.read))
+            return self._go_on(theirs)
+        if keeper.is_fresh or (theirs and self._is_at_start_of(theirs)):
+            return self._resume()
+        if not self.always:
+            raise CheckpointError(
+                folder.url,
+                "holds a run that this trainer, which has been loaded or stepped, is no part of. "
+                'Choose another folder, or load from this one. With resume="always" the trainer '
+                "keeps its weights, and that run's checkpoints are set aside",
+            )
+        for step in series.completed(folder):
+            series.set_aside(folder, step)
+        return Start(self.feed, self._new_run(), self.feed.head)
+
+    def _new_run(self) -> Run:
+        trainer, lineage = self.trainer, self.trainer._keeper.history.lineage
+        return Run(manifest.new_token(), position(trainer), lineage, trainer._options())
+
+    def _is_at_start_of(self, run: Run) -> bool:
+        """As when a script that loads pretrained weights is run again."""
+        lineage = self.trainer._keeper.history.lineage
+        return position(self.trainer) == run.start and run.origin in (None, lineage)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise CheckpointError(
+            self.folder.url,
+            f"holds a run that this fit cannot continue, since {reason}. Choose another folder, "
+            'or pass resume="always" to go on from it all the same',
+        )
+
+    def _resume(self) -> Start:
+        loaded = newest(self.folder, self.trainer._keeper.read)
+        self.trainer._keeper.settings.check(loaded.settings)
+        run, place, ours = loaded.history.run, loaded.history.place, self._new_run()
+        if run is None or run.options is None or self.always:  # from now on it is this script's
+            if run is None and not self.always:
+                self._refuse("its newest checkpoint was not written by fit")
+            run = replace(ours, id=run.id, start=run.start) if run else ours
+        else:
+            self._check_same_run(run, ours, loaded)
+        self.feed.head = Place(epoch=place.epoch)
+        if self.feed.takes_state(place):
+            self.feed.go_to(place)
+        else:
+            place = self._skip_to(place, self._read_first(place), run.trial)
+        return Start(self.feed, run, place, loaded, is_saved=True)
+
+    def _check_same_run(self, run: Run, ours: Run, loaded: Loaded) -> None:
+        then, now = run.options or {}, ours.options or {}
+        for name in (name for name in then if then[name] != now.get(name, then[name])):
+            self._refuse(f"its {name} was {then[name]}, and is now {now[name]}")
+        if run.origin != ours.origin:
+            self._refuse("it began with other parameters")
+        optimizer, rate = self.trainer._keeper.settings.optimizer, loaded.history.rate
+        is_scheduled = callable(loaded.settings.get("lr", optimizer.lr))
+        if is_scheduled and rate is not None and loaded.steps > run.start:
+            if not math.isclose(found := optimizer.rate(loaded.steps - 1), rate):
+                self._refuse(f"its last learning rate was {rate}, and would now be {found}")
+
+    def _check_trial(self, batch: Any, recorded: list[float]) -> None:
+        """This tells losses, their constants and Lazy parameters apart, whatever their code."""
+
+        def agree(a: list[float], b: list[float]) -> bool:
+            return np.allclose(a, b, 1e-3, 1e-12, equal_nan=True)
+
+        with suppress(DeviceLostError, StuckError):  # which the load will mend
+            found = self.trainer._trial(arguments(batch))
+            # Another split may change the loss, and so may an op that draws numbers of its own.
+            is_other = found[2:] == recorded[2:] and not agree(found, recorded)
+            if is_other and agree(found, self.trainer._trial(arguments(batch))):
+                self._refuse(
+                    f"its first step had the loss {recorded[0]:.6g} and the gradient norm "
+                    f"{recorded[1]:.6g}, and would now have {found[0]:.6g} and {found[1]:.6g}"
+                )
+
+    def _read_first(self, place: Place) -> Any:
+        return self.feed.read(repeats=False) if place.batches else END
+
+    def _skip_to(self, place: Place, first: Any, trial: list[float] | None = None) -> Place:
+        """Read the rest of the batches that the run has had."""
+        feed, checks = self.feed, not self.always and place.digest is not None
+        if checks and feed.head.first != place.first:
+            self._refuse("its first batch was another. Batches that are shuffled need a fixed seed")
+        if checks and trial and first is not END:
+            self._check_trial(first, trial)
+        while feed.head.batches < place.batches:
+            if feed.read(repeats=feed.steps is not None or feed.head.passes < place.passes) is END:
+                break
+        if checks and feed.head.digest != place.digest:
+            self._refuse(f"it has had {place.batches} batches, and these do not begin with those")
+        feed.head = replace(feed.head, batches=place.batches)
+        return feed.head
+
+    def _go_on(self, run: Run) -> Start:
+        """The trainer is of this run, and keeps its weights."""
+        trainer, history, last = self.trainer, self.trainer._keeper.history, self.trainer._feed
+        self.feed.has_trained = last is not None and last.has_trained
+        place = self._place_in_data(history.place, last)
+        if self.feed.take(place)[0] is END:
+            if self.feed.has_trained:
+                raise OarlockError(
+                    f"fit has nothing left to do: this trainer's run in {self.folder.url} has had "
+                    f"these {place.batches} batches. `steps` counts them too, so raise it to go "
+                    "on, or choose another folder"
+                )
+            return Start(self.feed, run, place, is_saved=True)
+        stored, here = None, position(trainer)
+        with suppress(CheckpointError):
+            stored = loading.history(series.at_step(self.folder, here))
+        is_same = stored is not None and stored.lineage == history.lineage
+        for step in series.completed(self.folder):
+            if step > here or (step == here and not is_same):
+                series.set_aside(self.folder, step)  # or the next resume would undo a rollback
+        taken = stored and (stored.place.batches, stored.place.digest)
+        is_saved = is_same and taken == (place.batches, place.digest)
+        return Start(self.feed, run, place, is_saved=is_saved)
+
+    def _place_in_data(self, place: Place, last: Feed | None) -> Place:
+        feed, is_live = self.feed, last is not None and last.is_at(place)
+        if last is not None and last.source is feed.source:
+            is_iterator = isinstance(feed.source, Iterator)
+            if is_live and (is_iterator or feed.steps is not None or not place.passes):
+                last.steps, last.goes_back, self.feed = feed.steps, feed.goes_back, last
+                return place
+            if is_iterator and not feed.takes_state(place):
+                feed.head = place = replace(place, passes=0)
+                return place
+        if not is_live:
+            feed.head = Place(epoch=place.epoch)
+            if feed.takes_state(place):
+                feed.go_to(place)
+                return place
+        start, first = feed.head, self._read_first(place)
+        if feed.steps is None and place.first not in (None, feed.head.first):  # these are new data
+            feed.remember(first)
+            return start
+        return self._skip_to(place, first)

@@ -1,0 +1,39 @@
+"""What `fit` needs of a Trainer."""
+
+from typing import Any, NoReturn, Protocol
+
+from oarlock.checkpoints.folder import Location
+from oarlock.checkpoints.keeper import Keeper
+from oarlock.checkpoints.loading import Loaded
+from oarlock.checkpoints.shards import Json
+from oarlock.fitting.feed import Feed
+from oarlock.training.guard import Guard
+
+
+class Trainee(Protocol):
+    grad_norm: float | None
+    _keeper: Keeper
+    _guard: Guard
+    _feed: Feed | None  # of the last `fit`
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def skipped(self) -> int: ...
+    @property
+    def _pieces(self) -> int: ...
+    def step(self, *batch: Any) -> float: ...
+    def save(self, path: Location, *, extra: Any = None) -> None: ...
+    def _restore(self, loaded: Loaded) -> None: ...
+    def _options(self) -> Json: ...
+    def _trial(self, batch: tuple[Any, ...]) -> list[float]: ...
+    def _give_up(self, batch: tuple[Any, ...]) -> NoReturn: ...
+
+
+def position(trainer: Trainee) -> int:
+    """A step that is skipped takes its batch too."""
+    return trainer.steps + trainer.skipped
+
+
+def arguments(batch: Any) -> tuple[Any, ...]:
+    return batch if isinstance(batch, tuple) else (batch,)

@@ -1,0 +1,34 @@
+"""The optimizer as the devices have it, which follows the changes to the user's own."""
+
+from typing import Any
+
+from oarlock.devices.base.errors import BadValueError
+from oarlock.devices.transport.wire import pickled
+from oarlock.optim import Optimizer
+
+_MOST_FUSED_CHANGES = 8
+
+
+class Rule:
+    """Its settings never change, so it can be part of a plan's key. The rate goes with each step."""
+
+    def __init__(self, source: Optimizer, changes: int = 0) -> None:
+        self.optimizer = source.for_devices()
+        # A kernel has the settings compiled in, which costs too much if they keep changing.
+        self.fuses = changes < _MOST_FUSED_CHANGES
+        self._source, self._changes = source, changes
+        self._decay, self._settings = source.decay, self._source_settings()
+
+    def _source_settings(self) -> bytes:
+        settings: dict[str, Any] = vars(self._source) | {"lr": None, "decay": None}
+        return pickled(settings).data
+
+    def current(self) -> "Rule":
+        """Itself, or its successor if a setting has changed."""
+        if self._source.decay is not self._decay:
+            raise BadValueError(
+                "optimizer.decay has changed, but the parameters lie in buckets by it. Put it "
+                "back, save, and load that into a new Trainer"
+            )
+        is_same = self._source_settings() == self._settings
+        return self if is_same else Rule(self._source, self._changes + 1)
