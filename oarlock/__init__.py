@@ -47,7 +47,7 @@ from oarlock.handles.ragged.lod_tensor import LoDTensor
 from oarlock.handles.ragged.sequence_pool import sequence_pool
 from oarlock.handles.ragged.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
 from oarlock.launch import connect
-from oarlock.lazy import Lazy, open_safetensors
+from oarlock.lazy import Lazy
 from oarlock.metrics import metric
 from oarlock.pipeline import Pipeline, Session
 from oarlock.profile import Profile
@@ -55,6 +55,7 @@ from oarlock.program.batches import Microbatches, static, whole
 from oarlock.random import dropout
 from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer
+from oarlock.weights.opening import open_safetensors
 
 __all__ = [
     "Action",

@@ -157,8 +157,11 @@ class Cluster:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            self._shell.attendant.drain(error)
+        finally:
+            self.close()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(device.name for device in self.devices)})"

@@ -1,34 +1,26 @@
 """Parameters that are made where they will live, so that a model need not fit in the driver."""
 
-import importlib
 import inspect
 import math
-import os
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
-from oarlock.devices.base.errors import BadTypeError, BadValueError
+from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceValueError
 from oarlock.devices.base.values import Array, as_array, on_host
 from oarlock.handles.ir.spec import Spec
-
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
-_DTYPES |= {
-    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-    for kind in ("float", "int", "uint")
-    for bits in (8, 16, 32, 64)
-    if (kind, bits) != ("float", 8)
-}
 
 
 class Lazy:
     """A parameter that its device builds by calling `make()`, or `make(shape, dtype)`.
 
     It is built once, and copied to any other device that needs it. `np.asarray` builds it here.
+    Indexing, transposing, reshaping and `astype` build nothing, and give another Lazy.
     """
 
     def __init__(self, shape: Any, dtype: Any, make: Callable[..., Any]) -> None:
@@ -43,6 +35,13 @@ class Lazy:
         self.make = make
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        # A copy, since it will be trained in place, and `make` may have given what it keeps.
+        with self._lent() as array:
+            return np.array(array, self.dtype, order="C").astype(dtype or self.dtype, copy=False)
+
+    def _lent(self) -> AbstractContextManager[Array]:
+        if isinstance(self.make, Lender):
+            return self.make.lent()
         made = self.make(*(self.shape, self.dtype)[: _arguments_needed(self.make)])
         array = on_host(as_array(made))
         fits = array.dtype == self.dtype or np.can_cast(array.dtype, self.dtype, "same_kind")
@@ -50,14 +49,85 @@ class Lazy:
             raise BadValueError(
                 f"a Lazy declares {self.spec}, but its make gave {Spec(array.shape, array.dtype)}"
             )
-        # A copy, since it will be trained in place, and `make` may have given what it keeps.
-        return np.array(array, self.dtype, order="C").astype(dtype or self.dtype, copy=False)
+        return nullcontext(array)
+
+    @property
+    def _view(self) -> "_View":
+        return self.make if isinstance(self.make, _View) else _View(self, (), (self.dtype,))
+
+    @property
+    def origin(self) -> "Lazy":
+        """The Lazy that this is a view of, or itself."""
+        return self._view.origin
 
     def astype(self, dtype: Any) -> "Lazy":
-        return Lazy(self.shape, dtype, partial(np.asarray, self, np.dtype(dtype)))
+        view = self._view
+        return Lazy(self.shape, dtype, replace(view, dtypes=(*view.dtypes, np.dtype(dtype))))
+
+    def _rearranged(self, step: Callable[[Array], Array]) -> "Lazy":
+        try:
+            shape = step(np.empty(self.shape, [])).shape  # whose elements take no memory
+        except (IndexError, TypeError, ValueError) as error:
+            raise TraceValueError(f"{self}: {error}") from None
+        view = self._view
+        return Lazy(shape, self.dtype, replace(view, steps=(*view.steps, deepcopy(step))))
+
+    def __getitem__(self, index: Any) -> "Lazy":
+        return self._rearranged(itemgetter(index))
+
+    def transpose(self, *axes: Any) -> "Lazy":
+        return self._rearranged(methodcaller("transpose", *axes))
+
+    def swapaxes(self, first: int, second: int) -> "Lazy":
+        return self._rearranged(methodcaller("swapaxes", first, second))
+
+    def reshape(self, *shape: Any, order: str = "C") -> "Lazy":
+        return self._rearranged(methodcaller("reshape", *shape, order=order))
+
+    @property
+    def T(self) -> "Lazy":
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Lazy":
+        return self.swapaxes(-1, -2)
+
+    def __len__(self) -> int:
+        return len(np.empty(self.shape, []))
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return f"Lazy({self.spec})"
+
+
+class Lender:
+    """A `make` that can show its array without a copy, so that a part costs only that part."""
+
+    def lent(self) -> AbstractContextManager[Array]:
+        """The array may be read within the block."""
+        raise NotImplementedError
+
+    def __call__(self) -> Array:
+        with self.lent() as array:
+            return np.array(array)
+
+
+@dataclass(frozen=True)
+class _View(Lender):
+    origin: Lazy
+    steps: tuple[Callable[[Array], Array], ...]
+    dtypes: tuple[np.dtype[Any], ...]  # converted to last, when the fewest elements are left
+
+    @contextmanager
+    def lent(self) -> Iterator[Array]:
+        with self.origin._lent() as array:
+            for step in self.steps:
+                array = np.asarray(step(array), array.dtype)
+            for dtype in self.dtypes:
+                array = array.astype(dtype, copy=False)
+            yield array
 
 
 def _arguments_needed(make: Callable[..., Any]) -> int:
@@ -65,45 +135,3 @@ def _arguments_needed(make: Callable[..., Any]) -> int:
         formal = inspect.signature(make).parameters.values()
         return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in formal)
     return 0
-
-
-def open_safetensors(path: str | os.PathLike[str]) -> dict[str, Lazy]:
-    """A Lazy for each tensor of a file, or of a folder's files. The devices must see that path."""
-    from safetensors import SafetensorError, safe_open
-
-    place = Path(path).expanduser().absolute()
-    files = sorted(place.glob("*.safetensors")) if place.is_dir() else [place]
-    if not files or not files[0].exists():
-        raise BadValueError(f"there is no safetensors file at {place}")
-    tensors: dict[str, Lazy] = {}
-    for file in map(str, files):
-        try:
-            with safe_open(file, "np") as opened:
-                parts = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-                types = {key: (part.get_shape(), part.get_dtype()) for key, part in parts.items()}
-        except (OSError, SafetensorError) as error:
-            raise BadValueError(f"{file} cannot be read as safetensors: {error}") from error
-        for key, (shape, code) in types.items():
-            if key in tensors:
-                raise BadValueError(f"two files in {place} have the tensor {key!r}")
-            tensors[key] = Lazy(shape, _dtype_of(code), partial(read_tensor, file, key))
-    return tensors
-
-
-def read_tensor(file: str, key: str) -> Array:
-    from safetensors import safe_open
-
-    with safe_open(file, "np") as opened:
-        _dtype_of(opened.get_slice(key).get_dtype())  # which may import what defines it
-        return opened.get_tensor(key)
-
-
-def _dtype_of(code: str) -> np.dtype[Any]:
-    if code not in _DTYPES:
-        raise BadTypeError(f"NumPy has no dtype for safetensors' {code}")
-    try:
-        if code == "BF16":
-            importlib.import_module("ml_dtypes")
-    except ImportError:
-        raise BadTypeError("tensors in bfloat16 need the package ml_dtypes") from None
-    return np.dtype(_DTYPES[code])

@@ -10,6 +10,7 @@ import numpy as np
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError, whole_number
+from oarlock.devices.base.labels import note_labels
 
 # A NumPy array, a CuPy array or a traced stand-in. They share a protocol but no static type.
 Array = Any
@@ -57,6 +58,17 @@ def as_array(value: Any) -> Array:
         is_numbers = all(isinstance(cell, (*NUMBERS, np.number, np.bool)) for cell in array.flat)
         return np.array(array.tolist()).reshape(array.shape) if is_numbers else array
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_input(value: Any) -> Array:
+    """`as_array`, for what the function's plain call would get as it is."""
+    if isinstance(value, np.matrix):
+        raise BadTypeError(
+            "an np.matrix is refused, since `*` is its matrix product; "
+            "pass np.asarray(matrix), and write `@`"
+        )
+    note_labels(value)
+    return as_array(value)
 
 
 def _from_tensor(tensor: Any) -> Array:

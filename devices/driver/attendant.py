@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
@@ -13,6 +13,7 @@ from oarlock.devices.driver.call import Call
 from oarlock.devices.driver.dispatcher import Dispatcher
 
 _TIDY_SECONDS = 1.0
+_CALLBACK_SECONDS = 0.001  # between looks at a callback that another thread is running
 
 
 class Attendant:
@@ -23,7 +24,8 @@ class Attendant:
 
     def __init__(self, dispatcher: Dispatcher, threaded: bool) -> None:
         self._dispatcher = dispatcher
-        self._pending: dict[Future[Any], Call] = {}
+        self._pending: dict[_CallFuture, Call] = {}
+        self._unfinished: dict[_CallFuture, int] = {}  # until its callbacks have run; by program
         self._wake = threading.Event()
         self._close: Callable[[], None] | None = None
         self._thread = threading.Thread(target=self._attend, name="oarlock", daemon=True)
@@ -31,8 +33,9 @@ class Attendant:
         if threaded:
             self._thread.start()
 
-    def future(self, call: Call) -> Future[Any]:
+    def future(self, call: Call, program: int) -> Future[Any]:
         future = _CallFuture(self, self._dispatcher, call)
+        self._unfinished[future] = program
         self._pending[future] = call
         if self._threaded:
             self._wake.set()
@@ -54,11 +57,42 @@ class Attendant:
                 continue
             if isinstance(call.error, CancelledError):
                 Future.cancel(future)
-            if self._pending.pop(future, None) and future.set_running_or_notify_cancel():
+            if not self._pending.pop(future, None):
+                continue
+            future.setter = threading.get_ident()
+            try:
+                if not future.set_running_or_notify_cancel():
+                    continue
                 if call.error is None:
                     future.set_result(call.result)
                 else:
                     future.set_exception(call.error)
+            finally:
+                del self._unfinished[future]
+
+    def drain(self, error: BaseException | None, programs: Container[int] | None = None) -> None:
+        """Wait for these programs' calls, or for all, and for those that their callbacks submit.
+
+        It does not wait if the caller is leaving because of an `error`.
+        """
+        dispatcher, me = self._dispatcher, threading.get_ident()
+        is_normal = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not is_normal or dispatcher.closed:
+            return
+        with Held():
+            dispatcher.flush()
+            for call in dispatcher.calls_of(programs):
+                dispatcher.wait(call)
+        while not dispatcher.closed and (
+            futures := [
+                future
+                for future, program in self._unfinished.copy().items()
+                if future.setter != me and (programs is None or program in programs)
+            ]
+        ):
+            for future in futures:
+                future.wait(None)
+            time.sleep(_CALLBACK_SECONDS)
 
     def close_when_idle(self, close: Callable[[], None]) -> None:
         """Have the thread call `close`, which a finalizer cannot safely do itself."""
@@ -93,6 +127,8 @@ class Attendant:
 class _CallFuture(Future[Any]):
     """Whoever waits on it reads the channel too, so a callback may wait on another future."""
 
+    setter: int | None = None  # the thread that runs its callbacks
+
     def __init__(self, attendant: Attendant, dispatcher: Dispatcher, call: Call) -> None:
         super().__init__()
         self._attendant = attendant
@@ -111,12 +147,12 @@ class _CallFuture(Future[Any]):
         return asyncio.wrap_future(self).__await__()
 
     def result(self, timeout: float | None = None) -> Any:
-        return super().result(self._read(timeout))
+        return super().result(self.wait(timeout))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._read(timeout))
+        return super().exception(self.wait(timeout))
 
-    def _read(self, timeout: float | None) -> float | None:
+    def wait(self, timeout: float | None) -> float | None:
         """Gives what is left of the timeout."""
         if self.done():
             return timeout

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -205,10 +205,14 @@ class Dispatcher:
             for call in calls:
                 self._end(call, CancelledError())
 
-    def cancel_program(self, program: int) -> None:
+    def calls_of(self, programs: Container[int] | None) -> list[Call]:
+        """Those in flight. None stands for all programs."""
         with self.lock:
-            calls = [call for call in self._calls.values() if call.command.program == program]
-        self.cancel(calls)
+            calls = self._calls.values()
+            return [call for call in calls if programs is None or call.command.program in programs]
+
+    def cancel_program(self, program: int) -> None:
+        self.cancel(self.calls_of([program]))
 
     def lose(self, rank: int, reason: str) -> None:
         """Note, from any thread, that a device is gone."""

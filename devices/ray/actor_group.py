@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -84,7 +85,7 @@ class ActorGroup:
         self.dispatcher = Dispatcher(places, self._channel)
         self.attendant = Attendant(self.dispatcher, threaded=True)
         _dispatchers.add(self.dispatcher)
-        atexit.register(self.close)  # after Ray's own, and so run before it
+        atexit.register(self._at_exit)  # after Ray's own, and so run before it
         try:
             self._start()
         except DeviceLostError as error:
@@ -311,10 +312,16 @@ class ActorGroup:
                     with suppress(ProcessLookupError):  # a stopped process does not hear Ray
                         os.kill(pipe.pid, signal.SIGKILL)
 
+    def _at_exit(self) -> None:
+        try:
+            self.attendant.drain(getattr(sys, "last_value", None))  # what nothing has caught
+        finally:
+            self.close()
+
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked child
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
         self.dispatcher.close()
         self.attendant.finish()
         if _current_session() != self._session:  # the actors ended with their Ray

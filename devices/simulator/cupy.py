@@ -1,6 +1,7 @@
 """What a simulated GPU has in place of CuPy: NumPy's numbers, with CuPy's rules and streams.
 
-Like CuPy it refuses host arrays as operands, and has no scalars.
+Like CuPy it refuses host arrays as operands, and has no scalars. It heeds no `np.errstate`,
+an array of indices wraps around, and of several writes to one element the last need not stay.
 """
 
 import sys
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from oarlock.devices.backends.gpu.as_numpy import positions
 from oarlock.devices.simulator import cuda
 from oarlock.devices.simulator.streams import Memory, Stream, current_gpu
 
@@ -54,6 +56,23 @@ def _refuse_what_cupy_lacks(name: str, function: Any, values: Any) -> None:
         raise ValueError("CuPy's solve does not broadcast")
 
 
+def _indexing_as_cupy(name: str, x: Any, index: Any, *rest: Any) -> tuple[Any, ...]:
+    items = list(index) if type(index) is tuple else [index]
+    arrays = [item for item in items if isinstance(item, np.ndarray)]
+    if not (x.size and arrays) or any(array.dtype.kind not in "iu" for array in arrays):
+        return x, index, *rest
+    wrapped = (picked.astype(np.intp) % x.shape[axis] for axis, picked in positions(x.shape, index))
+    index = tuple(
+        next(wrapped) if isinstance(i, np.ndarray | np.integer) or type(i) is int else i
+        for i in items
+    )
+    if name == "__setitem__" and np.ndim(rest[0]):  # backwards, so that the first stays
+        places = np.arange(x.size).reshape(x.shape)[index]
+        value = np.broadcast_to(rest[0], np.broadcast_shapes(rest[0].shape, places.shape))
+        return x, np.unravel_index(places.ravel()[::-1], x.shape), value.ravel()[::-1].copy()
+    return x, index, *rest
+
+
 def _launch(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     read: list[ndarray] = []
     written: list[ndarray] = []
@@ -63,7 +82,10 @@ def _launch(name: str, function: Callable[..., Any], args: Any, options: dict[st
     _refuse_what_cupy_lacks(name, function, values)
     known = {id(_root(x._values)): x._memory for x in (*read, *written)}
     fresh: list[ndarray] = []
-    result = _wrapped(function(*values, **settings), known, fresh)
+    with np.errstate(all="ignore"):
+        if name in ("__getitem__", "__setitem__", "at"):
+            values = _indexing_as_cupy(name, *values)
+        result = _wrapped(function(*values, **settings), known, fresh)
     if fresh or written:  # else it has only made a view
         reads, writes = ([(x._memory, x._values) for x in side] for side in (read, written + fresh))
         current_gpu().launch(name, reads, writes)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from keyword import iskeyword
 from typing import Any
 
 import numpy as np
 
+from oarlock.devices.backends.gpu.as_numpy import in_host_memory
 from oarlock.devices.base.plan import Code, Origin
 from oarlock.devices.transport.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.codegen.cpu_ops import with_cpu_ops
@@ -15,7 +17,7 @@ from oarlock.graph.codegen.names import Identifiers
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.placement.weight_pass import is_freed
 from oarlock.handles.comm.transfer import TransferOpHandle
-from oarlock.handles.ir.op_handle import Body, Emitter, OpHandle, listed
+from oarlock.handles.ir.op_handle import Body, Elementwise, Emitter, OpHandle, Primitive, listed
 from oarlock.handles.ir.sizes import Size, symbols
 from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
 from oarlock.handles.ops.elementwise import Ufunc
@@ -39,7 +41,7 @@ class DeviceWriter:
         self._last_reader = {var: op for s in segments for op in s.ops for var in _reads(op)}
         self._segment_of = {id(op): segment for segment in segments for op in segment.ops}
         # Within the segment being written:
-        self._is_gpu = False
+        self.is_gpu = False
         self._local: set[VarHandle] = set()
         self._made_here: set[VarHandle] = set()
         self._local_sizes: set[str] = set()
@@ -80,13 +82,13 @@ class DeviceWriter:
     def ufunc(self, ufunc: np.ufunc, *args: str) -> str:
         """A name of its own, and `out` by position, each save a small op a sixth of its time."""
         if self.out:
-            by_name = self._is_gpu or ufunc in (np.maximum, np.minimum)  # NumPy warns for those
+            by_name = self.is_gpu or ufunc in (np.maximum, np.minimum)  # NumPy warns for those
             args += (f"out={self.out}" if by_name else self.out,)
-        is_cupys = self._is_gpu and getattr(np, ufunc.__name__, None) is ufunc
+        is_cupys = self.is_gpu and getattr(np, ufunc.__name__, None) is ufunc
         return self.call(f"xp.{ufunc.__name__}" if is_cupys else ufunc, *args)
 
     def on_device(self, source: str) -> str:
-        return f"to_device({source})" if self._is_gpu else source
+        return f"to_device({source})" if self.is_gpu else source
 
     def function(self, body: Body) -> str:
         name = self._names.unique(body.name)
@@ -114,7 +116,7 @@ class DeviceWriter:
     def _function(self, name: str, segment: Segment, arguments: Sequence[VarHandle] = ()) -> None:
         names = ", ".join(["micro", "main", *(self._names[var] for var in arguments)])
         self._lines.append(f"def {name}({names}):")
-        self._is_gpu = segment.place.is_gpu
+        self.is_gpu = segment.place.is_gpu
         self._local, self._local_sizes = set(arguments), set()
         self._made_here = {var for op in segment.ops for var in op.outputs}
         last_here = {var: op for op in segment.ops for var in _reads(op)}
@@ -164,8 +166,11 @@ class DeviceWriter:
         if isinstance(op, TransferOpHandle):
             self._write(f"micro[{self._names.outgoing(op.outputs[0])!r}] = {args[0]}")
             return
-        self.out = self._channel_buffer(op) or self._dead_input(op)
-        statement = op.code(self, *args)
+        if self.is_gpu and _may_raise(op):
+            statement = self._on_host(op, args)
+        else:
+            self.out = self._channel_buffer(op) or self._dead_input(op)
+            statement = op.code(self, *args)
         results = ", ".join(self._names[var] for var in op.outputs)
         if op.outputs:
             statement = f"{results} = {statement}"
@@ -181,6 +186,13 @@ class DeviceWriter:
         if op.outputs:
             self._write(f"else: {results.replace(',', ' =')} = {op.when_skipped}")
 
+    def _on_host(self, op: OpHandle, args: Sequence[str]) -> str:
+        self.out, self.is_gpu = None, False
+        names = dict.fromkeys(arg for arg in args if arg.isidentifier() and not iskeyword(arg))
+        compute = f"lambda {', '.join(['xp', *names])}: {op.code(self, *args)}"
+        self.is_gpu = True
+        return self.on_device(self.call(in_host_memory, compute, *names))
+
     def _argument(self, var: VarHandle) -> str:
         if isinstance(var, DummyVarHandle):
             return "None"
@@ -188,7 +200,7 @@ class DeviceWriter:
 
     def _typed_number(self, var: VarHandle, op: OpHandle) -> str | None:
         """NumPy takes as long to convert a Python number as to add two small arrays."""
-        if type(var.value) not in (int, float) or not isinstance(op, Ufunc) or self._is_gpu:
+        if type(var.value) not in (int, float) or not isinstance(op, Ufunc) or self.is_gpu:
             return None
         spec = op.outputs[0].spec
         if spec is None or not spec.ndim or spec.dtype.char not in "fd" or not op.is_uniform:
@@ -201,7 +213,7 @@ class DeviceWriter:
     def _channel_buffer(self, op: OpHandle) -> str | None:
         """A result that goes to another process is computed straight into the edge's memory."""
         spec = op.outputs[0].spec if op.writes_anywhere else None
-        if spec is None or not spec.ndim or spec.dtype not in DTYPE_NUMBERS or self._is_gpu:
+        if spec is None or not spec.ndim or spec.dtype not in DTYPE_NUMBERS or self.is_gpu:
             return None
         transfers = [r for r in op.outputs[0].readers if isinstance(r, TransferOpHandle)]
         if not transfers or any(symbol.hint is None for symbol in symbols(spec.shape)):
@@ -246,6 +258,14 @@ class _Return(OpHandle):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return f"return {listed(args)}"
+
+
+def _may_raise(op: OpHandle) -> bool:
+    """Whether an `np.errstate` could have it raise."""
+    if not (op.errstate and "raise" in op.errstate.values() and isinstance(op, Primitive)):
+        return False
+    is_inexact = all(var.spec and var.spec.dtype.kind in "fc" for var in op.outputs)
+    return is_inexact or isinstance(op, Elementwise)
 
 
 def _reads(op: OpHandle) -> list[VarHandle]:

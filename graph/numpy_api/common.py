@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
-from oarlock.devices.base.values import NUMBERS, as_array, is_array
+from oarlock.devices.base.values import NUMBERS, as_input, is_array
 from oarlock.graph.tracing.traced import FUNCTIONS, Traced, TracedSize
 from oarlock.handles.ir.bind import bind, tracer
 from oarlock.handles.ir.spec import Spec
@@ -33,11 +33,11 @@ def operand(x: Any) -> Any:
     if isinstance(x, Traced):
         _ = x.spec  # raises unless it is an array or a number
         return x
-    if type(x) in NUMBERS or is_array(x):
+    if type(x) in NUMBERS or (is_array(x) and not isinstance(x, np.matrix)):
         return x
     if isinstance(x, list | tuple) and any(isinstance(v, Traced) for v in tree.flatten(x)[0]):
         return FUNCTIONS[np.stack](x)
-    value = as_array(x)
+    value = as_input(x)
     if value.dtype == object:
         advice = ", which needs a Simulator with shapes_only=True" * isinstance(x, Spec)
         raise TypeError(f"expected an array or a number, not {reprlib.repr(x)}{advice}")

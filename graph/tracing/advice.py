@@ -7,7 +7,7 @@ from oarlock.handles.ir.line import is_users, package_of
 from oarlock.handles.ir.spec import Spec
 
 AS_OP = "or move this code into an @ol.op"
-NO_MATRIX = "np.matrix cannot be traced, since `*` is its matrix product; write `@`, or np.multiply"
+NO_MATRIX = "np.matrix cannot be traced, since `*` is its matrix product; use an array, and `@`"
 
 _LOGSUMEXP = "np.logaddexp.reduce(x, axis, keepdims=True)"
 _WINDOWS = "np.lib.stride_tricks.sliding_window_view(x, window_shape, axis)"

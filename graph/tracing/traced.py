@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.devices.base.errors import TraceError, whole_number
 from oarlock.devices.base.values import NUMBERS, SelectedRows
-from oarlock.graph.tracing.advice import AS_OP, NO_MATRIX, for_attribute, for_contents
+from oarlock.graph.tracing.advice import AS_OP, for_attribute, for_contents
 from oarlock.handles.comm.gather import MakeSelectedRows
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.sizes import Dim, Size, as_dim, hint, same
@@ -49,8 +49,6 @@ def _is_weak(value: Any) -> bool:
 def _operate(ufunc: Any, *args: Any) -> Any:
     if getattr(args[-1], "__array_ufunc__", True) is None:
         return NotImplemented
-    if ufunc is np.multiply and np.matrix in map(type, args):
-        raise TraceError(NO_MATRIX)
     if ufunc in PYTHON_OPERATORS and all(map(_is_weak, args)):
         if ufunc is np.power and type(args[1]) is int and args[1] < 0:
             return 1 / args[0] if args[1] == -1 else args[0] ** float(args[1])  # as Python does

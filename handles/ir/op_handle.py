@@ -50,6 +50,7 @@ class Emitter(Protocol):
     """What an op may ask of the code generator."""
 
     out: str | None  # source for an array that the result may be written into
+    is_gpu: bool
 
     def literal(self, value: Any) -> str:
         """Source for a constant. Anything but numbers, sizes and dtypes goes through a table."""

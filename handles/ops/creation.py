@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadValueError
-from oarlock.devices.base.values import Array, as_array, is_array_like
+from oarlock.devices.base.values import Array, as_input, is_array_like
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.layout import Partitioning, Proposal
 from oarlock.handles.ir.op_handle import Elementwise, Emitter, Primitive
@@ -106,7 +106,7 @@ def as_shape(shape: Any) -> Shape:
 def adopted(value: Any) -> Any:
     """Another library's tensor or table as an array. Anything else stays as it is."""
     is_ours = isinstance(value, StandIn) or tree.flatten(value)[1] is not None
-    return as_array(value) if is_array_like(value) and not is_ours else value
+    return as_input(value) if is_array_like(value) and not is_ours else value
 
 
 def from_list(what: str, value: Any) -> Any:

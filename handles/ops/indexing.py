@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.devices.backends.gpu.as_numpy import assign_in_order, within_bounds
 from oarlock.devices.base.values import Array, array_module, map_arrays, on_host
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.layout import (
@@ -48,6 +49,11 @@ class Indexing(Primitive):
         operands = self.inputs[len(self.inputs) - self.index.count(OPERAND) :]
         return Selection(self.inputs[0].shape, self.index, operands)
 
+    def _has_numbers(self) -> bool:
+        """Whether any operand is not a mask."""
+        operands = self.inputs[len(self.inputs) - self.index.count(OPERAND) :]
+        return any(var.spec and var.spec.dtype != bool for var in operands)
+
 
 class GetItem(Indexing):
     def __post_init__(self) -> None:
@@ -61,7 +67,10 @@ class GetItem(Indexing):
         return not any(operand.shape for operand in self.inputs[1:])
 
     def code(self, emit: Emitter, *args: str) -> str:
-        return f"{args[0]}[{_source(emit, self.index, args[1:])}]"
+        index = _source(emit, self.index, args[1:])
+        if emit.is_gpu and self._has_numbers():
+            index = emit.call(within_bounds, args[0], f"xp.s_[{index}]")
+        return f"{args[0]}[{index}]"
 
     def partition_rule(self, proposal: Proposal) -> Partitioning | None:
         picks = self._selection()
@@ -90,7 +99,8 @@ def add_at(x: Array, index: Any, value: Array) -> Array:
         places = index.astype(np.intp)[..., None] * width + np.arange(width)
         np.add.at(x.reshape(-1), places.ravel(), np.broadcast_to(value, shape).ravel())
     else:
-        array_module(x).add.at(x, index, value)
+        xp = array_module(x)
+        xp.add.at(x, index if xp is np else within_bounds(x, index), value)
     return x
 
 
@@ -128,7 +138,8 @@ class SetItem(Indexing):
     def code(self, emit: Emitter, *args: str) -> str:
         x, value, *operands = args
         index = f"xp.s_[{_source(emit, self.index, operands)}]"
-        return emit.call(add_at if self.add else assign, emit.out or f"xp.array({x})", index, value)
+        write = assign_in_order if emit.is_gpu and self._has_numbers() else assign
+        return emit.call(add_at if self.add else write, emit.out or f"xp.array({x})", index, value)
 
     def partition_rule(self, proposal: Proposal) -> Partitioning | None:
         picks = self._selection()

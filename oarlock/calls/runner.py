@@ -129,7 +129,8 @@ class Runner(Generic[T]):
         self._check_split(split)
         if self._cutter.wants_times:
             self._measure_blocks(args)
-        compiled, sizes, after = self._traces.choose(batch, split, carried)
+        with self._parameters.labels.checked_with(batch.labels):
+            compiled, sizes, after = self._traces.choose(batch, split, carried)
         self._drop_plans_of_forgotten_traces()
         lowered_of = {m: one.lowered for m, one in compiled.items()}
 
@@ -224,5 +225,10 @@ class Runner(Generic[T]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            self._attendant.drain(
+                error, {p.number for p in (self._program, *self._program.sessions)}
+            )
+        finally:
+            self.close()

@@ -4,6 +4,7 @@ import contextvars
 import queue
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from numpy import ndarray
@@ -28,9 +29,7 @@ class Source:
         self._answers: queue.SimpleQueue[tuple[Any, BaseException | None, bool]]
         self._answers = queue.SimpleQueue()
         self._is_asked = self._is_late = self._is_closed = False
-        if may_block:
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=[self._draw], name="oarlock-map", daemon=True).start()
+        self._thread: threading.Thread | None = None
 
     def _draw(self) -> None:
         last = None
@@ -55,6 +54,10 @@ class Source:
         """The next item, END, or LATER if it has not come within so many seconds."""
         if not self._may_block:
             return next(self._items, END)
+        if self._thread is None:
+            run = partial(contextvars.copy_context().run, self._draw)
+            self._thread = threading.Thread(target=run, name="oarlock-map", daemon=True)
+            self._thread.start()
         if not self._is_asked:
             self._is_asked = True
             self._requests.put(room)

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from oarlock.devices.base.errors import CheckpointError, whole_number
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import NUMBERS, Array, SelectedRows, is_array, on_host
 from oarlock.graph.codegen.names import Namer
-from oarlock.lazy import Lazy, open_safetensors, read_tensor
+from oarlock.lazy import Lazy
+from oarlock.weights.tensors import read_tensor, tensors_in
 
 Json = dict[str, Any]
 
@@ -100,7 +102,7 @@ class ShardReader:
             check_size(self._folder, name, self._files[name])
             _check_digest(self._folder, name, self._files[name], self._folder.sha256(name))
         for name, tensors in self._late.items() if self._folder.is_local else ():
-            header = open_safetensors(self._folder.path_of(name))
+            header = tensors_in(Path(self._folder.path_of(name)))
             for key, tensor in tensors:
                 _check_type(key, header[key], tensor.shape, tensor.dtype)
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -13,8 +14,9 @@ from numpy import ndarray
 
 from oarlock.devices.base import limits, tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceValueError
+from oarlock.devices.base.labels import Axes, check_labels, labels_of, names_in
 from oarlock.devices.base.offsets import Offsets
-from oarlock.devices.base.values import as_array, is_array, is_array_like, on_host
+from oarlock.devices.base.values import as_input, is_array, is_array_like, on_host
 from oarlock.graph.tracing.signature import Argument
 from oarlock.handles.ir.line import user_line
 from oarlock.handles.ir.spec import Spec, spec_of
@@ -77,7 +79,7 @@ def _is_static(leaf: Any) -> bool:
 
 def as_value(leaf: Any) -> Any:
     """Anything array-like as a plain NumPy array; the rest as it is."""
-    return on_host(as_array(leaf)) if is_array_like(leaf) or is_array(leaf) else leaf
+    return on_host(as_input(leaf)) if is_array_like(leaf) or is_array(leaf) else leaf
 
 
 def map_values(function: Callable[[Any], Any], args: Any) -> Any:
@@ -148,6 +150,7 @@ class Batch(NamedTuple):
     structure: tree.Structure
     values: Sequence[Any]
     types: tuple[tuple[Any, ...], ...]  # each leaf's role first
+    labels: Sequence[Axes]  # of its tables
 
     @classmethod
     def of(cls, args: tuple[Any, ...]) -> "Batch":
@@ -164,7 +167,21 @@ class Batch(NamedTuple):
                 data,
                 (*types, next(n for n, x in enumerate(lods) if _same_lods(x, offsets))),
             )
-        return cls(structure, [value for value, _ in described], tuple([t for _, t in described]))
+        values, kinds = [value for value, _ in described], tuple([t for _, t in described])
+        return cls(
+            structure, values, kinds, _checked_labels(leaves) if "pandas" in sys.modules else ()
+        )
+
+
+def _checked_labels(leaves: Sequence[Any]) -> list[Axes]:
+    """Pieces have rows of their own, so only their columns count."""
+    tables = labels_of([x.value if type(x) is _Marked and x.role == WHOLE else x for x in leaves])
+    for x in leaves:
+        if type(x) is _Marked and x.role == PIECES:
+            tables += [[axes[0][:0], axes[1]] for axes in labels_of(x.value) if axes[1:]]
+    if tables:
+        check_labels(tables)
+    return tables
 
 
 def key_and_values(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
@@ -172,8 +189,8 @@ def key_and_values(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
     key: list[Any] = []
     for arg in args:
         if type(arg) is not ndarray or not arg.dtype.isnative:
-            structure, values, types = Batch.of(args)
-            return (structure, types), values
+            structure, values, types, labels = Batch.of(args)
+            return (structure, types, names_in(labels) if labels else ()), values
         key += (arg.shape, arg.dtype)
     return tuple(key), args  # plain arrays, as most calls have, need no taking apart
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError
+from oarlock.devices.base.labels import ProgramLabels
 from oarlock.devices.base.values import NUMBERS, SelectedRows, ShapeOnlyArray, copied, is_array_like
 from oarlock.graph.codegen.names import Namer
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.lazy import Lazy
 from oarlock.program.batches import as_value, without_numbers
+from oarlock.program.shared_draws import kept_apart
 
 Frozen = Callable[[str, Any], bool] | Iterable[str] | None
 
@@ -21,7 +23,8 @@ class Parameters:
 
     def __init__(self, params: Any, trains: bool, shapes_only: bool = False) -> None:
         leaves, self._structure = tree.flatten(params)
-        self._leaves = [_as_parameter(leaf, trains) for leaf in leaves]
+        self._leaves = kept_apart([_as_parameter(leaf, trains) for leaf in leaves])
+        self.labels = ProgramLabels(leaves)
         self.shapes_only = shapes_only
         if shapes_only:
             self._leaves = list(map(_shape_only, self._leaves))

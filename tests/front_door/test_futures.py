@@ -131,3 +131,36 @@ def test_an_alarm_that_raises_at_any_moment_leaves_whole_steps(cluster):
             assert trainer.params() == [-trainer.steps] * 2
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+def writer(folder):
+    @ol.op
+    def write(number):
+        time.sleep(0.002)
+        (folder / str(number)).touch()
+        return number
+
+    return write
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "session", "sessions' pipeline"])
+def test_leaving_a_block_waits_for_calls_and_for_those_of_callbacks(cluster, tmp_path, kind):
+    pipe = ol.Pipeline(cluster, writer(tmp_path))
+    caller = pipe if kind == "pipeline" else pipe.session()
+    with caller if kind == "session" else pipe:
+        futures = [*map(caller.submit, range(9))]
+        futures[-1].add_done_callback(
+            lambda _: time.sleep(0.02) or futures.append(caller.submit(9))
+        )
+    assert [future.result(0) for future in futures] == [*range(10)]
+    assert len([*tmp_path.iterdir()]) == 10
+
+
+def test_a_block_waits_for_no_other_program_and_an_error_cancels(actors, tmp_path):
+    with suppress(KeyError), ol.Pipeline(actors, gated(tmp_path / "go")) as pipe:
+        future = pipe.submit(1)
+        with pipe.session():
+            pass
+        raise KeyError
+    (tmp_path / "go").touch()
+    assert future.cancelled()

@@ -56,7 +56,6 @@ def test_numpys_own_arrays(sim, tmp_path):
         np.asfortranarray(X),
         X[::-1].repeat(2, 1)[::-1, ::2],
         X.astype(">f8"),
-        X.view(np.matrix),
     ):
         assert_taken_for_x_at_every_door(sim, value)
 
@@ -101,12 +100,60 @@ def test_a_mask_is_never_dropped(sim):
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-def test_a_matrix_product_written_as_a_star_is_refused(sim):
+def test_a_matrix_is_refused_wherever_the_plain_call_would_see_it(cluster):
     matrix = np.eye(3).view(np.matrix)
-    for fn in (lambda x: x * matrix, lambda x: matrix * x):
-        with pytest.raises(ol.TraceError, match="is its matrix product"):
-            run(sim, fn, X[:3])
-    np.testing.assert_array_equal(run(sim, lambda x: x @ matrix, X), X)
+    for attempt in (
+        lambda: run(cluster, lambda a: a * a, matrix),
+        lambda: run(cluster, lambda a: a * a, ol.whole(matrix)),
+        lambda: run(cluster, lambda p: p["a"] * p["a"], params={"a": matrix}),
+        lambda: run(cluster, lambda x: x * matrix, X[:3]),
+        lambda: run(cluster, lambda x: matrix * x, X[:3]),
+        lambda: run(cluster, lambda x: (x @ matrix) * x, X[:3]),
+    ):
+        with pytest.raises(ol.OarlockError, match="is its matrix product"):
+            attempt()
+    given = ol.op(lambda x: matrix, out=lambda x: x)
+    np.testing.assert_array_equal(run(cluster, lambda x: given(x) * x, X[:3]), np.eye(3) * X[:3])
+
+
+def test_tables_whose_labels_disagree_are_refused(cluster, pandas):
+    table = pandas.DataFrame(X, columns=[*"uvw"])
+    swapped, means = table[[*"vuw"]], table.mean()
+    pipe = ol.Pipeline(cluster, lambda a, b: a - b)
+    for a, b in [(table, table), (table, means), (table["u"], table["w"])]:
+        np.testing.assert_array_equal(pipe(a, b), a - b)
+    for a, b in [
+        (table, swapped),
+        (table, ol.whole(swapped)),
+        (table, table.set_axis([*"abc"], axis=1)),
+        (table, table[["u"]]),
+        (table, table[::-1]),
+        (swapped, means),
+        (table["u"], table["w"][::-1]),
+        (means, means.set_axis([*"abc"])),
+        (ol.Microbatches([table, swapped]), 1.0),
+    ]:
+        with pytest.raises(ValueError, match="labels of two tables disagree"):
+            pipe(a, b)
+
+
+def test_a_table_must_agree_with_parameters_and_constants_in_every_call(sim, pandas):
+    table = pandas.DataFrame(X, columns=[*"uvw"])
+    means = table.mean()
+    for pipe in ol.Pipeline(sim, lambda x: x - means), ol.Pipeline(sim, lambda p, x: x - p, means):
+        for _ in range(2):
+            np.testing.assert_array_equal(pipe(table), table - means)
+            with pytest.raises(ValueError, match=r"\['v', 'u', 'w'\] against \['u', 'v', 'w'\]"):
+                pipe(table[[*"vuw"]])
+
+
+@pytest.mark.parametrize("rows", [3, 4])
+def test_features_and_targets_have_labels_of_their_own(sim, pandas, rows):
+    table = pandas.DataFrame(X, columns=[*"uvw"])[:rows][::-1]
+    means, targets = table.mean(), table["w"].rename("y")
+    pipe = ol.Pipeline(sim, lambda x, y: (x - means).sum(1) - y.ravel())
+    for y in targets, targets.to_frame():
+        np.testing.assert_allclose(pipe(table, y), (table - means).sum(axis=1) - targets)
 
 
 def test_parameters_that_would_never_be_trained_are_refused(tmp_path, sim):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -135,3 +136,62 @@ def test_a_bad_make_is_named_each_time(sim, make, problem):
     for _ in range(2):
         with pytest.raises(ol.OpError, match=f"making 'bias' raised {problem}"):
             pipe()
+
+
+VIEWS = [
+    lambda w: w.T[1:, ::-2],
+    lambda w: w[0, 1, 2],
+    lambda w: w[0, 1, 2][None],
+    lambda w: w[..., [3, 0]].mT,
+    lambda w: w[np.array([True, False])].transpose(1, 0, 2),
+    lambda w: np.transpose(w, (2, 0, 1)).reshape(len(w) * 2, -1),
+    lambda w: np.split(np.moveaxis(w, 0, 1), 2, axis=2)[1],
+    lambda w: w.astype(np.int8)[1].astype(np.float32).T,
+]
+
+
+def test_a_view_is_built_only_where_it_is_read(cluster):
+    array = np.arange(24).reshape(2, 3, 4) / 2
+    never = ol.Lazy(array.shape, float, lambda: 1 / 0)
+    assert [view(never).shape for view in VIEWS] == [view(array).shape for view in VIEWS]
+    views = [view(lazy(array)) for view in VIEWS]
+    with ol.Pipeline(cluster, lambda params: [w + 0 for w in params], views) as pipe:
+        for got, view in zip(pipe(), VIEWS, strict=True):
+            assert_array_equal(got, view(array), strict=True)
+    with pytest.raises(ol.OarlockError, match="index 2 is out of bounds"):
+        never[2]
+
+
+RNG = np.random.default_rng(0)
+
+
+def from_the_module():
+    return RNG.normal(size=4)
+
+
+def on_two_stages(params):
+    with ol.stage(0):
+        first = params[0] + 0
+    with ol.stage(1):
+        return first, params[1] + 0
+
+
+def test_two_that_draw_from_one_generator_are_refused(cluster):
+    rng, seeds = np.random.default_rng(0), iter([1, 2])
+    for make in (
+        lambda: rng.normal(size=4),
+        lambda: rng.spawn(1)[0].normal(size=4),
+        lambda: np.random.default_rng(next(seeds)).normal(size=4),
+        partial(np.random.RandomState(0).randn, 4),
+        from_the_module,
+    ):
+        layers = [ol.Lazy(4, float, make), ol.Lazy(4, float, make)[::-1]]
+        with pytest.raises(ol.OpError, match="a generator that another Lazy has too"):
+            ol.Pipeline(cluster, on_two_stages, layers)()
+
+
+def test_a_generator_of_its_own_may_be_drawn_from(cluster):
+    parent = np.random.default_rng(0)
+    makes = [lambda own=own: parent and own.normal(size=4) for own in parent.spawn(2)]
+    layers = [ol.Lazy(4, float, make) for make in makes]
+    assert_array_equal(ol.Pipeline(cluster, on_two_stages, layers)(), [make() for make in makes])

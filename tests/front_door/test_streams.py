@@ -138,3 +138,29 @@ def test_a_source_sees_the_effects_of_all_earlier_calls(sim):
 def test_a_stream_of_calls_that_give_nothing(sim):
     pipe = ol.Pipeline(sim, lambda x: None, microbatches=2)
     assert [*pipe.map([np.ones(4)] * 20)] == [None] * 20
+
+
+@pytest.mark.parametrize("in_flight", [None, 1, 3])
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_a_stream_goes_on_after_each_kind_of_failed_item(cluster, wrap, in_flight):
+    pipe = ol.Pipeline(cluster, lambda table, ids: table[ids], np.arange(50))
+    items = [np.array([i]) for i in range(12)]
+    items[2], items[3], items[7], items[11] = np.array([50]), np.ones(1), np.ones(1), np.array([50])
+    stream, found = pipe.map(wrap(items), in_flight=in_flight), []
+    for _ in items:
+        try:
+            found.append(next(stream)[0])
+        except ol.OarlockError as error:
+            found.append("op" if isinstance(error, ol.OpError) else "trace")
+    assert found == [0, 1, "op", "trace", 4, 5, 6, "trace", 8, 9, 10, "op"]
+    assert [*stream] == []
+
+
+def test_a_stream_goes_on_as_its_source_does_until_it_is_closed(sim):
+    stream = ol.Pipeline(sim, np.negative).map(map(float, "12x456789"))
+    assert [next(stream), next(stream)] == [-1, -2]
+    with pytest.raises(ValueError, match="could not convert"):
+        next(stream)
+    assert next(stream) == -4
+    stream.close()
+    assert [*stream] == []

@@ -1,0 +1,93 @@
+"""A GPU does as NumPy does, where CuPy alone would not."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import oarlock as ol
+from tests.graph.tables import run
+
+X = np.arange(24.0).reshape(2, 3, 4)
+MASK = np.array([True, False, True])
+
+
+def written(x, index):
+    x = x.copy()
+    x[index] = -1 - ol.arange(x[index].size).reshape(x[index].shape)
+    return x
+
+
+def filled(x, ids):
+    x = x.copy()
+    x[:, ids] = 0
+    return x
+
+
+def added(x, ids):
+    x = x.copy()
+    np.add.at(x, (0, ids), 1)
+    return x
+
+
+def test_cupy_itself_wraps_around(cupy):
+    assert cupy.arange(3)[cupy.asarray([4])].get().tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, ids: x[:, ids],
+        lambda x, ids: x[..., None, ids[0], :],
+        lambda x, ids: np.take(x, ids, 1),
+        lambda x, ids: np.take_along_axis(x, ids[None, :, None], 1),
+        filled,
+        added,
+    ],
+)
+def test_an_index_out_of_bounds_raises(mixed, fn):
+    pipe, fits = ol.Pipeline(mixed, fn, placement=[1]), np.array([-3, 2])
+    for wrong in (3, -4):
+        with pytest.raises(ol.OpError, match=f"index {wrong} is out of bounds"):
+            pipe(X, np.array([wrong, 0]))
+    assert_array_equal(pipe(X, fits), fn(X, fits))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda ids: ids,
+        lambda ids: np.s_[..., ids],
+        lambda ids: np.s_[ids, 1:, ids],
+        lambda ids: np.s_[None, 1, ids[:, None], ids],
+        lambda ids: np.s_[ids[:, None], MASK],
+    ],
+)
+@pytest.mark.parametrize("ids", [[1, 0, 1, 1], [-2, 0], [1, 0], []])
+def test_the_last_write_to_an_element_stays(mixed, index, ids):
+    def fn(x, ids):
+        return written(x, index(ids))
+
+    ids = np.array(ids, np.int8)
+    assert_array_equal(run(mixed, fn, X, ids, placement=[1]), fn(X, ids))
+
+
+def test_the_write_that_stays_has_the_gradient(mixed):
+    def loss(w, ids):
+        x = ol.zeros((2, 3))
+        x[ids] = w
+        return x.sum()
+
+    trainer = ol.Trainer(mixed, loss, np.ones((3, 1)), ol.optim.SGD(1), placement=[1])
+    assert trainer.gradients(np.array([1, 0, 1]))[1].tolist() == [[0], [3], [3]]
+
+
+def test_an_errstate_that_raises_holds(mixed):
+    def fn(x):
+        with np.errstate(all="raise"):
+            y = np.where(x > 1, np.log(x), 0) @ x.T
+            return y.sum() + y
+
+    pipe = ol.Pipeline(mixed, fn, placement=[1], microbatches=2)
+    np.testing.assert_allclose(pipe(X[1]), fn(X[1]))
+    with pytest.raises(ol.OpError, match="divide by zero"):
+        pipe(X[0])
