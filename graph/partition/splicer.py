@@ -57,12 +57,12 @@ class Splicer:
         self._sizes: dict[str, Dim] = {}  # the new graph's, for those that the data decides
         self._parts: dict[Dim, Dim] = {}  # likewise for the parts in `own.layouts`
 
-    def take_from_whole(self, piece: OpHandle, whole: OpHandle) -> None:
-        """`whole` is not marked and has been rewritten, so that it stands for `piece`."""
-        for ours, theirs in zip(piece.outputs, whole.outputs, strict=True):
-            self.unmarked[ours] = theirs
+    def take_from_whole(self, values: Sequence[VarHandle], whole: VarHandle) -> None:
+        """`whole` is not marked and has been rewritten, so that it stands for these `values`."""
+        for ours in values:
+            self.unmarked[ours] = whole
             if ours in self._fed:
-                self._learn_sizes(ours, theirs)
+                self._learn_sizes(ours, whole)
 
     def _learn_sizes(self, ours: VarHandle, whole: VarHandle) -> None:
         for size, theirs in zip(ours.shape, whole.shape, strict=False):
@@ -127,7 +127,20 @@ class Splicer:
                     found[id(maker)] = maker
                     pending.append(maker)
         for needed in sorted(found.values(), key=lambda op: self._numbers[id(op)]):
+            self._refuse_unmarked(needed)
             self._copy_one(needed)
+
+    def _refuse_unmarked(self, op: OpHandle) -> None:
+        """It should see the whole batch, but nothing in that trace stands for it."""
+        is_marked = not self._own.marked.isdisjoint((*op.inputs, *op.outputs))
+        is_fed = not (isinstance(op, Measure) or self._fed.isdisjoint(op.inputs))
+        if self._own.has_whole and op.outputs and is_fed and not is_marked:
+            raise TraceError(
+                "code that sees one micro-batch needs this, but Python runs this line differently "
+                "for a micro-batch than for the whole batch. Put it, with the loop or the `if` "
+                "around it, in `with ol.per_microbatch():` too",
+                str(op.line),
+            )
 
     def _is_given(self, var: VarHandle, reader: OpHandle | None) -> bool:
         """What follows from sizes alone is a piece's own beside a carry, as `x.shape[0]` is."""
