@@ -13,6 +13,7 @@ from oarlock.devices.base.plan import ORIGIN, Apply, Load, Origin, Purpose, Vari
 from oarlock.devices.base.values import copied
 from oarlock.graph.planning.plans import Plans
 from oarlock.lazy import Lazy
+from oarlock.program.shared_draws import global_draws_for
 
 
 def has_lazies(value: Any) -> bool:
@@ -60,7 +61,8 @@ def _drop(names: Sequence[str], main: Variables) -> None:
 
 def _make(made: str, value: Any, main: Variables) -> None:
     try:
-        main[made] = tree.map_leaves(lambda x: np.asarray(x) if type(x) is Lazy else x, value)
+        with global_draws_for(made):
+            main[made] = tree.map_leaves(lambda x: np.asarray(x) if type(x) is Lazy else x, value)
     except Exception as error:
         setattr(error, ORIGIN, Origin(f"making {made.removesuffix('@made')!r}", ""))
         raise

@@ -2,9 +2,10 @@
 
 import io
 import random
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,19 @@ def kept_apart(leaves: Sequence[Any]) -> list[Any]:
             lazy = leaves[number]
             result[number] = Lazy(lazy.shape, lazy.dtype, _Watched(lazy, own))
     return result
+
+
+@contextmanager
+def global_draws_for(name: str) -> Iterator[None]:
+    """A module that seeds NumPy's global generator does so alike on each device that imports it."""
+    before = np.random.get_state(legacy=False)
+    np.random.seed([zlib.crc32(name.encode()), np.random.randint(1 << 31)])
+    unused = cloudpickle.dumps(np.random.get_state(legacy=False))
+    try:
+        yield
+    finally:
+        if cloudpickle.dumps(np.random.get_state(legacy=False)) == unused:
+            np.random.set_state(before)
 
 
 @dataclass(frozen=True)

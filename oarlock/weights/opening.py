@@ -27,8 +27,8 @@ def open_safetensors(path: str | os.PathLike[str]) -> dict[str, Lazy]:
 def _of_folder(folder: Path) -> dict[str, Lazy]:
     files = sorted(folder.glob("[!.]*.safetensors"))
     indexes = sorted(folder.glob("[!.]*.safetensors.index*.json"))
-    plain_stems = {_stem(path) for path in (*files, *indexes) if _is_plain(path)}
-    indexes = [index for index in indexes if _is_plain(index) or _stem(index) not in plain_stems]
+    plain = {_model(path) for path in (*files, *indexes) if _is_plain(path)}
+    indexes = [index for index in indexes if _is_plain(index) or _model(index) not in plain]
     if len(indexes) > 1:
         names = ", ".join(index.name for index in indexes)
         raise BadValueError(f"{folder} has several indexes; open one of {names}")
@@ -41,8 +41,9 @@ def _is_plain(path: Path) -> bool:
     return bool(_PLAIN.fullmatch(path.name))
 
 
-def _stem(path: Path) -> str:
-    return path.name.partition(".")[0]
+def _model(path: Path) -> str:
+    """The name without its shard, variant and suffix."""
+    return re.sub(r"-\d+-of-\d+$", "", path.name.partition(".")[0])
 
 
 def _of_index(index: Path) -> dict[str, Lazy]:
@@ -84,10 +85,6 @@ def _of_files(files: Sequence[Path]) -> dict[str, Lazy]:
                     f"{homes[key].name} and {file.name}. Open one of them, or an index"
                 )
     return {key: contents[file][key] for key, file in homes.items()}
-
-
-def _model(file: Path) -> str:
-    return re.sub(r"-\d+-of-\d+$", "", _stem(file))
 
 
 def _check_shards(file: Path, files: Sequence[Path]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from tests.processes import Script
 
 DEADLINE = 30
 
@@ -164,3 +165,19 @@ def test_a_block_waits_for_no_other_program_and_an_error_cancels(actors, tmp_pat
         raise KeyError
     (tmp_path / "go").touch()
     assert future.cancelled()
+
+
+def test_a_cpu_cluster_finishes_its_calls_at_the_end_of_its_block_and_at_exit(tmp_path):
+    source = """
+        import pathlib, sys
+        import oarlock as ol
+        from tests.front_door.test_futures import writer
+
+        write = writer(pathlib.Path(sys.argv[1]))
+        with ol.Cluster(cpu=1) as cluster:
+            [*map(ol.Pipeline(cluster, write).submit, range(20))]
+        [*map(ol.Pipeline(ol.Cluster(cpu=1), write).submit, range(20, 40))]
+    """
+    with Script(source, tmp_path) as script:
+        assert script.status() == 0, script.errors()
+    assert len([*tmp_path.iterdir()]) == 40

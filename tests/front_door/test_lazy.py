@@ -195,3 +195,13 @@ def test_a_generator_of_its_own_may_be_drawn_from(cluster):
     makes = [lambda own=own: parent and own.normal(size=4) for own in parent.spawn(2)]
     layers = [ol.Lazy(4, float, make) for make in makes]
     assert_array_equal(ol.Pipeline(cluster, on_two_stages, layers)(), [make() for make in makes])
+
+
+def test_devices_whose_global_generators_are_alike_build_other_numbers(actors):
+    def seeded(stage):
+        with ol.stage(stage):
+            return ol.op(lambda: np.random.seed(0))()
+
+    ol.Pipeline(actors, lambda: [seeded(0), seeded(1)])()
+    layers = [ol.Lazy(4, float, lambda: np.random.normal(size=4)) for _ in range(2)]
+    assert not np.array_equal(*ol.Pipeline(actors, on_two_stages, layers)())
