@@ -38,20 +38,20 @@ from oarlock.optim import SGD, Optimizer
 from oarlock.program.parameters import Frozen, frozen_names
 from oarlock.program.program import Launch
 from oarlock.program.results import fetched
-from oarlock.training.accumulation import Accumulated
-from oarlock.training.buckets import Buckets
-from oarlock.training.diagnosis import Diagnosis, failure
-from oarlock.training.evaluation import Evaluations
-from oarlock.training.gradient_plans import (
+from oarlock.stepping.accumulation import Accumulated
+from oarlock.stepping.buckets import Buckets
+from oarlock.stepping.diagnosis import Diagnosis, failure
+from oarlock.stepping.evaluation import Evaluations
+from oarlock.stepping.gradient_plans import (
     ACCUMULATE,
     GRADIENTS,
     GradientPlanner,
     StepRefs,
     UpdateRefs,
 )
-from oarlock.training.guard import MOST_FAILURES, Guard
-from oarlock.training.losses import LossRunner
-from oarlock.training.rule import Rule
+from oarlock.stepping.guard import MOST_FAILURES, Guard
+from oarlock.stepping.losses import LossRunner
+from oarlock.stepping.rule import Rule
 
 _BUCKET_BYTES = 1 << 22
 

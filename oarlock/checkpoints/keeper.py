@@ -10,7 +10,7 @@ from oarlock.checkpoints.settings import Settings
 from oarlock.checkpoints.shards import Json
 from oarlock.devices.base.errors import CheckpointError, OarlockError
 from oarlock.optim import Optimizer
-from oarlock.training.buckets import Buckets
+from oarlock.stepping.buckets import Buckets
 
 
 class Keeper:

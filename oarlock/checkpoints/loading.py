@@ -17,8 +17,8 @@ from oarlock.devices.base.errors import CheckpointError, real_number, whole_numb
 from oarlock.devices.base.values import Array, numbers_of
 from oarlock.lazy import Lazy
 from oarlock.program.parameters import Parameters, difference, type_of
-from oarlock.training.flat_buffers import UPDATES, working_dtype
-from oarlock.training.guard import Guard
+from oarlock.stepping.flat_buffers import UPDATES, working_dtype
+from oarlock.stepping.guard import Guard
 
 
 class Loaded(NamedTuple):

@@ -21,7 +21,7 @@ from oarlock.devices.driver.call import Replies
 from oarlock.handles.comm.transfer import state_name
 from oarlock.program.program import Launch, Program
 from oarlock.program.results import fetched
-from oarlock.training.flat_buffers import UPDATES, Bucket, working_dtype
+from oarlock.stepping.flat_buffers import UPDATES, Bucket, working_dtype
 
 _WRITTEN = "@written"
 

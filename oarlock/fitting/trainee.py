@@ -7,7 +7,7 @@ from oarlock.checkpoints.keeper import Keeper
 from oarlock.checkpoints.loading import Loaded
 from oarlock.checkpoints.shards import Json
 from oarlock.fitting.feed import Feed
-from oarlock.training.guard import Guard
+from oarlock.stepping.guard import Guard
 
 
 class Trainee(Protocol):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import oarlock as ol
-from oarlock.training import guard
+from oarlock.stepping import guard
 from tests.front_door.saved_runs import batch, bits, trainer_on
 from tests.oracles import dense
 from tests.simulator.models import mlp_data, mlp_loss

@@ -9,7 +9,7 @@ from oarlock.graph.autodiff import grad
 from oarlock.graph.partition import batch_axis
 from oarlock.graph.tracing.traced import Traced
 from oarlock.handles.ops.shapes import unbroadcast
-from oarlock.training.losses import LossRunner
+from oarlock.stepping.losses import LossRunner
 from tests.random_programs.cases import Case
 
 

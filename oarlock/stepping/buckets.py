@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from oarlock.devices.base.place import Place
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.handles.ir.spec import Spec
-from oarlock.training.flat_buffers import Bucket
+from oarlock.stepping.flat_buffers import Bucket
 
 
 class Buckets:

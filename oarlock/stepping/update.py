@@ -25,9 +25,9 @@ from oarlock.graph.kernels.kernel import Tally
 from oarlock.graph.planning.main_graph import MainGraph, MainOp, Names, When
 from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
 from oarlock.optim import SGD, Optimizer
-from oarlock.training.collectives import AllGather
-from oarlock.training.flat_buffers import UPDATES, Bucket, FlatBuffers
-from oarlock.training.gradient_allreduce import Gradients, gradients_of, grouped
+from oarlock.stepping.collectives import AllGather
+from oarlock.stepping.flat_buffers import UPDATES, Bucket, FlatBuffers
+from oarlock.stepping.gradient_allreduce import Gradients, gradients_of, grouped
 
 SQUARED_NORM = "@squared_norm"
 # A CPU updates this much at a time, so that each kernel finds the last one's result in the cache.

@@ -11,7 +11,7 @@ from oarlock.cluster import Cluster
 from oarlock.devices.driver.call import Replies
 from oarlock.graph.planning.plans import Plans
 from oarlock.program.caches import Recent
-from oarlock.training.losses import LossRunner, Readings
+from oarlock.stepping.losses import LossRunner, Readings
 
 _MAX_EVALUATIONS = 8
 

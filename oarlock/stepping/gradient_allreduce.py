@@ -9,9 +9,9 @@ from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.planning.main_graph import MainGraph
 from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.training.collectives import AllGather, AllGatherRows, ReduceScatter
-from oarlock.training.flat_buffers import Bucket
-from oarlock.training.gradient_ops import Add, AddRows, GatherRows, ZeroGradients
+from oarlock.stepping.collectives import AllGather, AllGatherRows, ReduceScatter
+from oarlock.stepping.flat_buffers import Bucket
+from oarlock.stepping.gradient_ops import Add, AddRows, GatherRows, ZeroGradients
 
 K = TypeVar("K")
 V = TypeVar("V")

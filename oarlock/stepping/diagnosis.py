@@ -9,9 +9,9 @@ from oarlock.cluster import Cluster
 from oarlock.devices.base.errors import NotFiniteError, OpError
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
-from oarlock.training.gradient_plans import GRADIENTS, GradientPlanner, StepRefs
-from oarlock.training.guard import Guard
-from oarlock.training.losses import LossRunner
+from oarlock.stepping.gradient_plans import GRADIENTS, GradientPlanner, StepRefs
+from oarlock.stepping.guard import Guard
+from oarlock.stepping.losses import LossRunner
 
 
 def failure(guard: Guard, cause: str | None) -> NotFiniteError:

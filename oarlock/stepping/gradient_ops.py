@@ -10,7 +10,7 @@ from oarlock.devices.base.values import SelectedRows, ShapeOnlyArray, array_modu
 from oarlock.graph.planning.main_graph import MainOp, Names, When
 from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.training.flat_buffers import Bucket, FlatBuffers, working_dtype
+from oarlock.stepping.flat_buffers import Bucket, FlatBuffers, working_dtype
 
 
 class ZeroGradients(MainOp):

@@ -14,12 +14,12 @@ from oarlock.handles.comm.transfer import gradient_name, rows_name
 from oarlock.program.caches import Recent
 from oarlock.program.program import Launch
 from oarlock.program.results import fetched
-from oarlock.training.accumulation import Accumulated, add_to_sums, recall_sums
-from oarlock.training.buckets import Buckets
-from oarlock.training.gradient_allreduce import Gradients, all_reduce_gradients
-from oarlock.training.losses import Readings
-from oarlock.training.rule import Rule
-from oarlock.training.update import SQUARED_NORM, measure_gradients, share_parameters, update
+from oarlock.stepping.accumulation import Accumulated, add_to_sums, recall_sums
+from oarlock.stepping.buckets import Buckets
+from oarlock.stepping.gradient_allreduce import Gradients, all_reduce_gradients
+from oarlock.stepping.losses import Readings
+from oarlock.stepping.rule import Rule
+from oarlock.stepping.update import SQUARED_NORM, measure_gradients, share_parameters, update
 
 # The modes of a call. That of a step is its Rule.
 GRADIENTS, ACCUMULATE = "gradients", "accumulate"

@@ -15,8 +15,8 @@ from oarlock.devices.base.plan import MAIN, Send
 from oarlock.graph.planning.main_graph import MainOp, Names
 from oarlock.graph.planning.plans import Plans
 from oarlock.handles.comm.transfer import gradient_name
-from oarlock.training.flat_buffers import Bucket
-from oarlock.training.gradient_ops import Add, GatherRows, Store
+from oarlock.stepping.flat_buffers import Bucket
+from oarlock.stepping.gradient_ops import Add, GatherRows, Store
 
 
 class ReduceScatter(MainOp):

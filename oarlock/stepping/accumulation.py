@@ -9,9 +9,9 @@ from oarlock.devices.base.values import copied, scaled
 from oarlock.graph.planning.main_graph import MainGraph, MainOp, Names, When
 from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.training.flat_buffers import Bucket
-from oarlock.training.gradient_allreduce import Gradients, gradients_of, grouped
-from oarlock.training.gradient_ops import ZeroGradients
+from oarlock.stepping.flat_buffers import Bucket
+from oarlock.stepping.gradient_allreduce import Gradients, gradients_of, grouped
+from oarlock.stepping.gradient_ops import ZeroGradients
 
 _SUMS = "@sums"
 
