@@ -28,7 +28,8 @@ from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.trace import Trace, TraceTarget, trace
 from oarlock.graph.tracing.watcher import Watcher
 from oarlock.graph.verify import verify
-from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.handles.comm.state import WriteState
+from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ragged.lod_tensor import LoDTensor
 
 VERIFIES = False  # after every pass. The tests set it.
@@ -113,6 +114,32 @@ def _follow_stage_marks(c: Compilation) -> None:
         settle_stages(traced.graph.live_ops(traced.graph.outputs))
 
 
+def _refuse_trained_state(c: Compilation) -> None:
+    ops = c.graph.live_ops(c.graph.outputs)
+    if not c.options.trains or not (writes := [op for op in ops if isinstance(op, WriteState)]):
+        return
+    learned = differentiated(ops, c.graph.outputs[0], c.is_split)
+    trained = {var.name for var in learned if var.source is Source.PARAMETER}
+    for op in (op for op in writes if op.parameter in trained):
+        raise TraceError(
+            f"the function writes to the parameter {op.parameter}, which would be trained too. "
+            "Name it in `frozen` to make it state, or leave it as it is and give the new value a "
+            "name of its own",
+            str(op.line),
+        )
+
+
+def _refuse_marked_state(c: Compilation) -> None:
+    for op in c.piece.graph.ops if c.piece else ():
+        once = (x for x in c.graph.ops if isinstance(x, WriteState) and x.once)
+        if isinstance(op, WriteState) and op.parameter not in (x.parameter for x in once):
+            raise TraceError(
+                f"each micro-batch would write its own value to the parameter {op.parameter}. "
+                "Compute it from the whole batch, or hand it on with ol.carry",
+                str(op.line),
+            )
+
+
 def _partition(c: Compilation) -> None:
     if not c.is_split:
         c.joins = [Join("once")] * len(c.graph.outputs)
@@ -170,7 +197,9 @@ def _merge_blocks(c: Compilation) -> None:
 PASSES: list[Callable[[Compilation], None]] = [
     _trace,
     _follow_stage_marks,
+    _refuse_trained_state,
     _partition,
+    _refuse_marked_state,
     lambda c: order_effects(c.graph),
     lambda c: recognise_composites(c.graph, c.options.trains),
     _mark_blocks,

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from oarlock.graph.graph import Graph
 from oarlock.handles.comm.copy_cross_scope import Put
+from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.op_handle import OpHandle
 
 
@@ -17,7 +18,7 @@ def order_effects(graph: Graph) -> None:
     for op in ops:
         if op.state is not None:
             chains[op.state, op.once].append(op)
-        if not op.pure and not isinstance(op, Put) and read.isdisjoint(op.outputs):
+        if not op.pure and not isinstance(op, Put | WriteState) and read.isdisjoint(op.outputs):
             chains[None, op.once].append(op)
     for chain in chains.values():
         for earlier, later in itertools.pairwise(chain):

@@ -10,7 +10,6 @@ from oarlock.calls.runner import Rehearsal, draw_key
 from oarlock.calls.setups import StagePlaces, open_program
 from oarlock.calls.traces import Traces
 from oarlock.cluster import Cluster
-from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadValueError, whole_number
 from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.schedules.policy import Policy
@@ -19,7 +18,7 @@ from oarlock.program.program import Program, SessionProgram
 
 
 class Session(Calls):
-    """A pipeline's calls, with carried values and op instances of their own."""
+    """A pipeline's calls, with state, carried values and op instances of their own."""
 
     def __init__(
         self, cluster: Cluster, traces: Traces, program: Program, seed: int, deadline: float | None
@@ -27,6 +26,11 @@ class Session(Calls):
         super().__init__(cluster, traces, program=program)
         self._seed, self._drawing_calls = whole_number("seed", seed, 0), itertools.count()
         self.deadline = deadline
+
+    def params(self) -> Any:
+        """A copy of the parameter tree, with all that the calls so far have written into it."""
+        with self._program.lock:
+            return self._parameters.tree_of(self._program.read_parameters(self._parameters.specs))
 
     def _draw_key(self) -> int:
         return draw_key(self._seed, next(self._drawing_calls))
@@ -100,12 +104,7 @@ class Pipeline(Session):
 
 def _other_constant(given: Parameters, wanted: Parameters) -> str:
     """A leaf that is no array is part of the traces, which would go on with the old one."""
-
-    def constants(parameters: Parameters) -> dict[str, Any]:
-        leaves, structure = tree.flatten(parameters.tree_of(dict.fromkeys(parameters.specs)))
-        return dict(zip(tree.paths(structure), leaves, strict=True))
-
-    new, old = constants(given), constants(wanted)
+    new, old = given.constants(), wanted.constants()
     for path in old | new:
         if [new.get(path)] != [old.get(path)]:  # in lists, so that a NaN equals itself
             return f"its {path!r} is {new.get(path)!r}, and not {old.get(path)!r}"

@@ -62,6 +62,10 @@ class OpError(OarlockError):
         return f"on {self.device}{microbatch}: {self.args[0]}{line}"
 
 
+class FloatingPointOpError(OpError, FloatingPointError):
+    """What an `np.errstate` asked for."""
+
+
 class DeviceLostError(OarlockError):
     """A device's process is gone, and with it all that it held."""
 

@@ -38,22 +38,27 @@ def flatten(tree: Any, whole: type = Leaf) -> tuple[list[Any], Structure]:
         raise limits.too_deep("a tree") from None
 
 
-def _take_apart(tree: Any, leaves: list[Any], whole: type) -> Structure:
+def parts(tree: Any, whole: type = Leaf) -> tuple[Iterable[Hashable], Iterable[Any]] | None:
+    """A container's keys and children. A leaf has None."""
     kind = type(tree)
-    keys: Iterable[Hashable]
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-        keys, children = getattr(kind, "_fields", None) or range(len(tree)), tree
-    elif kind in _DICTS:
-        keys, children = tree, tree.values()
-    elif hasattr(kind, "__dataclass_fields__") and not issubclass(kind, (Leaf, whole)):
+        return getattr(kind, "_fields", None) or range(len(tree)), tree
+    if kind in _DICTS:
+        return tree, tree.values()
+    if hasattr(kind, "__dataclass_fields__") and not issubclass(kind, (Leaf, whole)):
         # __post_init__ may have set attributes that are no fields.
         names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
-        keys, children = names, [getattr(tree, name) for name in names]
-    else:
+        return names, [getattr(tree, name) for name in names]
+    return None
+
+
+def _take_apart(tree: Any, leaves: list[Any], whole: type) -> Structure:
+    if (found := parts(tree, whole)) is None:
         leaves.append(tree)
         return None
-    return Node(kind, tuple(keys), tuple([_take_apart(child, leaves, whole) for child in children]))
+    children = [_take_apart(child, leaves, whole) for child in found[1]]
+    return Node(type(tree), tuple(found[0]), tuple(children))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

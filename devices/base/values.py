@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import random
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -248,3 +249,9 @@ def read_only(value: Any) -> Any:
         return view
 
     return map_arrays(protect, value)
+
+
+def is_generator(value: Any) -> bool:
+    """Of random numbers."""
+    ours = np.random.Generator | np.random.BitGenerator | np.random.RandomState | random.Random
+    return isinstance(value, ours | getattr(sys.modules.get("torch"), "Generator", random.Random))

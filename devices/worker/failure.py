@@ -4,7 +4,7 @@ import pickle
 import traceback
 from typing import Any, NamedTuple
 
-from oarlock.devices.base.errors import OpError
+from oarlock.devices.base.errors import FloatingPointOpError, OpError
 from oarlock.devices.base.plan import Origin
 from oarlock.devices.transport.wire import pickled
 
@@ -34,7 +34,8 @@ class Failure(NamedTuple):
         except Exception:
             cause = RuntimeError(self.summary)
         cause.add_note(f"On {device}:\n{self.trace.rstrip()}")
-        error = OpError(self.summary, device, self.microbatch, self.line)
+        kind = FloatingPointOpError if isinstance(cause, FloatingPointError) else OpError
+        error = kind(self.summary, device, self.microbatch, self.line)
         error.__cause__ = cause
         return error
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from oarlock.devices.base.journal import JOURNAL, close_journal, first_name
 from oarlock.devices.base.plan import MAIN, WHOLE_BATCH, Plan, Variables
 from oarlock.devices.base.scope import Scope
 from oarlock.devices.worker.failure import Failure
@@ -25,7 +26,7 @@ class _Inheriting(Variables):
         self._parent = parent
 
     def __missing__(self, name: str) -> Any:
-        return self._parent[name]
+        return self._parent.get(first_name(name), self._parent[name])
 
 
 class ProgramScope:
@@ -61,12 +62,13 @@ class ProgramScope:
         return variables
 
     def commit_ahead(self, call: int, plan: Plan) -> None:
-        """Remember what the plan's commit, which only keeps carried values, will replace."""
+        """Remember the carried values that the commit will replace. The journal has the rest."""
         names = (name for step in plan.commit for name in step.load.keeps)
         self._replaced = {name: self.scope.variables.get(name, _ABSENT) for name in names}
         self.undecided = call
 
     def decide(self, commits: bool) -> None:
+        close_journal(self.scope.variables, commits)
         for name, value in () if commits else self._replaced.items():
             self.scope.variables[name] = value
             if value is _ABSENT:
@@ -83,5 +85,7 @@ class ProgramScope:
         for kid in self.scope.kids:
             kid.variables.clear()
         self._whole.clear()
+        if JOURNAL in self.scope.variables and self.undecided is None:
+            close_journal(self.scope.variables, commits=False)
         for name in plan.temporaries:
             self.scope.variables.pop(name, None)

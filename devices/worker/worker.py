@@ -126,7 +126,7 @@ class Worker:
                 commands.popleft()
                 self._backend.forget_peers()
                 return
-            elif self._ahead and kind == wire.SHOW:
+            elif self._ahead and kind in (wire.SHOW, wire.READ):
                 yield None
             else:
                 self._manage(commands.popleft())
@@ -215,9 +215,9 @@ class Worker:
             raise
         except BaseException as error:
             program.damage = Failure.of(error)
-        if goes_ahead and (call in self._aborted or key in self._events):
-            program.decide(call not in self._aborted)
-        elif goes_ahead:
+        if key in self._events or call in self._aborted:
+            program.decide(not goes_ahead or call not in self._aborted)
+        else:
             self._ahead[call] = program
 
     def _load(self, number: int) -> Plan:
@@ -303,7 +303,8 @@ class Worker:
         if command.kind == wire.READ:
             program, names = command.tag
             self._programs[program].check()
-            self._reply(command.call, None, [self._programs[program].scope[n] for n in names])
+            main = self._programs[program].scope.variables
+            self._reply(command.call, None, [main[name] for name in names])
             return
         if command.kind == wire.PING:
             self._reply(command.call, None, [])

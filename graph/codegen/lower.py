@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import Code
+from oarlock.graph.codegen.in_place import with_writes_in_place
 from oarlock.graph.codegen.names import Identifiers
 from oarlock.graph.codegen.writer import DeviceWriter
 from oarlock.graph.graph import Graph
 from oarlock.graph.kernels.rewriting import with_kernels, with_listings
 from oarlock.graph.placement.segments import Lowering, Segment, place_graph
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle, Put, Take
+from oarlock.handles.comm.state import WriteState
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
@@ -69,7 +71,7 @@ class Lowered:
         for segment in self.segments:
             self.on[segment.place].append(segment)
         for place, segments in sorted(self.on.items()):
-            writer = DeviceWriter(with_kernels(segments), self.names)
+            writer = DeviceWriter(with_writes_in_place(with_kernels(segments)), self.names)
             self.code[place] = with_listings(writer.code)
             self.in_place |= writer.in_place
             self.feeds[place] = [
@@ -93,6 +95,7 @@ class Lowered:
         self.takes: dict[str, tuple[Segment, Take]] = {}
         self.puts: dict[str, tuple[Segment, Put]] = {}
         self.states: defaultdict[Hashable, list[Segment]] = defaultdict(list)
+        self.writes: dict[str, Place] = {}  # where each parameter that is state gets its new value
         # The segments that add to each parameter's gradient, in order.
         self.dense: defaultdict[str, list[Segment]] = defaultdict(list)
         self.sparse: defaultdict[str, list[Segment]] = defaultdict(list)
@@ -139,5 +142,7 @@ class Lowered:
             known[op.name] = segment, op
         elif isinstance(op, AccumulateOpHandle):
             (self.sparse if op.is_sparse else self.dense)[op.parameter].append(segment)
+        elif isinstance(op, WriteState):
+            self.writes[op.parameter] = segment.place
         elif op.state is not None:
             self.states[op.state].append(segment)

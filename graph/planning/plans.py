@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from oarlock.devices.base.errors import TraceError
+from oarlock.devices.base.journal import apply_changes, change_name, take_ownership
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import (
     MAIN,
@@ -50,6 +51,7 @@ class Homes:
     carried: Mapping[str, Place]
     present: frozenset[str]  # the carried values that exist so far
     replicas: Sequence[Mapping[Place, Place]]  # each one's device for each of the first one's
+    has_sessions: bool = False  # which start from the first value of each parameter that is state
 
 
 class Plans:
@@ -96,6 +98,7 @@ class Plans:
                 orders[key] = order(own, -(-microbatches // count))
             self._run(replica, orders[key])
         self._keep_carried()
+        self._keep_state()
 
     def _run(self, replica: int, units: Sequence[Unit]) -> None:
         mirror, count = self.replicas[replica], len(self.replicas)
@@ -230,7 +233,8 @@ class Plans:
         lent: defaultdict[tuple[Place, Place], dict[str, None]] = defaultdict(dict)
         for mirror in self.replicas:
             for lowered in dict.fromkeys(self.lowered_of.values()):
-                for name, readers in lowered.parameters.items():
+                writers = [(name, [place]) for name, place in lowered.writes.items()]
+                for name, readers in [*lowered.parameters.items(), *writers]:
                     holders = self._homes.parameters[name]
                     for place in readers:
                         if place not in holders:
@@ -260,6 +264,34 @@ class Plans:
             task = partial(_keep, op.slot, op.name)
             load = Load(1, over=[op.slot], keeps=[op.name], outline=task)
             plan.commit.append(Apply(f"{op.name} = {op.slot}", task, load))
+
+    def _keep_state(self) -> None:
+        """Every device that holds a parameter gets what the call has written into it."""
+        held: defaultdict[Place, list[str]] = defaultdict(list)
+        lent: defaultdict[Place, list[str]] = defaultdict(list)
+        changes: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
+        for first in [*self.lowered_of.values()][:1]:
+            for name, writer in first.writes.items():
+                holders = [x for home in self._homes.parameters[name] for x in self.mirrors(home)]
+                self.by_place[writer].temporaries.append(change_name(name))
+                lent[writer] += [name] * (writer not in holders)
+                for holder in holders:
+                    held[holder].append(name)
+                    if holder != writer:
+                        changes[writer, holder].append(change_name(name))
+        self.exchange("state", changes, keep=True, rename=False)
+        for place in sorted({*held, *lent}):
+            names = [*held[place], *lent[place]]
+            task = partial(take_ownership, names, lent[place], self._homes.has_sessions)
+            outline = partial(_no_changes, names)
+            self.prepare(place, Apply(f"own {', '.join(names)}", task, Load(outline=outline)))
+            if held[place]:
+                task = partial(apply_changes, held[place])
+                self.by_place[place].commit.append(Apply(f"write {', '.join(held[place])}", task))
+
+
+def _no_changes(names: Iterable[str], main: Variables) -> None:
+    main.update({change_name(name): [] for name in names})
 
 
 def _check_same_joins(graphs: Iterable[Lowered]) -> None:

@@ -146,9 +146,19 @@ class Elements(Fact):
         return len(self.value)
 
 
+class Errstate(Fact):
+    """Which floating-point errors raise in the caller."""
+
+    def now(self) -> Any:
+        return tuple(kind for kind, how in np.geterr().items() if how == "raise")
+
+    def source(self, owner: str, key: str, value: str, fact: str) -> str:
+        return f"{fact}.holds()" if self.value else "'raise' not in geterr().values()"
+
+
 def checker(facts: Sequence[Fact]) -> Callable[[], bool]:
     """One expression takes a fifth of the time that a loop over the facts does."""
-    names: dict[str, Any] = {}
+    names: dict[str, Any] = {"geterr": np.geterr}
     tests = ["True"]
     for number, fact in enumerate(facts):
         own = {

@@ -14,10 +14,10 @@ from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from oarlock.devices.base.values import is_array_like
+from oarlock.devices.base.values import is_array_like, is_generator
 from oarlock.graph.tracing.bytecode import EVERY, Access, statements, with_inner_code
 from oarlock.graph.tracing.facts import ABSENT, SCALARS, Attribute, Contents, Elements, Fact, Item
-from oarlock.graph.tracing.unrepeatable import is_generator, refuse_if_unrepeatable, state_of
+from oarlock.graph.tracing.unrepeatable import refuse_if_unrepeatable, state_of
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.spec import StandIn
 

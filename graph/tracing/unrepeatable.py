@@ -45,16 +45,6 @@ def refusal_of_a_draw(line: Line | None) -> TraceError:
     )
 
 
-def is_generator(value: Any) -> bool:
-    kinds: list[type] = [np.random.Generator, np.random.BitGenerator, np.random.RandomState]
-    kinds += (
-        [getattr(sys.modules["torch"], "Generator", random.Random)]
-        if "torch" in sys.modules
-        else []
-    )
-    return isinstance(value, (*kinds, random.Random))
-
-
 def refuse_if_unrepeatable(value: Any, attributes: Sequence[str], name: str, line: Line) -> None:
     """`value` is from outside the function, which takes these attributes of it in turn."""
     for attribute in attributes:

@@ -1,12 +1,14 @@
 """The arguments of a call to code that is not ours: a user's op, or a function with no rule."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from oarlock.devices.base import tree
-from oarlock.devices.base.values import read_only
+from oarlock.devices.base.errors import BadTypeError
+from oarlock.devices.base.values import copied, is_generator, read_only
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,19 @@ class Arguments:
         args, kwargs = tree.unflatten(self.structure, leaves)
         return args, kwargs
 
-    def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+    def call(
+        self, function: Callable[..., Any], values: Sequence[Any], is_first: bool = False
+    ) -> Any:
         """The function cannot change the values."""
-        args, kwargs = self.filled([read_only(value) for value in values])
+        # PyTorch writes through any flag, and a first call may import it.
+        protect = copied if is_first or "torch" in sys.modules else lambda value: value
+        args, kwargs = self.filled([read_only(protect(value)) for value in values])
         return function(*args, **kwargs)
+
+
+def refuse_what_advances(value: Any) -> None:
+    if is_generator(value) or isinstance(value, Iterator):
+        raise BadTypeError(
+            f"a {type(value).__name__} cannot be an argument: the devices would advance a copy, "
+            "and give the same values in every call. Pass what it gives, or a new seed each time"
+        )

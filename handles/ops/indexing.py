@@ -135,9 +135,12 @@ class SetItem(Indexing):
         broadcast_onto(shape, selected)
         return x
 
+    def index_code(self, emit: Emitter, *operands: str) -> str:
+        return f"xp.s_[{_source(emit, self.index, operands)}]"
+
     def code(self, emit: Emitter, *args: str) -> str:
         x, value, *operands = args
-        index = f"xp.s_[{_source(emit, self.index, operands)}]"
+        index = self.index_code(emit, *operands)
         write = assign_in_order if emit.is_gpu and self._has_numbers() else assign
         return emit.call(add_at if self.add else write, emit.out or f"xp.array({x})", index, value)
 
@@ -170,7 +173,7 @@ class UfuncAt(SetItem):
 
     def code(self, emit: Emitter, *args: str) -> str:
         x, value, *operands = args
-        index = f"xp.s_[{_source(emit, self.index, operands)}]"
+        index = self.index_code(emit, *operands)
         return emit.call(ufunc_at, emit.out or f"xp.array({x})", index, value, name=self.name)
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:

@@ -8,6 +8,7 @@ from oarlock.calls.prepared import Prepared
 from oarlock.calls.runner import Runner
 from oarlock.calls.stream import Stream
 from oarlock.calls.traces import OUTPUT, Compiled
+from oarlock.calls.writes import Written
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.interrupts import Held
@@ -25,7 +26,8 @@ class Outputs(NamedTuple):
 
 class Calls(Runner[Outputs]):
     def __call__(self, *batch: Any) -> Any:
-        return self._call(batch, None, read_outputs)
+        result = self._call(batch, None, read_outputs)
+        return result.apply(batch) if type(result) is Written else result
 
     def submit(self, *batch: Any) -> Future[Any]:
         """Start a call. Its inputs may be overwritten as soon as this returns."""

@@ -35,6 +35,9 @@ class Prepared(Generic[T]):
         # Some feeds follow from the shapes. The others are holes, for a part of an argument's leaf
         # or for a number that changes from call to call.
         self._fixed: Feeds = {}
+        first, *others = traces = [*dict.fromkeys(self.compiled.values())]
+        self.holds = (lambda: all(t.holds() for t in traces)) if others else first.holds
+        self.written = first.written
         self._holes: dict[int, list[tuple[int, int, slice | int | None]]] = {}
         self.numbers: dict[str, list[tuple[int, int]]] = {}
         split = self.split

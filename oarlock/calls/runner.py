@@ -22,6 +22,7 @@ from oarlock.graph.graph import Graph
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.tracing.recorder import DRAW_KEY
+from oarlock.graph.tracing.traced import NeedsValue
 from oarlock.program.batches import Batch, BatchSplit, key_and_values, map_values, without_numbers
 from oarlock.program.caches import Recent
 from oarlock.program.program import Carried, Launch, Program
@@ -92,24 +93,35 @@ class Runner(Generic[T]):
 
     def _call(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Any:
         with Held():
-            return self._dispatcher.result(self._start(args, mode, conclude))
+            return self._dispatcher.result(self._start(args, mode, conclude, False, True))
 
     def _start(
-        self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T], hold: bool = False
+        self,
+        args: tuple[Any, ...],
+        mode: Hashable,
+        conclude: Concluding[T],
+        hold: bool = False,
+        waits: bool = False,
     ) -> Call:
         if self._shapes_only:
             args = map_values(without_numbers, args)
-        shapes, values = key_and_values(args)
+        shapes, values = key_and_values(args, self._traces.pinned)
         program = self._program
         with program.lock:
             carried = program.settled_carried()
             key = (shapes, mode, *carried.items())
             prepared = self._last
-            if prepared is None or prepared.key != key:
-                prepare = partial(self._prepare, key, args, mode, carried)
-                self._dispatcher.flush()
-                with self._traces.lock:
-                    prepared = self._last = self._prepared.obtain(key, prepare)
+            if prepared is None or prepared.key != key or not prepared.holds():
+                try:
+                    prepared = self._last = self._obtain(key, args, mode, carried)
+                except NeedsValue:
+                    prepared = None
+                if prepared is None:  # more of the arguments are pinned now
+                    return self._start(args, mode, conclude, hold, waits)
+            if prepared.written is not None:
+                if not waits:
+                    raise prepared.written.refusal("`submit` and `map` return before it has")
+                prepared.written.check(args)
             feeds = prepared.feeds(values)
             if DRAW_KEY in prepared.numbers:
                 prepared.fill(feeds, DRAW_KEY, self._draw_key())
@@ -118,13 +130,22 @@ class Runner(Generic[T]):
             conclusion = partial(conclude, prepared)
             return program.start(prepared.launch, feeds, conclusion, prepared.carried, hold)
 
+    def _obtain(
+        self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
+    ) -> Prepared[T]:
+        self._dispatcher.flush()
+        with self._traces.lock:
+            if (known := self._prepared.get(key)) and (known is self._last or not known.holds()):
+                del self._prepared[key]
+            return self._prepared.obtain(key, partial(self._prepare, key, args, mode, carried))
+
     @collector_paused()
     @limits.within_the_stack()
     def _prepare(
         self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
     ) -> Prepared[T]:
         self._program.check()
-        batch = Batch.of(args)
+        batch = Batch.of(args, self._traces.pinned)
         split = BatchSplit(batch, self._traces.names(batch.structure), self._traces.microbatches)
         self._check_split(split)
         if self._cutter.wants_times:

@@ -3,14 +3,16 @@
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from oarlock.calls.guards import Advisor, Guards
+from oarlock.calls.writes import Snapshot, Written
 from oarlock.devices.base import tree
-from oarlock.devices.base.errors import BadTypeError, TraceTypeError, TraceValueError
+from oarlock.devices.base.errors import BadTypeError, TraceError, TraceTypeError, TraceValueError
 from oarlock.devices.base.interrupts import interruptible
 from oarlock.devices.base.sketch import Sizes
 from oarlock.graph.analysis.joins import joins, lost_overlap
@@ -21,9 +23,9 @@ from oarlock.graph.compile import Compilation, TraceOptions
 from oarlock.graph.cutting.cutter import Cutter
 from oarlock.graph.partition.results import Join
 from oarlock.graph.placement.segments import Lowering
-from oarlock.graph.tracing.generators import generators_of
 from oarlock.graph.tracing.signature import Argument, Inputs, Signature, SizeHistory
 from oarlock.graph.tracing.trace import TraceTarget
+from oarlock.graph.tracing.traced import NeedsValue
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.metrics import with_metrics
@@ -33,6 +35,7 @@ from oarlock.program.parameters import Parameters
 from oarlock.program.program import Carried, Program
 
 MAX_TRACES = 64
+_MAX_OUTDATED = 3  # for the same arguments. A flag may well change back.
 
 OUTPUT = object()  # among a result's leaves: the graph's next output
 
@@ -48,6 +51,17 @@ class Compiled:
     leaves: list[Any]
     joins: list[Join]
     notes: list[str]  # for `explain`
+    guards: Guards
+
+    @property
+    def holds(self) -> Callable[[], bool]:
+        return self.guards.hold
+
+    @property
+    def written(self) -> Written | None:
+        """Which arguments the function writes to, if any."""
+        is_written = self.structure is not None and self.structure.kind is Written
+        return tree.unflatten(self.structure, self.leaves) if is_written else None
 
 
 class _Form(NamedTuple):
@@ -77,7 +91,8 @@ class Traces:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise BadTypeError(f"expected a function to trace, not {self.function!r}")
-        self._has_warned = False
+        self.pinned: dict[tree.Structure, set[int]] = {}
+        self._has_warned, self._advisor = False, Advisor()
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
         self._forgotten: set[Lowered] = set()
@@ -130,14 +145,12 @@ class Traces:
                 specs[m], carried | handed, split.offsets[m], split.rows[m], split.total
             )
             history.observe(inputs.carried.items())
-            if (found := self._find(form, inputs)) is None:
+            if (found := self._find(form, inputs, chosen.values())) is None:
                 signature = Signature(inputs, split.arguments, split.is_split, history)
-                with _advice_on_lists(batch):
+                with _advice_on_lists(batch), self._pinning(batch, split):
                     compiled = self._compile(form, self._target(batch, split), signature, split)
-                if oldest := self._compiled.add(compiled, compiled):
-                    self._forgotten.add(oldest.lowered)
-                found = self._find(form, inputs)
-            assert found is not None
+                self._add(compiled, [old for old, _ in self._matches(form, inputs)])
+                found = next(self._matches(form, inputs))
             chosen[m], sizes[m] = found
             handed = {
                 name: (spec := op.inputs[0].spec) and spec.at(sizes[m])
@@ -146,12 +159,43 @@ class Traces:
         kept = chosen[max(chosen)].lowered.kept
         return chosen, sizes, carried | {name: handed[name] for name in kept}
 
-    def _find(self, form: _Form, inputs: Inputs) -> tuple[Compiled, Sizes] | None:
+    def _matches(self, form: _Form, inputs: Inputs) -> Iterator[tuple[Compiled, Sizes]]:
+        """The newest first."""
         for compiled in reversed(self._compiled.values()):
             if compiled.form == form and (sizes := compiled.signature.match(inputs)) is not None:
+                yield compiled, sizes
+
+    def _find(
+        self, form: _Form, inputs: Inputs, valid: Collection[Compiled]
+    ) -> tuple[Compiled, Sizes] | None:
+        for compiled, sizes in self._matches(form, inputs):
+            if compiled in valid or compiled.holds():
                 self._compiled.move_to_end(compiled)
                 return compiled, sizes
         return None
+
+    def _add(self, compiled: Compiled, outdated: Sequence[Compiled]) -> None:
+        self._advisor.note(compiled.guards, outdated[0].guards if outdated else None)
+        for old in outdated[_MAX_OUTDATED:]:
+            self._forgotten.add(self._compiled.pop(old).lowered)
+        if oldest := self._compiled.add(compiled, compiled):
+            self._forgotten.add(oldest.lowered)
+
+    @contextmanager
+    def _pinning(self, batch: Batch, split: BatchSplit) -> Iterator[None]:
+        try:
+            yield
+        except NeedsValue as need:
+            pairs = zip(split.leaves, split.arguments, strict=True)
+            needed = {leaf for leaf, argument in pairs if argument.name in need.args[0]}
+            pinned = self.pinned.setdefault(batch.structure, set())
+            if needed <= pinned:
+                raise TraceError(
+                    f"Python needs the value of {', '.join(sorted(need.args[0]))}, which differs "
+                    "among the micro-batches"
+                ) from None
+            pinned |= needed
+            raise
 
     def _target(self, batch: Batch, split: BatchSplit) -> TraceTarget:
         def call(parameters: Sequence[Any], arguments: Sequence[Any]) -> Any:
@@ -159,17 +203,24 @@ class Traces:
             for number, argument in zip(split.leaves, arguments, strict=True):
                 leaves[number] = argument
             args = tree.unflatten(batch.structure, leaves)
-            if self.takes_parameters:
-                named = dict(zip(self.parameters.specs, parameters, strict=True))
-                args = (self.parameters.tree_of(named), *args)
-            result = self.function(*args)
+            named = dict(zip(self.parameters.specs, parameters, strict=True))
+            params = self.parameters.tree_of(named)
+            state, given = Snapshot(params), Snapshot(args)
+            result = self.function(params, *args) if self.takes_parameters else self.function(*args)
+            state.record_state(self.parameters.shared)
+            if type(result := given.written(result)) is Written and self.program.trains:
+                raise result.refusal("a Trainer may be given the same batch again")
             return result if options.reduction is None else with_metrics(result)
 
-        options = self.options
+        options, names = self.options, self.names(batch.structure)
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         line = code and Line(code.co_filename, code.co_firstlineno)
-        generators, facts = generators_of(self.function), (options.frozen, options.evaluates)
-        return TraceTarget(call, generators, line, self.parameters.specs, split.arguments, *facts)
+        described = zip(names, batch.values, batch.types, strict=True)
+        given = {name: value for name, value, kind in described if kind[0] == STATIC}
+        given |= {f"params.{path}": x for path, x in self.parameters.constants().items()}
+        given[getattr(self.function, "__name__", "self")] = self.function
+        facts = options.frozen, options.evaluates
+        return TraceTarget(call, given, line, self.parameters.specs, split.arguments, *facts)
 
     def _compile(
         self, form: _Form, target: TraceTarget, signature: Signature, split: BatchSplit
@@ -186,7 +237,8 @@ class Traces:
         self._warn_of_joins(lowered, len(split.rows), notes)
         notes += [f"promoted: {line}" for line in promotions(traced.graph)]
         leaves = [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves]
-        return Compiled(form, signature, lowered, traced.structure, leaves, done.joins, notes)
+        kept = traced.structure, leaves, done.joins, notes, Guards(done.watcher)
+        return Compiled(form, signature, lowered, *kept)
 
     def _warn_of_joins(self, lowered: Lowered, microbatches: int, lines: list[str]) -> None:
         replicas, topology = len(self.program.placement.replicas), self.program.dispatcher.topology

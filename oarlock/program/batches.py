@@ -4,9 +4,10 @@ import io
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from enum import Enum
+from types import FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from oarlock.devices.base import limits, tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceValueError
 from oarlock.devices.base.labels import Axes, check_labels, labels_of, names_in
 from oarlock.devices.base.offsets import Offsets
-from oarlock.devices.base.values import as_input, is_array, is_array_like, on_host
+from oarlock.devices.base.values import as_input, copied, is_array, is_array_like, on_host
 from oarlock.graph.tracing.signature import Argument
+from oarlock.handles.external.arguments import refuse_what_advances
 from oarlock.handles.ir.line import user_line
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import Source
@@ -26,6 +28,10 @@ from oarlock.handles.ragged.steps import LoDTensorArray
 
 # How a leaf of the arguments reaches the function.
 ROWS, WHOLE, PIECES, STATIC = "rows", "whole", "pieces", "static"
+# What only Python can use, and so is always part of the trace.
+_PYTHONS_OWN = (NoneType, str, bool, Enum, type, np.dtype, np.ufunc, FunctionType, ModuleType)
+
+Pinned = Mapping[tree.Structure, Collection[int]]  # the leaves whose values Python has needed
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,13 @@ class _Ragged:
 
 
 def _is_static(leaf: Any) -> bool:
-    return leaf is None or isinstance(leaf, str) or (type(leaf) is _Marked and leaf.role == STATIC)
+    is_marked = type(leaf) is _Marked and leaf.role == STATIC
+    return is_marked or isinstance(leaf, _PYTHONS_OWN)
+
+
+def is_wrapped(leaf: Any) -> bool:
+    """Whether the function sees a copy of the container that the caller has for it."""
+    return type(leaf) is Microbatches or (type(leaf) is _Marked and leaf.role != STATIC)
 
 
 def as_value(leaf: Any) -> Any:
@@ -153,11 +165,13 @@ class Batch(NamedTuple):
     labels: Sequence[Axes]  # of its tables
 
     @classmethod
-    def of(cls, args: tuple[Any, ...]) -> "Batch":
+    def of(cls, args: tuple[Any, ...], pinned: Pinned) -> "Batch":
         leaves, structure = tree.flatten(args)
         if Microbatches in map(type, leaves):
             expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
-            return cls.of(tree.unflatten(structure, expanded))
+            return cls.of(tree.unflatten(structure, expanded), pinned)
+        for number in pinned.get(structure, ()) if pinned else ():
+            leaves[number] = _pinned(leaves[number])
         described = [_describe(leaf) for leaf in leaves]
         lods: list[Any] = []
         for i in _ragged_leaves(structure) if _has_offsets(described) else ():
@@ -173,6 +187,13 @@ class Batch(NamedTuple):
         )
 
 
+def _pinned(leaf: Any) -> Any:
+    """Unless this call has an array or pieces in its place."""
+    role, value = (leaf.role, leaf.value) if type(leaf) is _Marked else (WHOLE, leaf)
+    spec = spec_of(as_value(value))
+    return static(copied(value)) if role == WHOLE and not (spec and spec.ndim) else leaf
+
+
 def _checked_labels(leaves: Sequence[Any]) -> list[Axes]:
     """Pieces have rows of their own, so only their columns count."""
     tables = labels_of([x.value if type(x) is _Marked and x.role == WHOLE else x for x in leaves])
@@ -184,12 +205,12 @@ def _checked_labels(leaves: Sequence[Any]) -> list[Axes]:
     return tables
 
 
-def key_and_values(args: tuple[Any, ...]) -> tuple[Hashable, Sequence[Any]]:
+def key_and_values(args: tuple[Any, ...], pinned: Pinned) -> tuple[Hashable, Sequence[Any]]:
     """A key that is equal for calls that are laid out alike, and `Batch.of(args).values`."""
     key: list[Any] = []
     for arg in args:
-        if type(arg) is not ndarray or not arg.dtype.isnative:
-            structure, values, types, labels = Batch.of(args)
+        if type(arg) is not ndarray or not arg.dtype.isnative or not arg.ndim:
+            structure, values, types, labels = Batch.of(args, pinned)
             return (structure, types, names_in(labels) if labels else ()), values
         key += (arg.shape, arg.dtype)
     return tuple(key), args  # plain arrays, as most calls have, need no taking apart
@@ -209,7 +230,9 @@ def _describe(leaf: Any) -> tuple[Any, tuple[Any, ...]]:
         return value, (ROWS, value.shape, value.dtype)
     if role is None and type(value) is Offsets:
         return value, (ROWS, value.shape, value.depth)
-    return value, (WHOLE, spec_of(value))
+    if (spec := spec_of(value)) is None:
+        refuse_what_advances(value)
+    return value, (WHOLE, spec, type(value) is ndarray)
 
 
 def _has_offsets(described: Sequence[tuple[Any, tuple[Any, ...]]]) -> bool:
@@ -241,7 +264,7 @@ def _describe_ragged(
     if types[0] == PIECES and len(depths := {piece.depth for piece in offsets}) > 1:
         raise BadValueError(f"the pieces of one Microbatches have lods of the depths {depths}")
     if types[0] != ROWS:
-        return data, (types[0], *map(_any_rows, types[1:]))
+        return data, (types[0], *map(_any_rows, types[1 : 2 if types[0] == WHOLE else None]))
     return _Ragged(data, offsets.fitted(len(data))), (ROWS, data.shape[1:], data.dtype)
 
 
@@ -278,7 +301,7 @@ class BatchSplit:
         firsts = self.specs(batch.values, min(self.rows))
         lods = {j: batch.types[i][-1] for i in self._ragged for j in (i, i + 1)}
         self.arguments = [
-            Argument(names[i], Source.WHOLE, False)
+            Argument(names[i], Source.WHOLE, False, None, type(batch.values[i]) is ndarray)
             if self._roles[i] == WHOLE
             else Argument(names[i], Source.FEED, bool(spec and spec.ndim), lods.get(i))
             for i, spec in zip(self.leaves, firsts, strict=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -40,6 +41,9 @@ class Parameters:
         names = {n: namer.of_path(paths[n] or "params") for n in in_order}
         self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
         self._numbers = {names[n]: n for n in arrays}
+        counts = Counter(map(id, leaves))
+        self.shared = {name for name, n in self._numbers.items() if counts[id(leaves[n])] > 1}
+        self.shared &= {name for name, n in self._numbers.items() if type(leaves[n]) is np.ndarray}
         self.specs = {name: type_of(self._leaves[i]) for name, i in self._numbers.items()}
         pairs = zip(leaves, _have_float_defaults(self._structure), strict=True)
         is_setting = [type(leaf) is float and has_default for leaf, has_default in pairs]
@@ -54,6 +58,11 @@ class Parameters:
         for number in self._numbers.values():
             self._leaves[number] = None
         return arrays
+
+    def constants(self) -> dict[str, Any]:
+        """The leaves that are part of the traces, by path."""
+        leaves, structure = tree.flatten(self.tree_of(dict.fromkeys(self.specs)))
+        return dict(zip(tree.paths(structure), leaves, strict=True))
 
     def check_trained(self, names: Collection[str]) -> None:
         """Raise unless it makes sense to update just these, which get a gradient."""

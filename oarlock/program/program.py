@@ -244,6 +244,7 @@ class Program:
             self.state.carried_homes,
             frozenset(self._carried),
             self.placement.replicas,
+            has_sessions=not self.trains,
         )
         order = partial(ordered_units, policy=policy, topology=self.dispatcher.topology)
         return Plans(self.number, lowered_of, microbatches, order, homes)

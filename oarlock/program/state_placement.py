@@ -66,7 +66,8 @@ class StatePlacement:
             self.carried_homes.setdefault(name, segment.place)
 
     def place_parameters(self, lowered: Lowered, trains: bool, as_visitors: bool) -> None:
-        for name, readers in lowered.parameters.items():
+        writers = {name: [place] for name, place in lowered.writes.items()}
+        for name, readers in (writers | dict(lowered.parameters)).items():
             if name not in self.parameter_homes:
                 # What is never updated can stay on every device that reads it.
                 self.parameter_homes[name] = readers[:1] if trains else readers
