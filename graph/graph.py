@@ -147,6 +147,11 @@ class Graph:
             var.producer, var.once = op, op.once
         self.ops.append(op)
 
+    def add_output(self, op: OpHandle) -> VarHandle:
+        var = self._new_var(None, None)
+        var.producer, var.once, op.outputs = op, op.once, [*op.outputs, var]
+        return var
+
     def link_beside(
         self, op: OpHandle, inputs: Sequence[VarHandle], originals: Sequence[VarHandle]
     ) -> list[VarHandle]:

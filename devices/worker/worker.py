@@ -303,8 +303,8 @@ class Worker:
         if command.kind == wire.READ:
             program, names = command.tag
             self._programs[program].check()
-            main = self._programs[program].scope.variables
-            self._reply(command.call, None, [main[name] for name in names])
+            variables = self._programs[program].scope.variables
+            self._reply(command.call, None, [variables[name] for name in names])
             return
         if command.kind == wire.PING:
             self._reply(command.call, None, [])

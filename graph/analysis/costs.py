@@ -13,6 +13,7 @@ from oarlock.graph.placement.segments import Segment
 from oarlock.handles.comm.copy_cross_scope import Put
 from oarlock.handles.comm.gather import MakeSelectedRows
 from oarlock.handles.comm.pieces import SplitWhole
+from oarlock.handles.comm.state import WriteState, writes_into_state
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.control.routing import Route
 from oarlock.handles.ir.op_handle import OpHandle
@@ -52,6 +53,7 @@ class Buffers:
                     if var in self.of and last.get(self.of[var], op) is not None:
                         last[self.of[var]] = _end_of_use(op, segment)
                 shared = in_place.get(id(op)) or viewed(op)
+                shared = op.inputs[0] if writes_into_state(op) else shared
                 for var in () if isinstance(op, TransferOpHandle) else op.outputs:
                     if shared is None:
                         self.of[var], last[var] = var, op
@@ -206,7 +208,11 @@ def _count(
     if viewed(op) is not None:
         return
     read, written = (sum(nbytes(v, shapes) for v in side) for side in (op.inputs, op.outputs))
-    if isinstance(op, AccumulateOpHandle):
+    if writes_into_state(op):
+        read = written = nbytes(op.inputs[1], shapes)
+    elif isinstance(op, WriteState) and op.writes:
+        read = 0
+    elif isinstance(op, AccumulateOpHandle):
         written = 0 if op.is_sparse else round(2 * read * times)
     totals["nbytes"] += (read if op.reads_all else min(read, written)) + written
     if op.outputs and (spec := op.outputs[0].spec):

@@ -33,21 +33,12 @@ def with_writes_in_place(segments: Sequence[Segment]) -> Sequence[Segment]:
     """They are one device's. Where an older version is still needed, the writes work on a copy."""
     new: dict[int, OpHandle] = {}
     for end in (op for segment in segments for op in segment.ops if isinstance(op, WriteState)):
-        chain = _chain(end)
+        chain = end.writes
         if chain and _needs_one_version(segments, chain, end.parameter):
             new |= {id(op): _InPlace(op, end.parameter) for op in chain}
     if not new:
         return segments
     return [replace(s, ops=[new.get(id(op), op) for op in s.ops]) for s in segments]
-
-
-def _chain(end: WriteState) -> list[SetItem]:
-    """The writes that lead from the parameter to its new value, if nothing else does."""
-    chain, var = [], end.inputs[0]
-    while isinstance(var.producer, SetItem):
-        chain.append(var.producer)
-        var = var.producer.inputs[0]
-    return chain[::-1] if (var.source, var.name) == (Source.PARAMETER, end.parameter) else []
 
 
 def _needs_one_version(segments: Sequence[Segment], chain: Sequence[SetItem], name: str) -> bool:

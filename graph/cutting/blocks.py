@@ -12,6 +12,7 @@ from oarlock.devices.base.topology import Chip
 from oarlock.devices.base.values import Array
 from oarlock.graph.analysis.estimates import Estimator
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
+from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.creation import Measure
@@ -120,6 +121,9 @@ def _sent_bytes(ops: Sequence[OpHandle], spine: Spine, estimator: Estimator) -> 
                 add(bars, spanned, 1)
             else:
                 add(changes, spanned, estimator.nbytes(var))
+        if isinstance(op, WriteState) and op.writes:  # or all of the parameter would travel
+            users = (user for write in (*op.writes, op) for user in write.inputs[0].readers)
+            add(bars, [places[id(user)] for user in users if id(user) in places], 1)
         if isinstance(op, Measure) and id(op.inputs[0].producer) in places:
             add(bars, [places[id(op)], places[id(op.inputs[0].producer)]], 1)
     for bond, spanned in bonds.items():

@@ -71,7 +71,8 @@ def _mark(
 ) -> VarHandle:
     op = Identity()
     op.per_microbatch, op.site, op.line = True, site, end.line
-    op.stage, op.sub_scope = (var.producer or end).stage, var.producer and var.producer.sub_scope
+    op.stage = (var.producer or end).stage
+    op.sub_scope = var.producer.sub_scope if var.producer else None
     (new,) = graph.append(op, [var])
     if readers := [reader for reader in ops if var in reader.inputs[at : at + 1]]:
         graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())

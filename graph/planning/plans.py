@@ -33,7 +33,7 @@ from oarlock.graph.placement.segments import Segment
 from oarlock.graph.planning.rounds import rounds
 from oarlock.graph.planning.units import Unit, handoffs
 from oarlock.handles.comm.copy_cross_scope import To
-from oarlock.handles.external.opaque import SCRATCH
+from oarlock.handles.external.instances import SCRATCH
 
 
 class ResultRef(NamedTuple):

@@ -15,9 +15,11 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.values import is_array_like, is_generator
+from oarlock.devices.transport.wire import pickled
 from oarlock.graph.tracing.bytecode import EVERY, Access, statements, with_inner_code
 from oarlock.graph.tracing.facts import ABSENT, SCALARS, Attribute, Contents, Elements, Fact, Item
-from oarlock.graph.tracing.unrepeatable import refuse_if_unrepeatable, state_of
+from oarlock.graph.tracing.unrepeatable import is_iterator, refuse_if_unrepeatable, state_of
+from oarlock.handles.external.instances import Footprint
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.spec import StandIn
 
@@ -37,8 +39,8 @@ class _Use(NamedTuple):
 
 
 class Reads:
-    def __init__(self) -> None:
-        self.facts: dict[Hashable, Fact] = {}
+    def __init__(self, facts: dict[Hashable, Fact] | None = None) -> None:
+        self.facts = {} if facts is None else facts
         # The random generators that it reaches, each with its state by then and a line.
         self.generators: dict[int, tuple[Any, bytes, Line]] = {}
         self._pending: deque[Callable[[], None]] = deque()
@@ -47,11 +49,22 @@ class Reads:
         self._cells: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)  # by file and name
         self._uses: defaultdict[Hashable, dict[Hashable, _Use]] = defaultdict(dict)  # likewise
         self._attributes: defaultdict[str, dict[Hashable, _Use]] = defaultdict(dict)
+        # Of an op's code:
+        self._written: set[str] = set()
+        self._advances = False
+        self._settings: dict[tuple[Any, str], None] = {}  # names in modules and classes
 
     def start_from(self, value: Any, name: str, line: Line, on_device: bool = False) -> None:
-        """The function, something that it is given, or an op."""
+        """The function, or something that it is given."""
         self._use(value, name, _Use(Access("local", name), line, on_device))
         self._finish()
+
+    def footprint(self, code: Any, name: str, line: Line) -> Footprint:
+        """Of an op. All its lines count, since none runs while the function is traced."""
+        self.start_from(code, name, line, on_device=True)
+        read = ((owner, key) for owner, key in self._settings if key not in self._written)
+        settings = [(x, key, vars(x)[key]) for x, key in read if _can_travel(vars(x)[key])]
+        return Footprint(bool(self._written), self._advances, settings)
 
     def note(self, code: CodeType, number: int, namespace: dict[str, Any]) -> None:
         """Before a line runs for the first time."""
@@ -89,9 +102,9 @@ class Reads:
     def _fact(
         self, kind: type[Fact], owner: Any, key: Any, name: str, use: _Use, is_read: bool
     ) -> Any:
-        fact = self.facts.get((kind, id(owner), key))
+        fact = self.facts.get(which := (kind.__name__, id(owner), key))
         if fact is None:
-            fact = self.facts[kind, id(owner), key] = kind(owner, key, name, use.line)
+            fact = self.facts[which] = kind(owner, key, name, use.line)
             fact.value = fact.now()
         fact.is_read |= is_read
         fact.line = use.line if use.access.writes else fact.line
@@ -118,6 +131,7 @@ class Reads:
             return
         if not use.on_device and use.access.kind != "local":
             refuse_if_unrepeatable(value, use.access.attributes, name, use.line)
+        self._advances |= is_generator(value) or is_iterator(value)
         if is_generator(value):
             self.generators.setdefault(id(value), (value, state_of(value), use.line))
         elif (
@@ -186,8 +200,12 @@ class Reads:
             lines = [pair for inner in with_inner_code(code) for pair in statements(inner).items()]
             # What an op writes is its own state, which lies on its device.
             own = {x.name for _, statement in lines for x in statement.accesses if x.writes}
+            self._written |= own
+            module = _importing_module(function)
             for number, statement in lines:
-                accesses = (x for x in statement.accesses if x.name not in own)
+                accesses = [x for x in statement.accesses if x.name not in own]
+                names = (x.name for x in accesses if x.kind == "global")
+                self._settings |= {(module, n): None for n in names if module and n in vars(module)}
                 self._note(
                     accesses, Line(code.co_filename, number or 0), function.__globals__, True
                 )
@@ -210,6 +228,8 @@ class Reads:
                 continue
             if name in own or _is_data(found) or inspect.ismemberdescriptor(found):
                 is_special = name.startswith("__") and name.endswith("__")
+                if name in own and isinstance(owner, type | ModuleType) and _is_own(owner):
+                    self._settings |= {} if is_special else {(owner, name): None}
                 if not is_special:
                     self._follow(Attribute, owner, name, f"{path}.{name}", use)
             elif isinstance(found, property) and getattr(found.fget, "__module__", "").startswith(
@@ -234,7 +254,23 @@ def is_installed(file: str) -> bool:
 
 
 def _is_own(definition: Any) -> bool:
-    module = sys.modules.get(definition.__module__)
-    return not is_library(definition.__module__) and not is_installed(
-        str(getattr(module, "__file__", ""))
-    )
+    name = definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
+    file = getattr(sys.modules.get(name), "__file__", "")
+    return not is_library(name) and not is_installed(str(file))
+
+
+def _importing_module(function: FunctionType) -> ModuleType | None:
+    """The one in which a device finds it. Any other function travels with its globals."""
+    module = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
+    outermost = getattr(module, function.__qualname__.partition(".")[0], None)
+    is_found = outermost is function or isinstance(outermost, type)
+    return module if is_found and "<locals>" not in function.__qualname__ else None
+
+
+def _can_travel(value: Any) -> bool:
+    if isinstance(value, type | ModuleType | FunctionType) or is_generator(value):
+        return False
+    try:
+        return not is_iterator(value) and bool(pickled(value))
+    except Exception:  # a lock or a connection is each process's own
+        return False

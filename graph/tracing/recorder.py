@@ -22,6 +22,7 @@ from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_rows import TracedRows
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.control.routing import LeaveBranch
+from oarlock.handles.external.instances import Footprint
 from oarlock.handles.ir.bind import tracer
 from oarlock.handles.ir.line import call_site, user_line
 from oarlock.handles.ir.op_handle import OpHandle, SubScope, one_or_all
@@ -64,6 +65,7 @@ class Recorder:
         # What raises in the caller must do so in each op, which no kernel can.
         self._errstate = {kind: how for kind, how in np.geterr().items() if how != "raise"}
         self._caller: FrameType | None = None  # of the function, while that runs
+        self._footprints: dict[tuple[int, ...], tuple[Any, Footprint]] = {}  # with the code, by ids
         self._names: Counter[str] = Counter()
 
     @contextmanager
@@ -169,9 +171,15 @@ class Recorder:
         if roots and roots <= self.small_arguments and tracer.get() is self:
             raise NeedsValue({root.name for root in roots})
 
-    def runs_on_device(self, code: Any, name: str) -> None:
-        if self.reads is not None:
-            self.reads.start_from(code, name, user_line(), on_device=True)
+    def runs_on_device(self, code: Any, name: str) -> Footprint:
+        known = self._footprints.get(key := tuple(map(id, code)))
+        if known is None:
+            reads = Reads(self.reads.facts if self.reads else {})
+            known = self._footprints[key] = code, reads.footprint(code, name, user_line())
+        return known[1]
+
+    def add_result(self, op: OpHandle) -> Traced:
+        return self.stand_in(self.graph.add_output(op))
 
     def size(self, dim: Dim) -> Any:
         """A size as the user's code sees it."""

@@ -174,7 +174,7 @@ def _stand_in(recorder: Recorder, argument: Argument, spec: Spec | None) -> Trac
 
 
 def _refuse_hidden_stand_ins(result: Any) -> None:
-    pending, seen = deque([result]), set()
+    pending, seen = deque([result]), set[int]()
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
         if issubclass(type(value), Traced):

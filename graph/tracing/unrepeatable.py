@@ -1,7 +1,6 @@
-"""What a trace cannot do again for each call: read a clock, draw numbers, or advance an iterator."""
+"""What a trace cannot do again for each call: read a clock, draw numbers or advance an iterator."""
 
 import datetime
-import io
 import os
 import pickle
 import random
@@ -61,16 +60,17 @@ def refuse_if_unrepeatable(value: Any, attributes: Sequence[str], name: str, lin
             )
         if value in _ENTROPY:
             raise refusal_of_a_draw(line)
-    elif (
-        isinstance(value, Iterator)
-        and not isinstance(value, io.IOBase)
-        and not hasattr(value, "write")
-    ):
+    elif is_iterator(value):
         raise TraceError(
             f"the function uses the iterator {name}, but only its trace would advance that. Pass "
             "the item as an argument",
             str(line),
         )
+
+
+def is_iterator(value: Any) -> bool:
+    """A file is one too, but is mostly written."""
+    return isinstance(value, Iterator) and not hasattr(value, "write")
 
 
 def global_state() -> bytes:

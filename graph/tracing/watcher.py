@@ -23,6 +23,7 @@ class Watcher:
         self.reads = Reads()
         self.is_complete = True  # unless a debugger has taken the hook over
         self._problem: BaseException | None = None  # which the function cannot catch for good
+        self._refusal: TraceError | None = None  # of a line, which is looked at only once
         self._is_watched: dict[Any, bool] = {}  # by module
         self._lines: set[tuple[Any, int]] = set()
         self._outer: Any = None
@@ -40,7 +41,7 @@ class Watcher:
                 sys.settrace(self._outer)
             problem, self._problem, self._importing = self._problem, None, None
             self._refuse_stored_stand_ins()
-        if problem is not None:
+        if problem := self._refusal or problem:
             raise problem
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -79,7 +80,9 @@ class Watcher:
             token = tracer.set(None)  # a property of ours may run
             try:
                 self._note_line(frame)
-            except (TraceError, NeedsValue) as problem:
+            except TraceError as refusal:
+                self._refusal = self._refusal or refusal
+            except NeedsValue as problem:
                 self._problem = self._problem or problem
             finally:
                 tracer.reset(token)

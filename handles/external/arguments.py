@@ -45,11 +45,11 @@ class Arguments:
         return args, kwargs
 
     def call(
-        self, function: Callable[..., Any], values: Sequence[Any], is_first: bool = False
+        self, function: Callable[..., Any], values: Sequence[Any], copies: bool = False
     ) -> Any:
         """The function cannot change the values."""
         # PyTorch writes through any flag, and a first call may import it.
-        protect = copied if is_first or "torch" in sys.modules else lambda value: value
+        protect = copied if copies or "torch" in sys.modules else lambda value: value
         args, kwargs = self.filled([read_only(protect(value)) for value in values])
         return function(*args, **kwargs)
 
@@ -60,3 +60,7 @@ def refuse_what_advances(value: Any) -> None:
             f"a {type(value).__name__} cannot be an argument: the devices would advance a copy, "
             "and give the same values in every call. Pass what it gives, or a new seed each time"
         )
+
+
+def leaves_like(model: Any, value: Any) -> list[Any]:
+    return tree.flatten(tree.in_order_of(model, value))[0]

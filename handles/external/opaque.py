@@ -6,7 +6,7 @@ import reprlib
 import zlib
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,16 @@ from oarlock.devices.base.values import (
     is_array,
     is_array_like,
 )
-from oarlock.devices.transport.wire import pickled
-from oarlock.handles.external.arguments import Arguments
+from oarlock.devices.transport.wire import opened, pickled
+from oarlock.handles.external.arguments import Arguments, leaves_like, refuse_what_advances
+from oarlock.handles.external.instances import Footprint, Recipe, from_copies
 from oarlock.handles.external.rowwise import by_first_sizes
-from oarlock.handles.ir.bind import bind_all, is_tracing, tracer
+from oarlock.handles.external.user_gradients import Pullback, UserGradient
+from oarlock.handles.ir.bind import bind_all, current_tracer, is_tracing, tracer
 from oarlock.handles.ir.layout import Partitioning, Proposal
 from oarlock.handles.ir.op_handle import BuiltIn, Emitter
 from oarlock.handles.ir.sizes import Symbol, symbols
 from oarlock.handles.ir.spec import Spec, StandIn, spec_of
-
-# While the main scope has this dict, a call works on copies of the instances, which are kept in it.
-SCRATCH = "@scratch"
 
 Cost = float | Callable[..., float | None] | None
 
@@ -48,20 +47,7 @@ class _Declared:
     cost: Cost
     pure: bool = False
     rowwise: bool = False
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How to build a stateful op's instance, and its name in the main scope."""
-
-    name: str
-    build: Callable[[], Any]
-
-    def instance(self, main: Variables) -> Any:
-        home = main.get(SCRATCH, main)
-        if self.name not in home:
-            home[self.name] = deepcopy(main[self.name]) if self.name in main else self.build()
-        return home[self.name]
+    vjp: Callable[..., Any] | None = None
 
 
 class _Kernel:
@@ -70,27 +56,42 @@ class _Kernel:
     def __init__(
         self,
         label: str,
-        target: Callable[..., Any] | _Recipe,
+        target: Callable[..., Any] | Recipe,
         arguments: Arguments,
         dtypes: list[np.dtype[Any]] | None,
         structure: tree.Structure,
+        footprint: Footprint,
+        is_vjp: bool,
     ) -> None:
         self.__name__ = label
+        self._footprint, self._is_vjp, self._is_first = footprint, is_vjp, True
         self._target = target
         self._arguments = arguments
         self._dtypes = dtypes
         self._model = tree.unflatten(structure, itertools.repeat(None))  # for its dicts' order
 
     def __call__(self, main: Variables, *values: Any, shapes: Sequence[Any] = ()) -> Any:
+        self._footprint.install()
         target = self._target
-        if isinstance(target, _Recipe):
+        if isinstance(target, Recipe):
             target = target.instance(main)
+        # A pullback reads the arguments after their memory has been put to other uses.
+        result = self._arguments.call(target, values, self._is_first or self._is_vjp)
+        self._is_first = False
+        if not self._is_vjp:
+            return self._results(result, shapes)
+        if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
+            raise BadValueError(f"{self.__name__}'s vjp must return (result, pullback)")
+        results = self._results(result[0], shapes)
+        return [*(results if len(shapes) > 1 else [results]), Pullback(result[1])]
+
+    def _results(self, result: Any, shapes: Sequence[Any]) -> Any:
         # Copied, since the op may write into the same array again for the next micro-batch.
-        result = copied(self._arguments.call(target, values))
+        result = copied(result)
         if self._dtypes is None:
             return result
         is_lone = len(shapes) == 1 and is_array(result)
-        leaves = [result] if is_lone else _leaves_like(self._model, result)
+        leaves = [result] if is_lone else leaves_like(self._model, result)
         if not shapes:
             return None
         if len(leaves) != len(shapes):
@@ -121,10 +122,6 @@ class _Kernel:
         return array
 
 
-def _leaves_like(model: Any, value: Any) -> list[Any]:
-    return tree.flatten(tree.in_order_of(model, value))[0]
-
-
 def _adopted(value: Any) -> Any:
     return as_array(value).copy() if _is_another_kind(value) else value
 
@@ -141,16 +138,17 @@ def _plain_result(declared: _Declared, result: Any) -> Any:
 
 class OpaqueOpHandle(BuiltIn):
     name: str = field(repr=False)
-    target: Callable[..., Any] | _Recipe = field(repr=False)
+    target: Callable[..., Any] | Recipe = field(repr=False)
     arguments: Arguments = field(repr=False)
     declared: _Declared = field(repr=False)
     # What `out` says of the results. A size of None is left to the data.
     structure: tree.Structure = field(repr=False)
     specs: tuple[Spec, ...] | None = field(repr=False)
+    footprint: Footprint = field(repr=False)
 
     def __post_init__(self) -> None:
         self.repeatable = self.declared.pure
-        if isinstance(self.target, _Recipe) and not self.declared.pure:
+        if isinstance(self.target, Recipe) and self.target.is_ordered:
             self.state = self.target.name
 
     @property
@@ -164,8 +162,13 @@ class OpaqueOpHandle(BuiltIn):
     def symbols(self) -> Sequence[Symbol]:
         return symbols((self._shapes, self.branch_rows))
 
-    def infer(self, *specs: Spec | None) -> Sequence[Spec] | None:
-        return self.specs
+    def infer(self, *specs: Spec | None) -> Sequence[Spec | None] | None:
+        return [*self.specs, None] if self.specs and self._gives_pullback else self.specs
+
+    @property
+    def _gives_pullback(self) -> bool:
+        """As one more result, once it has been differentiated."""
+        return self.declared.vjp is not None and len(self.outputs) > len(self.specs or ())
 
     def resized(self, *results: Spec | None) -> dict[str, Any]:
         specs = [
@@ -186,7 +189,9 @@ class OpaqueOpHandle(BuiltIn):
 
     def code(self, emit: Emitter, *args: str) -> str:
         dtypes = None if self.specs is None else [spec.dtype for spec in self.specs]
-        kernel = _Kernel(self.name, self.target, self.arguments, dtypes, self.structure)
+        vjp = self.declared.vjp if self._gives_pullback else None
+        facts = self.arguments, dtypes, self.structure, self.footprint
+        kernel = _Kernel(self.name, vjp or self.target, *facts, is_vjp=vjp is not None)
         shapes = {"shapes": self._shapes} if self.specs else {}
         call = emit.call(kernel, "main", *args, **shapes)
         return call if dtypes is None else emit.on_device(call)
@@ -194,62 +199,20 @@ class OpaqueOpHandle(BuiltIn):
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any
     ) -> Sequence[Array | None]:
-        if self.declared.grad is None:
+        if self.declared.grad is None and self.declared.vjp is None:
             return super().grads(wanted, gs, outs, *args)
         chosen = [i for i, is_wanted in enumerate(wanted) if is_wanted]
-        gradient = _Gradient(self.name, self.declared.grad, self.arguments, chosen)
+        gradient = UserGradient(self.name, self.declared.grad, self.arguments, chosen)
         out = [Spec(args[i].shape, args[i].dtype) for i in chosen]
         pairs = zip(gs, outs, strict=True)  # the gradient of a LoDTensor has the same offsets
         g = tree.unflatten(self.structure, [g if y.spec.depth is None else y for g, y in pairs])
         is_free = self.declared.cost is None
-        cost = None if is_free else lambda _g, *specs: self.simulated_seconds(*specs)
-        results = _apply(f"{self.name}_grad", gradient, _Declared(out, None, cost), (g, *args), {})
+        cost = None if is_free else lambda _g, *specs: self.simulated_seconds(*specs[: len(args)])
+        given = (g, *args, *([current_tracer().add_result(self)] if self.declared.vjp else []))
+        declared = _Declared(out, None, cost)
+        results = _apply(f"{self.name}_grad", gradient, declared, self.footprint, given, {})
         by_input = dict(zip(chosen, results, strict=True))
         return [by_input.get(i) for i in range(len(wanted))]
-
-
-@dataclass(frozen=True)
-class _Gradient:
-    """Calls a user's `grad(g, *args)`, and picks the gradients that are wanted."""
-
-    name: str
-    function: Callable[..., Any]
-    arguments: Arguments
-    chosen: list[int]
-
-    def __call__(self, g: Any, *values: Any) -> Array | list[Array]:
-        args, kwargs = self.arguments.filled(values)
-        grads = self.function(g, *args, **kwargs)
-        if len(values) == len(args) == 1 and args[0] is values[0] and is_array(grads):
-            return _like(values[0], grads)
-        grads = grads if isinstance(grads, tuple | list) else (grads,)
-        # The same arguments with each value's number in its place show whose gradient is whose.
-        numbered, _ = self.arguments.filled([_Number(i) for i in range(len(values))])
-        found: dict[_Number, Array | None] = {}
-        for arg, grad in zip(numbered, grads, strict=False):
-            leaves = tree.flatten(arg)[0]
-            given = [None] * len(leaves) if grad is None else _leaves_like(arg, grad)
-            if len(given) != len(leaves):
-                raise BadValueError(
-                    f"{self.name}'s grad gives {len(given)} values for an argument of "
-                    f"{len(leaves)}. A list is not taken for an array"
-                )
-            found |= {n: v for n, v in zip(leaves, given, strict=True) if type(n) is _Number}
-        if missing := [i for i in self.chosen if i not in found]:
-            raise BadValueError(
-                f"{self.name}'s grad must return a gradient, or None, for each positional "
-                f"argument; array {missing[0]} has none"
-            )
-        return [_like(values[i], found[_Number(i)]) for i in self.chosen]
-
-
-class _Number(int):
-    """Tells a value's number from an integer argument."""
-
-
-def _like(value: Array, grad: Array | None) -> Array:
-    xp = array_module(value)
-    return xp.zeros_like(value) if grad is None else xp.asarray(as_array(grad), value.dtype)
 
 
 def _is_value(leaf: Any) -> bool:
@@ -258,12 +221,15 @@ def _is_value(leaf: Any) -> bool:
 
 def _apply(
     name: str,
-    target: Callable[..., Any] | _Recipe,
+    target: Callable[..., Any] | Recipe,
     declared: _Declared,
+    footprint: Footprint,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     arguments, values = Arguments.split(args, kwargs, _is_value)
+    for leaf in arguments.leaves:
+        refuse_what_advances(leaf)
     structure, specs, out = None, None, declared.out
     if out is not None:
         if callable(out):
@@ -273,7 +239,7 @@ def _apply(
         if not all(isinstance(spec, Spec) for spec in leaves):
             raise BadTypeError(f"{name}'s `out` must give a Spec, or a tree of them: {out!r}")
         specs = tuple(Spec(spec.shape, spec.dtype, depth=spec.depth) for spec in leaves)
-    handle = OpaqueOpHandle(name, target, arguments, declared, structure, specs)
+    handle = OpaqueOpHandle(name, target, arguments, declared, structure, specs, footprint)
     return tree.unflatten(structure, bind_all(handle, *values))
 
 
@@ -296,7 +262,10 @@ class StatefulOp:
         else:  # a later trace finds the same instance, unless it asks for a different one
             arguments = zlib.crc32(pickled((build.args, build.keywords)).data)
             number = f"{recorder.instance_key(self._name)}.{arguments:08x}"
-        self._recipe = _Recipe(f"{self._name}@{number}", build)
+        self._kind, self._given = build.func, (build.args, build.keywords)
+        if not declared.pure:  # its device could not see a later change to them
+            build = functools.partial(from_copies, build.func, *_copies(self._name, self._given))
+        self._recipe = Recipe(f"{self._name}@{number}", build, not declared.pure)
         self._declared = declared
 
     @functools.cached_property
@@ -306,7 +275,37 @@ class StatefulOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
             return _plain_result(self._declared, self._local(*args, **kwargs))
-        return _apply(self._name, self._recipe, self._declared, args, kwargs)
+        declared, recipe = self._declared, self._recipe
+        code = self._kind, declared.grad, declared.vjp, self._given if declared.pure else None
+        footprint = current_tracer().runs_on_device(code, self._name)
+        if declared.pure:  # it is built again from arguments that have changed
+            recipe = replace(recipe, name=f"{recipe.name}.{self._digest():08x}")
+        return _apply(self._name, recipe, declared, footprint, args, kwargs)
+
+    def _digest(self) -> int:
+        return zlib.crc32(pickled(self._given).data)
+
+
+def _copies(name: str, given: Any) -> Any:
+    try:
+        return deepcopy(given)
+    except TypeError as error:
+        raise BadTypeError(f"what {name} is built from must be picklable: {error}") from error
+
+
+def _apply_function(
+    name: str, function: Callable[..., Any], declared: _Declared, args: Any, kwargs: Any
+) -> Any:
+    """A closure that it changes is kept as an instance is, so that a new trace goes on with it."""
+    others = [x for x in tree.flatten((args, kwargs))[0] if not _is_value(x)]
+    code = function, declared.grad, declared.vjp, *others
+    footprint = current_tracer().runs_on_device(code, name)
+    target: Callable[..., Any] | Recipe = function
+    if (footprint.writes or footprint.advances) and not declared.pure:
+        data = pickled(function)
+        build = functools.partial(opened, data)
+        target = Recipe(f"{name}@{zlib.crc32(data.data):08x}", build, footprint.advances)
+    return _apply(name, target, declared, footprint, args, kwargs)
 
 
 def op(
@@ -315,6 +314,7 @@ def op(
     *,
     out: Any = None,
     grad: Callable[..., Any] | None = None,
+    vjp: Callable[..., Any] | None = None,
     cost: Cost = None,
     pure: bool = False,
     rowwise: bool = False,
@@ -322,21 +322,26 @@ def op(
     """Make a function, or a class with `__call__`, one node that runs on real, read-only values.
 
     `out` is a Spec, a tree of them, or a function from the arguments, with Specs for arrays, to
-    that. `grad(g, *args)` returns the gradient of each positional argument, or None.
+    that. `grad(g, *args)` returns the gradient of each positional argument, or None. In its place,
+    `vjp(*args)` returns the result and a function from `g` to those, which sees the same draws.
     `cost` is its seconds on a simulator, and its gradient's: a number, or a function like `out`.
     `pure` says that it draws nothing and has no effects, so that `recompute` may run it again,
     and of a class that calls do not change its instance. The op sees the whole batch in one call,
     unless `rowwise` promises that it may be given any run of rows, in order.
     """
     if function is None:
-        return functools.partial(op, out=out, grad=grad, cost=cost, pure=pure, rowwise=rowwise)
+        return functools.partial(
+            op, out=out, grad=grad, vjp=vjp, cost=cost, pure=pure, rowwise=rowwise
+        )
     if not callable(function):
         raise BadTypeError(f"ol.op takes a function or a class, not {function!r}")
-    if grad is not None and out is None:
-        raise BadValueError("an op with `grad` must declare `out` too")
+    if (grad or vjp) is not None and out is None:
+        raise BadValueError(f"an op with `{'grad' if grad else 'vjp'}` must declare `out` too")
+    if vjp is not None and (grad is not None or isinstance(function, type)):
+        raise BadValueError("`vjp` is for a function, and takes the place of `grad`")
     if cost is not None and not callable(cost):
         real_number("cost", cost)
-    declared = _Declared(out, grad, cost, bool(pure), bool(rowwise))
+    declared = _Declared(out, grad, cost, bool(pure), bool(rowwise), vjp)
     name = getattr(function, "__name__", type(function).__name__)
 
     @functools.wraps(function, updated=())
@@ -345,6 +350,6 @@ def op(
             return StatefulOp(functools.partial(function, *args, **kwargs), declared)
         if not is_tracing():
             return _plain_result(declared, function(*args, **kwargs))
-        return _apply(name, function, declared, args, kwargs)
+        return _apply_function(name, function, declared, args, kwargs)
 
     return call

@@ -19,8 +19,11 @@ class Tracer(Protocol):
     def instance_key(self, name: str) -> str:
         """A key that the same call gets again in every trace of the function."""
 
-    def runs_on_device(self, code: Any, name: str) -> None:
-        """The trace now depends on what this function or class of an op reads."""
+    def runs_on_device(self, code: Any, name: str) -> Any:
+        """The trace now depends on what an op's functions read. Gives their Footprint."""
+
+    def add_result(self, op: OpHandle) -> Any:
+        """One more, of no known type."""
 
     def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[object]:
         """Ops within this block belong to a new SubScope."""
@@ -44,3 +47,9 @@ def bind_all(op: OpHandle, *args: Any) -> tuple[Any, ...]:
 def is_tracing() -> bool:
     """For closures, which could not be pickled if they named the variable itself."""
     return tracer.get() is not None
+
+
+def current_tracer() -> Tracer:
+    recorder = tracer.get()
+    assert recorder is not None
+    return recorder

@@ -1,7 +1,7 @@
 """What calls with the same shapes have in common, so that a warm call makes one lookup."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -36,7 +36,9 @@ class Prepared(Generic[T]):
         # or for a number that changes from call to call.
         self._fixed: Feeds = {}
         first, *others = traces = [*dict.fromkeys(self.compiled.values())]
-        self.holds = (lambda: all(t.holds() for t in traces)) if others else first.holds
+        self.holds: Callable[[], bool] = (
+            (lambda: all(t.holds() for t in traces)) if others else first.holds
+        )
         self.written = first.written
         self._holes: dict[int, list[tuple[int, int, slice | int | None]]] = {}
         self.numbers: dict[str, list[tuple[int, int]]] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import indexOf
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,8 @@ class Snapshot:
             new = _children(self._nodes[path])
             if [*new] != [*old] or any(new[key] is not old[key] for key in old):
                 containers[path] = {key: given.get(id(x), x) for key, x in new.items()}
-        return Written(result, arrays, containers) if arrays or containers else result
+        line = next(filter(None, map(_line_of, arrays.values())), None)
+        return Written(result, arrays, containers, line) if arrays or containers else result
 
 
 def _write_state(old: VarHandle, new: Any, shared: Collection[str]) -> None:
@@ -115,10 +117,12 @@ def _write_state(old: VarHandle, new: Any, shared: Collection[str]) -> None:
         )
     recorder, op = current_recorder(), WriteState(old.name)
     assert recorder is not None
-    maker = new.handle.producer if isinstance(new, Traced) else None
-    with recorder.on_stage(maker and maker.stage):
+    source = new.handle.producer if isinstance(new, Traced) else None
+    with recorder.on_stage(source.stage if source else None):
         bind(op, cast(new, wanted.dtype))
-    op.line = maker.line if maker else op.line
+    op.line, ops = source.line if source else op.line, recorder.graph.ops
+    if source is op.inputs[0].producer is not None:  # beside it, for whoever cuts the graph
+        ops.insert(indexOf(map(id, ops), id(source)) + 1, ops.pop())
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,7 @@ class Written:
     result: Any
     arrays: Mapping[Path, Any]
     containers: Mapping[Path, Mapping[Hashable, Any]]
+    line: str | None  # of a write
 
     def refusal(self, why: str) -> TraceError:
         first, *others = next(iter({**self.arrays, **self.containers}))
@@ -142,7 +147,7 @@ class Written:
         return TraceError(
             f"the function writes to {what}, but {why}. Write `x = x + 1` for `x += 1`, or work "
             "on a copy: `x = x.copy()`, or `batch = dict(batch)`",
-            next(filter(None, map(_line_of, self.arrays.values())), None),
+            self.line,
         )
 
     def check(self, args: tuple[Any, ...]) -> None:

@@ -14,7 +14,8 @@ import numpy as np
 
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array
-from oarlock.graph.tracing.generators import generators_of
+from oarlock.graph.tracing.reads import Reads
+from oarlock.handles.ir.line import user_line
 from oarlock.lazy import Lazy, Lender
 
 
@@ -68,7 +69,8 @@ def _generators(lazy: Lazy) -> dict[int, Any]:
     finder, make = _Finder(), lazy.origin.make
     if not isinstance(make, Lender):
         with suppress(Exception):  # sending it will say why it cannot be pickled
-            finder.dump((generators_of(make), make))
+            (reads := Reads()).start_from(make, "make", user_line(), on_device=True)
+            finder.dump(([generator for generator, _, _ in reads.generators.values()], make))
     return finder.found
 
 

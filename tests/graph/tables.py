@@ -39,6 +39,9 @@ def plain(fn, *args):
 
 def assert_same(got, want):
     """The same structure, shapes and dtypes, and the same values up to rounding."""
+    if isinstance(want, dict):
+        assert [*got] == [*want]
+        got, want = [*got.values()], [*want.values()]
     if isinstance(want, tuple | list):
         assert isinstance(got, tuple | list)
         for ours, theirs in zip(got, want, strict=True):

@@ -1,0 +1,50 @@
+"""What an op keeps on its device between calls, and what it needs of the driver's modules."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock.devices.base.plan import Variables
+
+# While the main scope has this dict, a call works on copies of the instances, which are kept in it.
+SCRATCH = "@scratch"
+
+_PROCESS = uuid.uuid4()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build an op's instance, and its name in the main scope."""
+
+    name: str
+    build: Callable[[], Any]
+    is_ordered: bool  # its calls must all come to one device, in order
+
+    def instance(self, main: Variables) -> Any:
+        home = main.get(SCRATCH, main)
+        if self.name not in home:
+            home[self.name] = deepcopy(main[self.name]) if self.name in main else self.build()
+        return home[self.name]
+
+
+def from_copies(kind: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """So that no two instances share what they were built from."""
+    args, kwargs = deepcopy((args, kwargs))
+    return kind(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What an op's code reaches outside itself."""
+
+    writes: bool = False
+    advances: bool = False  # a generator or an iterator
+    # A device imports modules and their classes afresh, and so lacks what was set in them since.
+    settings: Sequence[tuple[Any, str, Any]] = ()
+    process: uuid.UUID = field(default_factory=lambda: _PROCESS)
+
+    def install(self) -> None:
+        for owner, name, value in self.settings if self.process != _PROCESS else ():
+            setattr(owner, name, value)
