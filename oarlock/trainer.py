@@ -131,7 +131,7 @@ class Trainer(LossRunner[StepRefs]):
         self._buckets = Buckets(specs, decays, replicas, shards, limit)
         clips, scales_loss = clip_norm is not None, loss_scale is not None
         self._planner = GradientPlanner(traces, self._buckets, clips, scales_loss)
-        self._keeper = Keeper(traces, self._buckets, optimizer)
+        self._keeper = Keeper(traces, self._buckets, optimizer, self._clip_norm)
         self._feed: Feed | None = None
         self._cause: str | None = None  # of accumulated gradients that are not finite
         self.grad_norm: float | None = None  # of the last step, before clipping
@@ -261,7 +261,7 @@ class Trainer(LossRunner[StepRefs]):
         return loaded.extra
 
     def _restore(self, loaded: Loaded) -> None:
-        self._keeper.settings.check(loaded.settings)
+        self._keeper.check(loaded)
         with self._program.lock:
             self._cluster._shell.revive()
             with Held():
@@ -302,33 +302,18 @@ class Trainer(LossRunner[StepRefs]):
             raise BadValueError("a simulator of shapes has no numbers, and so no checkpoints")
         return Folder(path)
 
-    def _options(self) -> dict[str, Any]:
-        """Those that decide the results, and so tell one run from another."""
-        frozen = sorted(self._traces.options.frozen)
-        own = {"seed": self._seed, "clip_norm": self._clip_norm, "reduction": self._reduction}
-        own |= {"frozen": ", ".join(frozen) or None, "optimizer": type(self._optimizer).__name__}
-        return self._keeper.settings.stored() | own
-
-    @property
-    def _pieces(self) -> int:
-        return self._traces.microbatches
-
     def _trial(self, batch: tuple[Any, ...]) -> list[float]:
-        """The loss and the gradient norm of a step that is not taken, and its micro-batches."""
+        """The loss and the gradient norm of a step that is not taken."""
 
         def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
             loss, scale = prepared.refs.readings.read_loss(replies)
             assert prepared.refs.update is not None
             return [loss, prepared.refs.update.norm(replies, scale / self._loss_scale)], None
 
-        return [*self._run(batch, self._rule, conclude), self._pieces]
+        return list(self._run(batch, self._rule, conclude))
 
     def _diagnose(self, batch: tuple[Any, ...], key: int) -> str | None:
-        with self._program.lock:
-            self._share()
-            return Diagnosis(self._cluster, self._traces, self._policy, self._planner).run(
-                batch, key
-            )
+        return Diagnosis(self._cluster, self._traces, self._policy, self._planner).run(batch, key)
 
     def _give_up(self, batch: tuple[Any, ...]) -> NoReturn:
         key = draw_key(self._seed, self._steps + self.skipped - 1)  # that of the last step
@@ -339,9 +324,7 @@ class Trainer(LossRunner[StepRefs]):
         return self._optimizer.rate(self._steps)
 
     def _finish_update(self, start: float) -> None:
-        if (
-            not self._optimizer.is_built_in
-        ):  # so that a failure is this step's, and not a later call's
+        if not self._optimizer.is_built_in:  # so that a failure is this step's, not a later call's
             self._program.check_updates()
         self._share()
         self._cluster._shell.note_step(monotonic() - start)

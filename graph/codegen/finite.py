@@ -10,6 +10,7 @@ from oarlock.graph.graph import Graph
 from oarlock.handles.ops.derivatives import is_foreign_float
 
 _FINITE, _INFINITE, _NAN = range(3)
+_WORDS = "finite values", "an infinity", "a NaN"
 
 
 def check_results(graph: Graph) -> None:
@@ -37,8 +38,5 @@ def check_result(worst_input: int, result: Any) -> Any:
     if worst == worst_input == _NAN:
         raise FloatingPointError("it was given a NaN, in an argument, a parameter or a constant")
     if worst > worst_input:
-        made, given = ("a NaN" if worst == _NAN else "an infinity"), worst_input == _FINITE
-        raise FloatingPointError(
-            f"it made {made} from {'finite values' if given else 'an infinity'}"
-        )
+        raise FloatingPointError(f"it made {_WORDS[worst]} from {_WORDS[worst_input]}")
     return result

@@ -60,8 +60,19 @@ class _Recipe:
     def instance(self, main: Variables) -> Any:
         home = main.get(SCRATCH, main)
         if self.name not in home:
-            home[self.name] = deepcopy(main[self.name]) if self.name in main else self.build()
+            home[self.name] = deepcopy(main[self.name]) if self.name in main else self._new(main)
         return home[self.name]
+
+    def _new(self, main: Variables) -> Any:
+        instance = self.build()
+        if watcher := main.get(watcher_name(self.name)):
+            watcher.built(instance)
+        return instance
+
+
+def watcher_name(instance: str) -> str:
+    """Of what a Trainer keeps beside an instance, to save and load its state."""
+    return f"{instance}@watcher"
 
 
 class _Kernel:

@@ -37,7 +37,7 @@ class Run:
     start: int  # the steps before it, skipped ones included
     origin: int | None = None  # the trainer's lineage then
     options: dict | None = None  # type: ignore[type-arg]
-    trial: list | None = None  # type: ignore[type-arg]  # see `Trainer._trial`
+    trial: list | None = None  # type: ignore[type-arg]  # the first step's loss, norm and pieces
 
 
 @dataclass

@@ -6,19 +6,34 @@ from oarlock.calls.traces import Traces
 from oarlock.checkpoints import loading, saving
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.history import History
+from oarlock.checkpoints.instances import Instances
 from oarlock.checkpoints.settings import Settings
 from oarlock.checkpoints.shards import Json
-from oarlock.devices.base.errors import CheckpointError, OarlockError
+from oarlock.devices.base.errors import OarlockError
 from oarlock.optim import Optimizer
 from oarlock.training.buckets import Buckets
 
 
 class Keeper:
-    def __init__(self, traces: Traces, buckets: Buckets, optimizer: Optimizer) -> None:
+    def __init__(
+        self, traces: Traces, buckets: Buckets, optimizer: Optimizer, clip_norm: float | None
+    ) -> None:
         self._program, self._parameters, self._buckets = traces.program, traces.parameters, buckets
-        self.settings = Settings(optimizer)
+        self._options, self._clip_norm = traces.options, clip_norm
+        self._instances = Instances()
+        self._program.on_lowered = self._instances.meet
+        self.microbatches, self.settings = traces.microbatches, Settings(optimizer)
         self.history = History.starting_with(self._program.state.unplaced.values())
         self.is_fresh = True  # the trainer has been neither loaded nor updated
+
+    def options(self) -> Json:
+        """Those that decide the results, and so tell one run from another."""
+        return self.settings.stored() | {
+            "optimizer": type(self.settings.optimizer).__name__,
+            "clip_norm": self._clip_norm,
+            "reduction": self._options.reduction,
+            "frozen": sorted(self._options.frozen),
+        }
 
     def note_step(self, rate: float, norm: float) -> None:
         self.is_fresh = False
@@ -26,33 +41,29 @@ class Keeper:
         self.settings.note_step()
 
     def save(self, folder: Folder, facts: Json) -> None:
-        self.check_savable(folder)
         rule = self.settings.optimizer
         optimizer: Json = {"name": type(rule).__name__, "state": [*rule.state_names]}
         optimizer["changes"] = self.settings.changes()
         facts = facts | {"optimizer": optimizer, "history": asdict(self.history)}
-        saving.save(folder, self._program, self._buckets.of, facts)
+        saving.save(folder, self._program, self._buckets.of, self._instances, facts)
 
     def check_savable(self, folder: Folder) -> None:
-        for state in self._program.state.instance_homes:
-            raise CheckpointError(
-                folder.url,
-                f"cannot hold the state of the op {str(state).partition('@')[0]}, so a run that "
-                "went on from it would differ. Keep that state in `ol.carry` or among the "
-                "parameters, or say `pure=True` if calls do not change the instance",
-            )
-
-    def check_shared(self, folder: Folder) -> None:
         with self._program.lock:
-            saving.check_shared(folder, self._program, self._buckets.of)
+            saving.rehearse(folder, self._program, self._buckets.of, self._instances)
 
     def read(self, folder: Folder) -> loading.Loaded:
         """It changes nothing."""
         self._program.check()
         return loading.load(folder, self._parameters, self.settings)
 
+    def check(self, loaded: loading.Loaded) -> None:
+        """For faults of the program, which no older checkpoint would mend."""
+        self.settings.check(loaded.settings)
+        self._instances.check(loaded.instances)
+
     def restore(self, loaded: loading.Loaded) -> None:
         self._program.reset(loaded.parameters, loaded.state, loaded.carried)
+        self._instances.restore(self._program, loaded.instances)
         self.settings.assign(loaded.settings)
         self.history, self.is_fresh = loaded.history, False
 

@@ -1,6 +1,7 @@
 """Loading: the driver checks the whole checkpoint before anything changes."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -31,6 +32,7 @@ class Loaded(NamedTuple):
     guard: Guard
     settings: dict[str, Any]  # that the optimizer is to take
     history: History
+    instances: dict[str, Json]  # the state of stateful ops
 
     @property
     def position(self) -> int:
@@ -78,9 +80,11 @@ def load(folder: Folder, ours: Parameters, settings: Settings) -> Loaded:
         scale = guard.get("loss_scale") and real_number("loss_scale", guard["loss_scale"])
         if scale and scale < 1:
             raise ValueError(f"the loss_scale {scale} is below 1")
+        stored = contents.get("instances", {})
+        instances = {name: json.loads(reader.tensor(x).tobytes()) for name, x in stored.items()}
         reader.check_the_rest()
         rest = contents["extra"], Guard(scale, **counts), changed, History.of(contents, folder)
-        return Loaded(parameters, state, carried, steps, seed, *rest)
+        return Loaded(parameters, state, carried, steps, seed, *rest, instances)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import base64
 import importlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from oarlock.devices.base.errors import BadTypeError
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
 _DICTS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
+_BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 
 
 def encoded(value: Any) -> Any:
@@ -23,6 +24,10 @@ def encoded(value: Any) -> Any:
         return {kind.__name__: [*map(encoded, value)]}
     if kind in _DICTS.values():
         return {kind.__name__: [encoded([*pair]) for pair in value.items()]}
+    if kind is deque:
+        return {"deque": encoded([[*value], value.maxlen])}
+    if kind is np.random.Generator and type(value.bit_generator).__name__ in _BIT_GENERATORS:
+        return {"Generator": encoded(value.bit_generator.state)}
     if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
@@ -39,6 +44,15 @@ def decoded(stored: Any) -> Any:
     ((kind, parts),) = stored.items()
     if kind == "bytes":
         return base64.b64decode(parts)
+    if kind == "deque":
+        return deque(*decoded(parts))
+    if kind == "Generator":
+        state = decoded(parts)
+        bits = {name: getattr(np.random, name) for name in _BIT_GENERATORS}[
+            state["bit_generator"]
+        ]()
+        bits.state = state
+        return np.random.Generator(bits)
     if kind == "torch":
         return importlib.import_module("torch").from_numpy(decoded(parts))
     if kind in ("array", "scalar"):

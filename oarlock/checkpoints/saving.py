@@ -1,5 +1,6 @@
 """Saving: each device writes what it owns, and then the driver commits the manifest."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ import numpy as np
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.instances import Instances
 from oarlock.checkpoints.shards import Json, ShardWriter, check_size
 from oarlock.devices.base.errors import CheckpointError, OpError
 from oarlock.devices.base.interrupts import Held
@@ -19,6 +21,7 @@ from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.base.values import numbers_of
 from oarlock.devices.driver.call import Replies
 from oarlock.handles.comm.transfer import state_name
+from oarlock.handles.external.opaque import watcher_name
 from oarlock.program.program import Launch, Program
 from oarlock.program.results import fetched
 from oarlock.training.flat_buffers import UPDATES, Bucket, working_dtype
@@ -35,14 +38,22 @@ class _Share:
     # With the stretch of the flat state that is its own, if that is sharded.
     state: list[tuple[str, slice | None]] = field(default_factory=list)
     carried: list[str] = field(default_factory=list)
+    instances: list[str] = field(default_factory=list)
+    waiting: Mapping[str, Json] = field(default_factory=dict)  # states that no instance has yet
 
 
-def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts: Json) -> None:
+def save(
+    folder: Folder,
+    program: Program,
+    buckets: Mapping[str, Bucket],
+    instances: Instances,
+    facts: Json,
+) -> None:
     """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
     folder.make()
     manifest.check_replaceable(folder)
     with _marked(folder) as token:
-        shares = _shares(program, buckets, facts["optimizer"]["state"])
+        shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
         parts = _write_all(folder, token, program, shares, Purpose.SAVE)
         contents = _joined(parts)
         for name, file in contents["files"].items():
@@ -54,13 +65,16 @@ def save(folder: Folder, program: Program, buckets: Mapping[str, Bucket], facts:
         manifest.sweep(folder, keep=contents["files"])
 
 
-def check_shared(folder: Folder, program: Program, buckets: Mapping[str, Bucket]) -> None:
-    """Raise unless the devices that would write see the folder that the driver sees."""
-    shares = {place: _Share() for place in _shares(program, buckets, ())}
+def rehearse(
+    folder: Folder, program: Program, buckets: Mapping[str, Bucket], instances: Instances
+) -> None:
+    """Raise unless the devices that would write see the folder, and the ops' state can be saved."""
+    whole = _shares(program, buckets, instances, ())
+    shares = {place: _Share(instances=share.instances) for place, share in whole.items()}
     folder.make()
     with _marked(folder) as token:
         _write_all(folder, token, program, shares, Purpose.OTHER)
-    folder.remove(f"{token}-mark")
+    manifest.sweep(folder, token=token)
 
 
 @contextmanager
@@ -82,7 +96,10 @@ def _marked(folder: Folder) -> Iterator[str]:
 
 
 def _shares(
-    program: Program, buckets: Mapping[str, Bucket], state_names: Sequence[str]
+    program: Program,
+    buckets: Mapping[str, Bucket],
+    instances: Instances,
+    state_names: Sequence[str],
 ) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(partial(_Share, state_names))
     state = program.state
@@ -97,6 +114,10 @@ def _shares(
     for name in program.settled_carried():
         owner = DRIVER if name in state.unplaced else state.carried_homes[name]
         shares[owner].carried.append(name)
+    for name, place in instances.homes.items():
+        shares[place].instances.append(name)
+    if instances.waiting:
+        shares[DRIVER].waiting = instances.waiting
     return dict(shares)
 
 
@@ -157,8 +178,15 @@ def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:
                 parts[key] = _stored(writer, f"{name}@{key}", x, stretch, like.size)
             state[name] = {"updates": updates, "arrays": parts}
     carried = {name: writer.value(name, main[name]) for name in share.carried}
+    states = {name: main[watcher_name(name)].state(name, main) for name in share.instances}
+    instances = {
+        name: writer.tensor(name, np.frombuffer(json.dumps(own).encode(), np.uint8))
+        for name, own in {**share.waiting, **states}.items()
+        if own is not None
+    }
     writer.flush()
-    return {"files": writer.files, "parameters": parameters, "state": state, "carried": carried}
+    values = {"parameters": parameters, "carried": carried, "instances": instances}
+    return {"files": writer.files, "state": state, **values}
 
 
 def _stored(writer: ShardWriter, key: str, array: Any, own: slice | None, size: int) -> list[Json]:
@@ -172,9 +200,9 @@ def _stored(writer: ShardWriter, key: str, array: Any, own: slice | None, size: 
 
 
 def _joined(parts: list[Json]) -> Json:
-    joined: Json = {"files": {}, "parameters": {}, "state": {}, "carried": {}}
+    joined: Json = {"files": {}, "parameters": {}, "state": {}, "carried": {}, "instances": {}}
     for part in parts:
-        for section in ("files", "parameters", "carried"):
+        for section in ("files", "parameters", "carried", "instances"):
             joined[section] |= part[section]
         for name, state in part["state"].items():
             arrays = joined["state"].setdefault(name, state | {"arrays": {}})["arrays"]

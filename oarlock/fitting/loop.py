@@ -187,16 +187,15 @@ class _SavingFit(_Fit):
         trainer, keeper, norm = self.trainer, self._keeper, self.trainer.grad_norm or 0.0
         self.feed.has_trained = True
         if position(trainer) == self._run.start + 1 and self._place.batches == 1:
-            self._run = replace(self._run, trial=[loss, norm, trainer._pieces])
+            self._run = replace(self._run, trial=[loss, norm, keeper.microbatches])
         self._note_place()
         first = self._run.trial[0] if self._run.trial else next(iter(self._losses.values()))
         has_blown_up = loss > first + _BLOWN_UP * (abs(first) + 1)
         self._is_healthy = math.isfinite(loss + norm) and not has_blown_up
-        keeper.check_savable(self.folder)  # now, and not hours later
         if is_due := position(trainer) % self.every == 0:
             self._save()
-        elif not self._has_checked:
-            keeper.check_shared(self.folder)
+        elif not self._has_checked:  # now, and not hours later
+            keeper.check_savable(self.folder)
         self._has_checked = True
         changes, history = is_due and keeper.settings.changes(), keeper.history
         super()._after_step(loss)

@@ -1,4 +1,4 @@
-"""How a `fit` starts in a folder: anew, from a checkpoint, from the trainer as it is, or not at all."""
+"""How a `fit` starts in a folder: anew, from a checkpoint, or from the trainer as it is."""
 
 import logging
 import math
@@ -78,8 +78,9 @@ class Starter:
         return Start(self.feed, self._new_run(), self.feed.head)
 
     def _new_run(self) -> Run:
-        trainer, lineage = self.trainer, self.trainer._keeper.history.lineage
-        return Run(manifest.new_token(), position(trainer), lineage, trainer._options())
+        keeper, start = self.trainer._keeper, position(self.trainer)
+        options = keeper.options() | {"seed": self.trainer._seed}
+        return Run(manifest.new_token(), start, keeper.history.lineage, options)
 
     def _is_at_start_of(self, run: Run) -> bool:
         """As when a script that loads pretrained weights is run again."""
@@ -95,7 +96,7 @@ class Starter:
 
     def _resume(self) -> Start:
         loaded = newest(self.folder, self.trainer._keeper.read)
-        self.trainer._keeper.settings.check(loaded.settings)
+        self.trainer._keeper.check(loaded)
         run, place, ours = loaded.history.run, loaded.history.place, self._new_run()
         if run is None or run.options is None or self.always:  # from now on it is this script's
             if run is None and not self.always:
@@ -118,9 +119,10 @@ class Starter:
             self._refuse("it began with other parameters")
         optimizer, rate = self.trainer._keeper.settings.optimizer, loaded.history.rate
         is_scheduled = callable(loaded.settings.get("lr", optimizer.lr))
-        if is_scheduled and rate is not None and loaded.steps > run.start:
-            if not math.isclose(found := optimizer.rate(loaded.steps - 1), rate):
-                self._refuse(f"its last learning rate was {rate}, and would now be {found}")
+        if not is_scheduled or rate is None or loaded.steps <= run.start:
+            return
+        if not math.isclose(found := optimizer.rate(loaded.steps - 1), rate):
+            self._refuse(f"its last learning rate was {rate}, and would now be {found}")
 
     def _check_trial(self, batch: Any, recorded: list[float]) -> None:
         """This tells losses, their constants and Lazy parameters apart, whatever their code."""
@@ -128,11 +130,14 @@ class Starter:
         def agree(a: list[float], b: list[float]) -> bool:
             return np.allclose(a, b, 1e-3, 1e-12, equal_nan=True)
 
+        if recorded[2] != self.trainer._keeper.microbatches:
+            return  # marked code may give another loss under another split
         with suppress(DeviceLostError, StuckError):  # which the load will mend
             found = self.trainer._trial(arguments(batch))
-            # Another split may change the loss, and so may an op that draws numbers of its own.
-            is_other = found[2:] == recorded[2:] and not agree(found, recorded)
-            if is_other and agree(found, self.trainer._trial(arguments(batch))):
+            # A second trial shows whether an op draws numbers of its own.
+            if not agree(found, recorded[:2]) and agree(
+                found, self.trainer._trial(arguments(batch))
+            ):
                 self._refuse(
                     f"its first step had the loss {recorded[0]:.6g} and the gradient norm "
                     f"{recorded[1]:.6g}, and would now have {found[0]:.6g} and {found[1]:.6g}"

@@ -84,6 +84,7 @@ class Program:
         self._lowering = lowering
         self.state = StatePlacement(parameters or {}, self.placement.replicas)
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
+        self.on_lowered: Callable[[Program, Lowered], None] = lambda *_: None
         self._open_scope()
 
     def _open_scope(self) -> None:
@@ -146,6 +147,7 @@ class Program:
         number, lowering = self.dispatcher.new_number(), lowering or self._lowering
         lowered = interruptible(Lowered, number, graph, outputs, stages, lowering)
         self.state.place_state(lowered, binds_instances=lowering is self._lowering)
+        self.on_lowered(self, lowered)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
         _forget_when_dropped(lowered, self.dispatcher, ranks)

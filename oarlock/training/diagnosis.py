@@ -39,9 +39,7 @@ class Diagnosis(LossRunner[StepRefs]):
             if not isinstance(error.__cause__, FloatingPointError):
                 raise
             op, _, problem = error.args[0].partition(" raised FloatingPointError: ")
-            return (
-                f"The first op at fault, forward or backward, is {op}: {problem}\n  at {error.line}"
-            )
+            return f"The first op at fault is {op}: {problem}\n  at {error.line}"
         return None
 
     def _draw_key(self) -> int:

@@ -10,7 +10,7 @@ _MOST_FUSED_CHANGES = 8
 
 
 class Rule:
-    """Its settings never change, so it can be part of a plan's key. The rate goes with each step."""
+    """Its settings never change, so it can key a plan. The rate goes with each step instead."""
 
     def __init__(self, source: Optimizer, changes: int = 0) -> None:
         self.optimizer = source.for_devices()

@@ -284,23 +284,6 @@ def test_what_would_need_pickle_is_refused_and_the_last_checkpoint_stays(sim, tm
     assert files(tmp_path) == before
 
 
-def test_op_instances_start_afresh(sim, tmp_path):
-    @ol.op(out=lambda x: x)
-    class Count:
-        calls = 0
-
-        def __call__(self, x):
-            self.calls += 1
-            return np.full_like(x, self.calls)
-
-    count = Count()
-    trainer = ol.Trainer(sim, lambda w, x: np.mean(count(x) * w), 1.0, ol.optim.SGD(0))
-    assert train(trainer, 2) == [1, 2]
-    trainer.save(tmp_path)
-    trainer.load(tmp_path)
-    assert train(trainer, 4) == [1, 2]
-
-
 def test_extra_comes_back_as_json_data(sim, tmp_path):
     trainer, state = trainer_on(sim), np.random.default_rng(0).bit_generator.state
     odd = [None, True, 1.0, 1e-300, math.nan, -math.inf, "größe \U0001f600 \udc80", {"": []}]
@@ -451,6 +434,14 @@ def test_version_1_stays_readable(sim, name, function, next_loss):
         "w": [-1.125, -2.25, -5.5],
         "b": 1.875,
     }
+
+
+def test_version_1_float16_state_is_widened(sim):
+    optimizer = ol.optim.SGD(0.5, momentum=0.5)
+    trainer = ol.Trainer(sim, lambda w, x: np.mean(x @ w), np.zeros(2, np.float16), optimizer)
+    trainer.load(VERSION_1 / "float16")
+    trainer.step(np.array([[1, 2]], np.float16))
+    assert trainer.params().tolist() == [-0.25, -0.5]
 
 
 def test_paths_that_coincide_keep_their_values_whatever_the_dicts_order(sim, tmp_path):

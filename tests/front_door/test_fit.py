@@ -103,7 +103,7 @@ def test_fit_resumes_at_the_right_batch_after_ctrl_c(sim, tmp_path, source):
     with pytest.raises(KeyboardInterrupt):
         fit(trainer_on(sim), source, checkpoint=tmp_path, progress=interrupt)
     assert (kept(tmp_path), signal.getsignal(signal.SIGTERM)) == ([0, 3], before)
-    trainer, (losses, params) = trainer_on(sim, 1), undisturbed(STEPS)
+    trainer, (losses, params) = trainer_on(sim), undisturbed(STEPS)
     assert fit(trainer, source, checkpoint=tmp_path) == losses[3:]
     assert bits(trainer.params()) == params
 
@@ -126,7 +126,7 @@ def test_what_can_be_repeated_is_repeated_up_to_steps(sim, tmp_path, wrap):
     batches, expected = wrap([*map(batch, range(3))]), train(trainer_on(sim), 8, cycled)
     options = {"checkpoint": tmp_path, "progress": False}
     assert trainer_on(sim).fit(batches, steps=4, **options) == expected[:4]
-    assert trainer_on(sim, 1).fit(batches, steps=8, **options) == expected[4:]
+    assert trainer_on(sim).fit(batches, steps=8, **options) == expected[4:]
 
 
 def cycled(number):
@@ -148,19 +148,22 @@ def test_a_restart_repeats_the_batches_of_a_loader_that_shuffles(sim, tmp_path):
         assert trainer_on(shaky).fit(Shuffling(), **options) == expected
 
 
-def test_too_few_batches_end_the_loop(sim):
+def test_too_few_batches_are_an_error(sim):
     trainer = trainer_on(sim)
-    for batches, steps in [([], 5), (Loader([]), 5), (iter([]), None), (batch, 0)]:
+    for batches, steps in [(iter([]), None), (batch, 0)]:
         assert trainer.fit(batches, steps=steps) == []
-    assert trainer.fit(map(batch, range(2)), steps=5) == undisturbed(2)[0]
+    for batches, count in [([], 0), (Loader([]), 0), (map(batch, range(2)), 2)]:
+        with pytest.raises(ValueError, match=f"ended after {count} of steps=5"):
+            trainer.fit(batches, steps=5)
+    assert bits(trainer.params()) == undisturbed(2)[1]
 
 
 def test_a_trainer_that_has_taken_steps_counts_its_batches_from_there(sim, tmp_path):
     def later(number):
         return batch(2 + number)
 
-    first, second = trainer_on(sim), trainer_on(sim, 1)
-    train(first, 2)
+    first, second = trainer_on(sim), trainer_on(sim)
+    train(first, 2), train(second, 2)
     first.fit(later, steps=2, checkpoint=tmp_path, progress=False)
     second.fit(later, steps=5, checkpoint=tmp_path, progress=False)
     assert bits(second.params()) == undisturbed(STEPS)[1]
@@ -168,7 +171,7 @@ def test_a_trainer_that_has_taken_steps_counts_its_batches_from_there(sim, tmp_p
 
 def test_a_finished_fit_says_that_it_has_nothing_to_do(sim, tmp_path, caplog):
     fit(trainer_on(sim), checkpoint=tmp_path)
-    before, trainer = files(tmp_path), trainer_on(sim, 1)
+    before, trainer = files(tmp_path), trainer_on(sim)
     assert caplog.text == ""
     assert fit(trainer, checkpoint=tmp_path) == []
     assert "has had 7 batches already" in caplog.text
@@ -250,7 +253,7 @@ def test_a_damaged_checkpoint_is_passed_over_but_not_all_of_them(sim, tmp_path, 
     fit(trainer_on(sim), checkpoint=tmp_path, keep=2)
     (tmp_path / "step-00000009").mkdir()  # a save that was cut short
     (tmp_path / "step-00000007" / "manifest.json").write_text("{")
-    trainer, (losses, params) = trainer_on(sim, 1), undisturbed(STEPS)
+    trainer, (losses, params) = trainer_on(sim), undisturbed(STEPS)
     with pytest.raises(ol.CheckpointError, match="step-00000007"):
         trainer.load(tmp_path)
     assert (fit(trainer, checkpoint=tmp_path), bits(trainer.params())) == (losses[6:], params)
@@ -339,6 +342,6 @@ def test_sigterm_saves_and_another_process_goes_on(sim, tmp_path, kind):
         assert script.status() == (143 if kind == "sim" else 15)  # Ray has a handler of its own
         assert "SIGTERM: ending, with step 4 saved" in script.errors()
         assert "Traceback" not in script.errors()
-    trainer, (losses, params) = trainer_on(sim, 1), undisturbed(STEPS)
+    trainer, (losses, params) = trainer_on(sim), undisturbed(STEPS)
     assert fit(trainer, "endless iterator", checkpoint=tmp_path) == losses[4:]
     assert bits(trainer.params()) == params

@@ -94,7 +94,7 @@ def test_moving_home_does_not_double_what_a_device_holds():
 
     sim, size = ol.Simulator(2), 1 << 16
     params = [ol.Lazy(size // 8, float, np.ones)] * 32
-    trainer = ol.Trainer(sim, loss, params, ADAM, frozen=lambda *_: True)
+    trainer = ol.Trainer(sim, loss, params, ol.optim.SGD(0), frozen=lambda p, _: p != "0")
     trainer.params()
     for device in (0, 1):
         sim.limit_memory(device, 20 * size)
