@@ -82,10 +82,18 @@ class _Fit:
             if batch is END:
                 self._place = after
                 return
-            self._last = arguments(batch)
-            loss = self.trainer.step(*self._last)
-            self._place, self._losses[position(self.trainer)] = after, loss
+            self._last, before = arguments(batch), position(self.trainer)
+            try:
+                loss = self.trainer.step(*self._last)
+            finally:  # Ctrl-C waits for a step that is being applied
+                if position(self.trainer) > before:
+                    self._place = after
+                    self._note_place()
+            self._losses[position(self.trainer)] = loss
             self._after_step(loss)
+
+    def _note_place(self) -> None:
+        """Without a folder, the batches are no part of a run."""
 
     def _after_step(self, loss: float) -> None:
         if self.progress is not None:
@@ -188,7 +196,7 @@ class _SavingFit(_Fit):
         self.feed.has_trained = True
         if position(trainer) == self._run.start + 1 and self._place.batches == 1:
             self._run = replace(self._run, trial=[loss, norm, keeper.microbatches])
-        self._note_place()
+            self._note_place()
         first = self._run.trial[0] if self._run.trial else next(iter(self._losses.values()))
         has_blown_up = loss > first + _BLOWN_UP * (abs(first) + 1)
         self._is_healthy = math.isfinite(loss + norm) and not has_blown_up

@@ -141,6 +141,8 @@ def _dtype_name(value: Any) -> str:
 def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):  # without its globals
         return value.__closure__, value.__defaults__, value.__kwdefaults__
+    if isinstance(value, Mapping):  # which may read them from a file, as that of np.load does
+        return value.values()
     is_ours = str(type(value).__module__).startswith("oarlock.")  # as an op is
     return () if is_ours or isinstance(value, type | ModuleType) else gc.get_referents(value)
 

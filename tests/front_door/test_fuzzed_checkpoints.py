@@ -164,6 +164,6 @@ def test_a_device_that_writes_on_after_its_save_was_given_up_leaves_nothing(acto
     with trainer_on(actors, placement=[0, 1]) as trainer:
         train(trainer, 1)
         with pytest.raises(ol.CheckpointError, match="the disk is full"):
-            saving.save(Faulty(tmp_path / "saved"), trainer._program, {}, {})
+            trainer._keeper.save(Faulty(tmp_path / "saved"), {})
         train(trainer, 2)
     assert files(tmp_path / "saved") == {}

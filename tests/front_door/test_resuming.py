@@ -150,6 +150,23 @@ def test_a_script_with_several_fits_can_be_run_again(sim, tmp_path):
     assert trainer.params().tolist() == [1] * 8
 
 
+@pytest.mark.parametrize("is_applied", [False, True])
+@pytest.mark.parametrize("make", [EXAMPLES.copy, EXAMPLES.__iter__, Stateful])
+def test_an_interrupted_step_has_its_batch_once(sim, tmp_path, monkeypatch, is_applied, make):
+    def interrupted(batch):
+        if trainer.steps < 3:
+            return step(batch)
+        is_applied and step(batch)
+        raise KeyboardInterrupt
+
+    trainer, source = counter(sim), make()
+    step = trainer.step
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer, "step", interrupted)
+        fit(trainer, source, tmp_path)
+    assert fit(trainer, source, tmp_path) == [1] * 8
+
+
 def test_steps_taken_by_hand_stay(sim, tmp_path):
     trainer = counter(sim)
     fit(trainer, EXAMPLES[:2], tmp_path)
