@@ -77,10 +77,8 @@ class OwnValues:
             isinstance(op, SizeValue) and self._varies(op.size)
         )
         for var in op.outputs:
-            if (
-                isinstance(x := layouts[var], Split)
-                and self._differs_from_whole(var, x.axis) is False
-            ):
+            split = layouts[var] if var.spec else None
+            if isinstance(split, Split) and self._differs_from_whole(var, split.axis) is False:
                 layouts[var] = ONCE  # the rule held only for this number of rows
             if not isinstance(layouts[var], Split):
                 axes = self.row_axes(var)

@@ -177,3 +177,11 @@ def test_marked_code_finds_the_rows_of_a_joined_value_after_a_reshape_by_len(sim
         return doubled_in_a_block(np.sort(x, 0).reshape(len(x), -1)).cumsum(0)
 
     assert_as_plain(sim, fn, X)
+
+
+def test_a_recurrence_may_stand_beside_marked_code_with_pinned_rows(sim):
+    def fn(x):
+        final, _ = ol.dynamic_rnn(lambda h, step: (h + step, h), x, np.zeros((len(x), 2)))
+        return doubled_in_a_block(final)
+
+    assert_as_plain(sim, fn, ol.LoDTensor(X, [[0, 2, 2, 5]]))
