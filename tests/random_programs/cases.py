@@ -31,7 +31,7 @@ class Case:
             self.setting.kill = None
         if kernels:
             self.setting.simulator["gpu"] = self.setting.simulator["devices"]
-        if not rules and not self.program.has("carry"):
+        if not rules and not self.program.needs_rules:
             self.setting.has_rules = False
         self._flags = (
             " --actors" * bool(actors) + " --kernels" * kernels + " --no-rules" * (not rules)

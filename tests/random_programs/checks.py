@@ -5,11 +5,13 @@ import os
 import pickle
 import signal
 import tempfile
+import warnings
 from contextlib import suppress
 
 import numpy as np
 
 import oarlock as ol
+from oarlock.program.batches import as_plain
 from oarlock.testing.compare import difference
 from tests.oracles import dense
 from tests.random_programs.prelude import BACKWARD, FORWARD, Data
@@ -68,13 +70,14 @@ class _Check:
         """A function with marked code is traced on a piece too, and all of it must work there."""
         if not (self.program.is_marked and self.program.has_joins):
             return True
-        batch, reference = self.batch(sizes), Reference(self.program, lambda rows: [rows])
+        batch, fn = self.batch(sizes), self.program.load()["fn"]
         for rows in set(self.setting.split(sizes["rows"])) - {0}:
+            piece = as_plain([rows_of(x, 0, rows) for x in batch])
             try:
-                reference(self.params, [rows_of(x, 0, rows) for x in batch])
-            except Undefined as error:
-                if isinstance(error.__cause__, ValueError | IndexError):
-                    return False
+                with warnings.catch_warnings(action="ignore"):
+                    fn(*copy.deepcopy((self.params, *piece)))
+            except (ValueError, IndexError):
+                return False
         return True
 
     def compare(self, what, got, reference, batch):

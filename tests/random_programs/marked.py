@@ -10,7 +10,7 @@ from tests.random_programs.statements import filled, fixed_tail, statement, writ
 from tests.random_programs.writer import ROWS, Unfit, Writer
 
 _MIXED = "x - x.mean(0); np.sin(np.cumsum(x, 0)); x[::-1] * x; x / x.shape[0]; x * len(x) / 9"
-_HANDED_ON = "np.sin(x.sum(0)); x[-1] * 1; x.mean(0); np.tanh(x).max(0)"
+_HANDED_ON = "np.sin(x.sum(0)); np.sin(x[-1]); np.cos(x).mean(0); np.tanh(x).max(0)"
 
 
 def _enter(w, x, others):
@@ -28,15 +28,18 @@ def _go_on(inner, *counts):
         write_statement(inner)
 
 
-def _has_batch_rows(value):
-    return is_dense_rows(value) or (value.depth and value.entries == ROWS)
+def _has_batch_rows(w, value):
+    """A lod that was joined cannot be split again."""
+    is_split = not w.draft.may_join or value.name in w.draft.arguments
+    return is_dense_rows(value) or (value.entries == ROWS and is_split)
 
 
 def _leave(w, inner, arguments, inputs, call, within=""):
     function, name = w.draft.name("marked"), w.draft.name("v")
     source = inner.function(function, arguments, within)
     w.write(f"{source}\n{name} = {call}({function}, {', '.join(map(str, inputs))})")
-    w.draft.follows_cut = True
+    w.draft.is_marked = True
+    w.draft.needs_rules |= any(x.depth for x in inputs)
     return w.adopt(name)
 
 
@@ -53,7 +56,7 @@ def _block(w):
     inputs = [w.pick(where=is_dense_rows)]
     if w.draft.may_join and w.chance(0.3):
         inputs = [_by_the_count_of_rows(w, inputs[0])]
-    inputs += [w.pick("bif", _has_batch_rows) for _ in range(w.one_of(0, 1))]
+    inputs += [w.pick("bif", lambda v: _has_batch_rows(w, v)) for _ in range(w.one_of(0, 1))]
     inner, arguments = _enter(w, inputs[0], inputs[1:])
     w.draft.may_join, may_join = True, w.draft.may_join
     try:
@@ -91,7 +94,7 @@ def block_of_rows(w):
     form = filled(w, "np.sin(x); x * x; x[..., None] * 2; x.T * 2", x=x)
     w.write(f"with ol.per_microbatch():\n    {name} = {form}")
     w.adopt(name)
-    w.draft.follows_cut = True
+    w.draft.is_marked = w.draft.needs_rules = True
 
 
 def own_loss(w):
@@ -104,7 +107,7 @@ def own_loss(w):
 def carry(w):
     """All that follows from its result is marked, so that is kept for the program's ending."""
     x = w.pick(where=lambda v: is_dense_rows(v) and len(fixed_tail(v)) == len(v.dims) - 1)
-    others = [v for v in w.values if _has_batch_rows(v) and not v.is_used and v is not x][-2:]
+    others = [v for v in w.values if _has_batch_rows(w, v) and not v.is_used and v is not x][-2:]
     inner, arguments = _enter(w, x, others)
     names = [w.draft.name("c") for _ in range(w.one_of(1, 1, 2))]
     for name in names:
@@ -125,7 +128,7 @@ def carry(w):
     inner.note(f"return {result_like(inner, met)}")
     w.draft.carried = _leave(w, inner, arguments, [x, *others], "by_pieces")
     w.values.remove(w.draft.carried)
-    w.draft.has_state = True
+    w.draft.has_state = w.draft.needs_rules = True
 
 
 BLOCKS = {block: 3, own_value: 1}

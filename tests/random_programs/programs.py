@@ -23,6 +23,7 @@ class Program:
     reduction: str | None  # if it is a loss
     has_joins: bool
     is_marked: bool
+    needs_rules: bool
     has_state: bool
     precision: np.dtype
     is_large: bool
@@ -71,7 +72,8 @@ def _written(random, name):
         [*draft.parameters],
         reduction,
         draft.has_joins,
-        draft.follows_cut,
+        draft.is_marked,
+        draft.needs_rules,
         draft.has_state,
         draft.precision,
         is_large,
@@ -206,10 +208,10 @@ def _return_loss(w):
         total, penalty = f"{total} * np.cos(0{penalty})", ""
     elif not carried and w.chance(0.5):
         total = _joining_loss(w, total, w.one_of(*rows))
-    if w.draft.follows_cut and not carried and w.chance(0.3):
+    if w.draft.is_marked and not carried and w.chance(0.3):
         penalty += f" + {marked.own_loss(w)}"
     w.note(f"return {total}{penalty}")
-    return way if w.draft.follows_cut else w.one_of("mean", "sum")
+    return way if w.draft.is_marked else w.one_of("mean", "sum")
 
 
 def _joining_loss(w, total, v):

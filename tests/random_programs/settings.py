@@ -61,7 +61,7 @@ def random_setting(random, program, on_actors):
         random.random() < 0.05,
         kill if random.random() < (0.02 if on_actors else 0.08) else None,
         random.random() < 0.03,
-        random.random() < 0.85 or program.has("carry"),  # a join may not lead into a carry
+        random.random() < 0.85 or program.needs_rules,
     )
 
 

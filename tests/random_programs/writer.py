@@ -85,7 +85,8 @@ class Draft:
         self.carried = None  # the result of its code that carries values
         self.selected = set()  # the sizes that masks have decided
         self.may_join = self.has_joins = False
-        self.follows_cut = False  # it has marked code
+        self.is_marked = False
+        self.needs_rules = False  # to bring its marked code the pieces of what that reads
         self.has_state = False
         self.precision = np.dtype(np.float64)  # the coarsest float so far
         self._count = 0
