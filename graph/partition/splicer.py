@@ -204,6 +204,13 @@ class Splicer:
         for axis in () if view else [i for i, (a, b) in pairs if a != b and not _equal(a, b)][:1]:
             split = layouts.split_of(whole.shape[axis])
             view = split.on(axis) if split and layouts.fits(whole, split.on(axis)) else view
+        if view is REPLICATED and self._has_rows_by_data(var, whole):
+            raise TraceError(
+                "code that sees one micro-batch needs its own rows of this value, but this line "
+                "computes it from the whole batch, and the data decides its size. Put it in "
+                "`with ol.per_microbatch():` too",
+                str(whole.producer and whole.producer.line),
+            )
         self._builder.renaming = {}
         new = self._rewriter.get(whole, view)
         self._builder.renaming = self._sizes
@@ -215,6 +222,11 @@ class Splicer:
                 str(whole.producer and whole.producer.line),
             )
         return new
+
+    def _has_rows_by_data(self, var: VarHandle, whole: VarHandle) -> bool:
+        """Such a size fits any other, so every piece would silently get all the rows."""
+        layout = self._own.layouts[var]
+        return isinstance(layout, Split) and bool(data_symbols(whole.shape[layout.axis :][:1]))
 
 
 def _equal(a: Dim, b: Dim) -> bool:

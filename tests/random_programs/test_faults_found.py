@@ -185,3 +185,19 @@ def test_a_recurrence_may_stand_beside_marked_code_with_pinned_rows(sim):
         return doubled_in_a_block(final)
 
     assert_as_plain(sim, fn, ol.LoDTensor(X, [[0, 2, 2, 5]]))
+
+
+def joined_steps(x):
+    return ol.dynamic_rnn(lambda h, step: (h, step - step.mean(0)), x, x.lengths)[1]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: doubled_in_a_block(joined_steps(x)),
+        lambda x: ol.cond(x.lengths[::-1] > 0, doubled_in_a_block, np.sin, x.lengths * 1.0),
+    ],
+)
+def test_marked_code_does_not_give_each_piece_all_the_rows_that_the_data_decided(sim, fn):
+    with pytest.raises(ol.TraceError, match="needs its own rows"):
+        ol.Pipeline(sim, fn, microbatches=2)(ol.LoDTensor(X, [[0, 2, 2, 5]]))
