@@ -115,7 +115,7 @@ def _read_through_identity(
 ) -> VarHandle:
     readers, op = [op for op in ops if var in op.inputs[at : at + 1]], Identity()
     op.stage = (var.producer or readers[0]).stage
-    op.line, op.sub_scope = readers[0].line, var.producer and var.producer.sub_scope
+    op.line, op.sub_scope = readers[0].line, var.producer.sub_scope if var.producer else None
     (new,) = graph.append(op, [var])
     graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
     for reader in readers:
