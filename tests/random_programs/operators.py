@@ -127,7 +127,8 @@ def ragged(w):
         w.let(f"{x}.lengths + 0")
     elif way == "steps":
         table = f"ol.lod_rank_table({x})"
-        w.let(f"ol.array_to_lod_tensor(ol.lod_tensor_to_array({x}, {table}), {table})", x)
+        again = w.one_of("steps.table", *[table] * w.draft.may_join)  # another table is a join
+        w.let(f"ol.array_to_lod_tensor(steps := ol.lod_tensor_to_array({x}, {table}), {again})", x)
     elif way == "wrap":
         rows = w.pick("if", lambda v: v.dims[:1] == x.dims[:1] and not v.depth)
         w.let(f"ol.LoDTensor({rows}, {x}.lod)", rows)
