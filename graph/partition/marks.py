@@ -57,6 +57,14 @@ def refuse_mixing_before_carry(op: OpHandle) -> TraceError:
     )
 
 
+def refuse_join_beside_block(op: OpHandle) -> TraceError:
+    return TraceError(
+        "this needs the whole batch within a branch or a cell that also has code which sees one "
+        "micro-batch. Put all of it in `with ol.per_microbatch():`",
+        str(op.line),
+    )
+
+
 def site_of(op: OpHandle) -> Hashable:
     return op.site, op.line, op.label, len(op.outputs)
 

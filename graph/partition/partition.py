@@ -169,11 +169,7 @@ class _Attempt:
             found += self._makers_of(self.builder.origins[op.sub_scope])
         more = set(map(id, self._with_private_inputs(found))) - self._unsplit
         if (found or joins) and not more:
-            raise TraceError(
-                "this needs the whole batch within a branch or a cell that also has code which "
-                "sees one micro-batch. Put all of it in `with ol.per_microbatch():`",
-                str((joins or found)[0].line),
-            )
+            raise marks.refuse_join_beside_block((joins or found)[0])
         return more
 
     def _makers_of(self, scope: SubScope) -> list[OpHandle]:

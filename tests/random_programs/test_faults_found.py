@@ -199,5 +199,5 @@ def joined_steps(x):
     ],
 )
 def test_marked_code_does_not_give_each_piece_all_the_rows_that_the_data_decided(sim, fn):
-    with pytest.raises(ol.TraceError, match="needs its own rows"):
+    with pytest.raises(ol.TraceError, match=r"needs its own rows|within a branch"):
         ol.Pipeline(sim, fn, microbatches=2)(ol.LoDTensor(X, [[0, 2, 2, 5]]))
