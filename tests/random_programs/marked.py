@@ -114,7 +114,8 @@ def carry(w):
         init = w.one_of(*[f"np.zeros({fixed_tail(x)}, {x.type})"] * 2, None)
         carried = f"ol.carry('{name}', {init or w.draft.parameter(fixed_tail(x))})"
         carried = w.one_of(carried, carried, carried, f"ol.stop_gradient({carried})")
-        met = inner.let(f"{arguments[0]} {w.one_of('+', '-')} {carried}")
+        # What is handed on may have another dtype than the init, and a branch would then not fit.
+        met = inner.let(f"({arguments[0]} {w.one_of('+', '-')} {carried}).astype({x.type})")
         if w.chance(0.4):
             inner.let(filled(w, _MIXED, x=met))
         _go_on(inner, 0, 1, 2)
