@@ -57,6 +57,14 @@ def refuse_mixing_before_carry(op: OpHandle) -> TraceError:
     )
 
 
+def refuse_join_beside_block(op: OpHandle) -> TraceError:
+    return TraceError(
+        "this needs the whole batch within a branch or a cell that also has code which sees one "
+        "micro-batch. Put all of it in `with ol.per_microbatch():`",
+        str(op.line),
+    )
+
+
 def site_of(op: OpHandle) -> Hashable:
     return op.site, op.line, op.label, len(op.outputs)
 
@@ -115,7 +123,7 @@ def _read_through_identity(
 ) -> VarHandle:
     readers, op = [op for op in ops if var in op.inputs[at : at + 1]], Identity()
     op.stage = (var.producer or readers[0]).stage
-    op.line, op.sub_scope = readers[0].line, var.producer and var.producer.sub_scope
+    op.line, op.sub_scope = readers[0].line, var.producer.sub_scope if var.producer else None
     (new,) = graph.append(op, [var])
     graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
     for reader in readers:

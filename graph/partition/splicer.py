@@ -7,7 +7,7 @@ from oarlock.devices.base.errors import TraceError
 from oarlock.graph.constructs.loop import LoopOpHandle
 from oarlock.graph.partition.builder import Builder
 from oarlock.graph.partition.layouts import Layouts
-from oarlock.graph.partition.marks import is_in_block
+from oarlock.graph.partition.marks import is_in_block, refuse_join_beside_block
 from oarlock.graph.partition.own_values import OwnValues
 from oarlock.graph.partition.rewriter import Rewriter
 from oarlock.graph.reach import descendants, sources
@@ -204,6 +204,15 @@ class Splicer:
         for axis in () if view else [i for i, (a, b) in pairs if a != b and not _equal(a, b)][:1]:
             split = layouts.split_of(whole.shape[axis])
             view = split.on(axis) if split and layouts.fits(whole, split.on(axis)) else view
+        if view is REPLICATED and self._has_rows_by_data(var, whole):
+            if reader and reader.sub_scope:
+                raise refuse_join_beside_block(reader)
+            raise TraceError(
+                "code that sees one micro-batch needs its own rows of this value, but this line "
+                "computes it from the whole batch, and the data decides its size. Put it in "
+                "`with ol.per_microbatch():` too",
+                str(whole.producer and whole.producer.line),
+            )
         self._builder.renaming = {}
         new = self._rewriter.get(whole, view)
         self._builder.renaming = self._sizes
@@ -215,6 +224,11 @@ class Splicer:
                 str(whole.producer and whole.producer.line),
             )
         return new
+
+    def _has_rows_by_data(self, var: VarHandle, whole: VarHandle) -> bool:
+        """Such a size fits any other, so every piece would silently get all the rows."""
+        layout = self._own.layouts[var]
+        return isinstance(layout, Split) and bool(data_symbols(whole.shape[layout.axis :][:1]))
 
 
 def _equal(a: Dim, b: Dim) -> bool:

@@ -17,7 +17,7 @@ from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
-from oarlock.handles.external.opaque import watcher_name
+from oarlock.handles.external.instances import watcher_name
 from oarlock.program.program import Program
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())

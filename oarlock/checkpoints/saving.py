@@ -21,7 +21,7 @@ from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.base.values import numbers_of
 from oarlock.devices.driver.call import Replies
 from oarlock.handles.comm.transfer import state_name
-from oarlock.handles.external.opaque import watcher_name
+from oarlock.handles.external.instances import watcher_name
 from oarlock.program.program import Launch, Program
 from oarlock.program.results import fetched
 from oarlock.stepping.flat_buffers import UPDATES, Bucket, working_dtype
