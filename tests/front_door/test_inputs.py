@@ -119,7 +119,7 @@ def test_parameters_that_would_never_be_trained_are_refused(tmp_path, sim):
         for params, cause in [
             (saved, "params is a NpzFile"),
             ({"b": 1.0, "inner": collections.UserDict(w=[ONES])}, "inner is a UserDict"),
-            (Model(), r"nothing to train among the parameters \(Model\)"),
+            (Model(), r"params is a Model"),
         ]:
             with pytest.raises(TypeError, match=cause):
                 trainer_of(sim, np.mean, params)
