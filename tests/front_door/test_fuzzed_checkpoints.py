@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.checkpoints import saving
 from oarlock.checkpoints.folder import Folder
 from tests.damage import chances, damaged, disfigure
 from tests.front_door import saved_runs
