@@ -121,7 +121,10 @@ class OwnValues:
         return hint(whole.shape[axis]) is not None and not same(whole.shape[axis], size)
 
     def row_axes(self, var: VarHandle) -> list[int]:
-        return [axis for axis in range(len(var.shape)) if self._grows(var, axis)]
+        axes = [axis for axis in range(len(var.shape)) if self._grows(var, axis)]
+        # After `reshape(len(x), -1)` the second size has the rows' symbol, though it cancels out.
+        is_guessed = axes[:1] == [0] and self._differs_from_whole(var, 0) is None
+        return axes[:1] if is_guessed and not symbols(var.shape[0]) else axes
 
     def has_rows_as_init(self, op: CarryOpHandle) -> bool:
         """A constant has no counterpart, but the op that reads it has."""

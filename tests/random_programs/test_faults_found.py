@@ -201,3 +201,13 @@ def joined_steps(x):
 def test_marked_code_does_not_give_each_piece_all_the_rows_that_the_data_decided(sim, fn):
     with pytest.raises(ol.TraceError, match=r"needs its own rows|within a branch"):
         ol.Pipeline(sim, fn, microbatches=2)(ol.LoDTensor(X, [[0, 2, 2, 5]]))
+
+
+def test_a_reshape_by_len_leaves_a_batch_of_one_piece_its_rows(sim):
+    def fn(x):
+        y = ol.cond(x[:, 0] > 0, np.sin, np.cos, x)
+        y = y.reshape(len(y), -1) - ol.carry("last", np.zeros(1))
+        ol.copy_cross_scope("last", y[-1])
+        return y
+
+    assert_as_plain(sim, fn, X[:1, :1], cuts=[(2, 1)])
