@@ -12,9 +12,11 @@ from oarlock.graph.graph import Graph
 from oarlock.graph.kernels.backends import kernels_are_wanted
 from oarlock.graph.kernels.calls import call_of
 from oarlock.graph.kernels.cpu.launch import CpuKernel
+from oarlock.graph.kernels.dtypes import is_narrow
 from oarlock.graph.kernels.groups import elements_of, find_groups
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.elementwise import Cast
 from oarlock.handles.ops.reductions import Reduce
 
 # A value is two nodes: where it is read (False), and where it is made (True).
@@ -50,18 +52,30 @@ def _of_stage(ops: Sequence[OpHandle], live: set[int]) -> set[VarHandle]:
     def sources(var: VarHandle) -> Sequence[VarHandle] | None:
         op = var.producer
         is_fused = op and id(op) in group_of and not (op.sub_scope or op.waits)
-        is_cheap = is_fused and not isinstance(op, Reduce) and var not in stored
+        is_cheap = (
+            is_fused and not isinstance(op, Reduce) and (var not in stored or _is_widened(var))
+        )
         return op.inputs if op and is_cheap else None
 
     def cost(var: VarHandle) -> float:
         if var.source in (Source.PARAMETER, Source.CONSTANT) or var.spec is None:
             return 0
+        if _is_widened(var) and sources(var):
+            return math.inf
         home = group_of.get(id(var.producer))
         readers = (op for op in var.readers if id(op) in live and not op.backward)
         is_written = not home or any(group_of.get(id(op)) is not home for op in readers)
         return elements_of(var) * var.spec.dtype.itemsize * (1 if is_written else 2)
 
     return minimum_cut(needed, sources, cost)
+
+
+def _is_widened(var: VarHandle) -> bool:
+    """Narrow floats are chosen to save memory, so they are kept narrow even if that takes time."""
+    op = var.producer
+    if not (isinstance(op, Cast) and var.spec and (given := op.inputs[0].spec)):
+        return False
+    return is_narrow(given.dtype) and var.spec.dtype.itemsize > given.dtype.itemsize
 
 
 def _is_backward(var: VarHandle) -> bool:

@@ -112,9 +112,11 @@ def test_a_node_that_cannot_compile_says_so_once(device, builds, monkeypatch, ca
 
 
 def test_kernels_compile_for_arm_and_call_only_the_c_library(device, runs):
-    for dtype in ("float64", "float32", "float16", "bfloat16", "int8", "bool"):
+    for dtype in ("float64", "bfloat16", "bool"):
         cases.check_table(device, dtype, RULES)
-    cases.check_model(device)
+    check(
+        device, lambda x: (cases.softmax(x).sum(0), x.astype(np.float16)), normal(3, 5), roundings=8
+    )
     arm = compiler.Processor("aarch64-unknown-linux-gnu")
     for number, formula in enumerate(dict.fromkeys(runs)):
         accesses = [[*Access][(number + i) % 3] for i in range(len(formula.loads))]

@@ -250,3 +250,17 @@ def test_actors_give_the_simulators_bits(actors, sim):
         return losses, trainer.params()
 
     np.testing.assert_equal(train(actors), train(sim))
+
+
+def test_a_kernel_writes_over_only_what_nothing_else_will_read(cluster, runs):
+    def function(x):
+        dead, live, viewed = (np.cumsum(x * n, 1) for n in (1, 2, 3))
+        view = viewed.T
+        sent = cases.softmax(dead) + 1, np.tanh(live) * 2, np.tanh(viewed) * view
+        with ol.stage(1):
+            return [y * 1 for y in sent], live, x
+
+    text = check(cluster, function, normal(40, 40), roundings=16).explain()
+    assert text.count("out=[buffer(") == 3
+    text = check(cluster, lambda x: cases.softmax(np.cumsum(x, 1)), normal(9, 40), roundings=8)
+    assert "out=[v" in text.explain()

@@ -1,6 +1,7 @@
 """A CPU's own matrix products."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -127,4 +128,16 @@ def test_a_weight_that_is_narrowed_for_its_product_gets_a_float32_gradient(sim):
     args = sim, loss, {"w": normal(200, 300) / 15, "gain": normal(200)}, normal(6, 200)
     found, text = gradients(*args)
     assert "= product(" in text
+    assert_as_unfused(found, *args)
+
+
+def test_a_narrow_activation_is_kept_narrow(sim):
+    def loss(p, x):
+        return np.mean(np.tanh(x * p["gain"]).astype(DTYPES["bfloat16"]) @ p["w"] * 2)
+
+    args = sim, loss, {"w": normal(200, 7), "gain": normal(200)}, normal(256, 200)
+    found, text = gradients(*args, placement=[0])
+    forward, _, backward = text.partition("def backward")
+    (wide,) = re.findall(r"= matmul\((\w+), w\)", forward)
+    assert f"micro['{wide}']" not in forward and "bfloat16" not in backward.partition("\n\n")[0]
     assert_as_unfused(found, *args)

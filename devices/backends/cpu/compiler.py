@@ -73,9 +73,10 @@ def compiled(source: str, name: str, *parameters: Any) -> Callable[..., None]:
     if (code := _read(key)) is None:
         _write(key, code := object_code(source, processor))
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    library = builder.export_symbol(name).link(_linker(), f"kernel{next(_libraries)}")
+    linker = _linker()
+    library = builder.export_symbol(name).link(linker, f"kernel{next(_libraries)}")
     function = ctypes.CFUNCTYPE(None, *parameters)(library[name])
-    vars(function)["library"] = library  # the code is unloaded when this dies
+    vars(function).update(library=library, linker=linker)  # the code is unloaded when they die
     return function
 
 

@@ -16,7 +16,7 @@ from oarlock.graph.kernels.cpu.elementary import exp
 from oarlock.graph.kernels.cpu.native import Entry
 from oarlock.graph.kernels.cpu.table import stored, unpacked
 from oarlock.graph.kernels.cpu.tiles import LINE, ROWS, Tiles
-from oarlock.graph.kernels.cpu.values import BOOL, Index, Vector
+from oarlock.graph.kernels.cpu.values import BOOL, INT64, Index, Vector
 from oarlock.graph.kernels.dtypes import DType
 
 # What is done to the scores: "scale" by the number, "add" the next operand times the number, or
@@ -160,7 +160,7 @@ class _Writer:
         """Whether no score is too large, and no weight of 0 can meet a NaN or an infinity."""
         q = self._largest(self._q, self._queries, self._depth)
         k = self._largest(self._k, self._keys, self._depth)
-        depth = self.code.load_one(self.code.parameters[1] + 16, np.dtype(np.int64))
+        depth = self.code.splat(self._depth, INT64)
         is_tame = q * k * depth.astype(self._dtype) < LARGEST_SCORE / 2
         for x, rows in [(self._v, self._keys), *((x, self._queries) for x in others)]:
             is_tame &= self._largest(x, rows, self._value_depth) < LARGEST_SCORE

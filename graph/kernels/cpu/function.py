@@ -70,13 +70,13 @@ class Function:
     def listed(self, numbers: Sequence[int], dtype: DType) -> Vector:
         return Vector(self, dtype, f"<{', '.join(f'{element_type(dtype)} {n}' for n in numbers)}>")
 
-    def _splat(self, scalar: Index, dtype: DType) -> Vector:
+    def splat(self, scalar: Index, dtype: DType) -> Vector:
         first = f"insertelement {self.type_of(dtype)} poison, {element_type(dtype)} {scalar}, i32 0"
         return self.vector(dtype, first).shuffled([0] * self.lanes)
 
     def first_lanes(self, count: Index) -> Vector:
         short = self.index(f"trunc i64 {count.at_most(self.lanes)} to i32")
-        return self.listed(range(self.lanes), _INT32) < self._splat(short, _INT32)
+        return self.listed(range(self.lanes), _INT32) < self.splat(short, _INT32)
 
     def any(self, condition: Vector) -> Index:
         return self.index(f"call i1 @llvm.vector.reduce.or.{self.suffix_of(BOOL)}({condition})")
@@ -122,7 +122,7 @@ class Function:
     def load_one(self, address: Index, dtype: DType) -> Vector:
         """Into every lane."""
         pointer = self._pointer(address)
-        return self._splat(self.index(f"load {element_type(dtype)}, ptr {pointer}, align 1"), dtype)
+        return self.splat(self.index(f"load {element_type(dtype)}, ptr {pointer}, align 1"), dtype)
 
     def store_one(self, address: Index, x: Vector) -> None:
         first = self.index(f"extractelement {x}, i32 0")
@@ -146,7 +146,7 @@ class Function:
             yield self.first_lanes(count)
 
     def gather(self, address: Index, stride: Index, dtype: DType, mask: Vector | None) -> Vector:
-        offsets = self.listed(range(self.lanes), INT64) * self._splat(stride, INT64)
+        offsets = self.listed(range(self.lanes), INT64) * self.splat(stride, INT64)
         places = self.index(f"getelementptr i8, ptr {self._pointer(address)}, {offsets}")
         name = f"llvm.masked.gather.{self.suffix_of(dtype)}.v{self.lanes}p0"
         rest = map(str, (mask or self.constant(1, BOOL), self.constant(0, dtype)))

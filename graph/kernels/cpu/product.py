@@ -19,16 +19,17 @@ from oarlock.graph.kernels.dtypes import DType, is_narrow
 
 _SINGLE = np.dtype(np.float32)
 _DEPTH = 384  # at most, of a block
-_BLOCK = 1 << 17  # elements of the right matrix, which stay in the second cache once packed
+_BLOCK = 3 << 15  # elements of the right matrix, which stay in the second cache once packed
 _HEIGHT = 128 * ROWS  # of a block of the left matrix that is packed
 _WIDEST = 64  # panel, of any processor
+_FEW_ROWS = 32  # fewer take about as long, since reading the right matrix does
 _LEAST_SIDE, _LEAST_MULTIPLICATIONS = 64, 1 << 23
 
 
 def is_large(rows: int, depth: int, columns: int) -> bool:
     """Whether a product is worth packing, and compiling for."""
-    sides = rows, depth, columns
-    return min(sides) >= _LEAST_SIDE and math.prod(sides) >= _LEAST_MULTIPLICATIONS
+    is_wide = rows > 1 and min(depth, columns) >= _LEAST_SIDE
+    return is_wide and max(rows, _FEW_ROWS) * depth * columns >= _LEAST_MULTIPLICATIONS
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
@@ -76,7 +77,7 @@ def _multiplied(c: Array, a: Array, b: Array, adds: bool) -> bool:
         part = (*own, 0, columns) if unit == ROWS else (0, rows, *own)
         function((a, b, c, scratch), sizes, *part)
 
-    THREADS.share(run, -(-side // unit), max(rows, 32) * depth * columns // 4)
+    THREADS.share(run, -(-side // unit), max(rows, _FEW_ROWS) * depth * columns // 4)
     return True
 
 
@@ -101,6 +102,7 @@ def product_source(given: DType, lanes: int) -> str:
     a, b, c, scratch = code.addresses
     depth, step, width, a_rows, a_step, b_step, b_columns, c_rows, adds, packs_left = code.sizes
     (first, last), is_packed = code.rows, packs_left >= 1
+    is_by_rows = b_columns.equals(given.itemsize)
     panels = scratch.rounded_up(LINE)
     left = panels + step * width * size
     height = code.choose(is_packed, _HEIGHT, last - first)
@@ -110,18 +112,25 @@ def product_source(given: DType, lanes: int) -> str:
         with code.when(is_packed):
             code.invoke("pack_left", left, block, a_step, deep, rows)
         if_packed: list[Index | int] = [left, deep * PACKED_ROWS * size, size, PACKED_ROWS * size]
-        pairs = zip(if_packed, (block, a_rows * ROWS, a_rows, a_step), strict=True)
-        of_a = [code.choose(is_packed, *pair) for pair in pairs]
+        in_place = block, a_rows * ROWS, a_rows, a_step
+        of_a = [code.choose(is_packed, *pair) for pair in zip(if_packed, in_place, strict=True)]
         with code.loop(*code.columns, width) as j:
             columns, source = (code.columns[1] - j).at_most(width), b + k * b_step + j * b_columns
-            is_by_rows = code.choose(b_columns.equals(given.itemsize), 1, 0)
-            with code.when(is_by_rows >= 1):
+            with code.when(is_by_rows):
                 code.invoke("pack", panels, source, b_step, deep, columns)
-            with code.when(is_by_rows < 1):
+            with code.when(code.choose(is_by_rows, 0, 1) >= 1):
                 code.invoke("pack_transposed", panels, source, b_columns, deep, columns)
-            of_c = c + i * c_rows + j * size, c_rows, adds + k
+            below = b + (k + step) * b_step + code.columns[0] * b_columns
+            ahead = code.choose(j + width < code.columns[1], source + width * b_columns, below)
+            pairs = (
+                (b_step, b_columns),
+                (deep, width),
+                (width * given.itemsize, deep * given.itemsize),
+            )
+            lines = [code.choose(is_by_rows, *pair) for pair in pairs]
+            of_b, of_c = (panels, tiles.panel_bytes(deep)), (c + i * c_rows + j * size, c_rows)
             code.invoke(
-                "multiply", rows, columns, deep, *of_a, panels, tiles.panel_bytes(deep), *of_c
+                "multiply", rows, columns, deep, *of_a, *of_b, *of_c, adds + k, ahead, *lines
             )
     parts = tiles.multiply(), tiles.pack(given), tiles.pack_transposed(given), tiles.pack_left()
     return code.module(*parts)

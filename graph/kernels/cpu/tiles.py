@@ -6,7 +6,7 @@ right one. A panel is a few vectors wide, and is first packed so that it is read
 
 from dataclasses import dataclass
 
-from oarlock.graph.kernels.cpu.function import Function
+from oarlock.graph.kernels.cpu.function import Function, Variable
 from oarlock.graph.kernels.cpu.table import stored, unpacked
 from oarlock.graph.kernels.cpu.values import Index, Vector
 from oarlock.graph.kernels.dtypes import DType
@@ -47,16 +47,25 @@ class Tiles:
         return depth.rounded_up(self.lanes) * self.line_bytes
 
     def multiply(self) -> str:
-        """c = a @ b, or c += a @ b. `a` has a stride for tiles, for rows and for columns."""
-        code = Function(self.lanes, 12)
-        rows, columns, depth, a, a_tiles, a_rows, a_step, b, b_panels, c, c_rows, adds = (
-            code.parameters
-        )
-        with code.loop(0, rows, ROWS) as i, code.loop(0, columns, self.width) as j:
+        """c = a @ b, or c += a @ b. `a` has a stride for tiles, for rows and for columns.
+
+        If it prefetches, its last tiles also fetch the lines that will be packed next. Those are
+        given by their address, their stride, their count and their bytes.
+        """
+        code = Function(self.lanes, 12 + 4 * self.prefetches)
+        rows, columns, depth, a, a_tiles, a_rows, a_step, b, b_panels, *rest = code.parameters
+        (c, c_rows, adds), panels = rest[:3], columns.rounded_up(self.width) // self.width
+        with code.loop(0, rows, ROWS) as i, code.loop(0, panels) as panel:
+            j = panel * self.width
             left = (columns - j).at_most(self.width)
             of_a = a + i // ROWS * a_tiles, a_rows, a_step
             of_c = c + i * c_rows + j * self.dtype.itemsize, c_rows, adds
-            args = rows - i, left, depth, *of_a, b + j // self.width * b_panels, *of_c
+            args = [rows - i, left, depth, *of_a, b + panel * b_panels, *of_c]
+            if self.prefetches:
+                address, stride, lines, length = rest[3:]
+                unused = (rows.rounded_up(ROWS) * panels - lines).at_least(0)
+                line = (i * panels + panel * ROWS - unused).at_least(0)
+                args += [address + line * stride, stride, (length + depth - 1) // depth]
             for count in range(1, self.vectors + 1):
                 with code.when(left.rounded_up(self.lanes).equals(count * self.lanes)):
                     code.invoke(f"tile{count}", *args)
@@ -64,8 +73,8 @@ class Tiles:
         return "\n\n".join([code.text("multiply"), *tiles])
 
     def _tile(self, count: int) -> str:
-        code, dtype = Function(self.lanes, 10), self.dtype
-        rows, columns, depth, a, a_rows, a_step, b, c, c_rows, adds = code.parameters
+        code, dtype = Function(self.lanes, 10 + 3 * self.prefetches), self.dtype
+        rows, columns, depth, a, a_rows, a_step, b, c, c_rows, adds, *ahead = code.parameters
         size = self.lanes * dtype.itemsize
         # A row past the end is the last one again, and is not stored.
         starts = [a + (rows - 1).at_most(i) * a_rows for i in range(ROWS)]
@@ -75,8 +84,12 @@ class Tiles:
                 code.prefetch(c + c_rows * i + offset, level=2)
         run = LINE // dtype.itemsize if self.prefetches else depth
         with code.loop(0, depth, run) as first:
-            for start in starts * self.prefetches:  # for the next tile
-                code.prefetch(start + a_rows * ROWS + first * a_step, level=2)
+            for address, stride, step in [
+                (a + a_rows * ROWS, a_rows, a_step),
+                ahead,
+            ] * self.prefetches:
+                for i in range(ROWS):
+                    code.prefetch(address + first * step + stride * i, level=2)
             with code.loop(first, (first + run).at_most(depth)) as k:
                 line, along = b + k * self.line_bytes, k * a_step
                 others = [code.load(line + j * size, dtype) for j in range(count)]
@@ -84,20 +97,25 @@ class Tiles:
                     x = code.load_one(start + along, dtype)
                     for other, total in zip(others, row, strict=True):
                         total.set(x.intrinsic("fma", other, total.vector))
-        last = columns - (count - 1) * self.lanes
         for i, row in enumerate(sums):
             with code.when(rows >= i + 1):
-                *whole, end = (c + c_rows * i + j * size for j in range(count))
-                with code.when(adds >= 1):
-                    olds = [code.load(at, dtype) for at in whole]
-                    for total, old in zip(
-                        row, [*olds, code.load_some(end, dtype, last)], strict=True
-                    ):
-                        total.set(total.vector + old)
-                for at, total in zip(whole, row, strict=False):
-                    code.store(at, total.vector)
-                code.store_some(end, row[-1].vector, last)
+                self._write(c + c_rows * i, row, columns, adds)
         return code.text(f"tile{count}")
+
+    def _write(self, address: Index, row: list[Variable], columns: Index, adds: Index) -> None:
+        """Only its last vector may be short."""
+        code, last = address.code, columns - (len(row) - 1) * self.lanes
+        *whole, end = (address + j * self.lanes * self.dtype.itemsize for j in range(len(row)))
+        with code.when(adds >= 1):
+            olds = [
+                *(code.load(at, self.dtype) for at in whole),
+                code.load_some(end, self.dtype, last),
+            ]
+            for total, old in zip(row, olds, strict=True):
+                total.set(total.vector + old)
+        for at, total in zip(whole, row, strict=False):
+            code.store(at, total.vector)
+        code.store_some(end, row[-1].vector, last)
 
     def pack(self, given: DType) -> str:
         """A right matrix that lies row by row, into panels. It is widened if it is narrow."""
