@@ -262,5 +262,5 @@ def test_a_kernel_writes_over_only_what_nothing_else_will_read(cluster, runs):
 
     text = check(cluster, function, normal(40, 40), roundings=16).explain()
     assert text.count("out=[buffer(") == 3
-    text = check(cluster, lambda x: cases.softmax(np.cumsum(x, 1)), normal(9, 40), roundings=8)
+    text = check(cluster, lambda x: cases.softmax(np.cumsum(x, 1)).T, normal(9, 40), roundings=8)
     assert "out=[v" in text.explain()
