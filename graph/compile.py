@@ -16,6 +16,7 @@ from oarlock.graph.cutting.cutter import Cutter
 from oarlock.graph.effects import order_effects
 from oarlock.graph.graph import Graph
 from oarlock.graph.kernels.keeping import cheap_to_repeat
+from oarlock.graph.partition.block_ends import refuse_blocks_that_follow_len
 from oarlock.graph.partition.partition import partition
 from oarlock.graph.partition.results import Join, Use
 from oarlock.graph.placement.phases import assign_phases
@@ -99,6 +100,8 @@ def _trace(c: Compilation) -> None:
     if whole is None or (c.piece and _outline(whole) != _outline(c.piece)):
         assert c.piece is not None
         whole, c.has_whole = c.piece, False
+    elif c.piece:
+        refuse_blocks_that_follow_len(whole.recorder, c.piece.recorder)
     c.traced, c.graph = whole, whole.graph
 
 

@@ -9,6 +9,7 @@ from operator import indexOf
 from oarlock.devices.base.errors import TraceError
 from oarlock.graph.graph import Graph
 from oarlock.graph.partition.marks import by_site, counterparts, is_in_block
+from oarlock.graph.tracing.recorder import Recorder, identical
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import symbols
 from oarlock.handles.ir.var_handle import Source, VarHandle
@@ -79,3 +80,27 @@ def _mark(
     for reader in readers:
         graph.rewire(reader, [*reader.inputs[:at], new, *reader.inputs[at + 1 :]])
     return new
+
+
+def refuse_blocks_that_follow_len(whole: Recorder, piece: Recorder) -> None:
+    """Outside a block `len(x)` is the whole batch's, but the piece's trace has seen its own."""
+    lines = [
+        line for line in whole.blocks | piece.blocks if whole.blocks[line] != piece.blocks[line]
+    ]
+    if piece.lengths_read == {False}:
+        pairs = counterparts(whole.graph, piece.graph)
+        lines += [a.line for a, b in pairs if a.line and a.per_microbatch and _differ(a, b)]
+    for line in lines:
+        raise TraceError(
+            "this block depends on the number of rows outside it, and Python runs this line "
+            "differently for a micro-batch than for the whole batch. Move the loop, the `if` or "
+            "the len() into the block, or use x.shape[0] and ol.arange, which Python does not see",
+            str(line),
+        )
+
+
+def _differ(a: OpHandle, b: OpHandle) -> bool:
+    """In a constant."""
+    pairs = zip(a.inputs, b.inputs, strict=False)
+    constants = [(x, y) for x, y in pairs if x.source is y.source is Source.CONSTANT and x.spec]
+    return any(x.spec and x.spec.is_dense and not identical(x.value, y.value) for x, y in constants)

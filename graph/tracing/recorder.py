@@ -24,7 +24,7 @@ from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeO
 from oarlock.handles.control.routing import LeaveBranch
 from oarlock.handles.external.instances import Footprint
 from oarlock.handles.ir.bind import tracer
-from oarlock.handles.ir.line import call_site, user_line
+from oarlock.handles.ir.line import Line, call_site, user_line
 from oarlock.handles.ir.op_handle import OpHandle, SubScope, one_or_all
 from oarlock.handles.ir.sizes import Dim, Size, hint
 from oarlock.handles.ir.spec import Spec
@@ -66,6 +66,8 @@ class Recorder:
         self._errstate = {kind: how for kind, how in np.geterr().items() if how != "raise"}
         self._caller: FrameType | None = None  # of the function, while that runs
         self._footprints: dict[tuple[int, ...], tuple[Any, Footprint]] = {}  # with the code, by ids
+        self.blocks: Counter[Line] = Counter()  # how often each `per_microbatch` was entered
+        self.lengths_read: set[bool] = set()  # by Python: within a block, or outside
         self._names: Counter[str] = Counter()
 
     @contextmanager
@@ -237,6 +239,7 @@ def per_microbatch() -> Iterator[None]:
     recorder = current_recorder()
     if recorder is not None:
         recorder.signature.is_marked = True
+        recorder.blocks[user_line()] += not recorder.per_microbatch
     with _setting(recorder, "per_microbatch", True):
         yield
 

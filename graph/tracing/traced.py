@@ -189,6 +189,8 @@ class Traced(StandIn):
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        if self._recorder.per_microbatch and is_users(sys._getframe(1)):
+            self._recorder.lengths_read.add(True)
         return tuple(map(self._recorder.size, self.spec.shape))
 
     @shape.setter
@@ -246,6 +248,7 @@ class Traced(StandIn):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of a value with no axes")
+        self._recorder.lengths_read.add(self._recorder.per_microbatch)
         return operator.index(self.spec.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
@@ -322,16 +325,18 @@ _SIZE_QUESTIONS: dict[Any, Callable[[Dim, Dim], bool]] = {
 class TracedSize(Traced):
     """A symbolic size, as `x.shape` gives it. It acts as an integer, and is pinned if need be."""
 
-    __slots__ = ("_dim",)
+    __slots__ = ("_dim", "_per_microbatch")
 
     def __init__(self, recorder: "Recorder", dim: Size) -> None:
         self._recorder = recorder
         self._dim = dim
+        self._per_microbatch = recorder.per_microbatch  # the same symbol is then a piece's size
 
     @property
     def handle(self) -> VarHandle:
         # Anew for each use, so that it is computed where it is needed and never sent.
-        value: VarHandle = bind(SizeValue(self._dim)).handle
+        value: VarHandle = bind(op := SizeValue(self._dim)).handle
+        op.per_microbatch = self._per_microbatch
         return value
 
     @property
@@ -341,11 +346,16 @@ class TracedSize(Traced):
     def _operate(self, ufunc: Any, *args: Any) -> Any:
         if any(isinstance(arg, list | tuple | str) or arg is None for arg in args):
             return NotImplemented  # [0] * n repeats the list
-        if all(map(is_size, args)):
+        sizes = (arg for arg in args if isinstance(arg, TracedSize))
+        is_alike = all(size._per_microbatch == self._per_microbatch for size in sizes)
+        if all(map(is_size, args)) and (is_alike or ufunc not in _SIZE_ARITHMETIC):
             dims = [as_dim(arg) for arg in args]
             # With one of NumPy's integers the result is one too, and no longer weak.
             if ufunc in _SIZE_ARITHMETIC and all(map(_is_weak, args)):
-                return self._recorder.size(PYTHON_OPERATORS[ufunc][1](*dims))
+                size = self._recorder.size(PYTHON_OPERATORS[ufunc][1](*dims))
+                if isinstance(size, TracedSize):
+                    size._per_microbatch = self._per_microbatch
+                return size
             if ufunc in _SIZE_QUESTIONS and hint(dims[0] - dims[1]) is not None:
                 return _SIZE_QUESTIONS[ufunc](*dims)
         return _operate(ufunc, *args)

@@ -126,6 +126,37 @@ def test_rows_are_joined_after_a_block_whose_ops_follow_from_their_number(sim, f
     assert_same(got, centred(np.concatenate(by_pieces(fn, X[:6], 2))))
 
 
+def a_block_for_each_row(x):
+    for _ in x:
+        x = marked(np.square)(x)
+    return x
+
+
+@each(
+    [
+        a_block_for_each_row,
+        lambda x: marked(centred)(x) if len(x) > 5 else x * 1,
+        lambda x: marked(np.add)(x, np.arange(len(x))[:, None]),
+        lambda x: marked(np.divide)(x, len(x)),
+    ]
+)
+def test_a_block_that_depends_on_len_outside_it_is_refused(sim, fn):
+    with pytest.raises(ol.TraceError, match="number of rows outside it"):
+        run(sim, fn, X, microbatches=2)
+
+
+def test_a_block_reads_the_whole_batchs_size_from_outside(sim):
+    def fn(x):
+        rows = x.shape[0]
+        with ol.per_microbatch():
+            own = x.shape[0]
+            y = x.reshape(rows, -1) / (2 * rows) + (rows - own)
+        return y * own
+
+    parts = by_pieces(lambda x: (x / (2 * len(X)) + len(X) - len(x)) * len(x), X, 2)
+    assert_same(run(sim, fn, X, microbatches=2), np.concatenate(parts))
+
+
 def test_a_block_between_stages_and_over_calls_of_other_sizes(cluster):
     def fn(x):
         with ol.stage(0):
