@@ -15,7 +15,7 @@ from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_argument import TracedArgument
 from oarlock.graph.tracing.unrepeatable import SEEDING, refusal_of_a_draw, state_of
 from oarlock.handles.ir.bind import tracer
-from oarlock.handles.ir.line import Line, user_line
+from oarlock.handles.ir.line import Line
 
 
 class Watcher:
@@ -50,7 +50,7 @@ class Watcher:
             is_watched = self._is_watched[module] = not is_library(module)
         if not is_watched:
             if module == "random" and frame.f_code in SEEDING and not self._importing:
-                self._note_seeding()
+                self._note_seeding(frame)
             return None
         if frame.f_code.co_name == "<module>":
             self._importing = self._importing or frame
@@ -67,8 +67,10 @@ class Watcher:
 
         return both
 
-    def _note_seeding(self) -> None:
-        if not is_installed((line := user_line()).file):
+    def _note_seeding(self, frame: FrameType) -> None:
+        while frame.f_back and is_library(frame.f_globals.get("__name__")):
+            frame = frame.f_back
+        if not is_installed((line := Line(frame.f_code.co_filename, frame.f_lineno)).file):
             self._problem = self._problem or refusal_of_a_draw(line)
 
     def _step(self, frame: FrameType, event: str, argument: Any) -> Any:

@@ -19,7 +19,7 @@ from oarlock.handles.ir.spec import spec_of
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.handles.ops.creation import adopted
 from oarlock.handles.ops.elementwise import Cast
-from oarlock.program.batches import is_wrapped
+from oarlock.program.batches import is_wrapped, unmarked
 
 Path = tuple[Any, ...]  # of keys
 
@@ -153,9 +153,9 @@ class Written:
     def check(self, args: tuple[Any, ...]) -> None:
         """Raise unless the writes can reach these arguments as they would in the plain call."""
         nodes = dict(_nodes(args))
-        arrays = [x for x in nodes.values() if isinstance(x, np.ndarray)]
+        arrays = [x for x in map(unmarked, nodes.values()) if isinstance(x, np.ndarray)]
         for path in self.arrays:
-            array = nodes.get(path)
+            array = unmarked(nodes.get(path))
             if type(array) is not np.ndarray or not array.flags.writeable:
                 raise self.refusal("that is no plain NumPy array that can be written")
             if sum(np.shares_memory(array, other) for other in arrays) > 1:
@@ -167,7 +167,7 @@ class Written:
     def apply(self, args: tuple[Any, ...]) -> Any:
         nodes = dict(_nodes(args))
         for path, values in self.arrays.items():
-            nodes[path][...] = values
+            unmarked(nodes[path])[...] = values
         for path, contents in self.containers.items():
             new = {k: nodes[x.path] if type(x) is _Given else x for k, x in contents.items()}
             _refill(nodes[path], new)

@@ -84,6 +84,10 @@ def _is_static(leaf: Any) -> bool:
     return is_marked or isinstance(leaf, _PYTHONS_OWN)
 
 
+def unmarked(leaf: Any) -> Any:
+    return leaf.value if type(leaf) is _Marked else leaf
+
+
 def is_wrapped(leaf: Any) -> bool:
     """Whether the function sees a copy of the container that the caller has for it."""
     return type(leaf) is Microbatches or (type(leaf) is _Marked and leaf.role != STATIC)
@@ -113,7 +117,7 @@ def as_plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
     def convert(leaf: Any) -> Any:
         if type(leaf) is Microbatches:
             raise BadTypeError("there is no plain call on Microbatches; pass the whole batch")
-        return leaf.value if type(leaf) is _Marked else leaf
+        return unmarked(leaf)
 
     return tuple(tree.map_leaves(convert, args))
 

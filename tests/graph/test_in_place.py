@@ -313,8 +313,8 @@ def test_a_write_leaves_what_other_stages_read_alone(cluster):
             h += before
         return before, h, x + table
 
-    got = run(cluster, fn, X, ol.whole(X[0]), microbatches=3)
-    assert_same(got, plain(fn, X, X[0]))
+    got = run(cluster, fn, X, ol.whole(table := X[0].copy()), microbatches=3)
+    assert_same((got, table), (plain(fn, X, X[0]), X[0] + 1))
 
 
 def test_a_buffer_starts_afresh_in_each_call(cluster):

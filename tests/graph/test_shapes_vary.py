@@ -11,10 +11,14 @@ class Counted:
     """A function that counts how often it is traced."""
 
     def __init__(self, fn):
-        self.fn, self.calls = fn, 0
+        self.fn, self.log = fn, []
+
+    @property
+    def calls(self):
+        return len(self.log)
 
     def __call__(self, *args):
-        self.calls += 1
+        self.log.append(None)
         return self.fn(*args)
 
 

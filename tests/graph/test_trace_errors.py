@@ -61,11 +61,11 @@ REFUSED = [
     (lambda x: x.sum().item(), "@ol.op"),
     (lambda x: x.tolist(), "@ol.op"),
     (lambda x: f"{x.sum():.2f}", "@ol.op"),
-    (lambda x: range(x.argmax()), "ol.static"),
-    (lambda x: x[: x.argmax()], "ol.static"),
-    (lambda x: [1, 2][x.argmax()], "ol.static"),
-    (lambda x: x.sum(x.argmin()), "ol.static"),
-    (lambda x: x.reshape(x.argmax(), -1), "ol.static"),
+    (lambda x: range(x.argmax()), "until it runs"),
+    (lambda x: x[: x.argmax()], "until it runs"),
+    (lambda x: [1, 2][x.argmax()], "until it runs"),
+    (lambda x: x.sum(x.argmin()), "until it runs"),
+    (lambda x: x.reshape(x.argmax(), -1), "until it runs"),
     (lambda x: len(x[x > 0]), "depends on the data"),
     (lambda x: np.zeros(x[x > 0].shape), "ol.zeros"),
     (lambda x: np.arange(x[x > 0].size), "ol.arange"),
@@ -106,7 +106,6 @@ REFUSED = [
     (lambda x: x + np.random.normal(size=3), "ol.random"),
     (lambda x: x + random.random(), "ol.random"),
     (lambda x: x + np.random.default_rng().normal(), "ol.random"),
-    (lambda x: x + NOISY.noise(), "ol.random"),
     (lambda x: [x + RNGS["noise"].random() for _ in "ab"], "ol.random"),
     # Shapes
     (lambda x: x + C, r"\(4, 3\) and \(5, 2\)"),
@@ -214,9 +213,14 @@ def test_the_users_own_exception_arrives_as_it_is(sim):
         run(sim, lambda x: {"x": x}["missing"], X)
 
 
+def test_a_draw_is_blamed_on_the_line_that_draws(sim):
+    with pytest.raises(ol.TraceError, match=r"(?s)ol\.random.*self\.rng\.normal"):
+        run(sim, lambda x: x + NOISY.noise(), X)
+
+
 def test_a_value_kept_from_another_trace_is_refused(sim):
     kept = []
-    run(sim, lambda x: kept.append(x) or x, X)
+    run(sim, lambda x, keep=kept.append: keep(x) or x, X)
     with pytest.raises(ol.TraceError, match="another trace"):
         run(sim, lambda x: x + kept[0], X)
     with pytest.raises(ol.TraceError, match="after its function has returned"):

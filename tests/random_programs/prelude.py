@@ -1,5 +1,7 @@
 """What a program's source may name: dtypes, opaque ops, and its data."""
 
+import copy
+
 import numpy as np
 
 import oarlock as ol
@@ -153,3 +155,8 @@ class Data:
 
     def alarm(self):
         return self._alarm * (np.arange(self.rows) == self._random.integers(max(self.rows, 1)))
+
+
+def own_copy(x):
+    """A program writes in place, which `map` and a Trainer refuse for an argument."""
+    return copy.deepcopy(x) if isinstance(x, np.ndarray | ol.LoDTensor) else x

@@ -62,7 +62,8 @@ def _written(random, name):
         "\n".join(draft.definitions),
         "def params(data):\n" + indented(f"return {{\n{parameters}}}"),
         "def batch(data):\n" + indented(f"return [\n{arguments}]"),
-        w.function("fn", ["p", *draft.arguments]),
+        w.function("body", ["p", *draft.arguments]),
+        "def fn(p, *batch):\n    return body(p, *map(own_copy, batch))",
     ]
     source = "\n\n".join(filter(None, parts)) + "\n"
     return Program(
