@@ -49,6 +49,8 @@ class Fact:
 def _same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
+    if type(a) is np.ndarray:  # which a file of arrays reads anew each time
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
     if type(a) is tuple:
         return len(a) == len(b) and all(map(_same, a, b))
     return isinstance(a, SCALARS) and repr(a) == repr(b)  # which tells 0.0 from -0.0

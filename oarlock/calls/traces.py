@@ -217,7 +217,9 @@ class Traces:
         line = code and Line(code.co_filename, code.co_firstlineno)
         described = zip(names, batch.values, batch.types, strict=True)
         given = {name: value for name, value, kind in described if kind[0] == STATIC}
-        given |= {f"params.{path}": x for path, x in self.parameters.constants().items()}
+        given |= {
+            f"params.{path}".rstrip("."): x for path, x in self.parameters.constants().items()
+        }
         given[getattr(self.function, "__name__", "self")] = self.function
         facts = options.frozen, options.evaluates
         return TraceTarget(call, given, line, self.parameters.specs, split.arguments, *facts)

@@ -32,6 +32,7 @@ def private(tmp_path_factory):
         sockets = [s for s in psutil.net_connections("inet") if s.pid in pids]
         seen = SimpleNamespace(home=home, sockets=sockets, commands=running(started))
         script.proceed()
+        Gate(gate).open()
         seen.status, seen.errors = script.status(), script.errors()
         eventually(lambda: not running(started), 20)
         seen.survivors = running(started)

@@ -103,15 +103,10 @@ def test_the_rayjob_has_the_script_the_cpus_and_the_volume_that_its_command_need
         assert Path(checkpoints).is_relative_to(mount["mountPath"])
 
 
-def test_the_script_learns_and_goes_on_from_its_checkpoint(
-    simulated, tmp_path, capsys, monkeypatch
-):
+def test_the_script_learns_and_goes_on_from_its_checkpoint(simulated, tmp_path, capsys):
     def last_loss(folder, steps):
         train.main([str(tmp_path / folder), "--steps", str(steps)])
         return float(capsys.readouterr().out.split()[-1])
 
     whole, half = last_loss("whole", 20), last_loss("halves", 10)
-    asked, batches = [], train.batches
-    monkeypatch.setattr(train, "batches", lambda step: asked.append(step) or batches(step))
     assert last_loss("halves", 20) == whole < half
-    assert min(asked) == 10

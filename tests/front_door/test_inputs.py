@@ -183,8 +183,7 @@ def test_a_list_is_a_tree_and_its_errors_say_so(sim, monkeypatch):
     assert trainer.step(X, labels) == pytest.approx(loss(w, X, labels))
     with pytest.raises(ol.TraceError, match="unpack only a tuple"):
         trainer.fit([[X, np.array(labels)]])
-    with pytest.raises(ol.TraceError, match="Pass it as an array"):
-        trainer.step(X, range(4))
+    assert trainer.evaluate(X, range(4)) == pytest.approx(loss(trainer.params(), X, range(4)))
     monkeypatch.setattr(limits, "ARGUMENTS", limits.ARGUMENTS._replace(most=15))
     with pytest.raises(ValueError, match=r"15 arrays and numbers.* 16 is past.*np.array"):
         trainer.step(X.tolist(), labels)

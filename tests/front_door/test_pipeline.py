@@ -151,7 +151,7 @@ def test_a_draw_from_a_generator_that_the_function_reaches_is_refused(sim):
     def noise():
         return rng.normal(size=2)
 
-    with pytest.raises(ol.TraceError, match=r"(?s)random generator.*x \+ noise\(\)"):
+    with pytest.raises(ol.TraceError, match=r"(?s)random generator.*rng\.normal"):
         ol.Pipeline(sim, lambda x: x + noise())(X)
 
 
