@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number
 from oarlock.devices.base.values import Array, array_module, copied
+from oarlock.graph.tracing.bytecode import statements
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 
@@ -108,6 +109,15 @@ class Optimizer:
             inspect.signature(self.update).bind(*range(6))
         except TypeError as error:
             raise BadTypeError(f"{wanted}: {error}") from None
+        lines = statements(self.update.__code__).values()
+        written = {
+            x.name for line in lines for x in line.accesses if x.writes and x.kind == "attribute"
+        }
+        for attribute in sorted(written & vars(self).keys()):
+            raise BadTypeError(
+                f"{name}.update changes self.{attribute}, but each device has a copy of that, and "
+                "no checkpoint holds it. Keep it in `state`, by way of state_names"
+            )
         rule = copy.copy(self)
         if self.is_built_in:
             rule.__post_init__()  # for the settings that have been assigned since

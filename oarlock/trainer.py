@@ -239,7 +239,7 @@ class Trainer(LossRunner[StepRefs]):
 
     def save(self, path: Location, *, extra: Any = None) -> None:
         """Write a checkpoint into a folder or at an fsspec URL. `extra` is any JSON data."""
-        folder, extra = self._folder(path), manifest.json_data(extra)
+        folder, extra = self._folder(path, writes=True), manifest.json_data(extra)
         with self._program.lock:
             self._program.check_whole()
             self._refuse_sums("save")
@@ -294,13 +294,16 @@ class Trainer(LossRunner[StepRefs]):
         It refuses another run's folder, unless `resume` is "always".
         `progress` prints now and then, or is called with `trainer.steps` and the loss.
         """
-        folder = None if checkpoint is None else self._folder(checkpoint)
+        folder = None if checkpoint is None else self._folder(checkpoint, writes=True)
         return fitting.fit(self, batches, steps, folder, every, keep, restarts, progress, resume)
 
-    def _folder(self, path: Location) -> Folder:
+    def _folder(self, path: Location, writes: bool = False) -> Folder:
         if self._shapes_only:
             raise BadValueError("a simulator of shapes has no numbers, and so no checkpoints")
-        return Folder(path)
+        folder = Folder(path)
+        if writes:
+            folder.check_lasts()
+        return folder
 
     def _trial(self, batch: tuple[Any, ...]) -> list[float]:
         """The loss and the gradient norm of a step that is not taken."""

@@ -26,7 +26,7 @@ from oarlock.devices.base.values import (
 )
 from oarlock.devices.transport.wire import opened, pickled
 from oarlock.handles.external.arguments import Arguments, leaves_like, refuse_what_advances
-from oarlock.handles.external.instances import Footprint, Recipe, from_copies
+from oarlock.handles.external.instances import Closure, Footprint, Recipe, from_copies
 from oarlock.handles.external.rowwise import by_first_sizes
 from oarlock.handles.external.user_gradients import Pullback, UserGradient
 from oarlock.handles.ir.bind import bind_all, current_tracer, is_tracing, tracer
@@ -303,7 +303,7 @@ def _apply_function(
     target: Callable[..., Any] | Recipe = function
     if (footprint.writes or footprint.advances) and not declared.pure:
         data = pickled(function)
-        build = functools.partial(opened, data)
+        build = functools.partial(Closure if footprint.advances else opened, data)
         target = Recipe(f"{name}@{zlib.crc32(data.data):08x}", build, footprint.advances)
     return _apply(name, target, declared, footprint, args, kwargs)
 

@@ -27,6 +27,14 @@ class Folder:
         # A device has another working directory.
         self.url = os.path.abspath(os.path.expanduser(url)) if self.is_local else url
 
+    def check_lasts(self) -> None:
+        if self.is_local and "/runtime_resources/working_dir_files/" in self.url + "/":
+            raise CheckpointError(
+                self.url,
+                "lies in the job's copy of its folder, which Ray deletes when the job ends. Give "
+                "an absolute path that all nodes share, or a URL",
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Folder, (self.url,)
 

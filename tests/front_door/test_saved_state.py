@@ -172,3 +172,38 @@ def test_a_caching_url_gives_the_last_save(sim, tmp_path, cache):
         trainer.save(url, extra=step)
         assert (other := trainer_on(sim)).load(url) == step
         assert bits(other.params()) == bits(trainer.params())
+
+
+def test_a_generator_in_a_functions_closure_goes_on_after_a_load(cluster, tmp_path):
+    def noisy():
+        rng = np.random.default_rng(0)
+        return with_op(cluster, ol.op(lambda x: x + rng.normal(), out=lambda x: x))
+
+    with noisy() as first, noisy() as second:
+        first.step(X), first.evaluate(X), first.save(tmp_path)
+        second.load(tmp_path)
+        assert second.step(X) == first.step(X) == 1 + np.random.default_rng(0).normal(size=2)[1]
+
+
+def test_an_optimizer_may_keep_nothing_on_itself(sim):
+    class Counting(ol.optim.Optimizer):
+        def __init__(self):
+            super().__init__(0.1)
+            self.calls = 0
+
+        def update(self, param, grad, state, step, lr, decay):
+            self.calls += 1
+            return param - lr * grad / self.calls
+
+    with pytest.raises(TypeError, match=r"changes self\.calls"):
+        ol.Trainer(sim, linear, 1.0, Counting())
+
+
+def test_no_checkpoint_goes_where_ray_would_delete_it(sim, tmp_path, monkeypatch):
+    (copy := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    monkeypatch.chdir(copy)
+    trainer = ol.Trainer(sim, linear, 1.0, SGD(0.1))
+    for write in (trainer.save, lambda path: trainer.fit([X], checkpoint=path)):
+        with pytest.raises(ol.CheckpointError, match="Ray deletes"):
+            write("run")
+    assert trainer.steps == 0
