@@ -28,7 +28,7 @@ from oarlock.graph.tracing.recorder import Recorder
 from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.trace import Trace, TraceTarget, trace
 from oarlock.graph.tracing.watcher import Watcher
-from oarlock.graph.verify import verify
+from oarlock.graph.verify import Typed, verify
 from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ragged.lod_tensor import LoDTensor
@@ -73,11 +73,12 @@ class Compilation:
     joins: list[Join] = field(default_factory=list)  # by output
 
     def run(self) -> None:
+        typed: Typed = {}
         for one in PASSES:
             one(self)
             if VERIFIES:
                 with self.signature.guards.unchanged():
-                    verify(self.graph)
+                    verify(self.graph, typed)
 
 
 def _trace(c: Compilation) -> None:

@@ -13,24 +13,31 @@ class InvalidGraphError(AssertionError):
     """Oarlock's own fault, and never the user's."""
 
 
-def verify(graph: Graph) -> None:
+# By their ids, the ops and specs whose types have been checked. This keeps each id its own.
+Typed = dict[tuple[int, ...], object]
+
+
+def verify(graph: Graph, typed: Typed | None = None) -> None:
     """Check single assignment, order, scopes and types, in sub-graphs too."""
-    _verify(graph.live_ops(graph.outputs), (), graph.outputs)
+    _verify(graph.live_ops(graph.outputs), (), graph.outputs, {} if typed is None else typed)
 
 
 def _verify(
-    ops: Sequence[OpHandle], arguments: Collection[VarHandle], results: Sequence[VarHandle]
+    ops: Sequence[OpHandle],
+    arguments: Collection[VarHandle],
+    results: Sequence[VarHandle],
+    typed: Typed,
 ) -> None:
     defined = set(arguments)
     for op in ops:
-        if problem := _problem_of_inputs(op, defined) or _problem_of_types(op):
+        if problem := _problem_of_inputs(op, defined) or _problem_of_types(op, typed):
             raise InvalidGraphError(f"{op!r}, from {op.line}, {problem}")
         for var in (*op.outputs, *op.signals):
             if var in defined or var.producer is not op or var.source or var.once != op.once:
                 raise InvalidGraphError(f"{op!r} is not the one producer of {var!r}")
             defined.add(var)
         if (body := op.sub_graph) is not None:
-            _verify(body.ops, body.arguments, body.results)
+            _verify(body.ops, body.arguments, body.results, typed)
     for var in results:
         if var.source is None and var not in defined:
             raise InvalidGraphError(f"nothing produces the result {var!r}")
@@ -43,14 +50,19 @@ def _problem_of_inputs(op: OpHandle, defined: Collection[VarHandle]) -> str | No
         is_in_both = var.source in (Source.PARAMETER, Source.CONSTANT)
         if not is_in_both and (var.once != op.once) != (op.crosses and var in op.inputs):
             return f"reads {var!r} from the wrong scope"
+    if not (needed := {s.name for s in op.symbols() if s.hint is None}):
+        return None
     measured = {getattr(var.producer, "symbol", None) for var in op.waits}
     born = data_symbols(tuple(var.shape for var in op.outputs))
-    if missing := {s.name for s in op.symbols() if s.hint is None} - measured - {*born}:
+    if missing := needed - measured - {*born}:
         return f"needs the sizes {missing}, but does not wait for them"
     return None
 
 
-def _problem_of_types(op: OpHandle) -> str | None:
+def _problem_of_types(op: OpHandle, typed: Typed) -> str | None:
+    parts = [op, *[var.spec for var in (*op.inputs, *op.outputs)]]
+    if typed.setdefault(tuple(map(id, parts)), parts) is not parts:
+        return None
     inferred = op.infer(*[var.spec for var in op.inputs])
     if inferred is None:
         return None
