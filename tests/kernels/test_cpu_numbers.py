@@ -52,6 +52,13 @@ def test_powers(exponent):
         assert_close(kernel_of(lambda x: [x**exponent])(x)[0], x**exponent, 2)
 
 
+def test_a_narrow_float_to_the_power_of_a_half_is_no_square_root():
+    x = np.array([-np.inf, -0.0, 4], np.float16)
+    (found,) = kernel_of(lambda x: [np.power(x, 0.5)])(x)
+    assert found.tolist() == [np.inf, 0, 2]
+    assert not np.signbit(found).any()
+
+
 @pytest.mark.filterwarnings("ignore:divide by zero")
 def test_integers_wrap_around_and_divide_as_in_numpy(device, runs):
     def function(x, y):

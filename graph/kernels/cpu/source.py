@@ -15,12 +15,12 @@ from oarlock.graph.kernels.cpu.function import Function, Variable
 from oarlock.graph.kernels.cpu.native import Entry
 from oarlock.graph.kernels.cpu.table import (
     ELEMENTARY,
-    POWERS,
     RULES,
     STARTS,
     Rule,
     converted,
     packed,
+    power,
     stored,
     unpacked,
 )
@@ -227,7 +227,7 @@ class _Writer:
                 operands[0].dtype, self._helper(name, operands[0]), str(operands[0])
             )
         elif isinstance(last := self._values[step.reads[-1]], Constant) and name == "power":
-            x = POWERS[_number(last)](operands[0])
+            x = power(operands[0], _number(last), step.dtype)
         else:
             x = RULES[name, KINDS[step.call.takes[-1].name]](*operands)
         return converted(x, step.dtype)

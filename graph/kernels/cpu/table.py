@@ -25,9 +25,13 @@ def _logical(rule: Rule) -> Rule:
     return lambda *operands: rule(*(x.astype(BOOL) for x in operands))
 
 
-def _inverse_root(x: Vector) -> Vector:
+def _root(x: Vector) -> Vector:
     """A power of -0.0 is that of 0.0, and of -inf that of inf."""
-    return (x.like(1) / (x + 0.0).intrinsic("sqrt")).unless(x.equals(-math.inf), 0)
+    return (x + 0.0).intrinsic("sqrt").unless(x.equals(-math.inf), math.inf)
+
+
+def _inverse_root(x: Vector) -> Vector:
+    return x.like(1) / _root(x)
 
 
 # By the exponent, which must be a constant.
@@ -103,6 +107,11 @@ RULES: dict[tuple[str, str], Rule] = {
     for kind in kinds
 }
 STARTS = {"add": 0, "maximum": -math.inf, "minimum": math.inf}  # of a reduction
+
+
+def power(x: Vector, exponent: float, dtype: DType) -> Vector:
+    """NumPy takes a power of 0.5 for a square root only in float32 and float64."""
+    return _root(x) if exponent == 0.5 and is_narrow(dtype) else POWERS[exponent](x)
 
 
 def stored(dtype: DType) -> DType:
