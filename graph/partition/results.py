@@ -82,9 +82,10 @@ class OwnResults:
         own, total = self._own, self._own.totals.get(var)
         if var in self._splicer.unmarked:
             return self._rewriter.get(self._splicer.unmarked[var], ONCE)
-        if total and var not in own.marked:
-            return self._combined(var, total)
         wanted = "mean" if use == "mean" else "sum"
+        is_mean = total and total.kind == wanted == "mean" and not total.is_in_block
+        if total and (var not in own.marked or is_mean):
+            return self._combined(var, total)
         if total and total.kind != wanted and total.kind in ("mean", "sum"):
             raise _other_reduction(var, total.kind, use)
         is_fixed = own.layouts[var] is FREE and use != "total"

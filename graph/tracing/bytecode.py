@@ -1,19 +1,21 @@
 """Which names each line of some code reads and writes, as far as its bytecode shows."""
 
 import dis
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import Literal, NamedTuple
 
-Kind = Literal["global", "cell", "attribute", "local"]
+Kind = Literal["global", "cell", "attribute", "local", "module"]
 EVERY = "*"  # in place of an attribute's name, where only the running code can tell which
 
 _KINDS: dict[str, Kind] = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
 _KINDS |= {"ATTR": "attribute", "METHOD": "attribute"}
-_ADDING = {"add", "append", "appendleft", "extend", "insert", "update"}
-_BY_NAME, _BY_ANY_NAME = {"getattr", "hasattr"}, {"vars", "__dict__", "asdict", "astuple"}
+ADDING = {"add", "append", "appendleft", "extend", "insert", "update"}
+_BY_NAME = {"getattr", "hasattr", "attrgetter"}
+_BY_ANY_NAME = {"vars", "__dict__", "asdict", "astuple", "eval"}
 _IDENTITY = {"callable", "id", "type"}
 
 
@@ -52,6 +54,14 @@ def _statement(steps: Sequence[dis.Instruction], numbers: Sequence[int]) -> Stat
         accesses += [Access("attribute", text, may_be_absent=True) for text in texts]
     if names & _BY_ANY_NAME or (names & _BY_NAME and not any(map(str.isidentifier, texts))):
         accesses.append(Access("attribute", EVERY))
+    if any(step.opname == "MATCH_CLASS" for step in own):
+        accesses.append(Access("attribute", EVERY))
+    if names & {"globals", "eval"}:
+        words = (word for text in texts for word in re.findall(r"\w+", text))
+        accesses += [Access("global", word) for word in words]
+    if "format" in names:
+        fields = (word for text in texts for word in re.findall(r"{[\w.]*\.(\w+)", text))
+        accesses += [Access("attribute", word) for word in fields]
     if "getenv" in names:
         accesses += [Access("attribute", "environ", (text,)) for text in texts]
     asks = names & _IDENTITY or any(
@@ -69,6 +79,10 @@ def _kind(step: dis.Instruction) -> Kind | None:
 
 def _access(steps: Sequence[dis.Instruction], at: int) -> Access | None:
     kind, name = _kind(steps[at]), steps[at].argval
+    if steps[at].opname == "IMPORT_NAME":
+        return Access("module", "." * steps[at - 2].argval + name)
+    if steps[at].opname == "IMPORT_FROM":
+        return Access("attribute", name)
     if kind is None or type(name) is not str:
         return None
     if not steps[at].opname.startswith("LOAD"):
@@ -85,7 +99,7 @@ def _access(steps: Sequence[dis.Instruction], at: int) -> Access | None:
         return Access(kind, name, (*keys, steps[at].argval))
     after = [step.opname for step in steps[at + 1 : at + 3]] if not attributes else []
     is_stored_into = after[:1] == ["STORE_SUBSCR"] or (
-        len(attributes) == 1 and attributes[0] in _ADDING
+        len(attributes) == 1 and attributes[0] in ADDING
     )
     writes = is_stored_into or after == ["COPY", "COPY"]  # as in `name[key] += 1`
     return Access(kind, name, (*keys,), (*attributes,), not is_stored_into, writes)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, 
 from contextlib import suppress
 from dataclasses import dataclass
 from keyword import iskeyword
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,9 @@ class Item(Fact):
             self.owner[self.key] = self.value
 
     def source(self, owner: str, key: str, value: str, fact: str) -> str:
-        is_plain = self.value is not ABSENT and type(self.owner) in (dict, list)
+        if self.value is ABSENT and type(self.owner) is dict:
+            return f"{key} not in {owner}"
+        is_plain = self.value is not ABSENT and type(self.owner) in (dict, list, MappingProxyType)
         return f"{owner}[{key}] is {value}" if is_plain else f"{fact}.holds()"
 
 
@@ -146,6 +149,19 @@ class Elements(Fact):
     @property
     def cost(self) -> int:
         return len(self.value)
+
+
+class Answer(Fact):
+    """Of a library's object to the method that `key` names."""
+
+    def now(self) -> Any:
+        try:
+            return getattr(self.owner, self.key)()
+        except LookupError:
+            return ABSENT
+
+    def restore(self) -> None:
+        """There is no way to."""
 
 
 class Errstate(Fact):

@@ -5,31 +5,52 @@ and an attribute is guarded on every object that was reached and has one of that
 """
 
 import functools
+import gc
 import inspect
+import itertools
 import os
 import sys
+import threading
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MappingView, MutableSequence
+from contextvars import ContextVar
 from enum import Enum
+from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from oarlock.devices.base.values import is_array_like, is_generator
+from oarlock.devices.base.values import NUMBERS, is_array_like, is_generator
 from oarlock.devices.transport.wire import pickled
-from oarlock.graph.tracing.bytecode import EVERY, Access, statements, with_inner_code
-from oarlock.graph.tracing.facts import ABSENT, SCALARS, Attribute, Contents, Elements, Fact, Item
+from oarlock.graph.tracing.bytecode import ADDING, EVERY, Access, statements, with_inner_code
+from oarlock.graph.tracing.facts import (
+    ABSENT,
+    SCALARS,
+    Answer,
+    Attribute,
+    Contents,
+    Elements,
+    Fact,
+    Item,
+)
 from oarlock.graph.tracing.unrepeatable import is_iterator, refuse_if_unrepeatable, state_of
 from oarlock.handles.external.instances import Footprint
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.spec import StandIn
 
-_LIBRARIES = {"numpy", "oarlock", "ray", "scipy", *sys.stdlib_module_names}
+_LIBRARIES = {"numpy", "oarlock", "ray", "scipy"}
+_STANDARD = os.path.dirname(os.__file__)
+_ANSWERS = {ContextVar: "get", threading.Event: "is_set", weakref.ref: "__call__"}
+_CACHED = type(functools.cache(len))
 _LAYOUT = {"dtype", "itemsize", "ndim", "shape", "size"}  # of an array, which no write changes
 
 
 def is_library(module: object) -> bool:
     """By its name. Such code reads no state of the user's unless it is given that."""
-    return str(module).partition(".")[0] in _LIBRARIES
+    package = str(module).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD).startswith(_STANDARD)
 
 
 class _Use(NamedTuple):
@@ -49,6 +70,7 @@ class Reads:
         self._cells: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)  # by file and name
         self._uses: defaultdict[Hashable, dict[Hashable, _Use]] = defaultdict(dict)  # likewise
         self._attributes: defaultdict[str, dict[Hashable, _Use]] = defaultdict(dict)
+        self._late: list[Callable[[], None]] = []  # for what is there only once its line has run
         # Of an op's code:
         self._written: set[str] = set()
         self._advances = False
@@ -62,6 +84,7 @@ class Reads:
     def footprint(self, code: Any, name: str, line: Line) -> Footprint:
         """Of an op. All its lines count, since none runs while the function is traced."""
         self.start_from(code, name, line, on_device=True)
+        self.catch_up()
         read = ((owner, key) for owner, key in self._settings if key not in self._written)
         settings = [(x, key, vars(x)[key]) for x, key in read if _can_travel(vars(x)[key])]
         return Footprint(bool(self._written), self._advances, settings)
@@ -71,6 +94,22 @@ class Reads:
         if statement := statements(code).get(number):
             self._note(statement.accesses, Line(code.co_filename, number), namespace, False)
             self._finish()
+
+    def catch_up(self) -> None:
+        """When the function has returned."""
+        while self._late:
+            self._late.pop()()
+            self._finish()
+
+    def _use_cached(self, function: Any, name: str, use: _Use) -> None:
+        caches = [x for x in gc.get_referents(function) if x is not vars(function)]
+        for held in caches:
+            for value in held.values() if type(held) is dict else [held]:
+                self._use(value, f"{name}()", use)
+
+    def _use_module(self, name: str, use: _Use) -> None:
+        for part in itertools.accumulate(name.split("."), "{}.{}".format):
+            self._use(sys.modules.get(part), part, use)
 
     def _finish(self) -> None:
         while self._pending:
@@ -86,6 +125,11 @@ class Reads:
     ) -> None:
         for access in accesses:
             use, name = _Use(access, line, on_device), access.name
+            if access.kind == "module":
+                package = namespace.get("__package__")
+                name = resolve_name(name, package) if package else name
+                self._late.append(functools.partial(self._use_module, name, use))
+                continue
             if access.kind == "global":
                 if name in namespace or access.writes:
                     self._follow(Item, namespace, name, name, use)
@@ -149,9 +193,20 @@ class Reads:
     def _parts(self, value: Any, name: str, use: _Use) -> Iterable[Any]:
         """Notes what its names lead to, and gives what is used along with it."""
         if isinstance(value, FunctionType):
+            if vars(value) and _is_own(value):
+                self._meet(value, name)
             return self._of_function(value, use)
-        if is_generator(owner := getattr(value, "__self__", None) if callable(value) else None):
+        if isinstance(value, _CACHED):
+            self._late.append(functools.partial(self._use_cached, value, name, use))
+            return [value.__wrapped__]
+        if type(value) in _ANSWERS:
+            return [self._fact(Answer, value, _ANSWERS[type(value)], name, use, is_read=True)]
+        owner = getattr(value, "__self__", None) if callable(value) else None
+        is_reading = isinstance(owner, dict | list) and getattr(value, "__name__", "") not in ADDING
+        if is_generator(owner) or (is_reading and not isinstance(value, MethodType)):
             return [owner]
+        if isinstance(value, MappingView):
+            return gc.get_referents(value)
         if isinstance(value, MethodType):
             return value.__self__, value.__func__
         if isinstance(value, functools.partial):
@@ -159,7 +214,7 @@ class Reads:
         if isinstance(value, property | staticmethod | classmethod):
             return [value.fget if isinstance(value, property) else value.__func__]
         parts: list[Any] = []
-        if isinstance(value, dict | list | set | deque | Mapping):
+        if isinstance(value, set | MutableSequence | Mapping):
             parts += self._fact(Contents, value, None, name, use, is_read=True)
         parts += value if isinstance(value, tuple | frozenset) else ()
         home = (
@@ -171,11 +226,7 @@ class Reads:
         )
         if type(value) in (dict, list, set, tuple) or (is_library(home) and value is not os):
             return parts
-        if self._is_new(("object", id(value)), value):
-            self._objects.append((value, name))
-            for uses in [*self._attributes.values()]:
-                for known in [*uses.values()]:
-                    self._attribute(value, name, known)
+        self._meet(value, name)
         kinds = (value if isinstance(value, type) else type(value)).__mro__
         methods = (x for kind in kinds if _is_own(kind) for x in vars(kind).values())
         return [
@@ -187,10 +238,21 @@ class Reads:
             ),
         ]
 
+    def _meet(self, value: Any, name: str) -> None:
+        """An object, whose attributes any line may name."""
+        if self._is_new(("object", id(value)), value):
+            self._objects.append((value, name))
+            for uses in [*self._attributes.values()]:
+                for known in [*uses.values()]:
+                    self._attribute(value, name, known)
+
     def _of_function(self, function: FunctionType, use: _Use) -> Iterable[Any]:
         code, cells = function.__code__, function.__closure__ or ()
         if is_library(function.__globals__.get("__name__")):  # such as a decorator's wrapper
-            return [getattr(function, "__wrapped__", None)] if use.on_device else ()
+            registered = getattr(function, "registry", {}).values()
+            return [getattr(function, "__wrapped__", None), *registered]
+        if function.__defaults__ and _is_own(function):
+            self._fact(Attribute, function, "__defaults__", code.co_name, use, is_read=True)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if self._is_new(("cell", id(cell)), cell):
                 self._cells[code.co_filename, name].append(cell)
@@ -224,28 +286,32 @@ class Reads:
         for name in [*own, *slots] if access.name == EVERY else [access.name]:
             is_there = name in own or any(name in vars(kind) for kind in _kinds(owner))
             found = inspect.getattr_static(owner, name, ABSENT) if is_there else ABSENT
-            if found is ABSENT and not (access.may_be_absent or access.writes):
+            text, is_special = f"{path}.{name}", name.startswith("__") and name.endswith("__")
+            if is_special or not (is_there or access.may_be_absent or access.writes):
                 continue
-            if name in own or _is_data(found) or inspect.ismemberdescriptor(found):
-                is_special = name.startswith("__") and name.endswith("__")
-                if name in own and isinstance(owner, type | ModuleType) and _is_own(owner):
-                    self._settings |= {} if is_special else {(owner, name): None}
-                if not is_special:
-                    self._follow(Attribute, owner, name, f"{path}.{name}", use)
-            elif isinstance(found, property) and getattr(found.fget, "__module__", "").startswith(
-                "oarlock"
-            ):
-                self._follow(
-                    Attribute, owner, name, f"{path}.{name}", use
-                )  # its lines are not watched
+            if name in own and isinstance(owner, type | ModuleType) and _is_own(owner):
+                self._settings[owner, name] = None
+            is_own = name in own and not (isinstance(owner, type) and hasattr(found, "__get__"))
+            if is_own or _is_plain(owner, name, found):
+                self._follow(Attribute, owner, name, text, use)
+            elif _is_own(home := next(kind for kind in _kinds(owner) if name in vars(kind))):
+                for table in [vars(home), *([own] if type(own) is dict else [])]:
+                    self._fact(
+                        Item, table, name, text, use, is_read=True
+                    )  # a method may be replaced
+
+
+def _is_plain(owner: Any, name: str, found: Any) -> bool:
+    """Whether looking it up runs none of the lines that are watched."""
+    if isinstance(found, property):
+        return str(getattr(found.fget, "__module__", "")).startswith("oarlock")
+    if inspect.isgetsetdescriptor(found):
+        return type(getattr(owner, name, None)) in NUMBERS
+    return not hasattr(type(found), "__get__") or inspect.ismemberdescriptor(found)
 
 
 def _kinds(owner: Any) -> tuple[type, ...]:
     return owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-
-
-def _is_data(value: Any) -> bool:
-    return not hasattr(type(value), "__get__")
 
 
 def is_installed(file: str) -> bool:

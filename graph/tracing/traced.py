@@ -60,7 +60,10 @@ def _operate(ufunc: Any, *args: Any) -> Any:
         return bind(PythonArithmetic(ufunc), *args)
     if ufunc is np.power and type(args[1]) is int and args[1] == 2:
         return np.square(args[0])  # as arrays do
-    return ufunc(*args)
+    is_half = ufunc is np.power and getattr(args[0], "dtype", None) == np.float16
+    return (
+        np.sqrt(args[0]) if is_half and type(args[1]) is float and args[1] == 0.5 else ufunc(*args)
+    )
 
 
 def is_size(value: Any) -> bool:

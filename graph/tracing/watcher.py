@@ -40,6 +40,7 @@ class Watcher:
             if sys.gettrace() == hook:
                 sys.settrace(self._outer)
             problem, self._problem, self._importing = self._problem, None, None
+            self.reads.catch_up()
             self._refuse_stored_stand_ins()
         if problem := self._refusal or problem:
             raise problem

@@ -39,7 +39,7 @@ class Prepared(Generic[T]):
         self.holds: Callable[[], bool] = (
             (lambda: all(t.holds() for t in traces)) if others else first.holds
         )
-        self.written = first.written
+        self.written, self.facts = first.written, first.guards.facts
         self._holes: dict[int, list[tuple[int, int, slice | int | None]]] = {}
         self.numbers: dict[str, list[tuple[int, int]]] = {}
         split = self.split

@@ -121,7 +121,7 @@ class Runner(Generic[T]):
             if prepared.written is not None:
                 if not waits:
                     raise prepared.written.refusal("`submit` and `map` return before it has")
-                prepared.written.check(args)
+                prepared.written.check(args, (fact.owner for fact in prepared.facts))
             feeds = prepared.feeds(values)
             if DRAW_KEY in prepared.numbers:
                 prepared.fill(feeds, DRAW_KEY, self._draw_key())

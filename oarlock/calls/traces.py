@@ -92,6 +92,7 @@ class Traces:
         if not callable(self.function):
             raise BadTypeError(f"expected a function to trace, not {self.function!r}")
         self.pinned: dict[tree.Structure, set[int]] = {}
+        self._state, self._trained = set[str](), set[str]()  # parameters, in any trace so far
         self._has_warned, self._advisor = False, Advisor()
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
@@ -221,7 +222,7 @@ class Traces:
             f"params.{path}".rstrip("."): x for path, x in self.parameters.constants().items()
         }
         given[getattr(self.function, "__name__", "self")] = self.function
-        facts = options.frozen, options.evaluates
+        facts = {*options.frozen, *self._state}, options.evaluates
         return TraceTarget(call, given, line, self.parameters.specs, split.arguments, *facts)
 
     def _compile(
@@ -235,12 +236,22 @@ class Traces:
         lowered = self.program.lower(
             graph, graph.outputs, done.stages, self.lowering, target.evaluates
         )
+        self._note_state(lowered)
         notes = [f"join: {line}" for line in joins(lowered.segments)]
         self._warn_of_joins(lowered, len(split.rows), notes)
         notes += [f"promoted: {line}" for line in promotions(traced.graph)]
         leaves = [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves]
         kept = traced.structure, leaves, done.joins, notes, Guards(done.watcher)
         return Compiled(form, signature, lowered, *kept)
+
+    def _note_state(self, lowered: Lowered) -> None:
+        for name in sorted(self._trained & lowered.writes.keys()):
+            raise TraceError(
+                f"the function writes to the parameter {name}, which has had a gradient in "
+                "another call. Name it in `frozen` to make it state"
+            )
+        self._state.update(lowered.writes)
+        self._trained.update(lowered.dense, lowered.sparse)
 
     def _warn_of_joins(self, lowered: Lowered, microbatches: int, lines: list[str]) -> None:
         replicas, topology = len(self.program.placement.replicas), self.program.dispatcher.topology

@@ -1,6 +1,6 @@
 """What a function writes into its parameters and its arguments."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import indexOf
 from typing import Any
@@ -87,9 +87,15 @@ class Snapshot:
         return Written(result, arrays, containers, line) if arrays or containers else result
 
 
+def _is_rounded(var: VarHandle) -> bool:
+    return var.spec is not None and var.spec.dtype.kind in "biu"
+
+
 def _write_state(old: VarHandle, new: Any, shared: Collection[str]) -> None:
     var = new.handle if isinstance(new, Traced) else None
-    while var and isinstance(var.producer, Cast):  # converting it again gives the same
+    while (
+        var and isinstance(var.producer, Cast) and not _is_rounded(var)
+    ):  # converting it again gives the same
         var = var.producer.inputs[0]
     if var is old:
         return
@@ -150,16 +156,19 @@ class Written:
             self.line,
         )
 
-    def check(self, args: tuple[Any, ...]) -> None:
-        """Raise unless the writes can reach these arguments as they would in the plain call."""
+    def check(self, args: tuple[Any, ...], read: Iterable[Any]) -> None:
+        """Raise unless the writes can reach these arguments as they would in the plain call.
+
+        `read` is what the function reads from elsewhere.
+        """
         nodes = dict(_nodes(args))
-        arrays = [x for x in map(unmarked, nodes.values()) if isinstance(x, np.ndarray)]
+        arrays = [x for x in (*map(unmarked, nodes.values()), *read) if isinstance(x, np.ndarray)]
         for path in self.arrays:
             array = unmarked(nodes.get(path))
             if type(array) is not np.ndarray or not array.flags.writeable:
                 raise self.refusal("that is no plain NumPy array that can be written")
             if sum(np.shares_memory(array, other) for other in arrays) > 1:
-                raise self.refusal("that shares memory with another argument")
+                raise self.refusal("that shares memory with another array that it reads")
         for path in self.containers:
             if path not in nodes or any(map(is_wrapped, tree.flatten(nodes[path])[0])):
                 raise self.refusal("that is given in ol.whole or ol.Microbatches")

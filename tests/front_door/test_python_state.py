@@ -1,13 +1,15 @@
 """A call gives what the plain call would give now, whatever Python has changed since the trace."""
 
+import collections
+import contextvars
 import dataclasses
 import datetime
-import enum
 import functools
 import itertools
 import os
 import random
 import sys
+import threading
 import time
 import types
 import uuid
@@ -110,9 +112,72 @@ def the_argument_of_a_pure_class():
     return (lambda x: scaled(x)), lambda: config.update(k=2)
 
 
+def a_cell_under_a_decorator():
+    k = 1
+
+    def change():
+        nonlocal k
+        k = 2
+
+    return np.errstate(over="ignore")(lambda x: x * k), change
+
+
+def cached_settings():
+    settings = functools.cache(lambda: types.SimpleNamespace(k=1))
+    return (lambda x: x * settings().k), lambda: setattr(settings(), "k", 2)
+
+
+def an_import():
+    def fn(x):
+        from tests.front_door.test_python_state import SCALE
+
+        return x * SCALE
+
+    return fn, a_global()[1]
+
+
+def a_replaced_method():
+    class Model:
+        def act(self, x):
+            return x * 1
+
+    model = Model()
+    return (lambda x: model.act(x)), lambda: setattr(model, "act", np.negative)
+
+
+def a_functions_attribute():
+    def fn(x):
+        return x * fn.k
+
+    fn.k = 1
+    return fn, lambda: setattr(fn, "k", 2)
+
+
+def a_threads_own():
+    (own := threading.local()).k = 1
+    return (lambda x: x * own.k), lambda: setattr(own, "k", 2)
+
+
+def a_context_variable():
+    k = contextvars.ContextVar("k", default=1)
+    return (lambda x: x * k.get()), lambda: k.set(2)
+
+
+def a_bound_lookup():
+    get = (table := {"k": 1}).get
+    return (lambda x: x * get("k")), lambda: table.update(k=2)
+
+
+def a_user_list():
+    scales = collections.UserList([1])
+    return (lambda x: x * sum(scales)), lambda: scales.append(1)
+
+
 CHANGES = [a_global, a_field, an_item, a_missing_key, a_missing_attribute, an_array, a_cell]
 CHANGES += [a_flag_behind_a_property, a_slot_of_a_layer, a_partials_argument, an_ops_closure]
-CHANGES += [the_argument_of_a_pure_class]
+CHANGES += [the_argument_of_a_pure_class, a_cell_under_a_decorator, cached_settings, an_import]
+CHANGES += [a_replaced_method, a_functions_attribute, a_threads_own, a_context_variable]
+CHANGES += [a_bound_lookup, a_user_list]
 
 
 @each(CHANGES)
@@ -234,98 +299,3 @@ def test_a_generator_is_no_argument(sim):
         ol.Pipeline(sim, lambda x, rng: noise(x, rng))(V, rng)
     with pytest.raises(ol.OarlockError, match="same values in every call"):
         ol.Pipeline(sim, lambda x: noise(x, rng))(V)
-
-
-class Mode(enum.Enum):
-    TRAIN, TEST = 1, 2
-
-
-class Options:
-    def __init__(self, **fields):
-        vars(self).update(fields)
-
-
-def caught(x, k):
-    try:
-        return x * [1, 2, 3][k]
-    except Exception:
-        return x
-
-
-@pytest.mark.parametrize(
-    ("fn", "values"),
-    [
-        (lambda x, flag: x * 1 if flag is False else x * 2, [False, True]),
-        (lambda x, mode: x * 2 if mode is Mode.TRAIN else x * 1, list(Mode)),
-        (lambda x, act: act(x) if callable(act) else x * 1, [np.tanh, 0, np.sum]),
-        (lambda x, k: x * {"layer2": 3.0}.get(f"layer{k}", 1.0), [2, 3]),
-        (lambda x, axis: x.reshape(2, 2).sum(axis), [0, 1, np.int64(0), np.array(1)]),
-        (lambda x, n: x + sum(range(n)), [2, 3]),
-        (lambda x, t: x / t if t > 0 else x * 1, [0.0, 0.5]),
-        (lambda x, k: x * (2 if type(k) is int else 3), [1, 1.0]),
-        (lambda x, c: x * getattr(c, "scale", 1), [Options(), Options(scale=2)]),
-        (lambda x, dtype: x.astype(dtype), [np.float32, np.dtype(int)]),
-        (caught, [1, 2, 7]),
-    ],
-)
-def test_python_sees_arguments_as_in_the_plain_call(sim, fn, values):
-    pipe = ol.Pipeline(sim, fn, microbatches=2)
-    for value in values * 2:
-        assert_same(pipe(V, value), fn(V, value))
-
-
-def test_a_number_that_only_numpy_uses_is_traced_once(cluster):
-    traces = []
-
-    def fn(x, scale, n):
-        traces.append(1)
-        return x * scale + sum(range(n))
-
-    with ol.Pipeline(cluster, fn) as pipe:
-        pipe(V, 0.5, 3)
-        count = len(traces)
-        assert_same([pipe(V, scale, 3) for scale in (1.0, 2.0)], [V + 3, 2 * V + 3])
-    assert len(traces) == count
-
-
-def accumulates(x, state):
-    state["total"] += x
-    state["last"] = x.sum()
-    state["seen"].append(state.pop("label", None))
-    return state["total"] * 2
-
-
-def test_writes_to_arguments_reach_the_caller(cluster):
-    ours, theirs = ({"total": np.zeros(4), "seen": [], "label": "a"} for _ in range(2))
-    total = ours["total"]
-    with ol.Pipeline(cluster, accumulates, microbatches=2) as pipe:
-        for _ in range(2):
-            assert_same(pipe(V, ours), accumulates(V, theirs))
-            assert_same(ours, theirs)
-    assert ours["total"] is total
-
-
-def test_a_write_that_could_not_reach_the_caller_is_refused(sim):
-    def halves(x, y):
-        x /= 2
-        return np.mean(x * y)
-
-    x, pipe = V.copy(), ol.Pipeline(sim, halves)
-    for call in (
-        lambda: pipe.submit(x, V),
-        lambda: list(pipe.map([(x, V)])),
-        lambda: pipe(x, x[::-1]),
-        lambda: pipe(np.broadcast_to(1.0, 4), V),
-        lambda: ol.Trainer(sim, lambda w, x: halves(x, w), V, ol.optim.SGD(1.0)).step(x),
-    ):
-        with pytest.raises(ol.TraceError, match=r"(?s)writes to argument 1.*x = x \+ 1.*x /= 2"):
-            call()
-    assert_same(x, V)
-
-
-def test_the_callers_errstate_holds_on_the_devices(cluster):
-    with ol.Pipeline(cluster, lambda x: 1 / x) as pipe, np.errstate(divide="ignore"):
-        assert pipe(np.ones(1)) == 1
-        with np.errstate(all="raise"), pytest.raises(FloatingPointError) as caught:
-            pipe(np.zeros(1))
-        assert isinstance(caught.value, ol.OpError)

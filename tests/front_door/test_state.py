@@ -299,3 +299,16 @@ def test_a_cut_leaves_each_layers_cache_on_that_layers_device(sim):
     assert_same([pipe(X, at) for at in range(2)], [decode(layers, X, at) for at in range(2)])
     assert "stage 1 on" in (text := pipe.explain())
     assert (text.count("journaled("), text.count("@change")) == (4, 0)
+
+
+def test_state_is_not_trained_in_a_step_that_only_reads_it(sim):
+    def loss(p, x, updates):
+        if updates:
+            p["mean"] = x.mean(0)
+        return np.mean(((x - p["mean"]) @ p["w"]) ** 3)
+
+    early, late = (ol.Trainer(sim, loss, start(), ol.optim.SGD(0.1)) for _ in range(2))
+    early.step(X, True), early.step(X, False), late.step(X, False)
+    assert_same(early.params()["mean"], X.mean(0))
+    with pytest.raises(ol.TraceError, match="has had a gradient"):
+        late.step(X, True)

@@ -74,3 +74,15 @@ def test_pieces_for_which_python_goes_other_ways_cannot_be_combined(sim):
     with pytest.raises(ol.TraceError, match="Python goes different ways") as caught:
         run(sim, fn, UNEQUAL)
     assert_blames(caught.value, fn)
+
+
+@pytest.mark.parametrize(("chosen", "mean"), [([1, 0, 1, 1], 8 / 3), ([0, 0, 1, 1], 3.5)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_mean_of_chosen_rows_after_a_carry_weighs_by_them(sim, chosen, mean):
+    def loss(w, x, y):
+        total = np.cumsum(x * w) + ol.carry("total", 0.0)
+        ol.copy_cross_scope("total", total[-1])
+        return total[y > 0].mean()
+
+    trainer = ol.Trainer(sim, loss, 1.0, ol.optim.SGD(0), microbatches=2)
+    assert trainer.gradients(np.ones(4), np.array(chosen)) == pytest.approx((mean, mean))
