@@ -89,7 +89,8 @@ def refuse_blocks_that_follow_len(whole: Recorder, piece: Recorder) -> None:
     ]
     if piece.lengths_read == {False}:
         pairs = counterparts(whole.graph, piece.graph)
-        lines += [a.line for a, b in pairs if a.line and a.per_microbatch and _differ(a, b)]
+        differing = (a.line for a, b in pairs if a.per_microbatch and _differ(a, b))
+        lines += [line for line in differing if line and line not in piece.lines_with_shapes]
     for line in lines:
         raise TraceError(
             "this block depends on the number of rows outside it, and Python runs this line "

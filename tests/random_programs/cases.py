@@ -53,7 +53,16 @@ class Case:
             with nullcontext() if self.setting.has_rules else no_rules:
                 self._check()
         except Exception as error:
-            if not (isinstance(error, ol.TraceError) and self._is_refused_unsplit()):
+            if "no parameter gets a gradient" in str(error) and self._is_refused_unsplit(
+                ValueError
+            ):
+                return self.counts + Counter(["programs that train nothing"])
+            may_not_trace = self.program.has_joins or self.program.has_stale_view
+            if not (
+                isinstance(error, ol.TraceError)
+                and may_not_trace
+                and self._is_refused_unsplit(ol.TraceError)
+            ):
                 error.add_note(str(self))
                 raise
             self.counts["programs that do not trace"] += 1
@@ -69,17 +78,15 @@ class Case:
         kinds |= {"carries": self.program.has("carry"), "no rules": not self.setting.has_rules}
         self.counts.update(f"programs with {kind}" for kind, has in kinds.items() if has)
 
-    def _is_refused_unsplit(self):
+    def _is_refused_unsplit(self, kind):
         """As a stale view is, or `len` of a size that the data decides."""
-        if not (self.program.has_joins or self.program.has_stale_view):
-            return False
         whole = copy.copy(self)
         options = self.setting.options | {"microbatches": 1, "replicas": 1}
         whole.setting = replace(self.setting, options=options, own_pieces=0, kill=None)
         whole.counts = Counter()
         try:
             whole._run(self.setting.simulator)
-        except ol.TraceError:
+        except kind:
             return True
         return False
 
