@@ -14,6 +14,7 @@ from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import symbols
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.elementwise import Identity
+from oarlock.handles.ops.reductions import Reduce
 
 
 def end_blocks_alike(whole: Graph, piece: Graph) -> None:
@@ -89,8 +90,9 @@ def refuse_blocks_that_follow_len(whole: Recorder, piece: Recorder) -> None:
     ]
     if piece.lengths_read == {False}:
         pairs = counterparts(whole.graph, piece.graph)
-        differing = (a.line for a, b in pairs if a.per_microbatch and _differ(a, b))
-        lines += [line for line in differing if line and line not in piece.lines_with_shapes]
+        means = {a.site for a, _ in pairs if isinstance(a, Reduce)}  # which divide by their own
+        differing = (a for a, b in pairs if a.per_microbatch and _differ(a, b))
+        lines += [op.line for op in differing if op.line and op.site not in means]
     for line in lines:
         raise TraceError(
             "this block depends on the number of rows outside it, and Python runs this line "

@@ -68,7 +68,6 @@ class Recorder:
         self._footprints: dict[tuple[int, ...], tuple[Any, Footprint]] = {}  # with the code, by ids
         self.blocks: Counter[Line] = Counter()  # how often each `per_microbatch` was entered
         self.lengths_read: set[bool] = set()  # by Python: within a block, or outside
-        self.lines_with_shapes: set[Line] = set()  # of blocks, where a rule such as mean's read one
         self._names: Counter[str] = Counter()
 
     @contextmanager
@@ -183,10 +182,6 @@ class Recorder:
 
     def add_result(self, op: OpHandle) -> Traced:
         return self.stand_in(self.graph.add_output(op))
-
-    def note_shape_in_block(self, by_the_user: bool) -> None:
-        self.lengths_read.update([True] * by_the_user)
-        self.lines_with_shapes.add(user_line())
 
     def size(self, dim: Dim) -> Any:
         """A size as the user's code sees it."""

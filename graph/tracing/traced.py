@@ -192,8 +192,8 @@ class Traced(StandIn):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        if self._recorder.per_microbatch:
-            self._recorder.note_shape_in_block(is_users(sys._getframe(1)))
+        if self._recorder.per_microbatch and is_users(sys._getframe(1)):
+            self._recorder.lengths_read.add(True)
         return tuple(map(self._recorder.size, self.spec.shape))
 
     @shape.setter

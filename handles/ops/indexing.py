@@ -97,11 +97,17 @@ def add_at(x: Array, index: Any, value: Array) -> Array:
     if _picks_rows(x, index):  # NumPy is several times as quick at it on one axis
         width, shape = x[0].size, index.shape + x.shape[1:]
         places = index.astype(np.intp)[..., None] * width + np.arange(width)
-        np.add.at(x.reshape(-1), places.ravel(), np.broadcast_to(value, shape).ravel())
+        flat, values = x.reshape(-1), np.broadcast_to(value, shape).ravel()
+        np.add.at(_with_plain_dtype(flat), places.ravel(), _with_plain_dtype(values))
     else:
         xp = array_module(x)
         xp.add.at(x, index if xp is np else within_bounds(x, index), value)
     return x
+
+
+def _with_plain_dtype(x: Array) -> Array:
+    """With an equal dtype that has been unpickled, `np.add.at` takes twenty times as long."""
+    return x.view(x.dtype.str) if x.dtype.kind in "iuf" else x
 
 
 def _picks_rows(x: Array, index: Any) -> bool:

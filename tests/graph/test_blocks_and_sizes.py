@@ -95,3 +95,8 @@ def test_a_block_reads_the_whole_batchs_size_from_outside(sim):
 
     parts = by_pieces(lambda x: (x / (2 * len(X)) + len(X) - len(x)) * len(x), X, 2)
     assert_same(run(sim, fn, X, microbatches=2), np.concatenate(parts))
+
+
+def test_a_mean_in_a_block_after_a_loop_over_the_rows(sim):
+    got = run(sim, lambda x: marked(centred)(np.stack([2 * row for row in x])), X, microbatches=2)
+    assert_same(got, np.concatenate(by_pieces(centred, 2 * X, 2)))
