@@ -15,6 +15,7 @@ from oarlock.handles.ir.line import Line
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 SCALARS = (*NUMBERS, str, bytes, type(None), np.generic, range)
+_SHORT = 8  # items, which are quicker to test one by one than in a loop
 
 
 @dataclass(eq=False)
@@ -124,6 +125,18 @@ class Contents(Fact):
             owner.clear()
             (owner.update if isinstance(owner, set) else owner.extend)(self.value)
 
+    def source(self, owner: str, key: str, value: str, fact: str) -> str:
+        count = len(self.value)
+        if type(self.owner) is list and count <= _SHORT:
+            each = (f"{owner}[{i}] is {value}[{i}]" for i in range(count))
+            return " and ".join([f"len({owner}) == {count}", *each])
+        if type(self.owner) is list:
+            return f"len({owner}) == {count} and all(map(is_, {owner}, {value}))"
+        if type(self.owner) is dict:
+            items = f"(*{owner}, *{owner}.values())"
+            return f"2 * len({owner}) == {count} and all(map(is_, {items}, {value}))"
+        return f"{fact}.holds()"
+
     @property
     def cost(self) -> int:
         return 100 * len(self.value)
@@ -176,7 +189,7 @@ class Errstate(Fact):
 
 def checker(facts: Sequence[Fact]) -> Callable[[], bool]:
     """One expression takes a fifth of the time that a loop over the facts does."""
-    names: dict[str, Any] = {"geterr": np.geterr}
+    names: dict[str, Any] = {"geterr": np.geterr, "is_": operator.is_}
     tests = ["True"]
     for number, fact in enumerate(facts):
         own = {
