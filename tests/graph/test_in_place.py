@@ -210,10 +210,9 @@ EXACT = [
 @each(EXACT)
 def test_a_write_is_as_in_numpy(sim, fn):
     pipe = ol.Pipeline(sim, fn)
-    for x in (X, X[:, ::-1] * 1.1, np.vstack([X, X + 1])):
-        before = x.copy()
-        assert_same(pipe(x), plain(fn, x))
-        assert_same(x, before)
+    for x in (X.copy(), X[:, ::-1] * 1.1, np.vstack([X, X + 1])):
+        theirs = x.copy()
+        assert_same((pipe(x), x), (fn(theirs), theirs))
 
 
 def total(result):
@@ -327,16 +326,16 @@ def test_a_buffer_starts_afresh_in_each_call(cluster):
     assert_same([pipe(X), pipe(X)], [fn(X), fn(X)])
 
 
-@each([lambda w: w, lambda w: w[0], lambda w: w.T])
-def test_a_parameter_cannot_be_written(sim, fn):
-    def model(w, x):
-        part = fn(w)
+def test_a_parameter_is_written_through_a_slice_but_not_through_its_transpose(sim):
+    def model(w, view):
+        part = view(w)
         part += 1
-        return x
 
-    with pytest.raises(ol.TraceError, match="parameter") as caught:
-        ol.Pipeline(sim, model, X)(X)
-    assert_blames(caught.value, model)
+    pipe = ol.Pipeline(sim, model, X)
+    pipe(lambda w: w[:])
+    with pytest.raises(ol.TraceError, match="may share memory"):
+        pipe(lambda w: w.T)
+    assert_same(pipe.params(), X + 1)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint64])
