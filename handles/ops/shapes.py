@@ -71,6 +71,8 @@ class Reshape(Primitive):
 
 def _regrouped(split: Split, old: Shape, new: Shape) -> Split | None:
     """Where the pieces lie after a reshape, if they still lie along one axis."""
+    if old[: split.axis + 1] == new[: split.axis + 1]:  # even if the rows are empty
+        return split
     before: Dim = math.prod(old[: split.axis]) * split.runs
     within: Dim = math.prod(old[split.axis + 1 :]) * split.part
     for axis in range(len(new)):

@@ -328,3 +328,11 @@ def test_the_whole_batchs_total_is_not_summed_once_for_each_piece(sim):
     with pytest.raises(ol.TraceError, match="would count once for each") as caught:
         trainer_of(sim, loss, W, microbatches=3, reduction="sum").step(X)
     assert_blames(caught.value, loss)
+
+
+def test_empty_rows_that_are_reshaped_may_lead_into_carrying_code(sim):
+    def fn(x):
+        y = x + np.repeat(x[:, :0], 2, 1).sum(1, keepdims=True)
+        return y, y + ol.carry("last", 0.0), ol.copy_cross_scope("last", y[-1, 0])
+
+    assert_same(run(sim, fn, X, microbatches=2)[0], X)
