@@ -95,6 +95,8 @@ class Finder:
             return
         reduces = isinstance(op, Reduce)
         shape = typed(op.inputs[0] if reduces else op.outputs[0]).shape
+        if not sums_columns(op) and extent_of(typed(op.outputs[0]).shape, shape) is None:
+            return  # a pinned size is a symbol on one side only
         own = Group(shape, {place: (op, call)}, tally, reduces)
         barred = {group for var, group in sources.items() if not _may_read(op, var, group)}
         allowed = [group for group in dict.fromkeys(sources.values()) if group not in barred]

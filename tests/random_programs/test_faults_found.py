@@ -211,3 +211,15 @@ def test_a_reshape_by_len_leaves_a_batch_of_one_piece_its_rows(sim):
         return y
 
     assert_as_plain(sim, fn, X[:1, :1], cuts=[(2, 1)])
+
+
+def test_a_fused_maximum_of_rows_that_are_pinned_to_one():
+    def fn(x):
+        y = np.stack([np.tanh(row) for row in x])
+        with ol.per_microbatch():
+            y = np.tanh(y + y / y.shape[0] * np.cos(np.arange(y.shape[-1])))
+        return np.max(y, -1)
+
+    with ol.Simulator(1, gpu=1) as gpu:
+        got = ol.Pipeline(gpu, fn, microbatches=len(X))(X)
+    np.testing.assert_allclose(got, np.concatenate([fn(row[None]) for row in X]))
