@@ -4,23 +4,28 @@ Python may run a block by other ops for a piece than for the whole batch, as und
 """
 
 from collections.abc import Sequence
-from operator import indexOf
 
 from oarlock.devices.base.errors import TraceError
 from oarlock.graph.graph import Graph
-from oarlock.graph.partition.marks import by_site, counterparts, is_in_block
+from oarlock.graph.partition.marks import (
+    by_site,
+    counterparts,
+    is_in_block,
+    placed_inputs,
+    read_through_identity,
+    whole_values,
+)
 from oarlock.graph.tracing.recorder import Recorder, identical
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import symbols
 from oarlock.handles.ir.var_handle import Source, VarHandle
-from oarlock.handles.ops.elementwise import Identity
 from oarlock.handles.ops.reductions import Reduce
 
 
 def end_blocks_alike(whole: Graph, piece: Graph) -> None:
     """Their readers show which two values are one. Each is then read through a marked Identity."""
     pairs = counterparts(whole, piece)
-    wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
+    wholes = whole_values(pairs)
     groups = [([a], [b]) for a, b in pairs]
     groups += [(a, b) for a, b in by_site(whole, piece) if len(a) != len(b)]
     for theirs, ours in groups:
@@ -57,10 +62,7 @@ def _block_op(var: VarHandle) -> OpHandle | None:
 
 
 def _read_outside_blocks(ops: Sequence[OpHandle]) -> list[tuple[int, VarHandle]]:
-    """With their places among an op's inputs. A body reads what it shares by itself."""
-    readers = (op for op in ops if op.line and not op.sub_graph and not is_in_block(op))
-    read = dict.fromkeys(entry for op in readers for entry in enumerate(op.inputs))
-    return [(at, var) for at, var in read if var.source is not Source.CONSTANT]
+    return placed_inputs(op for op in ops if op.line and not is_in_block(op))
 
 
 def _mark(
@@ -71,15 +73,9 @@ def _mark(
     ops: Sequence[OpHandle] = (),
     at: int = 0,
 ) -> VarHandle:
-    op = Identity()
-    op.per_microbatch, op.site, op.line = True, site, end.line
-    op.stage = (var.producer or end).stage
-    op.sub_scope = var.producer.sub_scope if var.producer else None
-    (new,) = graph.append(op, [var])
-    if readers := [reader for reader in ops if var in reader.inputs[at : at + 1]]:
-        graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
-    for reader in readers:
-        graph.rewire(reader, [*reader.inputs[:at], new, *reader.inputs[at + 1 :]])
+    new = read_through_identity(graph, ops, at, var, end)
+    assert new.producer is not None
+    new.producer.per_microbatch, new.producer.site = True, site
     return new
 
 

@@ -85,14 +85,18 @@ def counterparts(whole: Graph, piece: Graph) -> list[tuple[OpHandle, OpHandle]]:
     return [pair for a, b in sites if len(a) == len(b) for pair in zip(a, b, strict=True)]
 
 
+def whole_values(pairs: Iterable[tuple[OpHandle, OpHandle]]) -> dict[VarHandle, VarHandle]:
+    """By the piece's, for the results of these counterparts."""
+    return {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
+
+
 def align(whole: Graph, piece: Graph) -> dict[VarHandle, VarHandle]:
     """The whole batch's values for those unmarked ones that marked code reads and no op pairs.
 
     Python may compute a value by other ops in the two traces, as a loop over the rows does. Its
     readers still show which two are one. In the piece, they are given a value of their own.
     """
-    pairs, found = counterparts(whole, piece), dict[VarHandle, VarHandle]()
-    wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
+    wholes, found = whole_values(counterparts(whole, piece)), dict[VarHandle, VarHandle]()
     marked = {n for g in (whole, piece) for n in marked_ops(g.live_ops(g.outputs), g.outputs)}
     marks = [var for op in piece.ops if id(op) in marked for var in op.outputs]
     reached = descendants(piece.ops, marks)
@@ -104,28 +108,31 @@ def align(whole: Graph, piece: Graph) -> dict[VarHandle, VarHandle]:
             if is_reached and [at for at, _ in xs] == [at for at, _ in ys]:
                 for (at, x), (_, y) in zip(xs, ys, strict=True):
                     if wholes.get(y) is not x and not (y.source and y.name == x.name):
-                        found[_read_through_identity(piece, ours, at, y)] = x
+                        found[read_through_identity(piece, ours, at, y)] = x
     return found
 
 
-def _unmarked_inputs(ops: Sequence[OpHandle], marked: set[int]) -> list[tuple[int, VarHandle]]:
+def placed_inputs(ops: Iterable[OpHandle]) -> list[tuple[int, VarHandle]]:
     """With their places among an op's inputs. A body reads what it shares by itself."""
     read = dict.fromkeys(entry for op in ops if not op.sub_graph for entry in enumerate(op.inputs))
-    return [
-        (at, var)
-        for at, var in read
-        if var.source is not Source.CONSTANT and id(var.producer) not in marked
-    ]
+    return [(at, var) for at, var in read if var.source is not Source.CONSTANT]
 
 
-def _read_through_identity(
-    graph: Graph, ops: Sequence[OpHandle], at: int, var: VarHandle
+def _unmarked_inputs(ops: Sequence[OpHandle], marked: set[int]) -> list[tuple[int, VarHandle]]:
+    return [(at, var) for at, var in placed_inputs(ops) if id(var.producer) not in marked]
+
+
+def read_through_identity(
+    graph: Graph, ops: Sequence[OpHandle], at: int, var: VarHandle, like: OpHandle | None = None
 ) -> VarHandle:
+    """For those of `ops` that read `var` there. It has the line of `like`, or the first's."""
     readers, op = [op for op in ops if var in op.inputs[at : at + 1]], Identity()
-    op.stage = (var.producer or readers[0]).stage
-    op.line, op.sub_scope = readers[0].line, var.producer.sub_scope if var.producer else None
+    like = like or readers[0]
+    op.stage, op.line = (var.producer or like).stage, like.line
+    op.sub_scope = var.producer.sub_scope if var.producer else None
     (new,) = graph.append(op, [var])
-    graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
+    if readers:
+        graph.ops.insert(indexOf(map(id, graph.ops), id(readers[0])), graph.ops.pop())
     for reader in readers:
         graph.rewire(reader, [*reader.inputs[:at], new, *reader.inputs[at + 1 :]])
     return new

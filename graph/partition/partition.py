@@ -92,8 +92,7 @@ class _Attempt:
         ops = piece.live_ops(piece.outputs)
         live = set(map(id, ops))
         pairs = [(a, b) for a, b in marks.counterparts(whole, piece) if id(b) in live]
-        wholes = {y: x for a, b in pairs for x, y in zip(a.outputs, b.outputs, strict=True)}
-        wholes |= aligned
+        wholes = marks.whole_values(pairs) | {**aligned}
         marked = marks.marked_ops(ops, piece.outputs)
         own = OwnValues(ops, signature, marked, wholes if self._ops else None)
         _refuse_carried_rows(ops, own)
