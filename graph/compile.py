@@ -27,7 +27,7 @@ from oarlock.graph.tracing.mean import loss_outputs
 from oarlock.graph.tracing.recorder import Recorder
 from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.trace import Trace, TraceTarget, trace
-from oarlock.graph.tracing.watcher import Watcher
+from oarlock.graph.tracing.watching.watcher import Watcher
 from oarlock.graph.verify import Typed, verify
 from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.var_handle import Source, VarHandle

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number
 from oarlock.devices.base.values import Array, array_module, copied
-from oarlock.graph.tracing.bytecode import statements
+from oarlock.graph.tracing.watching.bytecode import statements
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceError, real_number
 from oarlock.devices.base.values import Array, array_module
 from oarlock.graph.tracing.recorder import Recorder, current_recorder
-from oarlock.graph.tracing.unrepeatable import plain_draws
+from oarlock.graph.tracing.watching.unrepeatable import plain_draws
 from oarlock.handles.control.routing import Route, SplitRows
 from oarlock.handles.ir.bind import bind, bind_all
 from oarlock.handles.ir.sizes import (

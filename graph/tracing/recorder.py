@@ -16,10 +16,10 @@ from oarlock.devices.base.errors import BadTypeError, TraceError, whole_number
 from oarlock.devices.base.values import copied, is_array
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import follow_inputs
-from oarlock.graph.tracing.reads import Reads
 from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_rows import TracedRows
+from oarlock.graph.tracing.watching.reads import Reads
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.control.routing import LeaveBranch
 from oarlock.handles.external.instances import Footprint

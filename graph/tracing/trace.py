@@ -23,13 +23,13 @@ from oarlock.devices.base.errors import (
 from oarlock.devices.base.limits import LimitError, within_the_stack
 from oarlock.devices.base.values import SelectedRows
 from oarlock.graph.graph import Graph
-from oarlock.graph.tracing.reads import is_installed
 from oarlock.graph.tracing.recorder import Recorder, identical
 from oarlock.graph.tracing.signature import Argument, Signature
 from oarlock.graph.tracing.traced import Traced
 from oarlock.graph.tracing.traced_argument import TracedArgument
-from oarlock.graph.tracing.unrepeatable import global_state, refusal_of_a_draw
-from oarlock.graph.tracing.watcher import Watcher
+from oarlock.graph.tracing.watching.reads import is_installed
+from oarlock.graph.tracing.watching.unrepeatable import global_state, refusal_of_a_draw
+from oarlock.graph.tracing.watching.watcher import Watcher
 from oarlock.handles.comm.copy_cross_scope import CopyCrossScopeOpHandle
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.line import Line, is_users, package_of, user_line

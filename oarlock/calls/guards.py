@@ -3,8 +3,8 @@
 import logging
 from types import ModuleType
 
-from oarlock.graph.tracing.facts import Errstate, Fact, checker
-from oarlock.graph.tracing.watcher import Watcher
+from oarlock.graph.tracing.watching.facts import Errstate, Fact, checker
+from oarlock.graph.tracing.watching.watcher import Watcher
 from oarlock.handles.ir.line import user_line
 
 _DEAR_BYTES = 1 << 22

@@ -14,7 +14,7 @@ import numpy as np
 
 from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.values import Array
-from oarlock.graph.tracing.reads import Reads
+from oarlock.graph.tracing.watching.reads import Reads
 from oarlock.handles.ir.line import user_line
 from oarlock.lazy import Lazy, Lender
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
-from oarlock.graph.tracing.bytecode import statements
-from oarlock.graph.tracing.facts import Contents, Elements, Fact
-from oarlock.graph.tracing.reads import Reads, is_installed, is_library
 from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_argument import TracedArgument
-from oarlock.graph.tracing.unrepeatable import SEEDING, refusal_of_a_draw, state_of
+from oarlock.graph.tracing.watching.bytecode import statements
+from oarlock.graph.tracing.watching.facts import Contents, Elements, Fact
+from oarlock.graph.tracing.watching.reads import Reads, is_installed, is_library
+from oarlock.graph.tracing.watching.unrepeatable import SEEDING, refusal_of_a_draw, state_of
 from oarlock.handles.ir.bind import tracer
 from oarlock.handles.ir.line import Line
 

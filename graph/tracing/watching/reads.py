@@ -22,8 +22,14 @@ from typing import Any, NamedTuple
 
 from oarlock.devices.base.values import NUMBERS, is_array_like, is_generator
 from oarlock.devices.transport.wire import pickled
-from oarlock.graph.tracing.bytecode import ADDING, EVERY, Access, statements, with_inner_code
-from oarlock.graph.tracing.facts import (
+from oarlock.graph.tracing.watching.bytecode import (
+    ADDING,
+    EVERY,
+    Access,
+    statements,
+    with_inner_code,
+)
+from oarlock.graph.tracing.watching.facts import (
     ABSENT,
     SCALARS,
     Answer,
@@ -33,7 +39,11 @@ from oarlock.graph.tracing.facts import (
     Fact,
     Item,
 )
-from oarlock.graph.tracing.unrepeatable import is_iterator, refuse_if_unrepeatable, state_of
+from oarlock.graph.tracing.watching.unrepeatable import (
+    is_iterator,
+    refuse_if_unrepeatable,
+    state_of,
+)
 from oarlock.handles.external.instances import Footprint
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.spec import StandIn
