@@ -19,6 +19,7 @@ from oarlock.devices.base.values import SelectedRows
 from oarlock.devices.simulator.report import Report
 from oarlock.graph.constructs.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from oarlock.graph.constructs.dynamic_rnn import dynamic_rnn
+from oarlock.graph.constructs.scan import scan, while_loop
 from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.graph import Graph
 from oarlock.graph.schedules.actions import Action, Costs
@@ -121,6 +122,7 @@ __all__ = [
     "random",
     "reduce_scatter",
     "row_offset",
+    "scan",
     "schedule",
     "sequence_pool",
     "stage",
@@ -129,6 +131,7 @@ __all__ = [
     "switch",
     "testing",
     "training",
+    "while_loop",
     "whole",
     "zeros",
 ]

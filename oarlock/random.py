@@ -23,7 +23,7 @@ from oarlock.handles.ir.sizes import (
 )
 from oarlock.handles.ir.spec import StandIn
 from oarlock.handles.ops.creation import as_shape, from_list
-from oarlock.handles.ops.draw import Draw, Places, RowPlaces, draw
+from oarlock.handles.ops.draw import Draw, KeyOfStep, Places, RowPlaces, draw
 from oarlock.handles.ragged.lod_tensor import LoDTensor
 
 __all__ = ["normal", "uniform"]
@@ -71,7 +71,7 @@ def _uniform(shape: Shape, dtype: Any, ragged: LoDTensor | None = None, xp: Any 
         plain_draws[0] += 1
         indices = [xp.arange(int(size)) for size in shape]
         return draw(xp, secrets.randbits(63), indices, number=0, dtype=dtype)
-    if recorder.is_in_a_loop:
+    if any(body not in recorder.counters for body in recorder.loops()):
         raise TraceError(
             "a draw in a cell would be the same in every step. Draw outside ol.dynamic_rnn, as "
             "ol.dropout on its input or its output does"
@@ -81,6 +81,8 @@ def _uniform(shape: Shape, dtype: Any, ragged: LoDTensor | None = None, xp: Any 
         sequences = _places(recorder, ragged.offsets.spec.shape[0])
         places[0] = bind(RowPlaces(shape[0]), ragged.offsets, sequences)
     key, number = recorder.next_draw()
+    for body in recorder.loops():
+        key = bind(KeyOfStep(), key, recorder.counters[body])
     return bind(Draw(number, shape, dtype), key, *places)
 
 

@@ -71,5 +71,8 @@ class Sketch(Protocol):
     def observe(self, micro: Variables, sizes: Sizes) -> None:
         """Add to `sizes` what these values show: its scope's, or its own local variables."""
 
+    def least_step(self, sizes: Sizes) -> Work:
+        """Of one step of its loops."""
+
     def cost(self, sizes: Sizes) -> Cost:
         """Adds to `sizes` an estimate of each that is still missing."""

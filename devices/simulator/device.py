@@ -33,11 +33,12 @@ from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
 from oarlock.devices.transport import wire
 from oarlock.devices.worker.watchdog import Activity
-from oarlock.devices.worker.worker import Worker
+from oarlock.devices.worker.worker import Abandoned, Worker
 
 if TYPE_CHECKING:
     from oarlock.devices.simulator.simulation import Simulation
 
+_LOOK_STEPS = 256  # of loops, after which the other devices catch up
 _TRAFFIC = 2.5  # bytes that a task's kernel reads and writes, for each byte that it goes over
 
 
@@ -106,12 +107,13 @@ class SimulatedDevice(Host):
         self._call: _Call | None = None
         self._mail: list[wire.Message] = []
         self._letters: dict[tuple[int, Any], tuple[int, Stamp | None]] = {}  # by call and event
+        self._looks, self._loop_time = 0, 0.0  # within the segment that is running
         self._host = Thread(place.name)
         self._gpu: streams.Gpu | None = None
         self._context = contextvars.Context()
         channel = SimulatedChannel(place.rank, world.network)
         self._real = real = self._context.run(self._backend, channel)
-        self._worker = Worker(place, channel, _MeteredBackend(self, real), stepwise=True)
+        self._worker = Worker(place, channel, _MeteredBackend(self, real), self._look)
         self._loop: Iterator[Instruction | None] = self._worker.serve()
 
     def _backend(self, channel: SimulatedChannel) -> Backend:
@@ -157,7 +159,7 @@ class SimulatedDevice(Host):
 
     def resume(self) -> bool:
         """Go on until some work has taken time. Says whether there is more to do at once."""
-        return self._context.run(self._resume)
+        return self._context.run(self._resume) or bool(self._mail)
 
     def _resume(self) -> bool:
         worker = self._worker
@@ -277,6 +279,7 @@ class SimulatedDevice(Host):
         sketch.observe(micro, sizes)
         if not self._world.shapes_only:
             # Ops run on the caller's thread here, where Ctrl-C must be able to end a long one.
+            self._looks, self._loop_time = 0, self.time
             variables = interruptible(function, micro, main)
             if sketch.depends_on_data:
                 sketch.observe(micro | variables, sizes)
@@ -292,6 +295,21 @@ class SimulatedDevice(Host):
         self._claim(work.peak, work.peak_op)
         self.ledger.passing += work.kept
         self._spend(work, "run", step.segment, step.microbatch)
+        self.time = max(self.time, self._loop_time)
+
+    def _look(self) -> None:
+        """A loop may never end, so time passes within it for deadlines and the other devices."""
+        self._looks += 1
+        if self._looks % _LOOK_STEPS:
+            return
+        step, call = self.step, self._call
+        assert type(step) is Run and call is not None
+        work = self._world.sketches[step.code][step.segment].least_step(call.sizes[step.microbatch])
+        launching, computing = work.ops * self.chip.op_time, self.chip.seconds(work)
+        self._loop_time += _LOOK_STEPS * (launching if self.chip.gpu else launching + computing)
+        if not self._world.goes_on(self, self._loop_time, call.number):
+            self.time = self._loop_time
+            raise Abandoned
 
     def apply(self, step: Apply, main: Variables, numbers: Any) -> None:
         call, load = self._call, step.load

@@ -193,6 +193,26 @@ class Simulation:
                     )
             self.driver.time = max(self.driver.time, self.now)
 
+    def goes_on(self, looping: SimulatedDevice, time: float, call: int) -> bool:
+        """Let the others run until then, beside a device that is within a loop of this call."""
+        with Held():
+            looping.is_scheduled = True  # it cannot be resumed from within itself
+            try:
+                while not self._has_failed(call):
+                    if all(queue[0][0] > time for queue in (self._agenda, self._alarms) if queue):
+                        return True
+                    self._advance()
+                return False
+            finally:
+                looping.is_scheduled = False
+
+    def _has_failed(self, call: int) -> bool:
+        """The driver, which waits further up the stack, may not have read its mail yet."""
+        ranks = [place.rank for place in self._running.get(call, ())]
+        is_told = any(letter.kind == wire.FAILED and letter.call == call for letter in self._mail)
+        is_lost = any(self.devices[rank].died is not None for rank in ranks)
+        return is_told or is_lost or call not in self.dispatcher.pending
+
     def settle(self) -> None:
         """Let the devices finish what they have been told, such as the last update.
 

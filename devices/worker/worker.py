@@ -46,12 +46,20 @@ _VERDICT = Wait("the driver's verdict", MAIN, ())
 _LOOK_SECONDS = 0.0003  # for which segments follow each other without a look for messages
 
 
+class Abandoned(BaseException):
+    """Ends a loop within a segment, whose call has been given up."""
+
+
 class Worker:
     def __init__(
-        self, place: Place, channel: Channel, backend: Backend, stepwise: bool = False
+        self,
+        place: Place,
+        channel: Channel,
+        backend: Backend,
+        simulated_look: Callable[[], None] | None = None,
     ) -> None:
-        """If `stepwise`, it yields before every instruction, and not only to look for messages."""
-        self._stepwise = stepwise
+        """A simulated one yields before every instruction, and not only to look for messages."""
+        self._stepwise, self._look = simulated_look is not None, simulated_look
         self.current: tuple[int, Plan, dict[int, Variables]]  # the call, once one has begun
         self.step: Instruction | None = None  # the one that it is at, within a call
         self._rank = place.rank
@@ -92,6 +100,13 @@ class Worker:
 
     def is_aborted(self, call: int) -> bool:
         return call in self._aborted
+
+    def look(self) -> None:
+        """A loop calls this at each step, since a segment cannot yield."""
+        if monotonic() > self._next_look:
+            self.accept(self._channel.receive())
+            if self.current[0] in self._aborted:
+                raise Abandoned
 
     def activity(self, frame: FrameType) -> Activity:
         """What it is doing, for any thread to ask. `frame` is where the worker's own thread is."""
@@ -185,6 +200,8 @@ class Worker:
                 is_clean = True
         except GeneratorExit:
             raise
+        except Abandoned:
+            pass
         except BaseException as error:  # an op's sys.exit() must not end the device
             self._fail(call, error, step)
         finally:
@@ -223,9 +240,9 @@ class Worker:
     def _load(self, number: int) -> Plan:
         """Unpickle a plan and its code only now, so that a failure has a call to belong to."""
         plan: Plan = opened(self._installed[number])
-        buffer = self._channel.buffer
+        hooks = self._channel.buffer, self._look or self.look
         for code in {step.code for step in plan.steps if type(step) is Run} - self._modules.keys():
-            self._modules[code] = Module(opened(self._installed[code]), self._backend, buffer)
+            self._modules[code] = Module(opened(self._installed[code]), self._backend, *hooks)
             del self._installed[code]
         self._plans[number] = plan
         return plan

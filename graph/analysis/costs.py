@@ -15,15 +15,15 @@ from oarlock.handles.comm.gather import MakeSelectedRows
 from oarlock.handles.comm.pieces import SplitWhole
 from oarlock.handles.comm.state import WriteState, writes_into_state
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
+from oarlock.handles.control.loop import Loop, Shapes
 from oarlock.handles.control.routing import Route
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Shape, symbols
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.indexing import SetItem
 from oarlock.handles.ops.shapes import Reshape, Transpose
 from oarlock.handles.ops.signals import Windows
-
-Shapes = Mapping[VarHandle, tuple[int, ...]]
 
 
 def viewed(op: OpHandle) -> VarHandle | None:
@@ -90,7 +90,7 @@ def values_of(ops: Sequence[OpHandle]) -> Iterator[VarHandle]:
 def estimate_sizes(ops: Sequence[OpHandle], sizes: Sizes) -> None:
     """Where the data decides and has not shown it: as many rows as the op's inputs have at most.
 
-    A branch gets an equal share of them. A loop counts as one step on the rows of all steps.
+    A branch gets an equal share of them. A ragged loop counts as one step on the rows of all.
     """
     for op in ops:
         arguments = op.sub_graph.arguments if op.sub_graph else ()
@@ -138,9 +138,13 @@ def bytes_symbol(var: VarHandle) -> str:
     return f"bytes of {var.name}.{var.version}"
 
 
-def steps_symbol(loop: OpHandle) -> str:
-    """The size that counts its steps. Unless its table is seen, the mean length stands for it."""
-    return f"steps of {loop.inputs[0].name}"
+def steps_symbol(loop: Loop) -> str:
+    """The size that counts its steps. Unless its counter is seen, shapes have to tell."""
+    return f"steps of {(loop.counter or loop.inputs[0]).name}"
+
+
+def steps_of(loop: Loop, shapes: Shapes, sizes: Sizes) -> float:
+    return sizes.get(steps_symbol(loop), loop.steps(shapes))
 
 
 def is_skipped(op: OpHandle, sizes: Sizes) -> bool:
@@ -150,18 +154,30 @@ def is_skipped(op: OpHandle, sizes: Sizes) -> bool:
 
 def nbytes(var: VarHandle, shapes: Shapes) -> int:
     spec, op = var.spec, var.producer
-    if spec is None:  # a loop's tape holds what its body returns
-        return (
-            sum(nbytes(v, shapes) for v in set(op.sub_graph.results)) if op and op.sub_graph else 0
-        )
+    if spec is None:
+        return _tape_bytes(op, shapes) if isinstance(op, Loop) else 0
     return 0 if spec.weak else math.prod(shapes[var]) * spec.dtype.itemsize
+
+
+def _tape_bytes(loop: Loop, shapes: Shapes) -> int:
+    """A body returns a value for each of the loop's other results, and then what it saves."""
+    assert loop.sub_graph is not None
+    results = loop.sub_graph.results
+    if loop.is_packed:
+        return sum(nbytes(var, shapes) for var in set(results))
+    saved = results[len(loop.outputs) - 1 :]
+    return round(loop.steps(shapes)) * sum(nbytes(var, shapes) for var in saved if _is_new(var))
+
+
+def _is_new(var: VarHandle) -> bool:
+    return var.producer is not None and viewed(var.producer) is None
 
 
 def effort_of(ops: Sequence[OpHandle], shapes: Shapes, sizes: Sizes) -> Work:
     """What the ops do, without what they hold."""
     totals: dict[str, Any] = defaultdict(float)
     for op in ops:
-        _count(op, totals, shapes, sizes, 1)
+        _count(op, totals, shapes, sizes, 1, 1)
     return Work(**totals)
 
 
@@ -184,21 +200,16 @@ def work_of(ops: Sequence[OpHandle], buffers: Buffers, shapes: Shapes, sizes: Si
 
 
 def _count(
-    op: OpHandle, totals: dict[str, float], shapes: Shapes, sizes: Sizes, times: float
+    op: OpHandle, totals: dict[str, float], shapes: Shapes, sizes: Sizes, times: float, whole: float
 ) -> None:
+    """It runs so many `times`, which together do what its shapes say `whole` times."""
     if isinstance(op, TransferOpHandle) or is_skipped(op, sizes):
         return
     totals["ops"] += times
-    if op.sub_graph is not None:
-        rows, sequences = (max(shapes[v][0], 1) for v in (op.sub_graph.arguments[0], op.inputs[0]))
+    if isinstance(op, Loop) and op.sub_graph:
+        steps = steps_of(op, shapes, sizes)
         for inner in op.sub_graph.ops:
-            _count(
-                inner,
-                totals,
-                shapes,
-                sizes,
-                times * sizes.get(steps_symbol(op), max(rows / sequences, 1)),
-            )
+            _count(inner, totals, shapes, sizes, times * steps, whole * (op.is_packed or steps))
         return
     if not op.pure and not isinstance(op, AccumulateOpHandle):
         specs = [v.spec and Spec(shapes[v], v.spec.dtype) for v in op.inputs]
@@ -208,16 +219,16 @@ def _count(
     if viewed(op) is not None:
         return
     read, written = (sum(nbytes(v, shapes) for v in side) for side in (op.inputs, op.outputs))
-    if writes_into_state(op):
+    if writes_into_state(op) or (isinstance(op, SetItem) and whole > 1):  # as a loop's state is
         read = written = nbytes(op.inputs[1], shapes)
     elif isinstance(op, WriteState) and op.writes:
         read = 0
     elif isinstance(op, AccumulateOpHandle):
-        written = 0 if op.is_sparse else round(2 * read * times)
-    totals["nbytes"] += (read if op.reads_all else min(read, written)) + written
+        written = 0 if op.is_sparse else round(2 * read * times / (whole or 1))
+    totals["nbytes"] += whole * ((read if op.reads_all else min(read, written)) + written)
     if op.outputs and (spec := op.outputs[0].spec):
         result = shapes[op.outputs[0]]
-        totals["functions"] += math.prod(result) * op.is_transcendental
+        totals["functions"] += whole * math.prod(result) * op.is_transcendental
         flops = op.product_flops(result, *(shapes[var] for var in op.inputs if var.spec))
         itemsize = spec.dtype.itemsize
-        totals["half_flops" if itemsize == 2 else "flops"] += flops * max(itemsize / 4, 1)
+        totals["half_flops" if itemsize == 2 else "flops"] += whole * flops * max(itemsize / 4, 1)

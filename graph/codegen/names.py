@@ -3,7 +3,7 @@
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from oarlock.graph.graph import Graph
 from oarlock.handles.comm.transfer import TransferOpHandle
@@ -17,6 +17,7 @@ _BUILT_IN = (
     "bool",
     "buffer",
     "locals",
+    "look",
     "main",
     "micro",
     "to_device",
@@ -67,6 +68,10 @@ class Identifiers(Namer):
             name = self._fresh(var.name + (f"_{var.version}" if var.version else ""))
         self._names[var] = name
         return name
+
+    def share(self, originals: Mapping[VarHandle, VarHandle]) -> None:
+        """Each copy has its original's."""
+        self._names |= {copy: self[var] for copy, var in originals.items()}
 
     def _fresh(self, text: str) -> str:
         name = _NO_NAME.sub("_", text).strip("_")

@@ -15,10 +15,11 @@ from oarlock.devices.transport.wire import DTYPE_NUMBERS, SMALL_BYTES
 from oarlock.graph.codegen.cpu_ops import with_cpu_ops
 from oarlock.graph.codegen.finite import check_result, worst_of
 from oarlock.graph.codegen.names import Identifiers
+from oarlock.graph.codegen.steps import Return, as_step
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.placement.weight_pass import is_freed
 from oarlock.handles.comm.transfer import TransferOpHandle
-from oarlock.handles.ir.op_handle import Body, Elementwise, Emitter, OpHandle, Primitive, listed
+from oarlock.handles.ir.op_handle import Body, Elementwise, OpHandle, Primitive
 from oarlock.handles.ir.sizes import Size, symbols
 from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
 from oarlock.handles.ops.elementwise import Ufunc
@@ -47,7 +48,8 @@ class DeviceWriter:
         self._made_here: set[VarHandle] = set()
         self._local_sizes: set[str] = set()
         self._written: list[Segment] = []  # kept, so that the ids of their ops stay their own
-        self._bodies: list[tuple[str, Body, Segment]] = []  # named, and still to be written
+        self._bodies: list[tuple[str, Segment, Sequence[VarHandle]]] = []  # still to be written
+        self._targets: dict[int, VarHandle] = {}  # by the id of an op in a loop's body
         for segment in segments:
             self._segment = segment
             self._function(segment.name, segment)
@@ -93,8 +95,17 @@ class DeviceWriter:
 
     def function(self, body: Body) -> str:
         name = self._names.unique(body.name)
-        self._bodies.append((name, body, replace(self._segment, ops=list(body.ops))))
+        ops = [*body.ops, Return(body.results)]
+        self._bodies.append((name, replace(self._segment, ops=ops), body.arguments))
         return name
+
+    def step(self, body: Body, inits: Sequence[str] = (), taken: int = 0) -> tuple[str, list[str]]:
+        name, step = self._names.unique(body.name), as_step(body, self._segment, len(inits), taken)
+        self._names.share(step.originals)
+        self._targets |= step.targets
+        self._bodies.append((name, replace(self._segment, ops=step.ops), step.arguments))
+        written, pairs = set(step.targets.values()), zip(inits, step.arguments, strict=False)
+        return name, [f"xp.array({x})" if state in written else x for x, state in pairs]
 
     def _entry(self, value: Any, name: str) -> str:
         name = self._names.of_entry(value, name)
@@ -106,13 +117,12 @@ class DeviceWriter:
         if op is not None and op.line is not None:
             self._blame[len(self._lines)] = self._origin(op.label, op.line)
 
-    def _body(self, name: str, body: Body, segment: Segment) -> None:
+    def _body(self, name: str, segment: Segment, arguments: Sequence[VarHandle]) -> None:
         """As a segment of its own, which ends in an op that returns."""
-        segment.ops.append(_Return(body.results))
         self._last_reader |= {var: op for op in segment.ops for var in _reads(op)}
         self._segment_of |= {id(op): segment for op in segment.ops}
         self._written.append(segment)
-        self._function(name, segment, body.arguments)
+        self._function(name, segment, arguments)
 
     def _function(self, name: str, segment: Segment, arguments: Sequence[VarHandle] = ()) -> None:
         names = ", ".join(["micro", "main", *(self._names[var] for var in arguments)])
@@ -238,6 +248,8 @@ class DeviceWriter:
 
     def _dead_input(self, op: OpHandle) -> str | None:
         """An input that this op is the last to see, in memory that nothing else refers to."""
+        if id(op) in self._targets:
+            return self._names[self._targets[id(op)]]
         for var in (op.inputs[i] for i in op.overwrites):
             producer, spec = var.producer, var.spec
             if (
@@ -253,14 +265,6 @@ class DeviceWriter:
                 self.in_place[id(op)] = var
                 return self._names[var]
         return None
-
-
-class _Return(OpHandle):
-    def __init__(self, results: Sequence[VarHandle]) -> None:
-        self.inputs = results
-
-    def code(self, emit: Emitter, *args: str) -> str:
-        return f"return {listed(args)}"
 
 
 def _may_raise(op: OpHandle) -> bool:

@@ -25,7 +25,7 @@ class Recording:
 
     def __init__(self, recorder: Recorder, specs: Sequence[Spec]) -> None:
         assert recorder.scope is not None
-        self._graph, self._scope = recorder.graph, recorder.scope
+        self._recorder, self._graph, self.scope = recorder, recorder.graph, recorder.scope
         self._start = len(self._graph.ops)
         op = Entry(list(specs))
         bind(op)
@@ -33,7 +33,16 @@ class Recording:
         self.values: list[Any] = [recorder.stand_in(var) for var in op.outputs]
 
     def cut_out(self) -> list[OpHandle]:
-        return self._graph.cut_out(self._start, self._scope)[1:]
+        return self._graph.cut_out(self._start, self.scope)[1:]
+
+    def cell(self, new_states: Sequence[Any], ys: Sequence[Any]) -> "Cell":
+        """Ends it. Its first arguments are the states."""
+        count, own = len(new_states), self.arguments
+        results = [self._recorder.handle_of(value) for value in (*new_states, *ys)]
+        for var in results:
+            self._recorder.check_visible(var)
+        ops = self.cut_out()
+        return Cell(self.scope, own[:count], own[count:], ops, results[:count], results[count:])
 
 
 def needed(ops: Sequence[OpHandle], results: Sequence[VarHandle]) -> list[OpHandle]:
@@ -57,7 +66,7 @@ def free_variables(
 
 @dataclass(frozen=True)
 class Cell:
-    """A traced cell. Each list is flat: a LoDTensor is its data and its offsets."""
+    """A loop's traced body. Each list is flat: a LoDTensor is its data and its offsets."""
 
     scope: SubScope
     states: list[VarHandle]

@@ -1,20 +1,19 @@
 """`dynamic_rnn`: a cell over ragged sequences, on a batch that shrinks as they end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base import tree
-from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceError
+from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.base.values import Array, copied
 from oarlock.graph.constructs.bodies import Cell, Recording
-from oarlock.graph.constructs.loop import LoopOpHandle
+from oarlock.graph.constructs.closures import refusing_changes
+from oarlock.graph.constructs.ragged_loop import RaggedLoopOpHandle
 from oarlock.graph.numpy_api.common import cast
 from oarlock.graph.tracing.recorder import Recorder, current_recorder
-from oarlock.handles.control.loop import run_loop
-from oarlock.handles.ir.bind import bind_all
-from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.control.ragged_steps import run_loop
 from oarlock.handles.ir.sizes import Dim, data_size, describe, hint, may_equal
 from oarlock.handles.ir.spec import (
     Spec,
@@ -24,7 +23,6 @@ from oarlock.handles.ir.spec import (
     same_rows,
     spec_of,
 )
-from oarlock.handles.ops.creation import Measure
 from oarlock.handles.ragged.lod_tensor import LoDTensor, checked_lod, flatten_ragged
 from oarlock.handles.ragged.offsets import coarse_offsets, depth_of, entries_of
 from oarlock.handles.ragged.steps import (
@@ -95,7 +93,7 @@ class _FlatCell:
     def __init__(
         self, cell: Callable[..., Any], state: tree.Structure, x: tree.Structure, depths: list[int]
     ) -> None:
-        self._cell, self._state, self._x, self._depths = cell, state, x, depths
+        self.cell, self._state, self._x, self._depths = cell, state, x, depths
         # What the last call returned as y_t; a depth of None is a leaf that is None.
         self.y_structure: tree.Structure = None
         self.y_depths: list[int | None] = []
@@ -103,7 +101,7 @@ class _FlatCell:
     def plain(self, states: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """Each y is copied, since the cell may go on to change that array in place."""
         if self._state is None and self._x is None and len(xs) == 1:
-            result = self._cell(states[0], xs[0])
+            result = self.cell(states[0], xs[0])
             match result:  # lone arrays, as most cells have: trees cost as much as a small cell
                 case (np.ndarray() as state, np.ndarray(ndim=ndim) as y) if (
                     ndim and state.dtype == states[0].dtype
@@ -123,7 +121,7 @@ class _FlatCell:
             LoDTensor.of(next(values), next(values)) if d else next(values) for d in self._depths
         ]
         state = tree.unflatten(self._state, states)
-        return self._flattened(self._cell(state, tree.unflatten(self._x, x_t)), state, states)
+        return self._flattened(self.cell(state, tree.unflatten(self._x, x_t)), state, states)
 
     def _flattened(self, result: Any, state: Any, states: list[Any]) -> tuple[list[Any], list[Any]]:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -169,10 +167,8 @@ def _traced(
     count = entries_of(table)
     finals = [s.with_shape((preferred(count, s.shape[0]), *s.shape[1:])) for s in map(_spec, inits)]
     ys = [_of_all_steps(var.spec) for var in cell.ys if var.spec]
-    loop = LoopOpHandle(cell, [*finals, *ys, None])
-    with recorder.on_stage(_stage_of([*loop.with_sub_graphs()][1:], recorder.stage)):
-        shared = map(recorder.stand_in, loop.shared)
-        *results, _tape = bind_all(loop, table, *inits, *tree.flatten(packed)[0], *shared)
+    loop = RaggedLoopOpHandle(cell, [*finals, *ys, None])
+    *results, _tape = loop.bound(recorder, table, *inits, *tree.flatten(packed)[0])
     return results[: len(inits)], results[len(inits) :]
 
 
@@ -180,17 +176,6 @@ def _of_all_steps(y: Spec) -> Spec:
     """A size that was measured in the cell means nothing outside it."""
     row = (None if hint(size) is None else size for size in y.shape[1:])
     return y.with_shape([data_size(), *row])
-
-
-def _stage_of(ops: Sequence[OpHandle], default: int | None) -> int | None:
-    for op in ops:
-        if op.state is not None:
-            problem = f"{op.label} keeps state, so it cannot run in a cell; use the cell's state"
-            raise TraceError(problem, str(op.line))
-    stages = {op.stage for op in ops if not isinstance(op, Measure)} - {None}
-    if len(stages) > 1:
-        raise TraceError(f"a cell runs on one stage, but this one has ops on the stages {stages}")
-    return stages.pop() if stages else default
 
 
 def _traced_cell(
@@ -204,12 +189,10 @@ def _traced_cell(
         specs.append(Spec((rows, *_spec(x.data).shape[1:]), x.dtype))
         specs += [offsets_spec(running, depth)] if depth else []
     count = len(inits)
-    with recorder.sub_scope("a cell"):
-        scope, recording = recorder.scope, Recording(recorder, specs)
+    with recorder.sub_scope("a cell"), refusing_changes(flat.cell):
+        recording = Recording(recorder, specs)
         new, ys = flat(recording.values[:count], recording.values[count:])
-        results = [recorder.handle_of(value) for value in (*new, *ys)]
-        for var in results:
-            recorder.check_visible(var)
+        cell = recording.cell(new, ys)
     for number, value in enumerate((*new, *ys)):
         spec = _spec(value)
         if hint(spec.shape[0]) is not None or (
@@ -220,6 +203,4 @@ def _traced_cell(
                 f"the cell returns shape {describe(spec.shape)} where {describe(due)} is due, None "
                 "being the sequences that still run. Per-sequence inputs belong in its state"
             )
-    assert scope is not None
-    states, xs = recording.arguments[:count], recording.arguments[count:]
-    return Cell(scope, states, xs, recording.cut_out(), results[:count], results[count:])
+    return cell

@@ -53,7 +53,16 @@ def _read(x: Any, key: Any) -> Any:
     if not operands:
         return result.as_view_of(x, index) if result.ndim or Ellipsis in index else result
     # A Python integer that is only known at run time still gives a view.
-    return result.as_view_of(x) if result.ndim and all(map(_is_integer, operands)) else result
+    if not (result.ndim and all(map(_is_integer, operands))):
+        return result
+    return result.as_view_of(
+        x, _key(index, operands) if all(i._is_scalar for i in operands) else None
+    )
+
+
+def _key(index: Index, operands: list[Any]) -> tuple[Any, ...]:
+    remaining = iter(operands)
+    return tuple(next(remaining) if item == OPERAND else item for item in index)
 
 
 def _is_integer(x: Any) -> bool:
@@ -66,7 +75,7 @@ def write(x: Traced, key: Any, value: Any, add: bool = False) -> None:
         raise TypeError("a number has no items to be assigned")
     index, operands = parse_index(key)
     if isinstance(value, Traced):
-        if not add and value.is_view_of(x, index):
+        if not add and value.is_view_of(x, _key(index, operands)):
             return  # `x[i] += v` has already written through its view
         value = value if add else cast(value, x.dtype, is_implied=True)
     x.overwrite(bind(SetItem(index, add), x, operand(value), *operands))

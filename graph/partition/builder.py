@@ -137,6 +137,7 @@ class Builder:
     def _scope(self, traced: SubScope | None, once: bool) -> SubScope | None:
         if traced is None:
             return None
+        traced = self.origins.get(traced, traced)  # for a copy of a copy
         rows = renamed(traced.rows, self.renaming)
         if rows is not None and not once and (split := self._layouts.split_of(rows)):
             rows = split.size  # type: ignore[assignment]

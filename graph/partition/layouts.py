@@ -6,9 +6,11 @@ from enum import Enum, auto
 
 import numpy as np
 
+from oarlock.graph.constructs.bodies import Cell
 from oarlock.graph.constructs.loop import LoopOpHandle
 from oarlock.graph.simplify import identity
 from oarlock.graph.tracing.signature import Signature
+from oarlock.handles.control.one_branch import Decide
 from oarlock.handles.ir.layout import (
     REPLICATED,
     Layout,
@@ -30,6 +32,7 @@ from oarlock.handles.ir.sizes import (
     symbols,
 )
 from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.creation import Measure
 
 _DEEPEST = 8  # ops that are compared to see that two values are equal
 
@@ -59,6 +62,7 @@ class Layouts:
         self._splits: dict[Dim, Split] = {}  # of the sizes that the data decides
         self._parts: defaultdict[Hashable, Size] = defaultdict(data_size)
         self._split_cells: set[SubScope] = set()
+        self._agreed: set[Dim] = set()  # the rows of branches that all pieces take, or none
 
     def __getitem__(self, var: VarHandle) -> Split | Unsplit:
         return self._of.get(var, FREE)
@@ -78,15 +82,41 @@ class Layouts:
             layout = way.outputs[number] if way else None
             self[var] = layout if isinstance(layout, Split) else FREE if is_free else ONCE
         if isinstance(op, LoopOpHandle):
-            for number, var in enumerate(op.cell.arguments):
-                self[var] = way.arguments[number] if way else ONCE
-            self._split_cells.update([op.cell.scope] if way else [])
+            self._enter(op.cell, way.arguments if way else None)
+        elif isinstance(op, Decide) and may_split:
+            self._agreed.update(var.shape[0] for var in op.outputs)
         return way
+
+    def _enter(self, cell: Cell, arguments: Sequence[Layout] | None) -> None:
+        for number, var in enumerate(cell.arguments):
+            layout = arguments[number] if arguments else ONCE
+            self[var] = layout if isinstance(layout, Split) else ONCE if layout else FREE
+        self._split_cells.update([cell.scope] if arguments else [])
+
+    def through(self, cell: Cell, arguments: Sequence[Layout]) -> list[Layout]:
+        """A trial, which leaves behind only what deciding the cell's ops will replace."""
+        known = self._splits.copy(), self._split_cells.copy(), self._agreed.copy()
+        self._enter(cell, arguments)
+        for op in cell.body().ops:
+            if not isinstance(op, Measure):
+                self.decide(op)
+        results = list(map(self._as_result, cell.results))
+        self._splits, self._split_cells, self._agreed = known
+        return results
+
+    def _as_result(self, var: VarHandle) -> Layout:
+        """Zeros or a draw with the batch's rows are made in pieces."""
+        if not isinstance(layout := self[var], Unsplit):
+            return layout
+        if layout is ONCE:
+            return Partial(np.add)
+        splits = ((axis, self.split_of(n)) for axis, n in enumerate(var.shape) if symbols(n))
+        return next((split.on(axis) for axis, split in splits if split), REPLICATED)
 
     def _is_split(self, scope: SubScope | None) -> bool:
         if scope is None or scope.rows is None:
             return scope is None or scope in self._split_cells
-        return self.split_of(scope.rows) is not None
+        return scope.rows in self._agreed or self.split_of(scope.rows) is not None
 
     def _leads(self, op: OpHandle) -> Iterator[tuple[int, Split]]:
         """Its inputs that are split. With none, a layer splits again what has been joined."""
@@ -101,7 +131,7 @@ class Layouts:
     def way(self, op: OpHandle, at: int, split: Split) -> Partitioning | None:
         """What the op's rule makes of a proposal, if that is exact and joins none of its inputs."""
         given = [x if isinstance(x := self[var], Split) else REPLICATED for var in op.inputs]
-        way = op.partition_rule(_Proposal(at, split, given, self))
+        way = op.partition_rule(_Proposal(op, at, split, given, self))
         if way is None or not all(map(self.fits, op.inputs, way.inputs)):
             return None
         # Equal maxima share a gradient, and a piece cannot know how many the others have.
@@ -149,9 +179,15 @@ def _formula(var: VarHandle, depth: int) -> Hashable:
 
 
 class _Proposal:
-    def __init__(self, at: int, split: Split, given: Sequence[Layout], layouts: Layouts) -> None:
+    def __init__(
+        self, op: OpHandle, at: int, split: Split, given: Sequence[Layout], layouts: Layouts
+    ) -> None:
         self.at, self.split, self.layouts = at, split, given
-        self._known = layouts
+        self._op, self._known = op, layouts
+
+    def through(self, arguments: Sequence[Layout]) -> list[Layout]:
+        assert isinstance(self._op, LoopOpHandle)
+        return self._known.through(self._op.cell, arguments)
 
     def part_by(self, var: VarHandle, *key: Hashable) -> Size:
         return self._known.part_by(var, *key)

@@ -132,8 +132,12 @@ class _Attempt:
                 self.builder.renaming = {}
                 way = self._rewriter.rewrite(op)
                 has_rows = any(isinstance(layouts[var], Split) for var in op.inputs)
-                mixes = way is None or any(isinstance(x, Partial) for x in way.outputs)
-                if has_rows and mixes and not before_carry.isdisjoint(op.outputs):
+                mixed = (
+                    var
+                    for number, var in enumerate(op.outputs)
+                    if way is None or isinstance(way.outputs[number], Partial)
+                )
+                if has_rows and not before_carry.isdisjoint(mixed):
                     raise marks.refuse_mixing_before_carry(op)
                 for var in op.outputs:
                     splicer.take_from_whole(in_piece[var], var)

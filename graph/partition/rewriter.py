@@ -5,9 +5,12 @@ So a rule that is missing costs speed, and never changes a result.
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from oarlock.graph.constructs.loop import LoopOpHandle
 from oarlock.graph.partition.builder import Builder
 from oarlock.graph.partition.layouts import FREE, ONCE, Layouts, Unsplit
+from oarlock.graph.partition.sums import as_sum
 from oarlock.handles.ir.layout import REPLICATED, Layout, Partial, Partitioning, Positions, Split
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.spec import Spec
@@ -80,28 +83,39 @@ class Rewriter:
         specs: list[Spec | None],
         way: Partitioning | None,
     ) -> list[VarHandle]:
-        cell, layouts = op.cell, self._layouts
+        cell, builder = op.cell, self._builder
         views: Sequence[View] = way.arguments if way else [ONCE] * len(cell.arguments)
+        wanted: Sequence[View] = way.results if way else [ONCE] * len(cell.results)
 
-        def result(var: VarHandle) -> VarHandle:
-            layout = layouts[var]
-            wanted = Split(0, layout.part) if isinstance(layout, Split) else views[0]
-            if way is None or not (isinstance(wanted, Split) and layouts.fits(var, wanted)):
-                self.unsplittable += [op] if way else []
-                return self.get(var, ONCE)
-            return self.get(var, wanted)
+        def result(var: VarHandle, view: View) -> VarHandle:
+            if isinstance(view, Partial):
+                is_whole = self._layouts[var] is ONCE
+                found = as_sum(builder, self.get(var, ONCE)) if is_whole else None
+            else:
+                fits = isinstance(view, Unsplit) or self._layouts.fits(var, view)
+                found = self.get(var, view) if fits else None
+            self.unsplittable += [] if found else [op]
+            return found or self.get(var, ONCE)
 
         def rewrite(arguments: list[VarHandle]) -> list[VarHandle]:
-            for entry in zip(cell.arguments, views, arguments, strict=True):
-                self.define(*entry)
+            for var, view, new in zip(cell.arguments, views, arguments, strict=True):
+                self.define(var, view, new)
+                if isinstance(view, Partial):
+                    self.define(var, ONCE, self._combined(new, view, var))
+                elif view is REPLICATED:  # what nobody reads is dropped
+                    self.define(var, ONCE, builder.gather(new, Partial(np.maximum), var.spec))
             for inner in cell.body().ops:
                 if not isinstance(inner, Measure):
                     self.rewrite(inner)
-            self._builder.at = op
-            return list(map(result, cell.results))
+            builder.at = op
+            return list(map(result, cell.results, wanted))
 
         arguments = list(map(_spec_of, cell.arguments, views))
-        return self._builder.copy_loop(op, inputs, specs, way is None, arguments, rewrite)
+        made = builder.copy_loop(op, inputs, specs, way is None, arguments, rewrite)
+        copy = made[0].producer
+        if way and copy and any(inner.once for inner in copy.with_sub_graphs()):
+            self.unsplittable.append(op)
+        return made
 
     def get(self, var: VarHandle, view: View, depth: int = 0) -> VarHandle:
         """The new graph's value for this view of a traced one."""

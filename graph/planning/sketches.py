@@ -10,12 +10,14 @@ from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.base.sketch import Cost, Need, Order, Sizes
+from oarlock.devices.base.topology import Work
 from oarlock.devices.base.values import ShapeOnlyArray, numbers_of
 from oarlock.devices.simulator.memory import nbytes_of
 from oarlock.graph.analysis.costs import (
     Buffers,
     Evaluator,
     bytes_symbol,
+    effort_of,
     estimate_sizes,
     steps_symbol,
     values_of,
@@ -27,6 +29,7 @@ from oarlock.graph.placement.segments import Segment
 from oarlock.handles.comm.copy_cross_scope import Put, Take
 from oarlock.handles.comm.pieces import SplitWhole
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle, rows_name
+from oarlock.handles.control.loop import Loop, Steps
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import Size, hint, symbols
 from oarlock.handles.ir.var_handle import DummyVarHandle, Source, VarHandle
@@ -83,7 +86,7 @@ class SegmentSketch:
     @cached_property
     def depends_on_data(self) -> bool:
         specs = (var.spec for var in values_of(self._ops))
-        return any(spec is None or None in map(hint, spec.shape) for spec in specs)
+        return bool(self._tables) or any(not x or None in map(hint, x.shape) for x in specs)
 
     @cached_property
     def constant_bytes(self) -> int:
@@ -181,6 +184,8 @@ class SegmentSketch:
         for symbol in self._evaluator.symbols:
             found += [(symbol, size_feed(symbol), None), (symbol, symbol, None)]
         for op in self._ops if self.depends_on_data else ():
+            if isinstance(op, Steps) and (length := op.inputs[0]).spec and length.spec.weak:
+                found.append((str(op.outputs[0].shape[0]), names[length], None))
             is_sent = isinstance(op, TransferOpHandle)
             for var in (*op.inputs, *op.outputs):
                 name = names.outgoing(var) if is_sent and var.producer is op else names[var]
@@ -191,10 +196,9 @@ class SegmentSketch:
 
     @cached_property
     def _tables(self) -> list[tuple[str, str]]:
-        """For each loop, the size that counts its steps and its rank table's name."""
-        return [
-            (steps_symbol(op), self._graph.names[op.inputs[0]]) for op in self._ops if op.sub_graph
-        ]
+        """For each loop, the size that counts its steps and the name of the value that tells it."""
+        loops = (op for op in self._ops if isinstance(op, Loop))
+        return [(steps_symbol(op), self._graph.names[op.counter]) for op in loops if op.counter]
 
     def observe(self, micro: Variables, sizes: Sizes) -> None:
         for symbol, name, axis in self._showing:
@@ -206,6 +210,15 @@ class SegmentSketch:
         for steps, name in self._tables:
             if type(table := micro.get(name)) is Offsets:
                 sizes[steps] = len(table.ranking.counts)
+            elif type(table) is int:
+                sizes[steps] = table
+
+    def least_step(self, sizes: Sizes) -> Work:
+        estimate_sizes(self._ops, sizes := sizes.copy())
+        shapes = self._evaluator.at({name: sizes.get(name, 1) for name in self._evaluator.symbols})
+        bodies = (op.sub_graph for outer in self._ops for op in outer.with_sub_graphs())
+        works = [effort_of(body.ops, shapes, sizes) for body in bodies if body]
+        return min(works, key=lambda work: (work.ops, work.nbytes))
 
     def cost(self, sizes: Sizes) -> Cost:
         names = self._evaluator.symbols

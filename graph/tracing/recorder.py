@@ -49,6 +49,7 @@ class Recorder:
         self.stage: int | None = None
         self.differentiating: OpHandle | None = None  # the forward op whose gradient this is
         self.scope: SubScope | None = None
+        self.counters: dict[SubScope, Traced] = {}  # of the steps of a loop's body
         self.per_microbatch = self.once = False
         self.stages = 1
         self.is_cut_automatically = self.evaluates = False
@@ -191,12 +192,21 @@ class Recorder:
             return operator.index(dim)
         return TracedSize(self, dim)
 
-    @property
-    def is_in_a_loop(self) -> bool:
+    def loops(self, outermost: SubScope | None = None) -> Iterator[SubScope]:
+        """The bodies that the next op is in, from the innermost out to that scope."""
         scope = self.scope
-        while scope is not None and scope.rows is not None:
+        while scope is not None and not (outermost and outermost.is_within(scope)):
+            if scope.rows is None:
+                yield scope
             scope = scope.parent
-        return scope is not None
+
+    def check_writable(self, home: SubScope | None) -> None:
+        """For an array that was made in that scope."""
+        for body in self.loops(home):
+            raise TraceError(
+                f"{body.what} writes into an array that it closes over, but every step would see "
+                "the old one. Put it in the loop's state"
+            )
 
     def next_draw(self) -> tuple[Traced, int]:
         """The call's key, and a number of the draw's own."""

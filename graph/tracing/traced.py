@@ -15,6 +15,7 @@ from oarlock.graph.tracing.advice import AS_OP, for_attribute, for_contents
 from oarlock.handles.comm.gather import MakeSelectedRows
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.line import is_users
+from oarlock.handles.ir.op_handle import SubScope
 from oarlock.handles.ir.sizes import Dim, Size, as_dim, hint, same
 from oarlock.handles.ir.spec import Spec, StandIn
 from oarlock.handles.ir.var_handle import Source, VarHandle
@@ -44,6 +45,7 @@ class _Memory:
     """What an array shares with its views."""
 
     is_array: bool  # even with no axes, where NumPy's results are mostly scalars
+    scope: SubScope | None  # in which it was made
     writes: int = 0
 
 
@@ -106,7 +108,8 @@ class Traced(StandIn):
     def __init__(self, recorder: "Recorder", var: VarHandle) -> None:
         self._recorder = recorder
         self._handle = var
-        self._memory = _Memory(isinstance(var.producer, Full) or var.source is Source.PARAMETER)
+        is_array = isinstance(var.producer, Full) or var.source is Source.PARAMETER
+        self._memory = _Memory(is_array, recorder.scope)
         self._seen = 0  # how many of the memory's writes `_handle` reflects
         self._base: tuple[Traced, Any] | None = None  # if this is base[key]
 
@@ -148,9 +151,13 @@ class Traced(StandIn):
         )
 
     def is_view_of(self, base: "Traced", key: Any) -> bool:
-        return self._base is not None and self._base[0] is base and self._base[1] == key
+        if self._base is None or self._base[0] is not base or len(self._base[1]) != len(key):
+            return False
+        pairs = ((a, b) for a, b in zip(self._base[1], key, strict=True) if a is not b)
+        return all(not any(hasattr(x, "ndim") for x in (a, b)) and a == b for a, b in pairs)
 
     def overwrite(self, new: "Traced") -> None:
+        self._recorder.check_writable(self._memory.scope)
         old, self._handle = self.handle, new.handle
         self._recorder.graph.name_version(self._handle, old.name, old.version + 1)
         if self._base is None:
@@ -162,7 +169,7 @@ class Traced(StandIn):
 
     def copy(self, order: str = "C") -> "Traced":
         copy = Traced(self._recorder, self.handle)
-        copy._memory = _Memory(is_array=not self._is_scalar)
+        copy._memory = _Memory(not self._is_scalar, self._recorder.scope)
         return copy
 
     def __copy__(self) -> "Traced":

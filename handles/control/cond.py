@@ -1,4 +1,4 @@
-"""`cond` and `switch`: each row goes through its own branch only."""
+"""`cond` and `switch`: each row goes through its own branch only, or a scalar chooses one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError, MixedDtypesError
 from oarlock.devices.base.values import Array
+from oarlock.handles.control.one_branch import one_branch
 from oarlock.handles.control.routing import MergeRows, Route, SplitRows, SpreadIndex, leave_branch
 from oarlock.handles.ir.bind import bind, bind_all, tracer
 from oarlock.handles.ir.sizes import Dim, describe, may_equal
@@ -23,7 +24,10 @@ _BY_ROWS = ". To go row by row, make it a LoDTensor too, as x[:, 0] > 0 is"
 
 
 def cond(mask: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *xs: Any) -> Any:
-    """`true_fn(*xs)` on the rows whose flag is not zero, `false_fn(*xs)` on the others, merged."""
+    """`true_fn(*xs)` on the rows whose flag is not zero, `false_fn(*xs)` on the others, merged.
+
+    With a scalar for `mask`, only one of them runs, on the whole of `xs`.
+    """
     flags, lod = _per_row("mask", mask, "biuf")
     return _branched("mask", flags == 0, lod, [true_fn, false_fn], xs)
 
@@ -33,6 +37,7 @@ def switch(index: Any, fns: Sequence[Callable[..., Any]], *xs: Any) -> Any:
 
     A branch with no rows is skipped. A LoDTensor among `xs` goes sequence by sequence, unless the
     index is a LoDTensor too: then all go row by row, and the results have its lod.
+    With a scalar for `index`, only that branch runs, on the whole of `xs`.
     """
     if not isinstance(fns, list | tuple) or not fns:
         raise BadTypeError(f"switch takes a list of at least one function, not {fns!r}")
@@ -40,17 +45,17 @@ def switch(index: Any, fns: Sequence[Callable[..., Any]], *xs: Any) -> Any:
 
 
 def _per_row(name: str, given: Any, kinds: str) -> tuple[Array, Any]:
-    """A vector, and its offsets if it was a LoDTensor."""
+    """A vector or a scalar, and its offsets if it was a LoDTensor."""
     flags, lod = (given.data, given.offsets) if isinstance(given, LoDTensor) else (given, None)
     flags = from_list("flags", flags)
     spec = array_spec(f"the {name}", flags)
     if spec.dtype.kind not in kinds and spec.shape != (0,):
         raise BadTypeError(f"the {name} cannot have dtype {spec.dtype}")
-    if not spec.ndim or not all(may_equal(size, 1) for size in spec.shape[1:]):
+    if not all(may_equal(size, 1) for size in spec.shape[1:]):
         raise BadValueError(
             f"the {name} needs one value a row, but has shape {describe(spec.shape)}"
         )
-    return flags.reshape(spec.shape[:1]), lod
+    return flags.reshape(spec.shape[:1]) if spec.ndim else flags, lod
 
 
 class _Routes:
@@ -84,6 +89,8 @@ def _branched(name: str, index: Array, lod: Any, fns: Sequence[Any], xs: tuple[A
     for number, fn in enumerate(fns):
         if not callable(fn):
             raise BadTypeError(f"branch {number} must be a function, not {fn!r}")
+    if not array_spec(name, index).ndim:
+        return one_branch(index, fns, xs)
     leaves, structure = flatten_ragged(xs)
     if lod is not None:
         lod = same_offsets(lod, *(x.offsets for x in leaves if isinstance(x, LoDTensor)))

@@ -1,142 +1,132 @@
-"""The loop over a shrinking batch, forward and backward. Its body is a function of flat lists."""
+"""What all loops have in common, and how `scan` and `while_loop` go round on a device.
 
-import itertools
-import operator
-from collections.abc import Callable, Sequence
+A body is a generated function of flat lists. `look` raises if the call has been given up.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oarlock.devices.base.errors import BadValueError
-from oarlock.devices.base.offsets import Offsets, Ranking
 from oarlock.devices.base.plan import Variables
-from oarlock.devices.base.values import Array, concatenate, take_rows
-from oarlock.handles.ir.op_handle import one_or_all
+from oarlock.devices.base.values import Array
+from oarlock.handles.ir.op_handle import BuiltIn, Emitter, Primitive, one_or_all
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import VarHandle
 
-# What the backward loop needs of a forward step: the saved values, and the rows of each y.
-Step = tuple[list[Any], list[int]]
-
-
-def _sliced(xs: Sequence[Any], start: int, stop: int) -> list[Any]:
-    """One step of each packed input: its rows, and their offsets if it has levels."""
-    values = []
-    for data, inner in zip(xs[::2], xs[1::2], strict=True):
-        values.append(data[inner.first_rows(start) : inner.first_rows(stop)])
-        values += [inner[start:stop]] if inner.depth else []
-    return values
+Shapes = Mapping[VarHandle, tuple[int, ...]]
+Function = Callable[..., list[Any]]
+Type = tuple[tuple[int, ...], Any]  # a shape and a dtype
 
 
-def _joined(parts: Sequence[Any]) -> Any:
-    return Offsets.joined(parts) if isinstance(parts[0], Offsets) else concatenate(parts)
+class Loop(BuiltIn):
+    """An op that calls its sub-graph once for each step. Its first input decides the steps."""
+
+    # For the simulator.
+    is_packed = False  # the body's shapes are estimated for all steps together, and not for one
+
+    def steps(self, shapes: Shapes) -> float:
+        """How many there are, as far as shapes can tell."""
+        return shapes[self.inputs[0]][0]
+
+    @property
+    def counter(self) -> VarHandle | None:
+        """The number or the rank table that tells it better."""
+        return None
 
 
-def _bounds(ranking: Ranking) -> list[int]:
-    # Without any step, only a call on no rows can show the results' types.
-    bounds: list[int] = ranking.bounds.tolist()
-    return bounds if len(bounds) > 1 else [0, 0]
+def no_columns(xp: Any, length: Any) -> Array:
+    if length < 0:
+        raise BadValueError(f"length must be at least 0, not {int(length)}")
+    return xp.empty((int(length), 0), bool)
 
 
-def run_loop(
-    cell: Callable[[list[Any], list[Any]], tuple[list[Any], list[Any], list[Any]]],
-    table: Offsets,
-    inits: Sequence[Array],
-    xs: Sequence[Any],  # each packed input, followed by its offsets
-) -> tuple[list[Array], list[Any], list[Step]]:
-    """`cell(states, x_t)` gives new states, y_t, and what to save. Returns those of all steps."""
-    ranking, count = table.ranking, table.shape[0]
-    for init in inits:
-        if len(init) != count:
-            raise BadValueError(f"init has {len(init)} rows, but there are {count} sequences")
-    states = [take_rows(init, ranking.order) for init in inits]
-    finished, outputs, tape = [], [], []
-    is_flat = not any(inner.depth for inner in xs[1::2])
-    for start, stop in itertools.pairwise(_bounds(ranking)):
-        if stop - start < count:
-            count = stop - start
-            finished.append([state[count:] for state in states])
-            states = [state[:count] for state in states]
-        x_t = [data[start:stop] for data in xs[::2]] if is_flat else _sliced(xs, start, stop)
-        new, ys, saved = cell(states, x_t)
-        rows = [y.shape[0] for y in ys]
-        _check_step(states, new, ys, rows, count)
-        states = new
-        outputs.append(ys)
-        tape.append((saved, rows))
-    columns = zip(states, *reversed(finished), strict=True)
-    finals = [take_rows(concatenate(parts), ranking.places) for parts in columns]
-    return finals, [_joined(parts) for parts in zip(*outputs, strict=True)], tape
+class Steps(Primitive):
+    """From a length that only the data can tell, an array with that many rows and no elements."""
+
+    allocates_output = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec((None, 0), np.dtype(bool))
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(no_columns, "xp", *args)
 
 
-def _check_step(
-    old: list[Array], new: list[Array], ys: list[Any], rows: list[int], count: int
-) -> None:
-    for number, state in enumerate(new):
-        if state.shape != old[number].shape:
-            raise BadValueError(
-                f"the cell turns a state of shape {old[number].shape} into {state.shape}"
-            )
-    if rows.count(count) < len(rows):
-        for given, after in itertools.zip_longest(rows, ys[1:]):
-            if given != count and not isinstance(after, Offsets):  # which count for their data
-                raise BadValueError(f"the cell gives {given} rows of y for {count} sequences")
+def check_lengths(lengths: Sequence[Any]) -> None:
+    if len(set(lengths)) > 1:
+        raise BadValueError(f"scan needs one length, but `xs` and `length` give {[*lengths]}")
 
 
-def loop(
-    body: Callable[..., list[Any]],
+def scan(
+    body: Function,
     micro: Variables,
     main: Variables,
-    table: Offsets,
-    inits: list[Array],
-    xs: list[Any],
+    xp: Any,
+    look: Callable[[], None],
+    lead: Array,
+    states: list[Any],
+    xs: list[Array],
     shared: list[Any],
-    ys: int,
+    ys: Sequence[Type],
 ) -> tuple[Any, ...]:
-    """`run_loop` on a generated body, whose results are the states, `ys` ys, and what to save."""
-    first, last = len(inits), len(inits) + ys
+    """The body gives the states, the ys, and what the gradient needs, which goes on the tape."""
+    check_lengths([len(x) for x in (lead, *xs)])
+    stacks = [xp.empty((len(lead), *shape), dtype) for shape, dtype in ys]
+    first, last, tape = len(states), len(states) + len(ys), []
+    for step in range(len(lead)):
+        look()
+        results = body(micro, main, *states, *[x[step] for x in xs], *shared)
+        states = results[:first]
+        for number, stack in enumerate(stacks, first):
+            stack[step] = results[number]
+        if len(results) > last:
+            tape.append(results[last:])
+    return *states, *stacks, tape
 
-    def cell(states: list[Any], x_t: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        results = body(micro, main, *states, *x_t, *shared)
-        return results[:first], results[first:last], results[last:]
 
-    finals, packed, tape = run_loop(cell, table, inits, xs)
-    return *finals, *packed, tape
-
-
-def loop_grad(
-    body: Callable[..., list[Any]],
+def scan_grad(
+    body: Function,
     micro: Variables,
     main: Variables,
-    table: Offsets,
-    tape: Sequence[Step],
-    g_finals: list[Array],
+    xp: Any,
+    look: Callable[[], None],
+    lead: Array,
+    tape: Sequence[list[Any]],
+    g_states: list[Array],
     g_ys: list[Array],
     shared: list[Any],
-    ys: Sequence[int],
-    joined: int,
+    joined: Sequence[Type],
+    summed: Sequence[Type],
 ) -> Any:
-    """The gradients of the inits, that many values `joined` over the steps, and sums over them.
-
-    The body gives one step's, in that order. `ys` says which ys `g_ys` are the gradients of.
-    """
-    ranking, first, last = table.ranking, len(g_finals), len(g_finals) + joined
-    g_finals = [take_rows(g, ranking.order) for g in g_finals]
-    g_states, ends = [g[:0] for g in g_finals], [len(g) for g in g_ys]
-    g_steps: list[list[Array]] = []
-    sums: list[Array] = []
-    for running, (saved, rows) in zip(np.diff(_bounds(ranking))[::-1], tape[::-1], strict=True):
-        starts = [end - rows[y] for end, y in zip(ends, ys, strict=True)]
-        g_y = [g[start:end] for g, start, end in zip(g_ys, starts, ends, strict=True)]
-        results = body(micro, main, *_grown(g_states, g_finals, running), *g_y, *saved, *shared)
-        g_states, ends = results[:first], starts
-        g_steps.append(results[first:last])
-        sums = list(map(operator.add, sums, results[last:])) if sums else results[last:]
-    g_inits = [take_rows(g, ranking.places) for g in _grown(g_states, g_finals, table.shape[0])]
-    return one_or_all([*g_inits, *map(concatenate, zip(*g_steps[::-1], strict=True)), *sums])
+    """The gradients of the inits, values that are `joined` over the steps, and sums over them."""
+    stacks = [xp.empty((len(lead), *shape), dtype) for shape, dtype in joined]
+    sums = [xp.zeros(shape, dtype) for shape, dtype in summed]
+    first, last = len(g_states), len(g_states) + len(joined)
+    for step in reversed(range(len(lead))):
+        look()
+        saved = tape[step] if tape else ()
+        results = body(micro, main, *g_states, *[g[step] for g in g_ys], *saved, *shared)
+        g_states = results[:first]
+        for number, stack in enumerate(stacks, first):
+            stack[step] = results[number]
+        for number, total in enumerate(sums, last):
+            total += results[number]
+    return one_or_all([*g_states, *stacks, *sums])
 
 
-def _grown(g_states: Sequence[Array], g_finals: Sequence[Array], rows: int) -> list[Array]:
-    """With the sequences that end at this step."""
-    return [
-        g if len(g) == rows else concatenate([g, final[len(g) : rows]])
-        for g, final in zip(g_states, g_finals, strict=True)
-    ]
+def repeat(
+    body: Function,
+    micro: Variables,
+    main: Variables,
+    look: Callable[[], None],
+    goes_on: Any,
+    states: list[Any],
+    shared: list[Any],
+) -> Any:
+    """The body gives the states, and then whether the test holds for them."""
+    while goes_on:
+        look()
+        *states, goes_on = body(micro, main, *states, *shared)
+    return one_or_all(states)

@@ -4,13 +4,15 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.op_handle import OpHandle, SubScope
 from oarlock.handles.ir.sizes import Size
 from oarlock.handles.ir.var_handle import VarHandle
 
 
 class Tracer(Protocol):
     """What `graph` installs to record ops in place of running them."""
+
+    scope: SubScope | None
 
     def record(self, op: OpHandle, *args: Any) -> Any: ...
 
@@ -27,6 +29,8 @@ class Tracer(Protocol):
 
     def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[object]:
         """Ops within this block belong to a new SubScope."""
+
+    def within(self, scope: SubScope | None) -> AbstractContextManager[object]: ...
 
 
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)

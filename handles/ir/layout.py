@@ -75,7 +75,8 @@ class Partitioning(NamedTuple):
     inputs: Sequence[Layout]
     outputs: Sequence[Layout]
     changes: Mapping[str, Any] = {}  # to the op's attributes
-    arguments: Sequence[Split] = ()  # of its sub-graph
+    arguments: Sequence[Layout] = ()  # of its sub-graph
+    results: Sequence[Layout] = ()  # likewise
 
 
 class Proposal(Protocol):
@@ -93,6 +94,9 @@ class Proposal(Protocol):
 
     def start_of(self, split: Split) -> Dim | None:
         """Where a piece starts in the whole, if the driver can tell."""
+
+    def through(self, arguments: Sequence[Layout]) -> list[Layout]:
+        """The layouts of a cell's results. One that needs all pieces is hoped to be their sum."""
 
 
 Labels = Sequence[Hashable]  # one for each axis, with None for an axis that cannot be split

@@ -67,6 +67,12 @@ class Emitter(Protocol):
     def function(self, body: Body) -> str:
         """The name of a function `(micro, main, *arguments)` that returns the body's results."""
 
+    def step(self, body: Body, inits: Sequence[str] = (), taken: int = 0) -> tuple[str, list[str]]:
+        """Likewise for a loop, with source for the first states, which a step may write into.
+
+        The body's first results are the next states. The loop copies the next `taken` at once.
+        """
+
 
 def listed(sources: Sequence[str]) -> str:
     return f"[{', '.join(sources)}]"

@@ -43,6 +43,21 @@ def draw(xp: Any, key: int, indices: list[Array], *, number: int, dtype: np.dtyp
     return numbers.reshape([len(index) for index in indices])
 
 
+def key_of_step(key: int, step: int) -> int:
+    bits = _mixed(np.full(1, key, np.uint64)) ^ np.uint64(step)
+    return int(_mixed(bits)[0]) >> 1
+
+
+class KeyOfStep(Primitive):
+    """From a key and the number of a loop's step, a key for the draws of that step."""
+
+    def infer(self, *specs: Spec) -> Spec:
+        return specs[0]
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(key_of_step, *args)
+
+
 class Places(Arange):
     """Numbers one axis of a draw. Code that sees one micro-batch still gets the whole batch's."""
 

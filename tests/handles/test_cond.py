@@ -219,7 +219,6 @@ def test_a_branch_cannot_write_to_what_it_shares(sim):
         (lambda i, x: ol.cond(i, np.sin, np.cos, x[:6]), "7.* 6 rows"),
         (lambda i, x: ol.cond(i[i > 0], np.sin, np.cos, x), "5.* 7 rows"),
         (lambda i, x: ol.cond(x > 0, np.sin, np.cos, x), r"shape \(7, 2\)"),
-        (lambda i, x: ol.cond(True, np.sin, np.cos, x), r"shape \(\)"),
         (lambda i, x: ol.cond(i, np.sin, np.cos), "no input"),
         (lambda i, x: ol.cond(i, np.add, np.add, x, 2.0), "input 1"),
         (lambda i, x: ol.cond(i, np.sin, 3, x), "not 3"),
