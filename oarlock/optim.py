@@ -13,6 +13,16 @@ from oarlock.graph.tracing.watching.bytecode import statements
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 
 State = dict[str, Array]  # shaped like the parameter, and zeros before its first update
+BY_PARAMETER = "decay", "lr_scale"  # the settings that are asked once, for each parameter
+# Among a float16 parameter's state: what rounding has left of its value, so that small updates add.
+REMAINDER = "@remainder"
+
+
+def rounded(value: Array, dtype: Any) -> tuple[Array, Array]:
+    """In a narrow dtype, and the remainder. A mask's infinity has none."""
+    xp, narrow = array_module(value), value.astype(dtype)
+    is_finite = xp.isfinite(narrow)
+    return narrow, xp.where(is_finite, value, 0) - xp.where(is_finite, narrow, 0)
 
 
 @dataclass
@@ -22,6 +32,7 @@ class Optimizer:
     `lr` is a number, or a function of the number of updates so far.
 
     `decay(path, leaf)` says which parameters `weight_decay` applies to; by default all.
+    `lr_scale(path, leaf)` gives a factor for each parameter's `lr`.
     With `lazy`, a sparse gradient moves only its own rows and their state.
     """
 
@@ -29,6 +40,7 @@ class Optimizer:
     _: KW_ONLY
     weight_decay: float = 0.0
     decay: Callable[[str, Array], bool] | None = None
+    lr_scale: Callable[[str, Array], float] | None = None
     lazy: bool = False
 
     # Whether `update` treats each element by itself, and so may be given many parameters at once.
@@ -49,8 +61,9 @@ class Optimizer:
         if not callable(self.lr):
             self.lr = real_number("lr", self.lr)
         self.weight_decay = real_number("weight_decay", self.weight_decay)
-        if self.decay is not None and not callable(self.decay):
-            raise BadTypeError(f"decay must be a function of (path, leaf), not {self.decay!r}")
+        for name in BY_PARAMETER:
+            if (given := getattr(self, name)) is not None and not callable(given):
+                raise BadTypeError(f"{name} must be a function of (path, leaf), not {given!r}")
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -81,9 +94,12 @@ class Optimizer:
     def apply(
         self, param: Array, grad: Array, state: State, step: int, lr: float, decay: float
     ) -> None:
-        given, wide = state.copy(), param if param.dtype.char != "e" else param.astype(grad.dtype)
+        given = state.copy()
+        wide = param if REMAINDER not in given else param + given.pop(REMAINDER)
         result = self.update(wide, grad, given, step, lr, decay)
         result = wide if result is None else result
+        if REMAINDER in state:
+            result, given[REMAINDER] = rounded(result, param.dtype)
         if len(given) != len(state):
             raise BadValueError(
                 f"update keeps the state {[*given]}, but state_names has {[*state]}"
@@ -98,7 +114,7 @@ class Optimizer:
             target[...] = new
 
     def for_devices(self) -> "Optimizer":
-        """Without the two functions, which may hold anything."""
+        """Without the functions, which may hold anything."""
         name = type(self).__name__
         if not hasattr(self, "lr"):
             raise BadTypeError(f"{name} has no lr: have its __init__ call super().__init__(lr)")
@@ -121,7 +137,7 @@ class Optimizer:
         rule = copy.copy(self)
         if self.is_built_in:
             rule.__post_init__()  # for the settings that have been assigned since
-        rule.lr, rule.decay = 0.0, None
+        rule.lr, rule.decay, rule.lr_scale = 0.0, None, None
         if isinstance(rule.state_names, str) or {"step"} & {*rule.state_names}:
             raise BadValueError("state_names must be a tuple of names, of which none is 'step'")
         return rule

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -103,6 +103,17 @@ class Folder:
             system.pipe_file(path, data)
             _flush(system, path)
 
+    def stream(self, name: str, blocks: Iterable[Any]) -> int:
+        """Write a file that is never whole in memory, and give its size."""
+        size = 0
+        with self._at(name, "written") as (system, path):
+            with system.open(path, "wb") as file:
+                for block in blocks:
+                    file.write(block)
+                    size += len(block)
+            _flush(system, path)
+        return size
+
     def rename(self, name: str, target: str) -> None:
         """In one step, and after all that was written before."""
         from fsspec import AbstractFileSystem
@@ -112,7 +123,10 @@ class Folder:
             _flush(system, root)
             if type(system).mv is AbstractFileSystem.mv:
                 # That copies, and takes `lr[0.1]` for a pattern. A store's objects appear whole.
-                system.pipe_file(path, self.read(name))
+                try:
+                    system.cp_file(posixpath.join(root, name), path)
+                except NotImplementedError:
+                    system.pipe_file(path, self.read(name))
                 self.remove(name)
             else:
                 system.mv(posixpath.join(root, name), path)
@@ -129,8 +143,13 @@ class Folder:
             system.cp_file(path, posixpath.join(target._opened[1], name))
 
     def remove(self, name: str) -> None:
-        """If it can. With no name, the folder if it is empty."""
-        with suppress(CheckpointError), self._at(name, "removed") as (system, path):
+        """If it can."""
+        with suppress(CheckpointError):
+            self.delete(name)
+
+    def delete(self, name: str) -> None:
+        """With no name, the folder if it is empty."""
+        with self._at(name, "removed") as (system, path):
             if name:
                 system.rm_file(path)
             else:

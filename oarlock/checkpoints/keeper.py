@@ -28,7 +28,10 @@ class Keeper:
 
     def options(self) -> Json:
         """Those that decide the results, and so tell one run from another."""
+        groups = sorted(self._buckets.groups.items())
         return self.settings.stored() | {
+            "list of parameters without decay": [name for name, x in groups if not x.decays],
+            "lr_scale": {name: x.lr_scale for name, x in groups if x.lr_scale != 1},
             "optimizer": type(self.settings.optimizer).__name__,
             "clip_norm": self._clip_norm,
             "reduction": self._options.reduction,

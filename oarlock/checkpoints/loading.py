@@ -17,8 +17,9 @@ from oarlock.checkpoints.shards import Json, ShardReader
 from oarlock.devices.base.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.base.values import Array, numbers_of
 from oarlock.lazy import Lazy
+from oarlock.optim import REMAINDER
 from oarlock.program.parameters import Parameters, difference, type_of
-from oarlock.stepping.flat_buffers import UPDATES, working_dtype
+from oarlock.stepping.flat_buffers import UPDATES, kept_for, working_dtype
 from oarlock.stepping.guard import Guard
 
 
@@ -105,6 +106,7 @@ def _count(name: str, value: Any) -> int:
 
 
 def _state(reader: ShardReader, stored: Json, names: Sequence[str], like: Array) -> dict[str, Any]:
+    names = kept_for(like.dtype, names) if REMAINDER in stored["arrays"] else names
     arrays = {name: _joined(reader, stored["arrays"][name], like) for name in names}
     return arrays | {UPDATES: _count("updates", stored["updates"])}
 

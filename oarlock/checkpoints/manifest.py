@@ -18,7 +18,7 @@ from oarlock.devices.base.limits import within_the_stack
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "oarlock-checkpoint", 2
 # Each save names its files after a token of its own, and so overwrites nothing.
-_OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|(driver|\d+)-\d+\.safetensors)")
+_OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|(driver|\d+)-\d+\.(safetensors|part))")
 
 
 def new_token() -> str:
@@ -96,7 +96,11 @@ def sweep(folder: Folder, keep: Collection[str] = (), token: str = "") -> None:
     # By the text, so that even a damaged manifest keeps its files.
     listed = folder.read(MANIFEST) if exists(folder) else b""
     for name in files_of(saves):
-        if name.endswith(".safetensors") and name not in keep and name.encode() not in listed:
+        if (
+            name.endswith((".safetensors", ".part"))
+            and name not in keep
+            and name.encode() not in listed
+        ):
             folder.remove(name)
 
 

@@ -2,8 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,19 +14,16 @@ from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.instances import Instances
 from oarlock.checkpoints.shards import Json, ShardWriter, check_size
-from oarlock.devices.base.errors import CheckpointError, OpError
+from oarlock.checkpoints.writers import Task, marked, owner_of, write_all
+from oarlock.devices.base.errors import CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
-from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
+from oarlock.devices.base.plan import Purpose, Variables
 from oarlock.devices.base.values import numbers_of
-from oarlock.devices.driver.call import Replies
 from oarlock.handles.comm.transfer import state_name
 from oarlock.handles.external.instances import watcher_name
-from oarlock.program.program import Launch, Program
-from oarlock.program.results import fetched
-from oarlock.stepping.flat_buffers import UPDATES, Bucket, working_dtype
-
-_WRITTEN = "@written"
+from oarlock.program.program import Program
+from oarlock.stepping.flat_buffers import UPDATES, Bucket, kept_for, working_dtype
 
 
 @dataclass
@@ -52,9 +49,9 @@ def save(
     """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
     folder.make()
     manifest.check_replaceable(folder)
-    with _marked(folder) as token:
+    with marked(folder) as token:
         shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
-        parts = _write_all(folder, token, program, shares, Purpose.SAVE)
+        parts = write_all(folder, token, program, _tasks(shares), Purpose.SAVE)
         contents = _joined(parts)
         for name, file in contents["files"].items():
             check_size(folder, name, file)
@@ -72,27 +69,9 @@ def rehearse(
     whole = _shares(program, buckets, instances, ())
     shares = {place: _Share(instances=share.instances) for place, share in whole.items()}
     folder.make()
-    with _marked(folder) as token:
-        _write_all(folder, token, program, shares, Purpose.OTHER)
+    with marked(folder) as token:
+        write_all(folder, token, program, _tasks(shares), Purpose.OTHER)
     manifest.sweep(folder, token=token)
-
-
-@contextmanager
-def _marked(folder: Folder) -> Iterator[str]:
-    """A new token, whose files go if the block fails."""
-    token, is_marked = manifest.new_token(), False
-    try:
-        folder.write(f"{token}-mark", b"")
-        is_marked = True
-        yield token
-    except BaseException as error:
-        try:
-            if is_marked and isinstance(error, CheckpointError):
-                manifest.check_mark(folder, token)  # which would be the real cause
-        finally:
-            with suppress(CheckpointError):
-                manifest.sweep(folder, token=token)
-        raise
 
 
 def _shares(
@@ -104,7 +83,7 @@ def _shares(
     shares: defaultdict[Place, _Share] = defaultdict(partial(_Share, state_names))
     state = program.state
     for name in state.parameter_names:
-        owner = DRIVER if name in state.unplaced else state.parameter_homes[name][0]
+        owner = owner_of(program, name)
         shares[owner].parameters.append(name)
         if name not in state.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
             for replica, mirror in enumerate(program.placement.replicas):
@@ -121,50 +100,11 @@ def _shares(
     return dict(shares)
 
 
-def _write_all(
-    folder: Folder, token: str, program: Program, shares: Mapping[Place, _Share], why: Purpose
-) -> list[Json]:
-    plans = program.plan({}, len(program.placement.replicas))
-    plans.purpose, refs = why, []
-    for place in sorted(shares.keys() - {DRIVER}):
-        task = partial(_write_on_device, folder, token, place, shares[place])
-        load = Load(1, over=[*shares[place].parameters, *shares[place].carried])
-        plans.by_place[place].steps.append(Apply(f"save to {folder.url}", task, load))
-        plans.by_place[place].temporaries.append(_WRITTEN)
-        refs.append(plans.fetch(place, MAIN, _WRITTEN))
-
-    def conclude(replies: Replies) -> tuple[list[Json], None]:
-        return [fetched(replies, ref) for ref in refs], None
-
-    try:
-        parts: list[Json] = program.run(Launch(program, plans, {}), conclude)
-    except OpError as error:
-        if isinstance(cause := error.__cause__, CheckpointError):
-            raise CheckpointError(cause.path, f"{cause.args[1]} (on {error.device})") from None
-        raise CheckpointError(folder.url, f"cannot be saved: {error}") from error
-    if DRIVER in shares:
-        parts.append(_write(folder, f"{token}-driver", shares[DRIVER], program.state.unplaced))
-    return parts
+def _tasks(shares: Mapping[Place, _Share]) -> dict[Place, Task]:
+    return {at: Task(partial(_write, x), [*x.parameters, *x.carried]) for at, x in shares.items()}
 
 
-def _write_on_device(
-    folder: Folder, token: str, place: Place, share: _Share, main: Variables
-) -> None:
-    if folder.size(f"{token}-mark") is None:
-        raise CheckpointError(
-            folder.url,
-            "is not shared: a device does not see the folder that the driver sees. Use a file "
-            "system that all nodes mount, or a URL such as s3://",
-        )
-    try:
-        main[_WRITTEN] = _write(folder, f"{token}-{place.rank}", share, main)
-    finally:
-        with suppress(CheckpointError):
-            if folder.size(f"{token}-mark") is None:  # the save was given up, and swept too early
-                manifest.sweep(folder, token=token)
-
-
-def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:
+def _write(share: _Share, folder: Folder, prefix: str, main: Variables) -> Json:
     writer = ShardWriter(folder, prefix)
     parameters = {name: writer.value(name, main[name]) for name in share.parameters}
     writer.flush()  # so that whoever wants only the weights can take whole files
@@ -173,7 +113,8 @@ def _write(folder: Folder, prefix: str, share: _Share, main: Variables) -> Json:
         held = dict(main.get(state_name(name), {UPDATES: 0}))
         if updates := int(held.pop(UPDATES)):  # before the first, all of it is zeros
             like, parts = numbers_of(main[name]), {}
-            for key in share.state_names:  # which a setting may have changed since the last step
+            # A setting may have changed the names since the last step.
+            for key in kept_for(like.dtype, share.state_names):
                 x = held[key] if key in held else np.zeros(like.shape, working_dtype(like.dtype))
                 parts[key] = _stored(writer, f"{name}@{key}", x, stretch, like.size)
             state[name] = {"updates": updates, "arrays": parts}

@@ -39,7 +39,7 @@ class Parameters:
         # Paths may coincide. Which of them gets a number must not depend on a dict's order.
         namer, in_order = Namer(), sorted(arrays, key=exact.__getitem__)
         names = {n: namer.of_path(paths[n] or "params") for n in in_order}
-        self._paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
+        self.paths = {names[n]: paths[n] for n in arrays}  # by name in the main scope
         self._numbers = {names[n]: n for n in arrays}
         counts = Counter(map(id, leaves))
         self.shared = {name for name, n in self._numbers.items() if counts[id(leaves[n])] > 1}
@@ -71,7 +71,7 @@ class Parameters:
                 "no parameter gets a gradient, so nothing would be trained. The loss must read "
                 "float arrays from its first argument, and not all may be frozen or stopped"
             )
-        if paths := [self._paths[name] for name in self._settings if name in names]:
+        if paths := [self.paths[name] for name in self._settings if name in names]:
             raise BadTypeError(
                 f"the float {paths[0]} has a default, like a setting, but would be trained. Pass "
                 f"frozen={paths} to keep it as it is, or make it an array to train it"
@@ -81,7 +81,7 @@ class Parameters:
         """Each array's name, path and value in the tree that this was made from."""
         leaves = tree.flatten(params)[0]
         return [
-            (name, self._paths[name], _as_parameter(leaves[i], True))
+            (name, self.paths[name], _as_parameter(leaves[i], True))
             for name, i in self._numbers.items()
         ]
 

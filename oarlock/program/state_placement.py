@@ -29,7 +29,8 @@ class StatePlacement:
         self.instance_homes: dict[Hashable, Place] = {}
         # Parameters that were needed before any step read them. The first that does may move them.
         self._visitors: dict[str, int] = {}  # and their bytes
-        self._with_state: set[str] = set()  # that came with their optimizer's
+        self.with_state: set[str] = set()  # that came with their optimizer's
+        self.written: set[str] = set()  # parameters that are state
         self.moves = 0  # each outdates the plans that read visitors
 
     def refill(
@@ -37,7 +38,7 @@ class StatePlacement:
     ) -> None:
         self.unplaced = {state_name(name): own for name, own in state.items()}
         self.unplaced |= {**parameters, **carried}
-        self._with_state = {*state}
+        self.with_state = {*state}
 
     def place_state(self, lowered: Lowered, binds_instances: bool) -> None:
         """Give the graph's instances and carried values their devices, for good."""
@@ -66,6 +67,7 @@ class StatePlacement:
             self.carried_homes.setdefault(name, segment.place)
 
     def place_parameters(self, lowered: Lowered, trains: bool, as_visitors: bool) -> None:
+        self.written.update(lowered.writes)
         writers = {name: [place] for name, place in lowered.writes.items()}
         for name, readers in (writers | dict(lowered.parameters)).items():
             if name not in self.parameter_homes:
@@ -114,7 +116,7 @@ class StatePlacement:
             name = max(routes, key=lambda n: gained[routes[n][0]] - gained[routes[n][1]])
             old, new = routes.pop(name)
             if old != new:
-                yield [name, state_name(name)] if name in self._with_state else [name], old, new
+                yield [name, state_name(name)] if name in self.with_state else [name], old, new
             size = self._visitors.pop(name)
             gained[old] -= size
             gained[new] += size

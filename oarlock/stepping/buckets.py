@@ -7,20 +7,20 @@ from collections.abc import Hashable, Mapping, Sequence
 from oarlock.devices.base.place import Place
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.handles.ir.spec import Spec
-from oarlock.stepping.flat_buffers import Bucket
+from oarlock.stepping.flat_buffers import Bucket, Group
 
 
 class Buckets:
     def __init__(
         self,
         specs: Mapping[str, Spec | None],
-        decays: Mapping[str, bool],
+        groups: Mapping[str, Group],
         replicas: int,
         shards: bool,
         bucket_bytes: float,
     ) -> None:
         self._specs = {name: spec for name, spec in specs.items() if spec is not None}
-        self._decays = decays
+        self.groups = groups
         self._replicas = replicas
         self._shards = shards and replicas > 1
         self._bytes = bucket_bytes
@@ -29,7 +29,7 @@ class Buckets:
 
     def add(self, lowered: Lowered, homes: Mapping[str, Sequence[Place]]) -> None:
         """Find a bucket for each parameter to which this graph is the first to give a gradient."""
-        groups: defaultdict[Hashable, list[str]] = defaultdict(list)
+        alike: defaultdict[Hashable, list[str]] = defaultdict(list)
         for name in self._specs:
             if name in self.of:
                 continue
@@ -39,10 +39,8 @@ class Buckets:
             elif name in lowered.dense:
                 # Gradients that are complete at the same time can be sent together.
                 when = lowered.dense[name][-1] if self._replicas > 1 else None
-                groups[homes[name][0], self._specs[name].dtype, self._decays[name], when].append(
-                    name
-                )
-        for names in groups.values():
+                alike[homes[name][0], self._specs[name].dtype, self.groups[name], when].append(name)
+        for names in alike.values():
             members: list[str] = []
             filled = 0
             for name in names:
@@ -54,7 +52,7 @@ class Buckets:
 
     def _new(self, names: Sequence[str], owner: Place, shards: bool) -> None:
         specs = {name: self._specs[name] for name in names}
-        decays = self._decays[names[0]]
-        bucket = Bucket(f"@bucket{self._count}", owner, specs, decays, self._replicas, shards)
+        group = self.groups[names[0]]
+        bucket = Bucket(f"@bucket{self._count}", owner, specs, group, self._replicas, shards)
         self._count += 1
         self.of |= dict.fromkeys(names, bucket)

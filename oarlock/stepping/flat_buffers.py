@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.devices.base.errors import real_number
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.base.values import (
@@ -22,6 +23,7 @@ from oarlock.graph.planning.rounds import rounds
 from oarlock.handles.comm.coalesce import coalesce_tensor
 from oarlock.handles.comm.transfer import gradient_name, state_name
 from oarlock.handles.ir.spec import Spec
+from oarlock.optim import REMAINDER, Optimizer
 
 UPDATES = "step"  # among a parameter's state: how many it has had
 
@@ -31,14 +33,32 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype.char == "e" else dtype
 
 
+def kept_for(dtype: np.dtype[Any], state_names: Sequence[str]) -> tuple[str, ...]:
+    """All of a parameter's state, under an optimizer that keeps these."""
+    return (*state_names, REMAINDER) if dtype.char == "e" else (*state_names,)
+
+
+class Group(NamedTuple):
+    """How the optimizer treats a parameter."""
+
+    decays: bool
+    lr_scale: float
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, path: str, leaf: Any) -> "Group":
+        scale = optimizer.lr_scale(path, leaf) if optimizer.lr_scale else 1.0
+        decays = optimizer.decay is None or bool(optimizer.decay(path, leaf))
+        return cls(decays, real_number(f"the lr_scale of {path or 'params'}", scale))
+
+
 @dataclass(frozen=True, eq=False)
 class Bucket:
-    """Parameters of one device, dtype and weight decay. Each replica sums one chunk of it."""
+    """Parameters of one device, dtype and Group. Each replica sums one chunk of it."""
 
     name: str
     owner: Place  # in the first replica
     specs: dict[str, Spec]
-    decays: bool
+    group: Group
     replicas: int
     is_sharded: bool  # whether a replica also updates, and keeps state for, its chunk only
 
@@ -51,6 +71,9 @@ class Bucket:
     def dtype(self) -> np.dtype[Any]:
         """Of its gradients and state."""
         return working_dtype(next(iter(self.specs.values())).dtype)
+
+    def state_names(self, rule: Optimizer) -> tuple[str, ...]:
+        return kept_for(next(iter(self.specs.values())).dtype, rule.state_names)
 
     def shape_only(self, part: slice | None = None) -> ShapeOnlyArray:
         """The whole buffer, or a part of it, without its numbers."""

@@ -24,7 +24,7 @@ from oarlock.graph.kernels.fused import Fused
 from oarlock.graph.kernels.kernel import Tally
 from oarlock.graph.planning.main_graph import MainGraph, MainOp, Names, When
 from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
-from oarlock.optim import SGD, Optimizer
+from oarlock.optim import SGD, Optimizer, rounded
 from oarlock.stepping.collectives import AllGather
 from oarlock.stepping.flat_buffers import UPDATES, Bucket, FlatBuffers
 from oarlock.stepping.gradient_allreduce import Gradients, gradients_of, grouped
@@ -63,12 +63,11 @@ def update(
         )
     buckets, dense = gradients.buckets(bucket_of), set(gradients.dense)
     for bucket in dict.fromkeys([*buckets, *(bucket_of[name] for name in gradients.sparse)]):
-        graph.run(
-            OpenState(bucket, rule.state_names), bucket.owner, writes=[state_name(bucket.name)]
-        )
+        opening = OpenState(bucket, bucket.state_names(rule))
+        graph.run(opening, bucket.owner, writes=[state_name(bucket.name)])
     for bucket in buckets:
         members = np.array([name in dense for name in bucket.specs])
-        updated = partial(_updated, rule, rule.weight_decay * bucket.decays)
+        updated = partial(_updated, rule, rule.weight_decay * bucket.group.decays)
         kernel = _fused(updated, rule.kernels, bucket) if rule.pure and fuses else None
         op = Update(rule, bucket, None if members.all() else members, kernel)
         graph.run(op, bucket.owner, gradients_of([bucket]), [bucket.name, state_name(bucket.name)])
@@ -162,9 +161,12 @@ class _OptimizerOp(MainOp):
     bucket: Bucket
     when = When.COMMIT
 
+    def own(self, lr: float, scale: float) -> tuple[float, float]:
+        return lr * self.bucket.group.lr_scale, scale
+
     @property
     def decay(self) -> float:
-        return self.rule.weight_decay * self.bucket.decays
+        return self.rule.weight_decay * self.bucket.group.decays
 
     def load(self, replica: int, names: Names) -> Load:
         size = self.bucket.shape_only(self.bucket.shard(replica)).nbytes
@@ -181,7 +183,7 @@ class Update(_OptimizerOp):
         return f"{type(self.rule).__name__} to {self.bucket}"
 
     def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
-        (lr, scale), rule, members, decay = numbers, self.rule, self.members, self.decay
+        (lr, scale), rule, members, decay = self.own(*numbers), self.rule, self.members, self.decay
         buffers: FlatBuffers = main[self.bucket.name]
         buffers.count_update(members)
         if not rule.elementwise:
@@ -207,12 +209,17 @@ def _updated(rule: Optimizer, decay: float, grad: Array, *args: Any) -> list[Arr
     """The new parameter and state."""
     step, lr, scale, *kept = args
     param, *part = (x.astype(grad.dtype) for x in kept)
+    if is_narrow := kept[0].dtype != grad.dtype:
+        param = param + part.pop()
     state = dict(zip(rule.state_names, part, strict=True))
     result = rule.update(param, grad * scale, state, step, lr, decay)
     new = [param if result is None else result, *map(state.pop, rule.state_names)]
     if state or any(x.shape != grad.shape for x in new):
         raise BadValueError("the plain call says what is wrong")
-    return new if kept[0].dtype == grad.dtype else [new[0].astype(kept[0].dtype), *new[1:]]
+    if not is_narrow:
+        return new
+    narrow, remainder = rounded(new[0], kept[0].dtype)
+    return [narrow, *new[1:], remainder]
 
 
 def _blocks(vectors: Sequence[Array]) -> Sequence[Sequence[Array]]:
@@ -240,7 +247,7 @@ class UpdateRows(_OptimizerOp):
         return load._replace(nbytes=0, over=[rows_name(self.table)]) if self.keeps_to_rows else load
 
     def apply(self, replica: int, names: Names, main: Variables, *numbers: Any) -> None:
-        (lr, scale), rule, name, decay = numbers, self.rule, self.table, self.decay
+        (lr, scale), rule, name, decay = self.own(*numbers), self.rule, self.table, self.decay
         main[self.bucket.name].count_update(np.array([n == name for n in self.bucket.specs]))
         sparse: SelectedRows = main[rows_name(name)]
         table, state = main[name], dict(main[state_name(name)])

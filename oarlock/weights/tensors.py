@@ -34,6 +34,7 @@ _ML_DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+CODES = {name: code for code, name in (_DTYPES | _ML_DTYPES).items()}
 _SAMPLE_BYTES = 1024
 
 
@@ -100,13 +101,18 @@ def tensors_in(path: Path) -> dict[str, Lazy]:
             version, length = _Version.of(file), int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
             for key in sorted(header.keys() - {"__metadata__"}):
-                spec = Spec(header[key]["shape"], _dtype_of(header[key]["dtype"]))
+                spec = Spec(header[key]["shape"], dtype_of(header[key]["dtype"]))
                 span = range(*(8 + length + offset for offset in header[key]["data_offsets"]))
                 stored = _StoredTensor(path, version, spec, span, _sample(file, span))
                 tensors[key] = Lazy(spec.shape, spec.dtype, stored)
     except (OSError, SafetensorError, json.JSONDecodeError) as error:
         raise BadValueError(f"{path} cannot be read as safetensors: {error}") from error
     return tensors
+
+
+def file_behind(tensor: Lazy) -> Path | None:
+    make = tensor.origin.make
+    return make.path if isinstance(make, _StoredTensor) else None
 
 
 def read_tensor(path: str, key: str) -> Array:
@@ -117,7 +123,7 @@ def read_tensor(path: str, key: str) -> Array:
         return opened.get_tensor(key)
 
 
-def _dtype_of(code: str) -> np.dtype[Any]:
+def dtype_of(code: str) -> np.dtype[Any]:
     if code in _DTYPES:
         return np.dtype(_DTYPES[code])
     if code not in _ML_DTYPES:

@@ -169,6 +169,24 @@ def test_adam_updates_float16_as_it_does_float32(cluster, tmp_path, size, option
 
 
 @pytest.mark.parametrize(
+    ("size", "options"), [(2, {}), (1 << 16, {}), (2, {"replicas": 2, "shard_optimizer": True})]
+)
+@pytest.mark.parametrize("optimizer", [SGD(1e-4), ol.optim.Adam(1e-4, lazy=True)])
+def test_small_updates_of_float16_add_up(cluster, tmp_path, optimizer, size, options):
+    def loss(p, ids):
+        return p["w"].sum(dtype=float) + ol.embedding(p["table"], ids).mean(dtype=float)
+
+    start = {"w": np.ones(size, np.float16), "table": np.ones((2, 1), np.float16)}
+    start["w"][1] = -np.inf
+    with ol.Trainer(cluster, loss, start, optimizer, **options) as trainer:
+        for _ in range(5):  # two steps are too little to round to another number
+            trainer.step(np.zeros(2, int)), trainer.step(np.zeros(2, int))
+            trainer.save(tmp_path), trainer.load(tmp_path)
+        w, table = trainer.params().values()
+    assert [*w[:2], *table.flat] == [np.float16(0.999), -np.inf, np.float16(0.999), 1]
+
+
+@pytest.mark.parametrize(
     "read", [lambda w, x: x @ w, lambda w, x: x * ol.embedding(w, 0 * x.astype(int))[:, 0]]
 )
 def test_float16_gradients_are_summed_in_float32(sim, read):

@@ -115,3 +115,40 @@ def test_a_gradient_is_finite_though_its_square_is_not(sim, last, moves):
     trainer = ol.Trainer(sim, np.dot, start, sgd)
     trainer.step(ol.whole(np.array([1, 1, last], np.float32)))
     assert trainer.params()[0] == (0 if moves else 1)
+
+
+@pytest.mark.parametrize("size", [3, 1 << 16])
+@pytest.mark.parametrize("options", [{}, {"replicas": 2, "shard_optimizer": True}])
+@pytest.mark.parametrize("kind", [ol.optim.SGD, ol.optim.AdamW])
+def test_lr_scale_is_a_rate_for_each_parameter(cluster, tmp_path, kind, options, size):
+    def loss(p, ids):
+        return sum(np.mean(p[key] ** 2) for key in "abc") + np.mean(ol.embedding(p["t"], ids) ** 2)
+
+    def trained(lr, **scale):
+        params = {key: np.linspace(1, 2, size) for key in scales}
+        optimizer = kind(lambda step: lr / (1 + step), weight_decay=0.1, **scale)
+        with ol.Trainer(cluster, loss, params, optimizer, **options) as trainer:
+            trainer.step(np.array([0, 2]))
+            trainer.save(tmp_path), trainer.load(tmp_path)
+            trainer.step(np.array([1, 2]))
+            return trainer.params()
+
+    scales = {"a": 1, "b": 0.25, "c": 0, "t": 0.25}
+    got, slow = trained(0.5, lr_scale=lambda path, leaf: scales[path]), trained(0.125)
+    for key in "bt":
+        np.testing.assert_allclose(got[key], slow[key])
+    assert (got["a"] < slow["a"]).all() and (got["c"] == np.linspace(1, 2, size)).all()
+
+
+def test_a_bad_lr_scale_is_refused(sim):
+    def trainer_with(optimizer):
+        return ol.Trainer(sim, lambda p, x: np.mean(p["w"] * x), {"w": 1.0}, optimizer)
+
+    with pytest.raises(TypeError, match="lr_scale must be a function"):
+        ol.optim.SGD(0.1, lr_scale=0.5)
+    with pytest.raises(TypeError, match="the lr_scale of w"):
+        trainer_with(ol.optim.SGD(0.1, lr_scale=lambda path, leaf: None))
+    trainer = trainer_with(optimizer := ol.optim.SGD(0.1))
+    optimizer.lr_scale = lambda path, leaf: 2
+    with pytest.raises(ValueError, match="lr_scale has changed"):
+        trainer.step(np.ones(2))
