@@ -42,6 +42,13 @@ class Decide(Route):
         return None
 
 
+class BranchResult(Identity):
+    """A branch's last op. Its gradient is an op too, so that none passes a skipped branch."""
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return bind(Identity(), g)
+
+
 class Taken(LeaveBranch):
     """Of one value from each branch, that of the branch which ran."""
 
@@ -72,8 +79,9 @@ def one_branch(index: Any, fns: Sequence[Callable[..., Any]], xs: tuple[Any, ...
             continue
         spec, parts = _common_spec(place, values), []
         for scope, value in zip(scopes, values, strict=True):
-            with recorder.within(scope):  # so that a gradient passes only if the branch has run
-                parts.append(bind(Identity(), converted(value, spec) if spec.is_dense else value))
+            with recorder.within(scope):
+                value = converted(value, spec) if spec.is_dense else value
+                parts.append(bind(BranchResult(), value))
         merged.append(bind(Taken(spec.shape, routes), *parts))
     return tree.unflatten(flat[0][1], merged)
 

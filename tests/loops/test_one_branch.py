@@ -82,9 +82,11 @@ def test_branches_on_their_own_stages_stay_split(cluster):
         lambda p, x: np.mean(ol.cond(x.sum() > 0, np.sqrt, np.square, x @ p["w"])),
         lambda p, x: ol.cond(x.sum() > 0, lambda: np.log(x @ p["w"]).sum(), lambda: 0.0),
         lambda p, x: np.sum(ol.cond(x.sum() > 0, lambda: p["w"], lambda: p["w"] ** 2) * x[0]),
+        lambda p, x: np.mean(ol.cond(x.sum() > 0, lambda h: h, np.sin, x @ p["w"])),
+        lambda p, x: np.mean(ol.cond(x.sum() > 0, lambda h: h + 1, lambda h: h + x, x @ p["w"])),
     ]
 )
-def test_the_other_branch_makes_no_nan_in_the_gradient(sim, fn):
+def test_the_other_branch_adds_nothing_to_the_gradient(sim, fn):
     with np.errstate(all="raise"):
         for x in (X, -X):
             assert_gradients(sim, fn, PARAMS, x, cuts=CUTS)
