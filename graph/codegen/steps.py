@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from oarlock.graph.codegen.cpu_ops import with_cpu_ops
@@ -36,7 +37,7 @@ class Step(NamedTuple):
     arguments: Sequence[VarHandle]
     ops: list[OpHandle]  # the last returns
     originals: dict[VarHandle, VarHandle]  # the body's value for each of these
-    targets: dict[int, VarHandle]  # by an op's id, the input that it may write into
+    targets: dict[int, list[VarHandle]]  # by an op's id, the inputs that may take its first results
 
 
 def as_step(body: Body, around: Segment, states: int, taken: int) -> Step:
@@ -96,14 +97,44 @@ class _Memory:
             if new in fresh and sum(new in self._shares[var] for var in lasting) == 1:
                 self._owned.add(state)
 
-    def targets(self) -> dict[int, VarHandle]:
-        found = {}
+    def targets(self) -> dict[int, list[VarHandle]]:
+        found: dict[int, list[VarHandle]] = {}
         for place, op in enumerate(self._ops):
-            for var in (op.inputs[i] for i in op.overwrites):
-                is_dead = var in self._owned and self._last[var] == place
-                is_alike = bool(var.shape) and var.spec == op.outputs[0].spec
-                views = (x for x in op.inputs if x is not var and var in self._shares[x])
-                if is_dead and is_alike and not any(views):
-                    found[id(op)] = var
+            dead = [var for var in self._writable(op) if self._dies(var, place)]
+            for result in op.outputs if isinstance(op, KernelOp) else op.outputs[:1]:
+                var = next((var for var in dead if var.spec == result.spec), None)
+                if var is None or result.shape != op.outputs[0].shape:
                     break
+                dead.remove(var)
+                found.setdefault(id(op), []).append(var)
+        for op, write in pairwise(self._ops):
+            if id(write) in found and (view := self._updated_view(op, write)):
+                found[id(op)] = [view]
         return found
+
+    def _writable(self, op: OpHandle) -> list[VarHandle]:
+        """Its inputs that it could write into, and that no other input is a view of."""
+        found = dict.fromkeys(op.inputs[i] for i in op.overwrites)
+        return [
+            var
+            for var in found
+            if var.shape
+            and not any(self._shares[var] & self._shares[x] for x in op.inputs if x is not var)
+        ]
+
+    def _dies(self, var: VarHandle, place: int) -> bool:
+        return var in self._owned and self._last[var] == place
+
+    def _updated_view(self, op: OpHandle, write: OpHandle) -> VarHandle | None:
+        """For `x[1:] += y`. NumPy skips the assignment of a view to itself."""
+        if type(write) is not SetItem or write.add or isinstance(op, SetItem):
+            return None
+        base, value, *operands = write.inputs
+        if [*op.outputs] != [value] or len(value.readers) > 1:
+            return None
+        for var in (var for var in self._writable(op) if var.spec == value.spec):
+            read = var.producer
+            is_view = type(read) is GetItem and read.is_view and read.index == write.index
+            if read and is_view and [*read.inputs] == [base, *operands]:
+                return var
+        return None

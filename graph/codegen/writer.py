@@ -49,7 +49,7 @@ class DeviceWriter:
         self._local_sizes: set[str] = set()
         self._written: list[Segment] = []  # kept, so that the ids of their ops stay their own
         self._bodies: list[tuple[str, Segment, Sequence[VarHandle]]] = []  # still to be written
-        self._targets: dict[int, VarHandle] = {}  # by the id of an op in a loop's body
+        self._targets: dict[int, list[VarHandle]] = {}  # by the id of an op in a loop's body
         for segment in segments:
             self._segment = segment
             self._function(segment.name, segment)
@@ -104,7 +104,8 @@ class DeviceWriter:
         self._names.share(step.originals)
         self._targets |= step.targets
         self._bodies.append((name, replace(self._segment, ops=step.ops), step.arguments))
-        written, pairs = set(step.targets.values()), zip(inits, step.arguments, strict=False)
+        written = {var for targets in step.targets.values() for var in targets}
+        pairs = zip(inits, step.arguments, strict=False)
         return name, [f"xp.array({x})" if state in written else x for x, state in pairs]
 
     def _entry(self, value: Any, name: str) -> str:
@@ -249,7 +250,7 @@ class DeviceWriter:
     def _dead_input(self, op: OpHandle) -> str | None:
         """An input that this op is the last to see, in memory that nothing else refers to."""
         if id(op) in self._targets:
-            return self._names[self._targets[id(op)]]
+            return ", ".join(self._names[var] for var in self._targets[id(op)])
         for var in (op.inputs[i] for i in op.overwrites):
             producer, spec = var.producer, var.spec
             if (

@@ -49,7 +49,7 @@ class Body:
 class Emitter(Protocol):
     """What an op may ask of the code generator."""
 
-    out: str | None  # source for an array that the result may be written into
+    out: str | None  # source for the arrays that the first results may be written into
     is_gpu: bool
 
     def literal(self, value: Any) -> str:

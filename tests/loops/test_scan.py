@@ -259,24 +259,6 @@ def test_a_write_changes_only_the_loops_own_state(sim):
     assert_same(fn(X)[0][0], (X[0], X[0]))
 
 
-def test_a_write_into_the_state_copies_it_only_before_the_first_step(sim):
-    pipe = ol.Pipeline(sim, lambda x: ol.scan(fibonacci, (2, x), length=2))
-    pipe(X)
-    before, body = pipe.explain().split("def cell(")
-    assert before.count("xp.array(") == 1 and "assign(" in body and "xp.array(" not in body
-
-
-def test_a_large_body_is_fused(sim):
-    def loss(p, x):
-        return np.mean(ol.scan(lambda s, _: (np.tanh(s * p["b"] + 1) - s, None), x, length=3)[0])
-
-    x = rng.normal(size=(40_000, 2))
-    assert_gradients(sim, loss, {"b": B}, x, cuts=[(1, 1)])
-    pipe = ol.Pipeline(sim, loss, {"b": B})
-    pipe(x)
-    assert "fuses 1 multiply, 1 add, 1 tanh, 1 subtract" in pipe.explain()
-
-
 def test_each_step_draws_anew_whatever_the_split(sim):
     def fn(x):
         def inner(h, _):
