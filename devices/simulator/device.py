@@ -140,7 +140,7 @@ class SimulatedDevice(Host):
 
     def activity(self, now: float) -> Activity:
         """Its work is done at once, but keeps it busy until its clock's time."""
-        if self.busy_until > now:
+        if max(self.busy_until, self._loop_time) > now:
             return True, doing(self._last_work) if self._last_work else "is taking in its work"
         return False, doing(self.step) if type(self.step) is Wait else "is idle"
 
@@ -307,6 +307,7 @@ class SimulatedDevice(Host):
         work = self._world.sketches[step.code][step.segment].least_step(call.sizes[step.microbatch])
         launching, computing = work.ops * self.chip.op_time, self.chip.seconds(work)
         self._loop_time += _LOOK_STEPS * (launching if self.chip.gpu else launching + computing)
+        self._last_work = step
         if not self._world.goes_on(self, self._loop_time, call.number):
             self.time = self._loop_time
             raise Abandoned

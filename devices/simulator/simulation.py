@@ -27,6 +27,7 @@ from oarlock.devices.simulator.report import Records, Report
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.wire import Message
 
+_MOST_LOOPS = 8  # within each other's turns. Each takes a dozen frames of Python's stack.
 _TRACE_LENGTH = 100_000
 _Entry = tuple[float, int, Callable[..., None], tuple[Any, ...]]
 
@@ -66,6 +67,7 @@ class Simulation:
         self._race: RaceError | None = None  # found when no call was there to fail
         self._running: dict[int, Mapping[Place, Plan]] = {}  # by call
         self._timed: set[int] = set()  # calls whose deadline has its alarm
+        self._loops = 0  # that let the others run, further up the stack
         self._forgotten: dict[int, int] = {}  # code, and the last call that may use it
         self.faults = Faults(self.sketches)
         self.records = Records()
@@ -135,8 +137,8 @@ class Simulation:
         """As on a real cluster, a call's time runs once its program's earlier ones have ended."""
         calls = [call for call in reversed(self.dispatcher.pending) if call in self._running]
         oldest = {next(iter(self._running[call].values())).program: call for call in calls}
-        for program, call in oldest.items():
-            deadline = self.dispatcher.watchdog.deadlines.get(program)
+        for call in oldest.values():
+            deadline = self._deadline_of(call)
             if deadline is not None and call not in self._timed:
                 self.alarm(self.driver.time + deadline, self._give_up, call, deadline)
         self._timed = {*oldest.values()}
@@ -197,14 +199,24 @@ class Simulation:
         """Let the others run until then, beside a device that is within a loop of this call."""
         with Held():
             looping.is_scheduled = True  # it cannot be resumed from within itself
+            queues = (self._agenda, self._alarms) if self._loops < _MOST_LOOPS else ()
+            self._loops += 1
             try:
                 while not self._has_failed(call):
-                    if all(queue[0][0] > time for queue in (self._agenda, self._alarms) if queue):
+                    if any(queue[0][0] <= time for queue in queues if queue):
+                        self._advance()
+                    elif (deadline := self._deadline_of(call)) and time - looping.time > deadline:
+                        self._give_up(call, deadline)  # the driver has had no turn to time it
+                    else:
                         return True
-                    self._advance()
                 return False
             finally:
                 looping.is_scheduled = False
+                self._loops -= 1
+
+    def _deadline_of(self, call: int) -> float | None:
+        program = next(iter(self._running[call].values())).program
+        return self.dispatcher.watchdog.deadlines.get(program)
 
     def _has_failed(self, call: int) -> bool:
         """The driver, which waits further up the stack, may not have read its mail yet."""

@@ -104,6 +104,14 @@ def test_the_simulator_counts_the_steps_that_were_taken(sim):
     assert 2 < times[2] / times[1] < 8
 
 
+def test_many_simulated_devices_loop_at_once():
+    def fn(x):
+        return ol.while_loop(lambda s: s[0] < 300, lambda s: (s[0] + 1, s[1] + 1), (0, x))[1]
+
+    with ol.Simulator(100) as sim:
+        assert_same(run_split(sim, fn, np.zeros(100), replicas=100), np.full(100, 300.0))
+
+
 def count_to(n):
     return ol.while_loop(lambda i: i != n, lambda i: i + 1, 0)
 
@@ -111,11 +119,19 @@ def count_to(n):
 def test_a_deadline_ends_an_endless_loop(cluster):
     with ol.Pipeline(cluster, count_to) as pipe:
         pipe(1)
-    with ol.Pipeline(
-        cluster, count_to, deadline=0.3 if type(cluster) is ol.Cluster else 0.02
-    ) as pipe:
-        with pytest.raises(ol.StuckError):
+        pipe.deadline = 1 if type(cluster) is ol.Cluster else 0.02
+        with pytest.raises(ol.StuckError, match="cpu:0 runs forward0"):
             pipe(-1)
+        assert pipe(3) == 3
+        before, endless, after = map(pipe.submit, (2, -1, 4))
+        assert (before.result(), after.result()) == (2, 4)
+        assert isinstance(endless.exception(), ol.StuckError)
+
+
+def test_cancelling_ends_an_endless_loop(actors):
+    with ol.Pipeline(actors, count_to) as pipe:
+        before, endless = map(pipe.submit, (2, -1))
+        assert before.result() == 2 and endless.cancel()
         assert pipe(3) == 3
 
 
