@@ -30,7 +30,7 @@ _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 OPS = Limit(
     1 << 18,
     "ops in a graph",
-    "Tracing unrolls a Python loop: put a long one in an @ol.op, or use ol.dynamic_rnn",
+    "Tracing unrolls a Python loop: write a long one with ol.scan or ol.while_loop",
 )
 ARGUMENTS = Limit(
     1 << 16,
@@ -69,5 +69,5 @@ def within_the_stack() -> Iterator[None]:
     try:
         yield
     except RecursionError as error:
-        refusal = too_deep("a tree, a cond, a dynamic_rnn or a recursive function")
+        refusal = too_deep("a tree, a cond, a loop or a recursive function")
         raise refusal.with_traceback(error.__traceback__) from None
