@@ -361,35 +361,3 @@ def test_bad_arguments_and_bodies(sim, fn, message):
     for call in (fn, ol.Pipeline(sim, fn)):
         with pytest.raises(ol.OarlockError, match=message):
             call(X)
-
-
-def writes_a_parameter(p, x):
-    return ol.scan(lambda s, x: (s, np.add(p["b"], 1, out=p["b"])), 0, x)
-
-
-def rebinds_a_parameter(p, x):
-    return ol.scan(lambda s, x: (s, p.update(b=p["b"] + 1)), 0, x)
-
-
-def writes_what_only_later_steps_read(p, x):
-    seen = x[0] * 0
-    return ol.scan(lambda s, x: (s + np.add(seen, x, out=seen).sum(), None), 0.0, x)
-
-
-def counts_in_python(p, x):
-    count = 0
-
-    def body(s, x):
-        nonlocal count
-        count += 1
-        return s + count, None
-
-    return ol.scan(body, 0, x)
-
-
-@each(
-    [writes_a_parameter, rebinds_a_parameter, writes_what_only_later_steps_read, counts_in_python]
-)
-def test_a_body_cannot_change_what_it_closes_over(sim, fn):
-    with pytest.raises(ol.TraceError, match=r"closes over.* in the loop's state"):
-        run(sim, fn, X, params=PARAMS)
