@@ -163,6 +163,7 @@ class Trainer(Stepper):
     def _restore(self, loaded: Loaded) -> None:
         self._keeper.check(loaded)
         with self._program.lock:
+            self._settle()
             self._cluster._shell.revive()
             with Held():
                 self._keeper.restore(loaded)
@@ -189,10 +190,11 @@ class Trainer(Stepper):
         """Take a step on each of `batches`, or on `steps` of them, and return the losses.
 
         `batches` is iterable, or a function of a batch's number; a tuple is unpacked. In the folder
-        `checkpoint` it saves every `every` steps and on SIGTERM, and keeps the last `keep`. It
-        resumes from there: at the start, and up to `restarts` times after a lost or stuck device.
-        It refuses another run's folder, unless `resume` is "always".
-        `progress` prints now and then, or is called with `trainer.steps` and the loss.
+        `checkpoint` it saves every `every` steps, on Ctrl-C and on SIGTERM, and keeps the last
+        `keep`. It resumes from there: at the start, and up to `restarts` times after a lost or
+        stuck device. It refuses another run's folder, unless `resume` is "always".
+        `progress` prints now and then, or is called with `trainer.steps` and the loss. Unless it
+        is such a function, which might change the batches, each is read during the step before.
         """
         folder = None if checkpoint is None else self._folder(checkpoint, writes=True)
         return fitting.fit(self, batches, steps, folder, every, keep, restarts, progress, resume)

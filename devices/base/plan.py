@@ -147,7 +147,7 @@ class Plan:
     fetches: list[Slot] = field(default_factory=list)
     commit: list[Apply] = field(default_factory=list)
     temporaries: list[str] = field(default_factory=list)  # in the main scope, for this call only
-    may_overflow: bool = False  # as scaled gradients do, so that NumPy is not to warn of it
+    ignored: frozenset[str] = frozenset()  # the floating-point errors that NumPy is not to warn of
     is_brief: bool = False  # it is one segment of cheap ops, which cannot block
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ structure, though a traced function that iterates over them can tell.
 """
 
 import dataclasses
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Leaf:
 
 
 def flatten(tree: Any, whole: type = Leaf) -> tuple[list[Any], Structure]:
-    """`whole` is one more dataclass that counts as a leaf."""
+    """`whole` is one more class that counts as a leaf."""
     leaves: list[Any] = []
     try:
         return leaves, _take_apart(tree, leaves, whole)
@@ -50,6 +50,8 @@ def parts(tree: Any, whole: type = Leaf) -> tuple[Iterable[Hashable], Iterable[A
         names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names += [name for name in getattr(tree, "__dict__", ()) if name not in names]
         return names, [getattr(tree, name) for name in names]
+    if UserDict in kind.__mro__ and whole is not UserDict:  # such as a tokenizer's BatchEncoding
+        return vars(tree), vars(tree).values()
     return None
 
 

@@ -72,10 +72,22 @@ def as_input(value: Any) -> Array:
     return as_array(value)
 
 
+def foreign_dtype(name: str) -> np.dtype[Any]:
+    """One that NumPy lacks, such as bfloat16."""
+    try:
+        dtype: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise BadTypeError(f"tensors in {name} need the package ml_dtypes, 0.5 or later") from None
+    return dtype
+
+
 def _from_tensor(tensor: Any) -> Array:
     """One on a GPU stays there if CuPy is in use."""
     if hasattr(tensor, "resolve_neg"):  # PyTorch exports no graph, and would drop a pending sign
         tensor = tensor.detach().resolve_conj().resolve_neg()
+        if (name := str(tensor.dtype).removeprefix("torch.")).startswith(("bfloat", "float8")):
+            bits = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+            return _from_tensor(tensor.view(bits)).view(foreign_dtype(name))
     try:
         stays = "cupy" in sys.modules and hasattr(tensor, "__cuda_array_interface__")
         if hasattr(tensor, "__array__") and not stays:

@@ -173,7 +173,7 @@ class Worker:
                     if call in aborted:
                         return
                     segment = self._modules[step.code].segments[step.segment]
-                    segment = _quiet(segment) if plan.may_overflow else segment
+                    segment = _quiet(segment, plan) if plan.ignored else segment
                     segment = watch.by_lines(segment) if watch.line_timers else segment
                     segment(scopes[step.microbatch], main)
                 elif type(step) is Send:
@@ -190,7 +190,7 @@ class Worker:
                         else:
                             scope[name] = values.pop()
                 elif type(step) is Apply:
-                    (_quiet(backend.apply) if plan.may_overflow else backend.apply)(step, main)
+                    (_quiet(backend.apply, plan) if plan.ignored else backend.apply)(step, main)
             step = None
             if plan.replies:
                 self._reply(call, None, [scopes[micro][name] for micro, name in plan.fetches])
@@ -221,7 +221,7 @@ class Worker:
             yield None
         if goes_ahead:
             program.commit_ahead(call, plan)
-        apply = _quiet(self._backend.apply) if plan.may_overflow else self._backend.apply
+        apply = _quiet(self._backend.apply, plan) if plan.ignored else self._backend.apply
         watch = self._stopwatch
         try:
             for step in watch.timed(call, plan.commit) if watch.logs else plan.commit:
@@ -336,8 +336,9 @@ class Worker:
         self._reply(command.call, layout, [*map(_sendable, self._backend.to_host(values))])
 
 
-def _quiet(function: Callable[..., None]) -> Callable[..., None]:
-    return np.errstate(over="ignore", invalid="ignore")(function)
+def _quiet(function: Callable[..., None], plan: Plan) -> Callable[..., None]:
+    settings: dict[str, Any] = dict.fromkeys(plan.ignored, "ignore")
+    return np.errstate(**settings)(function)
 
 
 def _sendable(value: Any) -> Any:

@@ -95,6 +95,7 @@ class Lowered:
         self.takes: dict[str, tuple[Segment, Take]] = {}
         self.puts: dict[str, tuple[Segment, Put]] = {}
         self.states: defaultdict[Hashable, list[Segment]] = defaultdict(list)
+        self.instances: defaultdict[str, list[Place]] = defaultdict(list)
         self.writes: dict[str, Place] = {}  # where each parameter that is state gets its new value
         # The segments that add to each parameter's gradient, in order.
         self.dense: defaultdict[str, list[Segment]] = defaultdict(list)
@@ -146,3 +147,5 @@ class Lowered:
             self.writes[op.parameter] = segment.place
         elif op.state is not None:
             self.states[op.state].append(segment)
+        if op.instance is not None:
+            self.instances[op.instance].append(segment.place)

@@ -241,11 +241,15 @@ class Plans:
                             lent[mirror[holders[0]], mirror[place]][name] = None
         self.exchange("parameters", lent, keep=True, rename=False)
 
+    def ignore(self, errors: Iterable[str]) -> None:
+        for plan in self.by_place.values():
+            plan.ignored |= frozenset(errors)
+
     def change_nothing(self) -> None:
         """For a call that will not be committed: it leaves stateful ops' instances as they were."""
         self.purpose = Purpose.OTHER
-        states = (segments for low in self.lowered_of.values() for segments in low.states.values())
-        for place in {segments[0].place for segments in states}:
+        used = {at for x in self.lowered_of.values() for own in x.instances.values() for at in own}
+        for place in sorted({mirror[at] for mirror in self.replicas for at in used}):
             self.prepare(place, Apply("copies in place of the instances", _open_scratch))
             self.by_place[place].temporaries.append(SCRATCH)
 

@@ -1,15 +1,15 @@
 """What an op keeps on its device between calls, and what it needs of the driver's modules."""
 
-import sys
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 from oarlock.devices.base.plan import Variables
-from oarlock.devices.transport.wire import Pickled, opened
+from oarlock.devices.base.values import is_generator
+from oarlock.devices.transport.wire import Pickled
+from oarlock.handles.external.closures import Closure, digest
 
 # While the main scope has this dict, a call works on copies of the instances, which are kept in it.
 SCRATCH = "@scratch"
@@ -38,6 +38,21 @@ class Recipe:
         return instance
 
 
+@dataclass(frozen=True)
+class ClosureRecipe(Recipe):
+    """Each trace sends the function as it is then, and the state goes on in it."""
+
+    sent: Pickled
+
+    def instance(self, main: Variables) -> Any:
+        closure: Closure = super().instance(main)
+        if closure.sent is not self.sent:
+            if closure.sent != self.sent:
+                closure = main.get(SCRATCH, main)[self.name] = closure.followed_by(self.sent)
+            closure.sent = self.sent
+        return closure
+
+
 def watcher_name(instance: str) -> str:
     """Of what a Trainer keeps beside an instance, to save and load its state."""
     return f"{instance}@watcher"
@@ -49,48 +64,9 @@ def from_copies(kind: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     return kind(*args, **kwargs)
 
 
-class Closure:
-    """A function as an instance, whose attributes are the values that it closes over."""
-
-    def __init__(self, function: Pickled) -> None:
-        self._call = _Bound(opened(function))
-        vars(self).update(self._call.values())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._call.assign(vars(self))
-        try:
-            return self._call.function(*args, **kwargs)
-        finally:
-            vars(self).update(self._call.values())
-
-
-class _Bound:
-    """It has no state of its own, so all copies share it and it pickles as nothing."""
-
-    def __init__(self, function: Any) -> None:
-        self.function, code = function, getattr(function, "__code__", None)
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True) if code else ()
-        self._cells = dict(cells)
-        # A function that came by value has globals of its own, and only those that it names.
-        module = sys.modules.get(getattr(function, "__module__", ""))
-        is_own = code and function.__globals__ is not getattr(module, "__dict__", None)
-        self._globals = function.__globals__ if is_own else {}
-
-    def values(self) -> dict[str, Any]:
-        named = {name: x for name, x in self._globals.items() if not name.startswith("__")}
-        named |= {name: cell.cell_contents for name, cell in self._cells.items()}
-        return {name: x for name, x in named.items() if not isinstance(x, ModuleType)}
-
-    def assign(self, values: Mapping[str, Any]) -> None:
-        self._globals.update({name: values[name] for name in values.keys() & self._globals})
-        for name in values.keys() & self._cells:
-            self._cells[name].cell_contents = values[name]
-
-    def __deepcopy__(self, _memo: object) -> "_Bound":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Bound, (None,)
+def keys_of(values: Iterable[Any]) -> frozenset[Hashable]:
+    """Of the generators among them. Copies that are made under one key give the same numbers."""
+    return frozenset((id(x), digest(x)) for x in values if is_generator(x))
 
 
 @dataclass(frozen=True)
@@ -101,6 +77,7 @@ class Footprint:
     advances: bool = False  # a generator or an iterator
     # A device imports modules and their classes afresh, and so lacks what was set in them since.
     settings: Sequence[tuple[Any, str, Any]] = ()
+    generators: frozenset[Hashable] = frozenset()  # of random numbers, by `keys_of`
     process: uuid.UUID = field(default_factory=lambda: _PROCESS)
 
     def install(self) -> None:

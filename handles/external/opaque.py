@@ -4,7 +4,7 @@ import functools
 import itertools
 import reprlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,14 +24,21 @@ from oarlock.devices.base.values import (
     is_array,
     is_array_like,
 )
-from oarlock.devices.transport.wire import opened, pickled
+from oarlock.devices.transport.wire import pickled
 from oarlock.handles.external.arguments import Arguments, leaves_like, refuse_what_advances
-from oarlock.handles.external.instances import Closure, Footprint, Recipe, from_copies
+from oarlock.handles.external.closures import Closure
+from oarlock.handles.external.instances import (
+    ClosureRecipe,
+    Footprint,
+    Recipe,
+    from_copies,
+    keys_of,
+)
 from oarlock.handles.external.rowwise import by_first_sizes
 from oarlock.handles.external.user_gradients import Pullback, UserGradient
 from oarlock.handles.ir.bind import bind_all, current_tracer, is_tracing, tracer
 from oarlock.handles.ir.layout import Partitioning, Proposal
-from oarlock.handles.ir.op_handle import BuiltIn, Emitter
+from oarlock.handles.ir.op_handle import BuiltIn, Emitter, OpHandle
 from oarlock.handles.ir.sizes import Symbol, symbols
 from oarlock.handles.ir.spec import Spec, StandIn, spec_of
 
@@ -148,8 +155,9 @@ class OpaqueOpHandle(BuiltIn):
 
     def __post_init__(self) -> None:
         self.repeatable = self.declared.pure
-        if isinstance(self.target, Recipe) and self.target.is_ordered:
-            self.state = self.target.name
+        if isinstance(self.target, Recipe) and not self.declared.pure:
+            self.instance = self.target.name
+            self.state = self.instance if self.target.is_ordered else None
 
     @property
     def label(self) -> str:
@@ -246,6 +254,20 @@ def _apply(
 _instance_numbers = itertools.count()
 
 
+def check_draws(ops: Iterable[OpHandle]) -> None:
+    """Each instance draws from a copy, so two of one generator would give the same numbers."""
+    users: dict[Hashable, OpHandle] = {}
+    for op in ops:
+        for key in op.footprint.generators if type(op) is OpaqueOpHandle and op.instance else ():
+            if (first := users.setdefault(key, op)).instance != op.instance:
+                raise TraceError(
+                    f"{op.label} and the {first.label} at {first.line} share a random generator, "
+                    "and would draw the same numbers from their copies. Give each its own, such "
+                    "as one of `rng.spawn(2)`",
+                    str(op.line),
+                )
+
+
 class StatefulOp:
     """What calling an `@ol.op` class gives. Each program builds the instance on its device."""
 
@@ -263,6 +285,7 @@ class StatefulOp:
             arguments = zlib.crc32(pickled((build.args, build.keywords)).data)
             number = f"{recorder.instance_key(self._name)}.{arguments:08x}"
         self._kind, self._given = build.func, (build.args, build.keywords)
+        self._generators = keys_of(tree.flatten(self._given)[0])
         if not declared.pure:  # its device could not see a later change to them
             build = functools.partial(from_copies, build.func, *_copies(self._name, self._given))
         self._recipe = Recipe(f"{self._name}@{number}", build, not declared.pure)
@@ -278,6 +301,7 @@ class StatefulOp:
         declared, recipe = self._declared, self._recipe
         code = self._kind, declared.grad, declared.vjp, self._given if declared.pure else None
         footprint = current_tracer().runs_on_device(code, self._name)
+        footprint = replace(footprint, generators=footprint.generators | self._generators)
         if declared.pure:  # it is built again from arguments that have changed
             recipe = replace(recipe, name=f"{recipe.name}.{self._digest():08x}")
         return _apply(self._name, recipe, declared, footprint, args, kwargs)
@@ -294,7 +318,7 @@ def _copies(name: str, given: Any) -> Any:
 
 
 def _apply_function(
-    name: str, function: Callable[..., Any], declared: _Declared, args: Any, kwargs: Any
+    name: str, number: str | None, function: Any, declared: _Declared, args: Any, kwargs: Any
 ) -> Any:
     """A closure that it changes is kept as an instance is, so that a new trace goes on with it."""
     others = [x for x in tree.flatten((args, kwargs))[0] if not _is_value(x)]
@@ -302,9 +326,9 @@ def _apply_function(
     footprint = current_tracer().runs_on_device(code, name)
     target: Callable[..., Any] | Recipe = function
     if (footprint.writes or footprint.advances) and not declared.pure:
-        data = pickled(function)
-        build = functools.partial(Closure if footprint.advances else opened, data)
-        target = Recipe(f"{name}@{zlib.crc32(data.data):08x}", build, footprint.advances)
+        build = functools.partial(Closure, sent := pickled(function))
+        number = number or f"{zlib.crc32(sent.data):08x}"  # if each trace makes the op anew
+        target = ClosureRecipe(f"{name}@{number}", build, footprint.advances, sent)
     return _apply(name, target, declared, footprint, args, kwargs)
 
 
@@ -343,6 +367,7 @@ def op(
         real_number("cost", cost)
     declared = _Declared(out, grad, cost, bool(pure), bool(rowwise), vjp)
     name = getattr(function, "__name__", type(function).__name__)
+    number = None if is_tracing() else str(next(_instance_numbers))
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -350,6 +375,6 @@ def op(
             return StatefulOp(functools.partial(function, *args, **kwargs), declared)
         if not is_tracing():
             return _plain_result(declared, function(*args, **kwargs))
-        return _apply_function(name, function, declared, args, kwargs)
+        return _apply_function(name, number, function, declared, args, kwargs)
 
     return call

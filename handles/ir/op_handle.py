@@ -112,6 +112,7 @@ class OpHandle:
     repeatable = False  # though not pure, it may be run again for the same results
     differentiable = True  # if not, no gradient flows through it
     state: Hashable = None  # ops that name one state see the micro-batches in order, on one device
+    instance: str | None = None  # in the main scope, which its calls may change
     allocates_output = False  # its result is new memory, and it keeps no view of its inputs
     overwrites: Sequence[int] = ()  # inputs into which it can write its result
     keeps_elements = False  # its result has its first input's values, in their order

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from oarlock.calls.prepared import Prepared
 from oarlock.calls.runner import Runner
+from oarlock.calls.source import as_batches
 from oarlock.calls.stream import Stream
 from oarlock.calls.traces import OUTPUT, Compiled
 from oarlock.calls.writes import Written
@@ -44,10 +45,10 @@ class Calls(Runner[Outputs]):
         An item that fails raises in its turn, and the stream goes on with the next.
         """
 
-        def start(args: tuple[Any, ...], hold: bool) -> Call:
-            return self._start(args, None, read_outputs, hold)
+        def start(item: Any, hold: bool) -> Call:
+            return self._start(self._arguments(item), None, read_outputs, hold)
 
-        return Stream(self._dispatcher, start, self._is_light, batches, in_flight)
+        return Stream(self._dispatcher, start, self._is_light, as_batches(batches), in_flight)
 
     def _is_light(self) -> bool:
         return self._last is not None and self._last.is_light

@@ -1,8 +1,11 @@
 """What Pipeline and Trainer share: from a call's arguments to plans that are running."""
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
 
 from oarlock.calls.prepared import Prepared
 from oarlock.calls.traces import Compiled, Traces
@@ -91,6 +94,19 @@ class Runner(Generic[T]):
     def _check_split(self, split: BatchSplit) -> None:
         """Refuse a batch before it is traced."""
 
+    def _arguments(self, item: Any) -> tuple[Any, ...]:
+        """Of an item of `fit` or `map`. A DataLoader gives a list where its data has a tuple."""
+        is_several = isinstance(item, tuple) or (type(item) is list and self._needs_several)
+        return tuple(item) if is_several else (item,)
+
+    @cached_property
+    def _needs_several(self) -> bool:
+        try:
+            inspect.signature(self._traces.function).bind(*range(self._traces.takes_parameters + 1))
+        except (TypeError, ValueError) as error:  # the latter if it has no signature
+            return isinstance(error, TypeError)
+        return False
+
     def _call(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Any:
         with Held():
             return self._dispatcher.result(self._start(args, mode, conclude, False, True))
@@ -158,6 +174,8 @@ class Runner(Generic[T]):
         def launch() -> tuple[Launch, T]:
             plans = interruptible(self._program.plan, lowered_of, split.count, self._policy)
             refs = self._complete(plans, [*compiled.values()], mode)
+            # A trace holds only under the same `np.errstate`. Underflow is ignored anyway.
+            plans.ignore({kind for kind, how in np.geterr().items() if how == "ignore"} - {"under"})
             return Launch(self._program, plans, lowered_of), refs
 
         plan_key = (tuple(lowered_of.items()), split.count, mode, frozenset(carried))

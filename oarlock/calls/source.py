@@ -15,6 +15,11 @@ from oarlock.devices.transport.wire import SMALL_BYTES
 END, LATER = object(), object()
 
 
+def as_batches(source: Any) -> Any:
+    """A Ray Data dataset is not iterable itself."""
+    return source.iter_batches() if hasattr(type(source), "iter_batches") else source
+
+
 class Source:
     """It draws items only when asked, and no more than its reader has room for.
 

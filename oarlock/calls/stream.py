@@ -32,7 +32,7 @@ class Stream(Iterator[Any]):
     def __init__(
         self,
         dispatcher: Dispatcher,
-        start: Callable[[tuple[Any, ...], bool], Call],  # arguments, and whether they may be held
+        start: Callable[[Any, bool], Call],  # an item, and whether its call may be held
         is_light: Callable[[], bool],
         batches: Iterable[Any],
         in_flight: int | None,
@@ -105,9 +105,8 @@ class Stream(Iterator[Any]):
         began = flushed = monotonic()
         with Held():
             while batch is not END and batch is not LATER:
-                args = tuple(batch) if isinstance(batch, tuple) else (batch,)
                 is_last = len(calls) + 1 == window
-                calls.append(self._start(args, not is_last))
+                calls.append(self._start(batch, not is_last))
                 if monotonic() - flushed > _HOLD_SECONDS or not source.has_next:
                     dispatcher.flush()
                     flushed = monotonic()

@@ -275,6 +275,6 @@ def _advice_on_lists(batch: Batch) -> Iterator[None]:
     except (TraceValueError, TraceTypeError) as error:
         kinds = [arg and arg.kind for arg in batch.structure.children] if batch.structure else []
         if kinds == [list] and "required positional argument" in error.args[0]:
-            advice = ". The batch is a list; `map` and `fit` unpack only a tuple"
+            advice = ". The batch is one list; unpack it, as in `*batch`"
             error.args = (error.args[0] + advice, *error.args[1:])
         raise

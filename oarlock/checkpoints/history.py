@@ -27,6 +27,9 @@ class Place:
     epoch: int = 0  # of the first pass
     source: str = ""  # a loader's type and length, if `loader` has its state
     loader: list | None = None  # type: ignore[type-arg]
+    # Its state after the first batch, and the digest of the batch that followed from that.
+    probe: list | None = None  # type: ignore[type-arg]
+    second: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,6 @@
 """The state of stateful ops: the attributes that their calls have changed."""
 
-import io
 import re
-import threading
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,10 +14,9 @@ from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
+from oarlock.handles.external.closures import Closure, digest
 from oarlock.handles.external.instances import watcher_name
 from oarlock.program.program import Program
-
-_LOCKS = type(threading.Lock()), type(threading.RLock())
 
 
 class Instances:
@@ -29,27 +25,36 @@ class Instances:
     def __init__(self) -> None:
         self.homes: dict[str, Place] = {}  # of those that the traces have shown
         self.waiting: dict[str, Json] = {}  # loaded states that none has taken, by their old names
+        self._taken: dict[str, Json] = {}  # the others, by their instances' names
+        self._watched: set[tuple[str, Place]] = set()
 
     def meet(self, program: Program, lowered: Lowered) -> None:
-        found = {str(state): segments[0].place for state, segments in lowered.states.items()}
-        new = {name: at for name, at in found.items() if self.homes.get(name) != at}
-        self._watch(program, new, self.waiting)
+        """An evaluation may run an instance elsewhere, on a copy of what was loaded."""
+        self._match(lowered.instances.keys() - self.homes.keys(), self.waiting)
+        homes = {name: places[0] for name, places in lowered.instances.items()}
+        self.homes = self.homes | homes if lowered.dense or lowered.sparse else homes | self.homes
+        found = {(name, at) for name, places in lowered.instances.items() for at in places}
+        self._watch(program, found - self._watched)
 
     def check(self, states: Mapping[str, Json]) -> None:
         _matched(self.homes, states)
 
     def restore(self, program: Program, states: Mapping[str, Json]) -> None:
         """After the devices have forgotten all."""
-        self._watch(program, self.homes, states)
+        self._taken = {}
+        self._match(self.homes, states)
+        self._watch(program, self._watched)
 
-    def _watch(self, program: Program, homes: dict[str, Place], states: Mapping[str, Json]) -> None:
-        old_names = _matched(homes, states)
+    def _match(self, names: Collection[str], states: Mapping[str, Json]) -> None:
+        old_names = _matched(names, states)
+        self._taken |= {name: states[old] for name, old in old_names.items()}
         self.waiting = {name: x for name, x in states.items() if name not in old_names.values()}
-        self.homes = self.homes | homes
-        for name, place in homes.items():
-            watcher = Watcher(states[old_names[name]] if name in old_names else None)
+
+    def _watch(self, program: Program, instances: set[tuple[str, Place]]) -> None:
+        for name, place in sorted(instances):
             tag = program.number, watcher_name(name)
-            program.dispatcher.tell(place.rank, wire.WRITE, tag, [watcher])
+            program.dispatcher.tell(place.rank, wire.WRITE, tag, [Watcher(self._taken.get(name))])
+        self._watched |= instances
 
 
 def _matched(names: Collection[str], saved: Collection[str]) -> dict[str, str]:
@@ -89,7 +94,7 @@ class Watcher:
             if self._loaded is not None:
                 instance.load_state_dict(plain.decoded(self._loaded["state_dict"]))
             return
-        self._as_built = {name: _digest(x) for name, x in _attributes(instance).items()}
+        self._as_built = {name: digest(x) for name, x in _attributes(instance).items()}
         for name, value in self._loaded["attributes"].items() if self._loaded else ():
             object.__setattr__(instance, name, plain.decoded(value))
         for name in self._loaded["deleted"] if self._loaded else ():
@@ -99,6 +104,8 @@ class Watcher:
         if name not in main:
             return self._loaded
         instance, kind = main[name], name.partition("@")[0]
+        for key, value in instance.state_dict().items() if type(instance) is Closure else ():
+            _encoded(f"{kind}.{key}", value)  # so that an error has the value's name
         if hasattr(instance, "load_state_dict") and hasattr(instance, "state_dict"):
             return {"state_dict": _encoded(f"{kind}.state_dict()", instance.state_dict())}
         attributes = _attributes(instance)
@@ -106,8 +113,8 @@ class Watcher:
             key: _encoded(f"{kind}.{key}", value)
             for key, value in attributes.items()
             if _may_be_drawn(value)
-            or (digest := _digest(value)) is None
-            or digest != self._as_built.get(key)
+            or (now := digest(value)) is None
+            or now != self._as_built.get(key)
         }
         return {"attributes": changed, "deleted": sorted(self._as_built.keys() - attributes)}
 
@@ -122,16 +129,6 @@ def _attributes(instance: Any) -> dict[str, Any]:
     state = object.__getstate__(instance)  # with those in slots as a second dict
     parts: Any = state if isinstance(state, tuple) else (state,)
     return {name: value for part in parts for name, value in (part or {}).items()}
-
-
-def _digest(value: Any) -> int | None:
-    """None if it cannot tell whether the value has changed."""
-    if isinstance(value, _LOCKS) or (isinstance(value, io.IOBase) and not value.readable()):
-        return 0
-    try:
-        return zlib.crc32(wire.pickled(value).data)
-    except Exception:  # each object has its own
-        return None
 
 
 def _encoded(what: str, value: Any) -> Any:

@@ -19,7 +19,8 @@ def encoded(value: Any) -> Any:
     if value is None or kind in (bool, int, float, str):
         return value
     if kind is list:
-        return [*map(encoded, value)]
+        is_flat = {*map(type, value)} <= {int, float}  # as a loader's order is, at each step
+        return [*value] if is_flat else [*map(encoded, value)]
     if kind in _COLLECTIONS.values():
         return {kind.__name__: [*map(encoded, value)]}
     if kind in _DICTS.values():

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from oarlock.cli.doctor import examine
-from oarlock.cli.jobs import DEFAULT_ADDRESS, Server, locate
+from oarlock.cli.jobs import DEFAULT_ADDRESS, Server, locate, secrets_in
 from oarlock.devices.base.errors import OarlockError
 from oarlock.graph.schedules import schedule as schedules
 from oarlock.graph.schedules.actions import Costs
@@ -105,6 +105,8 @@ def submit(
     with _plain_errors():
         folder, name = locate(script, folder)
         server = Server(address)
+        if secrets := ", ".join(secrets_in(folder)):
+            print(f"not sent: {secrets}. Pass what the job needs by --env", file=sys.stderr)
         job_id = server.submit(
             ["--", name, *(args or [])],
             folder=folder,

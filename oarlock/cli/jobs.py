@@ -25,6 +25,9 @@ from oarlock.devices.base.errors import BadValueError, OarlockError
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 STOP_SECONDS = 300  # from SIGTERM to SIGKILL. Ray's own 3 are too few for a last checkpoint.
 
+# A job's folder lies on each node, for anyone who uses the cluster.
+SECRETS = [".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".aws", ".ssh", ".kube"]
+
 _CONNECT_SECONDS = 10
 _ANSWER_SECONDS = 60
 _POLL_SECONDS = 0.25
@@ -96,6 +99,11 @@ def locate(script: Path, folder: Path | None) -> tuple[Path, str]:
     return folder, script.relative_to(folder).as_posix()
 
 
+def secrets_in(folder: Path) -> list[str]:
+    """Those at its top, which a script is the most likely to miss."""
+    return sorted({path.name for pattern in SECRETS for path in folder.glob(pattern)})
+
+
 class Server:
     """The Jobs API of one cluster."""
 
@@ -132,6 +140,7 @@ class Server:
         environment: dict[str, Any] = {"env_vars": patience | dict(variables or {})}
         if folder is not None:
             environment["working_dir"] = str(folder)
+            environment["excludes"] = SECRETS
         if pip:
             environment["pip"] = list(pip)
         if python is not None:

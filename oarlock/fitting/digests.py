@@ -2,12 +2,14 @@
 
 import pickle
 import zlib
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from oarlock.checkpoints.history import digest_of
+from oarlock.devices.base import tree
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import NUMBERS, SelectedRows
 from oarlock.program.batches import as_value, map_values
@@ -15,7 +17,11 @@ from oarlock.program.batches import as_value, map_values
 
 def batch_digest(batch: Any, digest: int = 0) -> int:
     leaves: list[Any] = []
-    map_values(leaves.append, batch)
+    for leaf in tree.flatten(batch, UserDict)[0]:  # whose other attributes may not pickle alike
+        if isinstance(leaf, UserDict):
+            leaves.append(leaf)
+        else:
+            map_values(leaves.append, leaf)
     for leaf in map(as_value, leaves):
         if isinstance(leaf, np.ndarray | np.generic):
             digest = digest_of(np.asarray(leaf), digest)

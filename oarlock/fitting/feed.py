@@ -1,15 +1,18 @@
 """The batches of a `fit`, by their place, so that it can go back to a checkpoint."""
 
+import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from oarlock.calls.source import as_batches
 from oarlock.checkpoints.history import Place
 from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError
+from oarlock.devices.base.values import is_array_like
 from oarlock.fitting import loaders
 from oarlock.fitting.digests import batch_digest
 
@@ -28,8 +31,9 @@ class Feed:
     """
 
     def __init__(self, source: Batches, steps: int | None, digests: bool, goes_back: bool) -> None:
-        is_one_batch = isinstance(source, tuple) and {*map(type, source)} == {np.ndarray}
-        if is_one_batch or isinstance(source, str | dict):
+        source = as_batches(source)
+        is_one_batch = isinstance(source, tuple) and {*map(is_array_like, source)} == {True}
+        if is_one_batch or isinstance(source, str | Mapping):
             raise BadTypeError(
                 f"fit takes many batches, but this {type(source).__name__} looks like one. Pass a "
                 "list of batches, an iterator, or a function of the batch's number"
@@ -49,11 +53,15 @@ class Feed:
         self._epoch: int | None = None  # that the loader was last told
         self._has_state = False
         self._is_broken = False  # the iterator has raised, and may now pretend to have ended
+        self._unused: list[Any] = []  # the batch that was read ahead, until it is taken
+        self._failure: BaseException | None = None  # of reading ahead, likewise
 
     def follow(self, last: "Feed") -> None:
         """A later `fit` on one loader takes the next epoch, unless the user has chosen one."""
         if last.source is self.source and self.head.epoch in (last._epoch, last.head.epoch):
             self.head = Place(epoch=self.head.epoch if last._epoch is None else last._epoch + 1)
+        if last.source is self.source and last._unused and isinstance(self.source, Iterator):
+            self._iterator = itertools.chain(last._unused, self.source)
 
     def is_at(self, place: Place) -> bool:
         """Whether the batch at this place is the next, or is remembered."""
@@ -63,26 +71,37 @@ class Feed:
 
     def take(self, place: Place) -> tuple[Any, Place]:
         """The batch at a place, or END, and the place after it."""
-        number = place.batches
+        number, failure = place.batches, self._failure
+        self._unused, self._failure = [], None
+        if failure is not None and number == self.head.batches:
+            raise failure
         if self.steps is not None and number >= self.steps:
             return END, place
         if number in self._remembered:
-            batch, after = self._remembered[number]
-            return deepcopy(batch), after
+            return self._remembered[number]
         if number != self.head.batches or self._is_broken:
             self.go_to(place)
         batch = self.read(repeats=self.steps is not None)
         self.remember(batch)
         return batch, self.head
 
+    def read_ahead(self, place: Place) -> None:
+        """For the next `take`, which also raises what the source has raised."""
+        if self._is_sequence:
+            return
+        try:
+            batch, _ = self.take(place)
+            self._unused = [] if batch is END else [batch]
+        except BaseException as error:
+            self._failure = error
+
     def remember(self, batch: Any) -> None:
-        """The one that was just read. The last always stays, since its step may be interrupted."""
+        """The one that was just read. Two always stay, since a step may be interrupted."""
         if batch is END or self._is_sequence:
             return
-        if self.goes_back and not self._has_state:
-            batch = deepcopy(batch)  # the source may reuse its arrays
-        else:
-            self._remembered.clear()
+        if self._has_state or not self.goes_back:
+            self.forget_before(self.head.batches - 2)
+        batch = deepcopy(batch) if self.digests else batch  # the source may reuse its arrays
         self._remembered[self.head.batches - 1] = batch, self.head
 
     def forget_before(self, number: int) -> None:
@@ -90,7 +109,7 @@ class Feed:
 
     def read(self, repeats: bool) -> Any:
         """The source's next batch, or END."""
-        source, number = self.source, self.head.batches
+        source, number, before = self.source, self.head.batches, self.head
         if self._is_sequence:
             has_more = len(source) and (repeats or number < len(source))
             batch = source[number % len(source)] if has_more else END
@@ -102,7 +121,11 @@ class Feed:
             own, head = batch_digest(batch) if self.digests else 0, self.head
             digest = zlib.crc32(own.to_bytes(4), head.digest or 0)
             first = head.first if number else own
-            self.head = Place(number + 1, digest, first, head.passes, head.epoch)
+            self.head = replace(head, batches=number + 1, digest=digest, first=first)
+            if number == 1 and before.loader is not None and not head.passes:
+                self.head = replace(self.head, probe=before.loader, second=own)
+        if self.digests and hasattr(source, "state_dict"):  # now, before it is read ahead
+            self.head = self.with_state(self.head)
         return batch
 
     def _pulled(self, repeats: bool) -> Any:
@@ -142,11 +165,21 @@ class Feed:
         is_alike = place.loader is not None and place.source == loaders.kind_of(self.source)
         return is_alike and hasattr(self.source, "load_state_dict")
 
+    def has_other_data(self, place: Place) -> bool:
+        """Whether a state of the run leads the loader to another batch, and not just by chance."""
+        if place.probe is None:
+            return False
+        found = []
+        for _ in range(2):
+            self.go_to(Place(1, epoch=place.epoch, source=place.source, loader=place.probe))
+            found.append(batch_digest(self.read(repeats=False)))
+        return found[0] == found[1] != place.second
+
     def go_to(self, place: Place) -> None:
         """Without reading the batches before it."""
         if self.takes_state(place):
             self.head, self._is_broken, self._has_state = place, False, True
-            self._remembered.clear()
+            self.let_go()  # first, since an iterator may change the state as it ends
             self._tell_epoch()
             loaders.set_state(self.source, place.loader)
             self._iterator = iter(self.source)

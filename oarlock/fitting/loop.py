@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from oarlock.checkpoints import series
@@ -23,7 +24,7 @@ from oarlock.devices.base.errors import (
 from oarlock.fitting.feed import END, Batches, Feed
 from oarlock.fitting.progress import Progress, printed_progress
 from oarlock.fitting.start import Starter, newest
-from oarlock.fitting.trainee import Trainee, arguments, position
+from oarlock.fitting.trainee import Trainee, position
 
 _BLOWN_UP = 1000  # times the first loss
 _log = logging.getLogger("oarlock")
@@ -51,9 +52,10 @@ def fit(
     if trainer._feed is not None:
         feed.follow(trainer._feed)
     with printed_progress() if progress is True else nullcontext(progress or None) as report:
+        common = trainer, feed, report, not callable(progress)
         if folder is None:
-            return _Fit(trainer, feed, report).run()
-        return _SavingFit(trainer, feed, report, folder, every, keep, restarts, resume).run()
+            return _Fit(*common).run()
+        return _SavingFit(*common, folder, every, keep, restarts, resume).run()
 
 
 @dataclass
@@ -61,6 +63,7 @@ class _Fit:
     trainer: Trainee
     feed: Feed
     progress: Progress | None
+    may_read_ahead: bool  # no code of the user's comes between a step and the next batch
 
     def __post_init__(self) -> None:
         self._place = self.feed.head
@@ -69,28 +72,44 @@ class _Fit:
         self._is_ending = False
 
     def run(self) -> list[float]:
-        self.trainer._feed = self.feed
+        last, self.trainer._feed = self.trainer._feed, self.feed
         try:
             self._train()
         finally:
             self.feed.let_go()
+        is_used_up = last is not None and last.source is self.feed.source and last.head.batches
+        if is_used_up and not self._losses and self.feed.steps is None:
+            raise BadValueError(
+                "fit has nothing left to do: an earlier fit has used up these batches. Make the "
+                "iterator anew for each epoch, or pass a list or a loader"
+            )
         return self._result()
 
     def _train(self) -> None:
         while not self._is_ending:
-            batch, after = self.feed.take(self._place)
+            batch, after = self._take()
             if batch is END:
                 self._place = after
                 return
-            self._last, before = arguments(batch), position(self.trainer)
+            self._last, before = self.trainer._arguments(batch), position(self.trainer)
             try:
+                if self.may_read_ahead and not self._is_due(before + 1):
+                    self.trainer._meanwhile = partial(self.feed.read_ahead, after)
                 loss = self.trainer.step(*self._last)
             finally:  # Ctrl-C waits for a step that is being applied
+                self.trainer._meanwhile = None
                 if position(self.trainer) > before:
                     self._place = after
                     self._note_place()
             self._losses[position(self.trainer)] = loss
             self._after_step(loss)
+
+    def _take(self) -> tuple[Any, Place]:
+        return self.feed.take(self._place)
+
+    def _is_due(self, at: int) -> bool:
+        """Whether a checkpoint is, which must not wait for a source that blocks."""
+        return False
 
     def _note_place(self) -> None:
         """Without a folder, the batches are no part of a run."""
@@ -135,7 +154,7 @@ class _SavingFit(_Fit):
 
     def run(self) -> list[float]:
         self._start()
-        with self._ending_on_sigterm():
+        with self._ending_on_signals():
             self._train_with_restarts()
         if self._place.batches and not self._losses:
             _log.warning(
@@ -165,9 +184,7 @@ class _SavingFit(_Fit):
                 if self._saved is None:
                     self._save()
                 self._train()
-                self._note_place()
-                if self._losses and self._saved != position(self.trainer):
-                    self._save()
+                self._save_the_rest()
                 self._prune(self.keep)
                 return
             except (DeviceLostError, StuckError) as error:
@@ -185,6 +202,17 @@ class _SavingFit(_Fit):
         self._place, self._saved_settings = self._saved_place, self._settings()
         self._note_place()
 
+    def _take(self) -> tuple[Any, Place]:
+        try:
+            return super()._take()
+        except BaseException as error:  # a signal also ends a loader's processes
+            if self._is_ending or isinstance(error, KeyboardInterrupt):
+                self._save_the_rest()
+            raise
+
+    def _is_due(self, at: int) -> bool:
+        return at % self.every == 0
+
     def _settings(self) -> dict[str, Any]:
         return vars(self._keeper.settings.optimizer).copy()
 
@@ -200,16 +228,26 @@ class _SavingFit(_Fit):
         first = self._run.trial[0] if self._run.trial else next(iter(self._losses.values()))
         has_blown_up = loss > first + _BLOWN_UP * (abs(first) + 1)
         self._is_healthy = math.isfinite(loss + norm) and not has_blown_up
-        if is_due := position(trainer) % self.every == 0:
+        if is_due := self._is_due(position(trainer)):
             self._save()
         elif not self._has_checked:  # now, and not hours later
             keeper.check_savable(self.folder)
         self._has_checked = True
         changes, history = is_due and keeper.settings.changes(), keeper.history
-        super()._after_step(loss)
+        try:
+            super()._after_step(loss)
+        except KeyboardInterrupt:
+            if keeper.history is history:
+                self._save_the_rest()
+            raise
         if keeper.history is not history:  # `progress` has loaded a checkpoint
             self._place = keeper.history.place
         elif is_due and changes != keeper.settings.changes():  # no resume would call it again
+            self._save()
+
+    def _save_the_rest(self) -> None:
+        self._note_place()
+        if self._losses and self._saved != position(self.trainer):
             self._save()
 
     def _save(self) -> None:
@@ -227,24 +265,34 @@ class _SavingFit(_Fit):
             series.prune(self.folder, position(self.trainer), keep)
 
     @contextmanager
-    def _ending_on_sigterm(self) -> Iterator[None]:
-        """The signal takes its course once the step has ended and been saved."""
-        before = signal.getsignal(signal.SIGTERM)
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or before in (signal.SIG_IGN, None):
-            yield
-            return
+    def _ending_on_signals(self) -> Iterator[None]:
+        """SIGTERM and the first Ctrl-C take their course once the step has ended and been saved."""
+        before: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            if (handler := signal.getsignal(signal.SIGTERM)) not in (signal.SIG_IGN, None):
+                before[signal.SIGTERM] = handler
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                before[signal.SIGINT] = signal.default_int_handler
+        received: list[int] = []
 
-        def end_soon(*_: object) -> None:
+        def end_soon(number: int, _frame: object) -> None:
+            if number == signal.SIGINT:
+                if received:
+                    raise KeyboardInterrupt
+                _log.warning("Ctrl-C: saving after this step. Press it again to end at once")
+            received.append(number)
             self._is_ending = True
 
-        signal.signal(signal.SIGTERM, end_soon)
+        for number in before:
+            signal.signal(number, end_soon)
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, before)
-        if self._is_ending:
-            _log.warning("SIGTERM: ending, with step %d saved", self.trainer.steps)
-            if not callable(before):
-                raise SystemExit(128 + signal.SIGTERM)
-            before(signal.SIGTERM, None)
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        for number in received[:1]:
+            name = signal.Signals(number).name
+            _log.warning("%s: ending, with step %d saved", name, self.trainer.steps)
+            if not callable(before[number]):
+                raise SystemExit(128 + number)
+            before[number](number, None)

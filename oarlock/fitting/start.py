@@ -15,7 +15,7 @@ from oarlock.checkpoints.history import Place, Run
 from oarlock.checkpoints.loading import Loaded
 from oarlock.devices.base.errors import CheckpointError, DeviceLostError, OarlockError, StuckError
 from oarlock.fitting.feed import END, Feed
-from oarlock.fitting.trainee import Trainee, arguments, position
+from oarlock.fitting.trainee import Trainee, position
 
 T = TypeVar("T")
 
@@ -105,10 +105,10 @@ class Starter:
         else:
             self._check_same_run(run, ours, loaded)
         self.feed.head = Place(epoch=place.epoch)
-        if self.feed.takes_state(place):
-            self.feed.go_to(place)
-        else:
-            place = self._skip_to(place, self._read_first(place), run.trial)
+        first = self._read_first(place)
+        if run.trial and first is not END and self.feed.head.first == place.first:
+            self._check_trial(self.trainer._arguments(first), run.trial)
+        place = self._give_state(place) if self.feed.takes_state(place) else self._skip_to(place)
         return Start(self.feed, run, place, loaded, is_saved=True)
 
     def _check_same_run(self, run: Run, ours: Run, loaded: Loaded) -> None:
@@ -124,7 +124,7 @@ class Starter:
         if not math.isclose(found := optimizer.rate(loaded.steps - 1), rate):
             self._refuse(f"its last learning rate was {rate}, and would now be {found}")
 
-    def _check_trial(self, batch: Any, recorded: list[float]) -> None:
+    def _check_trial(self, batch: tuple[Any, ...], recorded: list[float]) -> None:
         """This tells losses, their constants and Lazy parameters apart, whatever their code."""
 
         def agree(a: list[float], b: list[float]) -> bool:
@@ -133,11 +133,9 @@ class Starter:
         if recorded[2] != self.trainer._keeper.microbatches:
             return  # marked code may give another loss under another split
         with suppress(DeviceLostError, StuckError):  # which the load will mend
-            found = self.trainer._trial(arguments(batch))
+            found = self.trainer._trial(batch)
             # A second trial shows whether an op draws numbers of its own.
-            if not agree(found, recorded[:2]) and agree(
-                found, self.trainer._trial(arguments(batch))
-            ):
+            if not agree(found, recorded[:2]) and agree(found, self.trainer._trial(batch)):
                 self._refuse(
                     f"its first step had the loss {recorded[0]:.6g} and the gradient norm "
                     f"{recorded[1]:.6g}, and would now have {found[0]:.6g} and {found[1]:.6g}"
@@ -146,13 +144,19 @@ class Starter:
     def _read_first(self, place: Place) -> Any:
         return self.feed.read(repeats=False) if place.batches else END
 
-    def _skip_to(self, place: Place, first: Any, trial: list[float] | None = None) -> Place:
+    def _give_state(self, place: Place) -> Place:
+        """A loader with a state may begin otherwise, since it needs no fixed seed."""
+        feed = self.feed
+        if not self.always and feed.head.first != place.first and feed.has_other_data(place):
+            self._refuse("its loader had other batches")
+        feed.go_to(place)
+        return place
+
+    def _skip_to(self, place: Place) -> Place:
         """Read the rest of the batches that the run has had."""
         feed, checks = self.feed, not self.always and place.digest is not None
         if checks and feed.head.first != place.first:
             self._refuse("its first batch was another. Batches that are shuffled need a fixed seed")
-        if checks and trial and first is not END:
-            self._check_trial(first, trial)
         while feed.head.batches < place.batches:
             if feed.read(repeats=feed.steps is not None or feed.head.passes < place.passes) is END:
                 break
@@ -197,11 +201,10 @@ class Starter:
                 return place
         if not is_live:
             feed.head = Place(epoch=place.epoch)
-            if feed.takes_state(place):
-                feed.go_to(place)
-                return place
         start, first = feed.head, self._read_first(place)
+        if not is_live and feed.takes_state(place):
+            return self._give_state(place)
         if feed.steps is None and place.first not in (None, feed.head.first):  # these are new data
             feed.remember(first)
             return start
-        return self._skip_to(place, first)
+        return self._skip_to(place)

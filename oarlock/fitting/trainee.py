@@ -1,5 +1,6 @@
 """What `fit` needs of a Trainer."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from oarlock.checkpoints.folder import Location
@@ -10,18 +11,21 @@ from oarlock.stepping.guard import Guard
 
 
 class Trainee(Protocol):
-    grad_norm: float | None
     _keeper: Keeper
     _guard: Guard
     _seed: int
     _feed: Feed | None  # of the last `fit`
+    _meanwhile: Callable[[], None] | None
 
+    @property
+    def grad_norm(self) -> float | None: ...
     @property
     def steps(self) -> int: ...
     @property
     def skipped(self) -> int: ...
     def step(self, *batch: Any) -> float: ...
     def save(self, path: Location, *, extra: Any = None) -> None: ...
+    def _arguments(self, batch: Any) -> tuple[Any, ...]: ...
     def _restore(self, loaded: Loaded) -> None: ...
     def _trial(self, batch: tuple[Any, ...]) -> list[float]: ...
     def _give_up(self, batch: tuple[Any, ...]) -> NoReturn: ...
@@ -30,7 +34,3 @@ class Trainee(Protocol):
 def position(trainer: Trainee) -> int:
     """A step that is skipped takes its batch too."""
     return trainer.steps + trainer.skipped
-
-
-def arguments(batch: Any) -> tuple[Any, ...]:
-    return batch if isinstance(batch, tuple) else (batch,)

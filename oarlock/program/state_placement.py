@@ -11,6 +11,7 @@ from oarlock.devices.base.values import numbers_of
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.handles.comm.copy_cross_scope import passes_state
 from oarlock.handles.comm.transfer import state_name
+from oarlock.handles.external.opaque import check_draws
 from oarlock.lazy import Lazy
 
 
@@ -47,6 +48,7 @@ class StatePlacement:
                 "this passes state from each micro-batch to the next, and so needs replicas=1",
                 str(op.line),
             )
+        check_draws(lowered.graph.ops)
         homes = self.instance_homes if binds_instances else {}
         for state, segments in lowered.states.items():
             home = homes.setdefault(state, segments[0].place)

@@ -88,8 +88,8 @@ class GradientPlanner:
 
     def _lower(self, graph: MainGraph, plans: Plans) -> None:
         graph.lower(plans)
-        for plan in plans.by_place.values():
-            plan.may_overflow = self._scales_loss
+        if self._scales_loss:  # whose gradients may overflow
+            plans.ignore({"over", "invalid"})
 
     def _update(
         self, plans: Plans, graph: MainGraph, gradients: Gradients, rule: Rule

@@ -10,8 +10,9 @@ from oarlock.calls.runner import Concluding, draw_key
 from oarlock.calls.traces import Compiled, Traces
 from oarlock.cluster import Cluster
 from oarlock.devices.base.errors import BadTypeError, OarlockError, real_number
+from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.values import scaled
-from oarlock.devices.driver.call import Replies
+from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
 from oarlock.program.program import Launch
@@ -50,11 +51,13 @@ class Stepper(LossRunner[StepRefs]):
         clips, scales_loss = clip_norm is not None, guard.loss_scale is not None
         self._planner = GradientPlanner(traces, buckets, clips, scales_loss)
         self._cause: str | None = None  # of accumulated gradients that are not finite
-        self.grad_norm: float | None = None  # of the last step, before clipping
+        self._norm: float | None = None
+        self._meanwhile: Callable[[], None] | None = None  # to be called while the next step runs
+        self._running: Call | None = None  # the last such step
         self._unshared: Launch | None = None
         self._sums = Accumulated(0)
         self._evaluations = Evaluations(cluster, traces)
-        self.metrics: dict[str, float] = {}  # of the last `step` or `accumulate`
+        self._metrics: dict[str, float] = {}
         self.evaluation_metrics: dict[str, float] = {}  # of the last `evaluate` of the loss
 
     def _note_step(self, rate: float, norm: float) -> None:
@@ -63,20 +66,36 @@ class Stepper(LossRunner[StepRefs]):
     @property
     def steps(self) -> int:
         """How many updates have been applied."""
+        self._settle()
         return self._steps
 
     @property
     def skipped(self) -> int:
         """How many have not, since their gradients were not finite."""
+        self._settle()
         return self._guard.skipped
 
     @property
     def loss_scale(self) -> float | None:
+        self._settle()
         return self._guard.loss_scale
+
+    @property
+    def grad_norm(self) -> float | None:
+        """Of the last step, before clipping."""
+        self._settle()
+        return self._norm
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Of the last `step` or `accumulate`."""
+        self._settle()
+        return self._metrics
 
     def step(self, *batch: Any) -> float:
         """One update, on every device or on none. Returns the loss from before it."""
         with self._program.lock:
+            meanwhile, self._meanwhile = self._meanwhile, None
             self._refuse_sums("step")
             lr, start = self._next_rate(), monotonic()
 
@@ -85,11 +104,32 @@ class Stepper(LossRunner[StepRefs]):
                 assert prepared.refs.update is not None
                 return loss, self._verdict(prepared.refs.update, lr, scale, replies)
 
-            loss: float = self._run(batch, self._rule, conclude)
-            self._finish_update(start)
-            if self._guard.failures >= MOST_FAILURES:
-                self._give_up(batch)
-            return loss
+            if meanwhile is None:
+                return self._end_step(batch, self._run(batch, self._rule, conclude), start)
+            self._begin()
+            with Held():
+                call = self._running = self._start(batch, self._rule, conclude, waits=True)
+        try:
+            meanwhile()  # under no lock, since it may wait for a thread that uses the trainer
+            with self._program.lock:
+                with Held():
+                    loss = self._dispatcher.result(call)
+                return self._end_step(batch, loss, start)
+        finally:
+            if not call.done:
+                self._dispatcher.cancel([call])
+
+    def _end_step(self, batch: tuple[Any, ...], loss: float, start: float) -> float:
+        self._finish_update(start)
+        if self._guard.failures >= MOST_FAILURES:
+            self._give_up(batch)
+        return loss
+
+    def _settle(self) -> None:
+        """So that code which runs during a step finds the trainer as it would after it."""
+        if (call := self._running) is not None and not call.done:
+            with Held():
+                self._dispatcher.wait(call)
 
     def accumulate(self, *batch: Any) -> float:
         """Add a batch's gradients to those that wait for `update`. Returns its loss."""
@@ -162,10 +202,11 @@ class Stepper(LossRunner[StepRefs]):
         return Diagnosis(self._cluster, self._traces, self._policy, self._planner).run(batch, key)
 
     def _give_up(self, batch: tuple[Any, ...]) -> NoReturn:
-        key = draw_key(self._seed, self._steps + self.skipped - 1)  # that of the last step
+        key = draw_key(self._seed, self._steps + self._guard.skipped - 1)  # that of the last step
         raise failure(self._guard, self._diagnose(batch, key))
 
     def _next_rate(self) -> float:
+        self._settle()
         self._rule = self._rule.current()
         return self._rule.source.rate(self._steps)
 
@@ -177,6 +218,7 @@ class Stepper(LossRunner[StepRefs]):
 
     def _share(self) -> None:
         """Complete a sharded update. It is a call of its own, and so can be given up and redone."""
+        self._settle()
         if (launch := self._unshared) is not None:
             self._program.check_whole()
             self._program.run(launch)
@@ -188,23 +230,26 @@ class Stepper(LossRunner[StepRefs]):
 
     def _run(self, batch: tuple[Any, ...], mode: Hashable, conclude: Concluding[StepRefs]) -> Any:
         with self._program.lock:  # taken here, where Ctrl-C can end the wait for a running step
-            self._share()
-            self._loss_scale = self._guard.loss_scale or 1.0
+            self._begin()
             return self._call(batch, mode, conclude)
+
+    def _begin(self) -> None:
+        self._share()
+        self._loss_scale = self._guard.loss_scale or 1.0
 
     def _read(self, prepared: Prepared[StepRefs], replies: Replies) -> tuple[float, float]:
         """The loss, and the factor that the gradients lack. It also takes the metrics."""
         readings = prepared.refs.readings
         loss, scale = readings.read_loss(replies)
-        if readings.metrics or self.metrics:
-            self.metrics = readings.read_metrics(replies)
+        if readings.metrics or self._metrics:
+            self._metrics = readings.read_metrics(replies)
         return loss, scale / self._loss_scale
 
     def _verdict(
         self, update: UpdateRefs, lr: float, scale: float, replies: Replies
     ) -> tuple[float, float] | None:
         """The numbers to update with, or None to skip the step."""
-        norm = self.grad_norm = update.norm(replies, scale)
+        norm = self._norm = update.norm(replies, scale)
         if not (math.isfinite(norm) or self._shapes_only):
             self._guard.note_skip(self._steps)
             return None
@@ -217,7 +262,7 @@ class Stepper(LossRunner[StepRefs]):
         return lr, scale
 
     def _draw_key(self) -> int:
-        return draw_key(self._seed, self._steps + self.skipped + (self._sums.calls << 40))
+        return draw_key(self._seed, self._steps + self._guard.skipped + (self._sums.calls << 40))
 
     def _complete(self, plans: Plans, compiled: list[Compiled], mode: Hashable) -> StepRefs:
         return self._planner.complete(plans, compiled, mode)

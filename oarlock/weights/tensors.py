@@ -1,7 +1,6 @@
 """The tensors of one safetensors file, which are read later, and only from the same file."""
 
 import hashlib
-import importlib
 import json
 import mmap
 import os
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from oarlock.devices.base.errors import BadTypeError, BadValueError
-from oarlock.devices.base.values import Array
+from oarlock.devices.base.values import Array, foreign_dtype
 from oarlock.handles.ir.spec import Spec
 from oarlock.lazy import Lazy, Lender
 
@@ -128,9 +127,4 @@ def dtype_of(code: str) -> np.dtype[Any]:
         return np.dtype(_DTYPES[code])
     if code not in _ML_DTYPES:
         raise BadTypeError(f"NumPy has no dtype for safetensors' {code}")
-    name = _ML_DTYPES[code]
-    try:
-        dtype: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-    except (ImportError, AttributeError):
-        raise BadTypeError(f"tensors in {name} need the package ml_dtypes, 0.5 or later") from None
-    return dtype
+    return foreign_dtype(_ML_DTYPES[code])

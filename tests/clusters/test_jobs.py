@@ -116,6 +116,7 @@ def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
     folder, checkpoint = tmp_path / "project", hosts.shared / "submitted"
     (folder / "src").mkdir(parents=True)
     files = {"model.py": MODEL, "src/my job.py": TRAIN, ".gitignore": "*.key", "private.key": ""}
+    files[".env"] = "TOKEN=1"
     for name, text in files.items():
         (folder / name).write_text(text)
 
@@ -128,7 +129,7 @@ def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
     (result,) = (line for line in done.stdout.splitlines() if line.startswith("RESULT "))
     losses, devices, sent, arguments, note = json.loads(result.removeprefix("RESULT "))
     assert (arguments, note) == (ARGUMENTS, "a=b c")
-    assert "private.key" not in sent
+    assert not {"private.key", ".env"} & {*sent} and "not sent: .env." in done.stderr
 
     names, pythons, packages = zip(*devices, strict=True)
     assert (len(names), set(names)) == (3, {hosts[0].name, hosts[1].name})

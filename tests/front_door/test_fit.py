@@ -102,9 +102,9 @@ def test_fit_resumes_at_the_right_batch_after_ctrl_c(sim, tmp_path, source):
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(KeyboardInterrupt):
         fit(trainer_on(sim), source, checkpoint=tmp_path, progress=interrupt)
-    assert (kept(tmp_path), signal.getsignal(signal.SIGTERM)) == ([0, 3], before)
+    assert (kept(tmp_path), signal.getsignal(signal.SIGTERM)) == ([0, 3, 5], before)
     trainer, (losses, params) = trainer_on(sim), undisturbed(STEPS)
-    assert fit(trainer, source, checkpoint=tmp_path) == losses[3:]
+    assert fit(trainer, source, checkpoint=tmp_path) == losses[5:]
     assert bits(trainer.params()) == params
 
 
@@ -156,6 +156,13 @@ def test_too_few_batches_are_an_error(sim):
         with pytest.raises(ValueError, match=f"ended after {count} of steps=5"):
             trainer.fit(batches, steps=5)
     assert bits(trainer.params()) == undisturbed(2)[1]
+
+
+def test_an_iterator_that_is_used_up_is_no_second_epoch(sim):
+    trainer, batches = trainer_on(sim), map(batch, range(2))
+    trainer.fit(batches)
+    with pytest.raises(ValueError, match="used up"):
+        trainer.fit(batches)
 
 
 def test_a_trainer_that_has_taken_steps_counts_its_batches_from_there(sim, tmp_path):

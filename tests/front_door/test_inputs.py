@@ -79,12 +79,9 @@ def test_a_table_may_stand_left_of_a_traced_value(sim, pandas):
     np.testing.assert_array_equal(got, [X - 1, X[:, 1:2] * ONES])
 
 
-@pytest.mark.parametrize(
-    ("convert", "cause"), [("bfloat16", "Tensor of torch.bfloat16"), ("to_sparse", "to_dense")]
-)
-def test_a_tensor_that_numpy_cannot_hold_is_named(sim, torch, convert, cause):
-    with pytest.raises(ol.OarlockError, match=cause):
-        run(sim, np.sin, getattr(torch.ones(2), convert)())
+def test_a_tensor_that_numpy_cannot_hold_is_named(sim, torch):
+    with pytest.raises(ol.OarlockError, match="to_dense"):
+        run(sim, np.sin, torch.ones(2).to_sparse())
 
 
 def test_a_mask_is_never_dropped(sim):
@@ -165,7 +162,7 @@ def test_parameters_that_would_never_be_trained_are_refused(tmp_path, sim):
     with np.load(tmp_path / "w.npz") as saved:
         for params, cause in [
             (saved, "params is a NpzFile"),
-            ({"b": 1.0, "inner": collections.UserDict(w=[ONES])}, "inner is a UserDict"),
+            ({"b": 1.0, "inner": collections.ChainMap({"w": [ONES]})}, "inner is a ChainMap"),
             (Model(), r"params is a Model"),
         ]:
             with pytest.raises(TypeError, match=cause):
@@ -181,8 +178,8 @@ def test_a_list_is_a_tree_and_its_errors_say_so(sim, monkeypatch):
     assert trainer_of(sim, loss, w).step(X.tolist(), labels) == loss(w, X, labels)
     trainer = trainer_of(sim, loss, w, microbatches=2)
     assert trainer.step(X, labels) == pytest.approx(loss(w, X, labels))
-    with pytest.raises(ol.TraceError, match="unpack only a tuple"):
-        trainer.fit([[X, np.array(labels)]])
+    with pytest.raises(ol.TraceError, match="unpack it"):
+        trainer.step([X, np.array(labels)])
     assert trainer.evaluate(X, range(4)) == pytest.approx(loss(trainer.params(), X, range(4)))
     monkeypatch.setattr(limits, "ARGUMENTS", limits.ARGUMENTS._replace(most=15))
     with pytest.raises(ValueError, match=r"15 arrays and numbers.* 16 is past.*np.array"):

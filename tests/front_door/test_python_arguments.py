@@ -99,6 +99,13 @@ def test_a_write_that_could_not_reach_the_caller_is_refused(sim):
     assert_same(x, V)
 
 
+def test_what_the_caller_ignores_is_ignored_on_the_devices(cluster):
+    with ol.Pipeline(cluster, ol.op(lambda _: np.geterr()["divide"])) as pipe:
+        for how in ("warn", "ignore", "warn"):
+            with np.errstate(divide=how):
+                assert pipe(np.ones(1)) == how
+
+
 def test_the_callers_errstate_holds_on_the_devices(cluster):
     with ol.Pipeline(cluster, lambda x: 1 / x) as pipe, np.errstate(divide="ignore"):
         assert pipe(np.ones(1)) == 1

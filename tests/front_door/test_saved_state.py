@@ -174,15 +174,23 @@ def test_a_caching_url_gives_the_last_save(sim, tmp_path, cache):
         assert bits(other.params()) == bits(trainer.params())
 
 
-def test_a_generator_in_a_functions_closure_goes_on_after_a_load(cluster, tmp_path):
-    def noisy():
-        rng = np.random.default_rng(0)
-        return with_op(cluster, ol.op(lambda x: x + rng.normal(), out=lambda x: x))
+def test_an_evaluation_elsewhere_does_not_take_the_loaded_state(sim, tmp_path):
+    @ol.op(out=lambda x: x)
+    class Counter:
+        calls = 0
 
-    with noisy() as first, noisy() as second:
-        first.step(X), first.evaluate(X), first.save(tmp_path)
-        second.load(tmp_path)
-        assert second.step(X) == first.step(X) == 1 + np.random.default_rng(0).normal(size=2)[1]
+        def __call__(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    def loss(w, x):
+        with ol.stage(1):
+            return np.mean(w * counter(x))
+
+    counter = Counter()
+    first, second = (ol.Trainer(sim, loss, 1.0, SGD(0)) for _ in range(2))
+    first.step(X), first.save(tmp_path), second.load(tmp_path)
+    assert second.evaluate(X, fn=lambda _, x: counter(x).mean()) == second.step(X) == 2
 
 
 def test_an_optimizer_may_keep_nothing_on_itself(sim):

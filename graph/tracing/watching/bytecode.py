@@ -1,11 +1,12 @@
 """Which names each line of some code reads and writes, as far as its bytecode shows."""
 
+import builtins
 import dis
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Literal, NamedTuple
 
 Kind = Literal["global", "cell", "attribute", "local", "module"]
@@ -14,6 +15,8 @@ EVERY = "*"  # in place of an attribute's name, where only the running code can 
 _KINDS: dict[str, Kind] = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
 _KINDS |= {"ATTR": "attribute", "METHOD": "attribute"}
 ADDING = {"add", "append", "appendleft", "extend", "insert", "update"}
+_CHANGING = ADDING | {"clear", "discard", "fill", "pop", "popleft", "remove", "setdefault", "sort"}
+_INTO_ARGUMENT = {"at", "copyto", "heappop", "heappush", "put", "shuffle"}
 _BY_NAME = {"getattr", "hasattr", "attrgetter"}
 _BY_ANY_NAME = {"vars", "__dict__", "asdict", "astuple", "eval"}
 _IDENTITY = {"callable", "id", "type"}
@@ -111,6 +114,38 @@ def _is_constant(step: dis.Instruction) -> bool:
 
 def _is_subscript(step: dis.Instruction) -> bool:
     return step.opname == "BINARY_SUBSCR" or step.argrepr == "[]"
+
+
+def changes_in_place(function: FunctionType) -> bool:
+    """Whether it may change an object that outlives its call, as `mean[1:] *= 0.9` does."""
+    code = function.__code__
+    defaults = code.co_varnames[: code.co_argcount][::-1][: len(function.__defaults__ or ())]
+    names = (name for x in with_inner_code(code) for name in _changed(x, {*defaults, "self"}))
+    return any(not _is_code(function, name) for name in names)
+
+
+def _is_code(function: FunctionType, name: str) -> bool:
+    value = function.__globals__.get(name, vars(builtins).get(name))
+    is_global = name not in function.__code__.co_freevars
+    return is_global and (callable(value) or type(value) is ModuleType)
+
+
+def _changed(code: CodeType, lasting: Collection[str]) -> Iterator[str]:
+    steps = [*dis.get_instructions(code)]
+    starts = [x.positions and (x.positions.lineno, x.positions.col_offset) for x in steps]
+    targets, lines = set(), set()
+    for step, start in zip(steps, starts, strict=True):
+        method = step.argval if _kind(step) == "attribute" else None
+        if step.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR") or method in _CHANGING:
+            targets.add(start)
+        names = code.co_consts[step.arg or 0] if step.opname == "KW_NAMES" else step.argval
+        if method in _INTO_ARGUMENT or (type(names) is tuple and "out" in names):
+            lines.add(start and start[0])
+    for step, start in zip(steps, starts, strict=True):
+        kind = _kind(step)
+        is_outside = kind in ("global", "cell") or (kind == "local" and step.argval in lasting)
+        if is_outside and (start in targets or (start and start[0] in lines)):
+            yield step.argval
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:

@@ -178,13 +178,13 @@ class Answer(Fact):
 
 
 class Errstate(Fact):
-    """Which floating-point errors raise in the caller."""
+    """How the caller treats floating-point errors."""
 
     def now(self) -> Any:
-        return tuple(kind for kind, how in np.geterr().items() if how == "raise")
+        return tuple(np.geterr().values())
 
     def source(self, owner: str, key: str, value: str, fact: str) -> str:
-        return f"{fact}.holds()" if self.value else "'raise' not in geterr().values()"
+        return f"(*geterr().values(),) == {value}"
 
 
 def checker(facts: Sequence[Fact]) -> Callable[[], bool]:

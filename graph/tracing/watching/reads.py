@@ -26,6 +26,7 @@ from oarlock.graph.tracing.watching.bytecode import (
     ADDING,
     EVERY,
     Access,
+    changes_in_place,
     statements,
     with_inner_code,
 )
@@ -44,7 +45,7 @@ from oarlock.graph.tracing.watching.unrepeatable import (
     refuse_if_unrepeatable,
     state_of,
 )
-from oarlock.handles.external.instances import Footprint
+from oarlock.handles.external.instances import Footprint, keys_of
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.spec import StandIn
 
@@ -83,7 +84,7 @@ class Reads:
         self._late: list[Callable[[], None]] = []  # for what is there only once its line has run
         # Of an op's code:
         self._written: set[str] = set()
-        self._advances = False
+        self._advances = self._changes = False
         self._settings: dict[tuple[Any, str], None] = {}  # names in modules and classes
 
     def start_from(self, value: Any, name: str, line: Line, on_device: bool = False) -> None:
@@ -97,7 +98,9 @@ class Reads:
         self.catch_up()
         read = ((owner, key) for owner, key in self._settings if key not in self._written)
         settings = [(x, key, vars(x)[key]) for x, key in read if _can_travel(vars(x)[key])]
-        return Footprint(bool(self._written), self._advances, settings)
+        generators = [generator for generator, _, _ in self.generators.values()]
+        writes = bool(self._written) or self._changes
+        return Footprint(writes, self._advances, settings, keys_of(generators))
 
     def note(self, code: CodeType, number: int, namespace: dict[str, Any]) -> None:
         """Before a line runs for the first time."""
@@ -273,6 +276,7 @@ class Reads:
             # What an op writes is its own state, which lies on its device.
             own = {x.name for _, statement in lines for x in statement.accesses if x.writes}
             self._written |= own
+            self._changes |= changes_in_place(function)
             module = _importing_module(function)
             for number, statement in lines:
                 accesses = [x for x in statement.accesses if x.name not in own]
