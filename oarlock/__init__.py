@@ -1,6 +1,6 @@
 """Oarlock runs a NumPy function as a pipeline over devices: Ray actors, or simulated ones."""
 
-from oarlock import optim, random, testing
+from oarlock import nn, optim, random, testing
 from oarlock.cluster import Cluster
 from oarlock.devices.base.errors import (
     CheckpointError,
@@ -53,6 +53,7 @@ from oarlock.metrics import metric
 from oarlock.pipeline import Pipeline, Session
 from oarlock.profile import Profile
 from oarlock.program.batches import Microbatches, static, whole
+from oarlock.pytorch.importing import from_torch
 from oarlock.random import dropout
 from oarlock.simulator import Simulator
 from oarlock.trainer import Trainer
@@ -111,10 +112,12 @@ __all__ = [
     "dropout",
     "dynamic_rnn",
     "embedding",
+    "from_torch",
     "gather",
     "lod_rank_table",
     "lod_tensor_to_array",
     "metric",
+    "nn",
     "op",
     "open_safetensors",
     "optim",

@@ -1,5 +1,7 @@
 """The pass that finds composites, in a micro-batch's graph before it is differentiated."""
 
+from oarlock.graph.composites.channels import keep_channels_last
+from oarlock.graph.composites.convolution import Convolution
 from collections.abc import Callable
 from functools import partial
 
@@ -23,7 +25,12 @@ _CALLS = 5  # about as many as each composite stands for
 
 def recognise_composites(graph: Graph, trains: bool) -> None:
     """Only where the arrays are large enough for kernels. Each value keeps its VarHandle."""
-    if not kernels_are_wanted() or not any(map(_is_large, graph.ops)):
+    if not kernels_are_wanted():
+        return
+    if any(type(op) is Convolution for op in graph.ops):
+        keep_channels_last(editor := Editor(graph))
+        editor.finish()
+    if not any(map(_is_large, graph.ops)):
         return
     attend = partial(recognise_attention, trained=depends_on_parameters(graph.ops))
     rules: list[Callable[[Editor, OpHandle], None]] = [attend, recognise_widening]
