@@ -54,11 +54,16 @@ def dropout(x: Any, rate: Any) -> Any:
     data = from_list("rows", x) if ragged is None else ragged.data
     if not hasattr(data, "shape"):
         raise BadTypeError(f"dropout takes an array or a LoDTensor, not {x!r}")
-    xp = np if recorder else array_module(data)
-    shape = data.spec.shape if isinstance(data, StandIn) else data.shape  # which len() cannot pin
+    kept, _ = dropped(data, rate, ragged)
+    return kept if ragged is None else LoDTensor.of(kept, ragged.offsets)
+
+
+def dropped(x: Array, rate: Any, ragged: LoDTensor | None = None) -> tuple[Array, Array]:
+    """Whether or not the call trains. It also gives the mask of what is kept."""
+    xp = np if current_recorder() else array_module(x)
+    shape = x.spec.shape if isinstance(x, StandIn) else x.shape  # which len() cannot pin
     is_kept = _uniform(shape, np.float32, ragged, xp) >= rate
-    dropped = data * is_kept * (1 / (1 - rate + (rate == 1)))
-    return dropped if ragged is None else LoDTensor.of(dropped, ragged.offsets)
+    return x * is_kept * (1 / (1 - rate + (rate == 1))), is_kept
 
 
 def _uniform(shape: Shape, dtype: Any, ragged: LoDTensor | None = None, xp: Any = np) -> Array:

@@ -29,6 +29,7 @@ class _Convolving(Primitive):
 
     def _rule(self, proposal: Proposal, *labels: str) -> Partitioning | None:
         """For each value, what its first axis and its channels count."""
+
         def spread(var: VarHandle, first: str, channels: str) -> Labels:
             own = [label if label == "n" or is_plain else None for label in (first, channels)]
             places = [None] * (len(var.shape) - 2)
@@ -54,7 +55,9 @@ class Convolution(_Convolving):
                 f"a weight of shape {describe(weight.shape)} does not fit an input with "
                 f"{describe(channels)} channels" + f" in {groups} groups" * (groups > 1)
             )
-        if any(size < span for size, span in zip(geometry.padded(places), geometry.spans, strict=True)):
+        if any(
+            size < span for size, span in zip(geometry.padded(places), geometry.spans, strict=True)
+        ):
             raise BadValueError(
                 f"a window that spans {geometry.spans} is larger than the padded input, "
                 f"{describe(tuple(geometry.padded(places)))}"

@@ -141,7 +141,9 @@ def _patches(x: Array, geometry: Geometry) -> Array:
         x[geometry.interior(given.shape[1:-1])] = given
     own, (first, *steps, last) = channels // geometry.groups, x.strides
     shape = (rows, *geometry.places(places), geometry.groups, *geometry.window, own)
-    across, within = (np.multiply(steps, by).tolist() for by in (geometry.stride, geometry.dilation))
+    across, within = (
+        np.multiply(steps, by).tolist() for by in (geometry.stride, geometry.dilation)
+    )
     return xp.lib.stride_tricks.as_strided(x, shape, (first, *across, own * last, *within, last))
 
 

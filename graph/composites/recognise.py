@@ -1,12 +1,12 @@
 """The pass that finds composites, in a micro-batch's graph before it is differentiated."""
 
-from oarlock.graph.composites.channels import keep_channels_last
-from oarlock.graph.composites.convolution import Convolution
 from collections.abc import Callable
 from functools import partial
 
 from oarlock.graph.autodiff.grad import depends_on_parameters
 from oarlock.graph.composites.attention import recognise_attention
+from oarlock.graph.composites.channels import keep_channels_last
+from oarlock.graph.composites.convolution import Convolution
 from oarlock.graph.composites.editor import Editor
 from oarlock.graph.composites.softmax import pick_by_comparing, stop_gradient_of_shift
 from oarlock.graph.composites.widening import recognise_widening

@@ -30,7 +30,9 @@ def cross_entropy(
     dtype, (scores, weight) = floats(input=input, weight=weight)
     target = operand("target", target)
     if not scores.ndim or target.dtype == bool:
-        raise BadTypeError("cross_entropy takes a score for each class, and labels or probabilities")
+        raise BadTypeError(
+            "cross_entropy takes a score for each class, and labels or probabilities"
+        )
     if target.dtype.kind not in "iu":
         check_shape("a target of probabilities", target, shape_of(scores))
         target = np.moveaxis(target, 1, -1) if target.ndim > 2 else target

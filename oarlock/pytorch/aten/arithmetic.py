@@ -1,0 +1,248 @@
+"""Arithmetic on sizes, element-wise ops, reductions and products.
+
+An op whose slope at a kink or a zero differs from its decomposition's has a rule of its own.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from oarlock import nn
+from oarlock.devices.base.values import Array
+from oarlock.graph.tracing.traced import is_size
+from oarlock.handles.ops.elementwise import stop_gradient
+from oarlock.nn.activations import special
+from oarlock.pytorch.aten.table import aten, promoted
+
+# Python's numbers
+
+
+def _as_float(x: Any) -> Any:
+    """A size is pinned, so that Python can round the result. A tensor's `item` stays traced."""
+    return float(x) if is_size(x) else x
+
+
+for _name in ("add sub mul floordiv mod neg pos eq ne lt le gt ge and_ or_ getitem").split():
+    aten(f"python.{_name}")(getattr(operator, _name))
+for _name in ("ceil", "floor", "trunc"):
+    aten(f"python.{_name}")(getattr(math, _name))
+aten("python.truediv")(lambda x, y: _as_float(x) / _as_float(y))
+aten("python.pow")(lambda x, y: (int(x) if is_size(x) else x) ** y)
+aten("python.sym_float")(_as_float)
+aten("python.sym_int")(int)
+aten("python.sym_not")(operator.not_)
+aten("python.sym_max")(max)
+aten("python.sym_min")(min)
+aten("python.sym_sum")(sum)
+aten("python.sym_ite")(lambda flag, x, y: x if flag else y)
+aten("python._sym_sqrt python.sym_sqrt")(lambda x: _as_float(x) ** 0.5)
+aten("python.round")(round)
+aten("_local_scalar_dense item")(lambda x: x.reshape(())[()])
+
+# Element by element
+
+_SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor
+bitwise_not bitwise_left_shift bitwise_right_shift ceil copysign cos cosh exp exp2 expm1 floor
+floor_divide fmax fmin fmod hypot isinf isnan log log10 log1p log2 logaddexp maximum minimum
+reciprocal remainder sign sin sinh sqrt tan tanh trunc"""
+for _name in _SAME_NAME.split():
+    promoted(_name)(getattr(np, _name))
+for _name in ("and", "or", "xor", "not"):
+    aten(f"logical_{_name}")(getattr(np, f"logical_{_name}"))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "neg"):
+    promoted(_name)(getattr(operator, _name))
+
+
+def _of_scipy(name: str, *args: Any) -> Array:
+    return getattr(special(), name)(*args)
+
+
+for _name in ("erf", "erfc", "erfinv", "digamma", "xlogy"):
+    promoted(_name)(partial(_of_scipy, _name))
+promoted("sigmoid")(partial(_of_scipy, "expit"))
+promoted("lgamma")(partial(_of_scipy, "gammaln"))
+promoted("sgn")(lambda x: np.sign(x))
+promoted("rsqrt")(lambda x: 1 / np.sqrt(x))
+promoted("round")(lambda x, decimals=0: np.round(x, decimals))
+promoted("_to_copy convert_element_type")(lambda x, *_: x)
+promoted("pow")(operator.pow)
+promoted("relu")(nn.relu)
+promoted("gelu")(nn.gelu)
+promoted("silu")(nn.silu)
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if type(factor) is int and factor == 1 else x * factor
+
+
+promoted("add")(lambda x, y, alpha=1: x + _scaled(y, alpha))
+promoted("sub")(lambda x, y, alpha=1: x - _scaled(y, alpha))
+
+
+@promoted("div")
+def _divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return x / y
+    if rounding_mode == "floor":
+        return x // y
+    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+@aten("where")
+def _where(condition: Array, x: Array, y: Array) -> Array:
+    # PyTorch keeps the dtype of floats beside integers, and NumPy has none for some such pairs.
+    if x.dtype != y.dtype:
+        x, y = (z.astype(np.float32) if z.dtype.kind == "V" else z for z in (x, y))
+    return np.where(condition, x, y)
+
+
+@promoted("clamp")
+def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    """At a bound, the gradient goes to `x`."""
+    x = x if min is None else np.where((x < min) | (min != min), min, x)
+    return x if max is None else np.where((x > max) | (max != max), max, x)
+
+
+@promoted("hardtanh")
+def _hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
+    return np.where(x <= min_val, min_val, np.where(x >= max_val, max_val, x))
+
+
+promoted("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
+promoted("hardswish")(lambda x: x * _hardtanh(x + 3, 0, 6) / 6)
+promoted("leaky_relu")(lambda x, negative_slope=0.01: np.where(x > 0, x, x * negative_slope))
+promoted("mish")(lambda x: x * np.tanh(_softplus(x)))
+
+
+@promoted("elu")
+def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    below = np.expm1(np.where(x > 0, 0, x) * input_scale) * alpha
+    return np.where(x > 0, x, below) * scale
+
+
+@promoted("softplus")
+def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    is_linear = x * beta > threshold
+    return np.where(is_linear, x, np.log1p(np.exp(np.where(is_linear, 0, x * beta))) / beta)
+
+
+# Reductions
+
+
+def _axes(x: Array, dim: Any) -> Any:
+    """PyTorch takes no axes for all, and lets a scalar have the axis 0."""
+    if dim is None or dim == [] or not x.ndim:
+        return None
+    return tuple(dim) if isinstance(dim, list) else dim
+
+
+def _reduce(method: str, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
+    return getattr(np, method)(x, _axes(x, dim), keepdims=keepdim)
+
+
+for _name in ("sum", "mean", "prod", "amax", "amin"):
+    promoted(_name)(partial(_reduce, _name))
+for _name in ("any", "all", "argmax", "argmin"):
+    aten(_name)(partial(_reduce, _name))
+for _name in ("cumsum", "cumprod"):
+    promoted(_name)(
+        partial(lambda name, x, dim: getattr(np, name)(x, _axes(x, dim)).reshape(x.shape), _name)
+    )
+
+
+def _extreme(method: str, x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Along an axis, also its place, which alone gets the gradient."""
+    if dim is None:
+        return _reduce(method, x)
+    if not x.ndim:
+        return x, _reduce(f"arg{method}", x)
+    places = _reduce(f"arg{method}", x, dim, keepdim=True)
+    found = np.take_along_axis(x, places, dim), places
+    return found if keepdim else [one.squeeze(dim) for one in found]
+
+
+aten("max")(partial(_extreme, "max"))
+aten("min")(partial(_extreme, "min"))
+
+
+def _spread(
+    function: Callable[..., Array],
+    x: Array,
+    dim: Any = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Array:
+    return function(
+        x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim
+    )
+
+
+promoted("var")(partial(_spread, np.var))
+promoted("std")(partial(_spread, np.std))
+
+
+@promoted("linalg_vector_norm")
+def _norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
+    if x.dtype.kind == "c":
+        raise NotImplementedError("complex numbers")
+    return np.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
+
+
+@promoted("logsumexp")
+def _logsumexp(x: Array, dim: Any, keepdim: bool = False) -> Array:
+    top = stop_gradient(_reduce("max", x, dim, keepdim=True))
+    top = np.where(np.isinf(top), 0, top)
+    total = np.log(_reduce("sum", np.exp(x - top), dim, keepdim))
+    return total + top.reshape(total.shape)
+
+
+# Products
+
+promoted("mm bmm matmul mv dot")(operator.matmul)
+promoted("einsum")(lambda equation, tensors, path=None: np.einsum(equation, *tensors))
+
+
+@promoted("addmm baddbmm")
+def _add_product(x: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
+    product = _scaled(a @ b, alpha)
+    return product + _scaled(x, beta) if beta else product
+
+
+@promoted("linear")
+def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+# Complex numbers
+
+aten("view_as_complex")(lambda x: x[..., 0] + 1j * x[..., 1])
+aten("view_as_real")(lambda z: np.stack([z.real, z.imag], -1))
+aten("complex")(lambda x, y: x + 1j * y)
+aten("polar")(lambda size, angle: size * np.exp(1j * angle))
+aten("_conj conj_physical")(lambda z: np.conjugate(z))
+aten("abs")(abs)
+
+_NORMS = ("backward", "ortho", "forward")  # by ATen's number for the factor of a forward transform
+
+
+@aten("_fft_r2c")
+def _real_fft(x: Array, dim: list[int], normalization: int, onesided: bool) -> Array:
+    return (np.fft.rfftn if onesided else np.fft.fftn)(x, axes=dim, norm=_NORMS[normalization])  # type: ignore[call-overload,operator,unused-ignore]
+
+
+@aten("_fft_c2c")
+def _fft(z: Array, dim: list[int], normalization: int, forward: bool) -> Array:
+    norm: Any = _NORMS[normalization if forward else 2 - normalization]
+    return np.fft.fftn(z, axes=dim, norm=norm) if forward else np.fft.ifftn(z, axes=dim, norm=norm)
+
+
+@aten("_fft_c2r")
+def _inverse_real_fft(z: Array, dim: list[int], normalization: int, last_dim_size: int) -> Array:
+    norm: Any = _NORMS[2 - normalization]
+    sizes = [*(int(z.shape[axis]) for axis in dim[:-1]), int(last_dim_size)]
+    return np.fft.irfftn(z, sizes, dim, norm)

@@ -1,0 +1,193 @@
+"""Exporting a module to the ops of the table, and refusing what an export would silently freeze."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch.export import Dim, ExportedProgram
+
+from oarlock.devices.base import tree
+from oarlock.devices.base.errors import OarlockError, TraceError
+from oarlock.graph.tracing.watching.unrepeatable import global_state
+from oarlock.handles.ir.sizes import hint
+from oarlock.handles.ir.spec import Spec
+from oarlock.pytorch.aten import TABLE
+from oarlock.pytorch.marking import Marking
+from oarlock.pytorch.program import Program
+from oarlock.pytorch.reading import line_in, read
+from oarlock.pytorch.skeleton import Skeleton, torch_dtype
+
+Arguments = Callable[[Sequence[torch.Tensor]], tuple[Sequence[Any], Mapping[str, Any]]]
+
+# Of the core ops, those that PyTorch can still write with others.
+_DECOMPOSED = """col2im grid_sampler_2d native_layer_norm reflection_pad1d reflection_pad2d
+reflection_pad3d replication_pad1d replication_pad2d replication_pad3d upsample_bicubic2d
+upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d var_mean"""
+_SCALARS = (bool, int, float, str, type(None))
+
+
+def export(
+    skeleton: Skeleton, arguments: Arguments, specs: Sequence[Spec], trains: bool
+) -> Program:
+    """Every size is a symbol, but for 0 and 1, which PyTorch treats apart."""
+    examples = [_example(spec) for spec in specs]
+    symbolic = [{axis: Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in examples]
+
+    def attempt(sizes: Any, without: Sequence[tuple[str, str]] = ()) -> tuple["_Root", Any]:
+        root = _Root(skeleton.filled(), arguments)
+        if not trains:
+            root.module.eval()
+        for path, name in without:
+            vars(root.module.get_submodule(path)).pop(name, None)
+        return root, _export(root, examples, sizes)
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            root, exported = attempt((symbolic,))
+        except OarlockError:
+            raise
+        except Exception:  # it may need its sizes to be real integers; if not, it fails again
+            root, exported = _explained(skeleton, lambda: attempt(None))
+        if root.assigned:
+            try:
+                attempt(None, without=root.assigned)  # if it does not miss them, it only writes
+            except Exception:
+                names = ", ".join(f"{path}.{name}".lstrip(".") for path, name in root.assigned)
+                raise TraceError(
+                    f"{skeleton.name} both reads and assigns {names}, but only its export would "
+                    "do that. Keep state in a buffer and write it in place. If it is a cache, fill "
+                    "it by calling the module once before from_torch"
+                ) from None
+        exported = _explained(skeleton, lambda: exported.run_decompositions(_decompositions()))
+    return read(exported, skeleton, root.result)
+
+
+def _example(spec: Spec) -> torch.Tensor:
+    dtype, sizes = torch_dtype(spec.dtype), [hint(size) for size in spec.shape]
+    if None in sizes:
+        raise TraceError("an imported module cannot take a size that the data decides")
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.empty([size or 0 for size in sizes], dtype=dtype, requires_grad=is_inexact)
+
+
+def _export(root: "_Root", examples: list[torch.Tensor], sizes: Any) -> ExportedProgram:
+    before = global_state()
+    exported = torch.export.export(root, (examples,), dynamic_shapes=sizes, strict=False)
+    if global_state() != before:
+        raise TraceError(
+            f"{type(root.module).__name__} draws from Python's or NumPy's generator, so every call "
+            "would reuse one draw. Turn that part off, or draw with torch.rand"
+        )
+    return exported
+
+
+def _explained(skeleton: Skeleton, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except OarlockError:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
+        if "data-dependent" in problem:
+            problem = (
+                "Python asks for the value of a tensor, which is not known until it runs. Use "
+                "torch.where, or turn that part of the model off"
+            )
+        line = line_in(error)
+        message = f"torch.export fails on {skeleton.name}. {problem}"
+        raise TraceError(message, line and str(line)) from error
+
+
+def _decompositions() -> Any:
+    table = torch.export.default_decompositions()
+    table.update(get_decompositions([getattr(torch.ops.aten, n) for n in _DECOMPOSED.split()]))
+    for op in [op for op in table.keys() if op.overloadpacket.__name__ in TABLE]:  # noqa: SIM118
+        if op not in _other_overloads():
+            del table[op]
+    return table
+
+
+def _other_overloads() -> set[Any]:
+    """They share a name with a rule's, but have other parameters."""
+    aten = torch.ops.aten
+    spreads = [getattr(op, name) for op in (aten.var, aten.std) for name in ("default", "dim")]
+    wheres = [
+        getattr(aten.where, name) for name in ("default", "Scalar", "ScalarSelf", "ScalarOther")
+    ]
+    return {*spreads, *wheres, aten.max.other, aten.min.other, aten.item.default}
+
+
+class _Root(torch.nn.Module):
+    """It takes a list of tensors and gives one, since an export knows few other containers."""
+
+    def __init__(self, module: torch.nn.Module, arguments: Arguments) -> None:
+        super().__init__()
+        self.module, self._arguments = module, arguments
+        kept: dict[str, Any] = {}  # out of sight, since an export restores all attributes
+        self._keep, self._kept = kept.update, kept.__getitem__
+
+    @property
+    def result(self) -> Any:
+        """With an Ellipsis for each tensor."""
+        return self._kept("result")
+
+    @property
+    def assigned(self) -> Any:
+        """The paths and names of the attributes that the module has changed."""
+        return self._kept("assigned")
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        args, kwargs = self._arguments([x.clone() for x in tensors])  # it may write to them
+        before = _attributes(self.module)
+        with Marking() as marking:
+            result = _plain(self.module(*args, **kwargs))
+        marking.check()
+        after = _attributes(self.module)
+        self._keep(
+            result=tree.map_leaves(lambda x: ... if _is_computed(x) else x, result),
+            assigned=[
+                key for key, x in after.items() if key in before and _differs(before[key], x)
+            ],
+        )
+        return [x for x in tree.flatten(result)[0] if _is_computed(x)]
+
+
+def _is_computed(x: Any) -> bool:
+    return isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _plain(result: Any) -> Any:
+    """In dicts, tuples and lists. Any other object, such as a cache, is left out or is None."""
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = vars(result)
+    if isinstance(result, Mapping):
+        items = ((key, value, _plain(value)) for key, value in result.items())
+        return {key: new for key, value, new in items if new is not None or value is None}
+    if isinstance(result, tuple | list):
+        kind: Any = list if isinstance(result, list) else getattr(result, "_make", tuple)
+        return kind(map(_plain, result))
+    return result if _is_computed(result) or isinstance(result, _SCALARS) else None
+
+
+def _attributes(module: torch.nn.Module) -> dict[tuple[str, str], Any]:
+    """A container stands for its items."""
+    return {
+        (path, name): tree.flatten(value)[0]
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if name not in _OWN_ATTRIBUTES
+    }
+
+
+_OWN_ATTRIBUTES = set(vars(torch.nn.Module()))
+
+
+def _differs(old: list[Any], new: list[Any]) -> bool:
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or (type(a) is type(b) and isinstance(a, _SCALARS) and a == b)
+
+    return len(old) != len(new) or not all(map(is_same, old, new))
