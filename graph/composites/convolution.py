@@ -41,7 +41,7 @@ class _Convolving(Primitive):
 
 
 class Convolution(_Convolving):
-    """Inputs: an image, `(rows, *places, channels)`, and a weight, `(filters, channels, *window)`."""
+    """Of an image, `(rows, *places, channels)`, with a weight, `(filters, channels, *window)`."""
 
     def run(self, *values: Any) -> Array:
         return convolution(values[0], values[1], self.geometry)

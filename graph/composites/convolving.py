@@ -70,7 +70,7 @@ def weight_gradient(g: Array, x: Array, geometry: Geometry) -> Array:
     totals = xp.zeros((count, geometry.groups, filters // geometry.groups, depth), x.dtype)
 
     def run(parts: Sequence[int]) -> None:
-        for part, block in ((part, block) for part in parts for block in blocks[part::count]):
+        for part, block in ((at, block) for at in parts for block in blocks[at::count]):
             left, right = _grouped(g[block], geometry), _grouped(patches[block], geometry)
             _multiply(totals[part], left.mT, right, adds=True)
 

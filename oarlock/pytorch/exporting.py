@@ -3,6 +3,8 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from oarlock.pytorch.reading import line_in, read
 from oarlock.pytorch.skeleton import Skeleton, torch_dtype
 
 Arguments = Callable[[Sequence[torch.Tensor]], tuple[Sequence[Any], Mapping[str, Any]]]
+Attributes = Mapping[tuple[str, str], Any]  # by their modules' paths and their names
+_ABSENT = object()
 
 # Of the core ops, those that PyTorch can still write with others.
 _DECOMPOSED = """col2im grid_sampler_2d native_layer_norm reflection_pad1d reflection_pad2d
@@ -37,33 +41,50 @@ def export(
     examples = [_example(spec) for spec in specs]
     symbolic = [{axis: Dim.AUTO for axis, n in enumerate(x.shape) if n > 1} for x in examples]
 
-    def attempt(sizes: Any, without: Sequence[tuple[str, str]] = ()) -> tuple["_Root", Any]:
+    def attempt(sizes: Any, attributes: Attributes) -> tuple["_Root", ExportedProgram]:
         root = _Root(skeleton.filled(), arguments)
         if not trains:
             root.module.eval()
-        for path, name in without:
-            vars(root.module.get_submodule(path)).pop(name, None)
+        for (path, name), value in attributes.items():
+            own = vars(root.module.get_submodule(path))
+            own.pop(name, None) if value is _ABSENT else own.update({name: value})
         return root, _export(root, examples, sizes)
 
+    sizes: Any = (symbolic,)
     with warnings.catch_warnings(action="ignore"):
         try:
-            root, exported = attempt((symbolic,))
+            root, exported = attempt(sizes, {})
         except OarlockError:
             raise
         except Exception:  # it may need its sizes to be real integers; if not, it fails again
-            root, exported = _explained(skeleton, lambda: attempt(None))
-        if root.assigned:
-            try:
-                attempt(None, without=root.assigned)  # if it does not miss them, it only writes
-            except Exception:
-                names = ", ".join(f"{path}.{name}".lstrip(".") for path, name in root.assigned)
-                raise TraceError(
-                    f"{skeleton.name} both reads and assigns {names}, but only its export would "
-                    "do that. Keep state in a buffer and write it in place. If it is a cache, fill "
-                    "it by calling the module once before from_torch"
-                ) from None
+            root, exported = _explained(skeleton, lambda: attempt(None, {}))
+            sizes = None
+        if root.assigned and not _is_harmless(root.assigned, exported, partial(attempt, sizes)):
+            names = ", ".join(f"{path}.{name}".lstrip(".") for path, name in root.assigned)
+            raise TraceError(
+                f"{skeleton.name} both reads and assigns {names}, but only its export would do "
+                "that. Keep state in a buffer and write it in place. If it is a cache, fill it by "
+                "calling the module once before from_torch"
+            )
         exported = _explained(skeleton, lambda: exported.run_decompositions(_decompositions()))
     return read(exported, skeleton, root.result)
+
+
+def _is_harmless(
+    assigned: Attributes,
+    first: ExportedProgram,
+    export_with: Callable[[Attributes], tuple["_Root", ExportedProgram]],
+) -> bool:
+    """Whether later calls would be like the first: it only fills in settings, or only writes."""
+    if not any(map(_is_computed, tree.flatten(list(assigned.values()))[0])):
+        with suppress(Exception):
+            root, second = export_with(assigned)
+            if not root.assigned and second.graph_module.code == first.graph_module.code:
+                return True
+    with suppress(Exception):
+        _, blind = export_with(dict.fromkeys(assigned, _ABSENT))
+        return bool(blind.graph_module.code == first.graph_module.code)
+    return False
 
 
 def _example(spec: Spec) -> torch.Tensor:
@@ -137,7 +158,7 @@ class _Root(torch.nn.Module):
 
     @property
     def assigned(self) -> Any:
-        """The paths and names of the attributes that the module has changed."""
+        """The Attributes that the module has changed."""
         return self._kept("assigned")
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -149,9 +170,11 @@ class _Root(torch.nn.Module):
         after = _attributes(self.module)
         self._keep(
             result=tree.map_leaves(lambda x: ... if _is_computed(x) else x, result),
-            assigned=[
-                key for key, x in after.items() if key in before and _differs(before[key], x)
-            ],
+            assigned={
+                (path, name): vars(self.module.get_submodule(path))[name]
+                for (path, name), x in after.items()
+                if _differs(before.get((path, name), x), x)
+            },
         )
         return [x for x in tree.flatten(result)[0] if _is_computed(x)]
 

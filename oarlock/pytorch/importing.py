@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,21 +40,11 @@ def from_torch(module: Any, /, *args: Any, **kwargs: Any) -> tuple["Imported", d
     return fn, weights_of(module, skeleton)
 
 
-class Entry(NamedTuple):
-    """Of `params`."""
-
-    spec: Spec
-    is_trained: bool
-    names: Sequence[str]  # a tied weight has several
-
-
-class Call(NamedTuple):
+class Pattern(NamedTuple):
     """All of a module's arguments but their arrays' sizes and contents."""
 
     structure: tree.Structure
-    leaves: tuple[
-        Hashable, ...
-    ]  # a type and a value, or for an array None and a Spec with no sizes
+    leaves: tuple[tuple[type | None, Any], ...]  # an array has None, and its dtype and rank
 
 
 class Imported:
@@ -63,9 +53,9 @@ class Imported:
     def __init__(self, skeleton: "Skeleton") -> None:
         self.__name__ = skeleton.name
         self._skeleton: Skeleton | bytes = skeleton
-        self._entries = {name: Entry(*entry) for name, entry in skeleton.entries.items()}
+        self._entries = skeleton.entries
         self._has_modes = skeleton.is_training
-        self._programs: defaultdict[tuple[Call, bool], list[Program]] = defaultdict(list)
+        self._programs: defaultdict[tuple[Pattern, bool], list[Program]] = defaultdict(list)
 
     def __getstate__(self) -> dict[str, Any]:
         """Whoever unpickles it needs PyTorch only for a new export."""
@@ -78,8 +68,8 @@ class Imported:
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(params, Mapping):
             raise BadTypeError(f"{self} takes its params first, not a {params.__class__.__name__}")
-        call, arrays = _take_apart(args, kwargs)
-        program = self.program_for(call, arrays, training())
+        pattern, arrays = _take_apart(args, kwargs)
+        program = self.program_for(pattern, arrays, training())
         keys = {name: self._key(name, params) for name in {*program.parameters.values()}}
         given = {
             name: self._parameter(name, params[keys[name]])
@@ -95,23 +85,23 @@ class Imported:
             params[keys[name]][...] = constant(new)
         return result
 
-    def program_for(self, call: Call, arrays: Sequence[Array], is_training: bool) -> Program:
+    def program_for(self, pattern: Pattern, arrays: Sequence[Array], is_training: bool) -> Program:
         is_training &= self._has_modes
-        known = self._programs[call, is_training]
+        known = self._programs[pattern, is_training]
         for program in known:
             if program.fits(arrays):
                 return program
         # On a thread of its own, neither our tracer nor the caller's `no_grad` reaches PyTorch.
         specs = [Spec(shape_of(x), x.dtype) for x in arrays]
         pool = ThreadPoolExecutor(1, "oarlock-export")
-        exporting = pool.submit(self._export, call, specs, is_training)
+        exporting = pool.submit(self._export, pattern, specs, is_training)
         pool.shutdown(wait=False)
         known.append(program := exporting.result())
         is_fit = program.fits(arrays)  # for the trace's guards
         assert is_fit, program.guards
         return program
 
-    def _export(self, call: Call, specs: Sequence[Spec], is_training: bool) -> Program:
+    def _export(self, pattern: Pattern, specs: Sequence[Spec], is_training: bool) -> Program:
         from oarlock.pytorch.exporting import export
 
         if isinstance(self._skeleton, bytes):
@@ -120,8 +110,8 @@ class Imported:
 
         def arguments(tensors: Sequence[Any]) -> Any:
             remaining = iter(tensors)
-            leaves = (value if kind else next(remaining) for kind, value in call.leaves)  # type: ignore[misc]
-            return tree.unflatten(call.structure, leaves)
+            leaves = (value if kind else next(remaining) for kind, value in pattern.leaves)
+            return tree.unflatten(pattern.structure, leaves)
 
         return export(self._skeleton, arguments, specs, is_training)
 
@@ -146,9 +136,9 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _take_apart(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, list[Array]]:
+def _take_apart(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Pattern, list[Array]]:
     leaves, structure = tree.flatten(with_plain_containers((args, dict(sorted(kwargs.items())))))
-    told, arrays = list[Hashable](), []
+    told, arrays = list[tuple[type | None, Any]](), []
     for leaf in leaves:
         spec = spec_of(leaf)
         if not spec.weak if spec else is_array_like(leaf) and not isinstance(leaf, StandIn):
@@ -165,7 +155,7 @@ def _take_apart(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, l
                 f"tuples; not a {type(leaf).__name__}"
             )
         told.append((type(leaf), leaf))
-    return Call(structure, tuple(told)), arrays
+    return Pattern(structure, tuple(told)), arrays
 
 
 def with_plain_containers(nest: Any) -> Any:

@@ -12,14 +12,14 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
 from oarlock.handles.ir.line import Line, package_of
 
-_LIBRARY = torch.library.Library("oarlock", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("oarlock", "FRAGMENT")
 for _schema in ("stop_gradient(Tensor x)", "unknown_gradient(Tensor x, str why)"):
-    _name = _LIBRARY.define(f"{_schema} -> Tensor")  # type: ignore[no-untyped-call]
+    _name = _LIBRARY.define(f"{_schema} -> Tensor")
     torch.library.register_fake(
         f"oarlock::{_name}", lambda x, *_: torch.empty_like(x), lib=_LIBRARY
     )
 
-_DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
+_DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)
 _COMPARING = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}  # a draw with 0
 
 
@@ -35,12 +35,10 @@ class Marking(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func in _DETACHING:
             return self._stop(args[0]) if args[0].requires_grad else args[0]
-        if name in ("register_hook", "detach_", "requires_grad_", "__set__") and _is_tracked(
-            args[0]
-        ):
-            if not (name == "requires_grad_" and all(args[1:]) and all(kwargs.values())):
-                what = "assigning to a tensor's attribute" if name == "__set__" else name
-                raise TraceError(f"from_torch cannot follow gradients through {what}", str(_line()))
+        turns_off = name == "requires_grad_" and not all((*args[1:], *kwargs.values()))
+        if (turns_off or name in ("register_hook", "detach_", "__set__")) and _is_tracked(args[0]):
+            what = "assigning to a tensor's attribute" if name == "__set__" else name
+            raise TraceError(f"from_torch cannot follow gradients through {what}", str(_line()))
         # LayerDrop asks whether a draw is below its rate, even if that is 0.
         is_a_draw = name in _COMPARING and any(args[0] is draw for draw in self._draws)
         if is_a_draw and type(args[1]) in (int, float) and args[1] <= 0:
@@ -91,7 +89,7 @@ def _frames() -> list[FrameType]:
 
 def _autograd_function() -> type | None:
     """The one whose forward pass is running."""
-    applying = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+    applying = torch.autograd.Function.apply.__func__.__code__
     return next((f.f_locals["cls"] for f in _frames() if f.f_code is applying), None)
 
 

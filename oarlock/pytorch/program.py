@@ -11,7 +11,7 @@ from oarlock.devices.base.values import Array
 from oarlock.graph.kernels.dtypes import DType, computed
 from oarlock.graph.tracing.recorder import current_recorder
 from oarlock.handles.ir.line import Line
-from oarlock.handles.ir.spec import spec_of
+from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.nn.operands import in_dtype, operand
 from oarlock.pytorch.aten import TABLE, Operands
 
@@ -21,6 +21,14 @@ class Ref(tree.Leaf):
     """The value of an input or a node."""
 
     name: str
+
+
+class Entry(NamedTuple):
+    """Of `params`."""
+
+    spec: Spec
+    is_trained: bool
+    names: Sequence[str]  # a tied weight has several
 
 
 class Node(NamedTuple):

@@ -23,6 +23,7 @@ from oarlock.pytorch.program import Node, Program, Ref, not_covered, refs_in
 from oarlock.pytorch.skeleton import Skeleton, numpy_dtype
 
 _ROOT = "module."
+_NAMESPACES = ("aten", "prims", "oarlock", "transformers")
 _OF_MEMORY = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__), "<")
 _INTEGER_ARITHMETIC = re.compile(r"(shapes|max|min|and|or|not|//|[-+*%<>=!(),\[\]\d\s])*")
@@ -32,7 +33,7 @@ def read(exported: ExportedProgram, skeleton: Skeleton, result: Any) -> Program:
     """`result` has an Ellipsis for each of the outputs."""
     signature, graph = exported.graph_signature, exported.graph
     outputs, writes = [], {}
-    for spec, value in zip(signature.output_specs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+    for spec, value in zip(signature.output_specs, graph.output_node().args[0], strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             outputs.append(_plain(value))
         elif (path := str(spec.target).removeprefix(_ROOT)) in skeleton.name_at:
@@ -80,7 +81,7 @@ def _node(node: fx.Node, root: str) -> Node:
     module = f"{path.removeprefix(_ROOT)} ({kind.rpartition('.')[2]})" if "." in path else root
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     line = _innermost([Line(file, int(number)) for file, number in frames])
-    if op not in TABLE or (is_op and target.namespace not in ("aten", "prims", "oarlock")):
+    if op not in TABLE or (is_op and target.namespace not in _NAMESPACES):
         raise not_covered(str(target), module, line)
     kwargs = {key: value for key, value in node.kwargs.items() if key not in _OF_MEMORY}
     gives = _dtypes(node.meta.get("val")) if is_op else None

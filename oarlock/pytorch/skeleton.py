@@ -15,14 +15,16 @@ from oarlock.devices.base.values import as_array
 from oarlock.graph.kernels.dtypes import DType
 from oarlock.handles.ir.spec import Spec
 from oarlock.lazy import Lazy
+from oarlock.pytorch.program import Entry
 
 
 def numpy_dtype(dtype: torch.dtype) -> DType:
     name = str(dtype).removeprefix("torch.")
     try:
-        return np.dtype(getattr(np, name, None) or getattr(import_module("ml_dtypes"), name))
+        kind: type = getattr(np, name, None) or getattr(import_module("ml_dtypes"), name)
     except AttributeError:
         raise BadTypeError(f"NumPy has no dtype for {dtype}") from None
+    return np.dtype(kind)
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -32,15 +34,13 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 class Skeleton:
-    """`entries` has the type of each tensor in `params`, whether it is trained, and its names."""
-
     def __init__(self, module: torch.nn.Module) -> None:
         self.name = type(module).__name__
         self.is_training = any(part.training for part in module.modules())
         stored = _stored(module)
         _refuse_what_would_be_lost(module, stored)
         self.entries = {
-            names[0]: (Spec(tuple(x.shape), numpy_dtype(x.dtype)), _is_trained(x), names)
+            names[0]: Entry(Spec(tuple(x.shape), numpy_dtype(x.dtype)), _is_trained(x), names)
             for x, names in stored.values()
         }
         # Where each lies in the module, which a hook of `state_dict` may make another name.
@@ -58,7 +58,7 @@ class Skeleton:
 def weights_of(module: torch.nn.Module, skeleton: Skeleton) -> dict[str, Any]:
     weights: dict[str, Any] = {}
     for x, (name, *_) in _stored(module).values():
-        spec = skeleton.entries[name][0]
+        spec = skeleton.entries[name].spec
         if x.is_meta:
             weights[name] = Lazy(spec.shape, spec.dtype, partial(_refuse_to_make, name))
         else:

@@ -14,6 +14,7 @@ import numpy as np
 from oarlock import nn
 from oarlock.devices.base.values import Array
 from oarlock.graph.tracing.traced import is_size
+from oarlock.handles.ops.creation import arange, zeros
 from oarlock.handles.ops.elementwise import stop_gradient
 from oarlock.nn.activations import special
 from oarlock.pytorch.aten.table import aten, promoted
@@ -26,7 +27,8 @@ def _as_float(x: Any) -> Any:
     return float(x) if is_size(x) else x
 
 
-for _name in ("add sub mul floordiv mod neg pos eq ne lt le gt ge and_ or_ getitem").split():
+_OPERATORS = "add sub mul floordiv mod neg pos eq ne lt le gt ge and_ or_ getitem"
+for _name in _OPERATORS.split():
     aten(f"python.{_name}")(getattr(operator, _name))
 for _name in ("ceil", "floor", "trunc"):
     aten(f"python.{_name}")(getattr(math, _name))
@@ -115,7 +117,6 @@ def _hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
 promoted("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
 promoted("hardswish")(lambda x: x * _hardtanh(x + 3, 0, 6) / 6)
 promoted("leaky_relu")(lambda x, negative_slope=0.01: np.where(x > 0, x, x * negative_slope))
-promoted("mish")(lambda x: x * np.tanh(_softplus(x)))
 
 
 @promoted("elu")
@@ -129,6 +130,8 @@ def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     is_linear = x * beta > threshold
     return np.where(is_linear, x, np.log1p(np.exp(np.where(is_linear, 0, x * beta))) / beta)
 
+
+promoted("mish")(lambda x: x * np.tanh(_softplus(x)))
 
 # Reductions
 
@@ -193,12 +196,23 @@ def _norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False) -> A
     return np.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
 
 
+promoted("_cdist_forward")(lambda x, y, p, *_: _norm(x[..., None, :] - y[..., None, :, :], p, -1))
+
+
 @promoted("logsumexp")
 def _logsumexp(x: Array, dim: Any, keepdim: bool = False) -> Array:
     top = stop_gradient(_reduce("max", x, dim, keepdim=True))
     top = np.where(np.isinf(top), 0, top)
     total = np.log(_reduce("sum", np.exp(x - top), dim, keepdim))
     return total + top.reshape(total.shape)
+
+
+@aten("histc")
+def _histogram(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+    if min == max:
+        raise NotImplementedError("no range")
+    places = np.where(x == max, bins - 1, np.floor((x - min) * bins / (max - min)))
+    return (places.reshape(-1, 1) == arange(bins)).sum(0)
 
 
 # Products
@@ -218,6 +232,18 @@ def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
+@aten("_grouped_mm grouped_mm_fallback")  # the second is what `transformers` calls on a CPU
+def _grouped_product(x: Array, weights: Array, offs: Array, *others: Any) -> Array:
+    """The rows up to each offset meet one matrix, as a mixture's sorted tokens meet its experts."""
+    if (x.ndim, weights.ndim) != (2, 3) or any(other is not None for other in others):
+        raise NotImplementedError("other operands than rows and a stack of matrices")
+    groups = (arange(x.shape[0])[:, None] >= offs).sum(1)
+    result = zeros((x.shape[0], weights.shape[2]), x.dtype)
+    for group, weight in enumerate(weights):
+        result[groups == group] = x[groups == group] @ weight
+    return result
+
+
 # Complex numbers
 
 aten("view_as_complex")(lambda x: x[..., 0] + 1j * x[..., 1])
@@ -232,7 +258,8 @@ _NORMS = ("backward", "ortho", "forward")  # by ATen's number for the factor of 
 
 @aten("_fft_r2c")
 def _real_fft(x: Array, dim: list[int], normalization: int, onesided: bool) -> Array:
-    return (np.fft.rfftn if onesided else np.fft.fftn)(x, axes=dim, norm=_NORMS[normalization])  # type: ignore[call-overload,operator,unused-ignore]
+    transform: Any = np.fft.rfftn if onesided else np.fft.fftn
+    return transform(x, axes=dim, norm=_NORMS[normalization])
 
 
 @aten("_fft_c2c")

@@ -69,7 +69,6 @@ def _randint(*args: Any, dtype: Any) -> Array:
 aten("alias clone detach lift_fresh_copy")(lambda x: x)
 aten("sym_size")(lambda x, dim: x.shape[dim])
 aten("sym_numel")(lambda x: x.size)
-aten("view _unsafe_view")(lambda x, size: x.reshape(size) if _are_sizes(size) else _as_bits())
 aten("permute")(lambda x, dims: x.transpose(dims) if dims else x)
 aten("unsqueeze")(lambda x, dim: np.expand_dims(x, dim))
 aten("select")(lambda x, dim, index: x[along(dim % x.ndim, index)])
@@ -80,12 +79,11 @@ aten("copy")(lambda x, source: np.broadcast_to(operand("src", source), x.shape))
 promoted("stack")(lambda tensors, dim=0: np.stack([operand("x", x) for x in tensors], dim))
 
 
-def _are_sizes(size: Any) -> bool:
-    return isinstance(size, list)
-
-
-def _as_bits() -> None:
-    raise NotImplementedError("another dtype")
+@aten("view _unsafe_view")
+def _view(x: Array, size: Any) -> Array:
+    if not isinstance(size, list):
+        raise NotImplementedError("another dtype")
+    return x.reshape(size)
 
 
 @aten("expand")
@@ -249,7 +247,7 @@ def _index_put(x: Array, indices: Any, values: Array, accumulate: bool = False) 
     return _with(x, _index(indices), in_dtype(values, x.dtype), np.add if accumulate else None)
 
 
-_COMBINED_BY = {
+_COMBINED_BY: dict[Any, Any] = {
     None: None,
     **dict.fromkeys(("add", "sum", "mean"), np.add),
     **dict.fromkeys(("multiply", "prod"), np.multiply),

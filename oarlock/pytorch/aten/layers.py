@@ -84,7 +84,7 @@ def _layer_norm(
 def _group_norm(
     x: Array, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Array:
-    _, (x, weight, bias) = floats(input=x, weight=weight, bias=bias)
+    x, weight, bias = floats(input=x, weight=weight, bias=bias)[1]
     size = math.prod(x.shape[1:]) // groups
     x = nn.layer_norm(x.reshape(x.shape[0], groups, size), size, eps=eps).reshape(x.shape)
     channels = (..., *[None] * (x.ndim - 2))
