@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint gpt2 smollm bench
+.PHONY: setup torch demo test lint gpt2 smollm bench
 
 # The only step of `demo` and `test` that uses the network, and only the first time.
 setup: .venv/.installed
@@ -10,6 +10,11 @@ setup: .venv/.installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -qq --editable '.[dev,examples,jobs]'
 	touch $@
+
+# With these, `make test` also runs the tests that compare with PyTorch.
+torch: setup
+	$(BIN)/python -m pip install -qq torch==2.13.0 transformers
+	$(BIN)/python -c 'import torch, transformers'
 
 .venv/.peers: .venv/.installed
 	$(BIN)/python -m pip install -qq --editable '.[gpt2,smollm,peers]'

@@ -1,4 +1,4 @@
-"""What the short examples share: two real data sets that need no download, and a loss."""
+"""What the short examples share: two real data sets that need no download."""
 
 import re
 from collections import Counter
@@ -7,8 +7,6 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
-
-import oarlock as ol
 
 END, RARE = 0, 1  # the ids of a sentence's end, and of any word outside the vocabulary
 
@@ -55,13 +53,3 @@ def read_digits() -> tuple[Digits, Digits]:
 def matrix(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
     """Random weights that keep the scale of what they multiply."""
     return rng.standard_normal((rows, columns), np.float32) / rows**0.5
-
-
-def log_softmax(scores: np.ndarray) -> np.ndarray:
-    scores = scores - ol.stop_gradient(scores.max(axis=1, keepdims=True))
-    return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
-
-
-def cross_entropy(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each row, how surprised its scores are by its label."""
-    return -np.take_along_axis(log_softmax(scores), labels[:, None], axis=1)[:, 0]

@@ -3,13 +3,12 @@
     python examples/digits_cnn.py
     oarlock run --sim 2 examples/digits_cnn.py
 
-A convolution is NumPy's sliding windows and a product, and pooling is a reshape and a maximum.
-Their gradients come from the trace. The held-out images are scored where the weights are.
+The layers that NumPy lacks come from `ol.nn`, with PyTorch's layouts.
+The held-out images are scored where the weights are.
 """
 
 import numpy as np
-from common import cross_entropy, matrix, read_digits
-from numpy.lib.stride_tricks import sliding_window_view
+from common import matrix, read_digits
 
 import oarlock as ol
 
@@ -22,38 +21,29 @@ BATCH, DROPOUT = 64, 0.2
 
 def initial_params(rng: np.random.Generator) -> Params:
     return {
-        "first": matrix(rng, KERNEL**2, NARROW).reshape(1, KERNEL, KERNEL, NARROW),
-        "second": matrix(rng, NARROW * KERNEL**2, WIDE).reshape(NARROW, KERNEL, KERNEL, WIDE),
+        "first": matrix(rng, KERNEL**2, NARROW).T.reshape(NARROW, 1, KERNEL, KERNEL),
+        "second": matrix(rng, NARROW * KERNEL**2, WIDE).T.reshape(WIDE, NARROW, KERNEL, KERNEL),
         "last": matrix(rng, (SIDE // 4) ** 2 * WIDE, CLASSES),
     }
 
 
-def convolve(x: np.ndarray, kernels: np.ndarray) -> np.ndarray:
-    """`x` is (images, height, width, channels), and keeps its height and width."""
-    border = (KERNEL // 2, KERNEL // 2)
-    padded = np.pad(x, [(0, 0), border, border, (0, 0)])
-    windows = sliding_window_view(padded, (KERNEL, KERNEL), axis=(1, 2))
-    return np.tensordot(windows, kernels, axes=3)
-
-
-def pool(x: np.ndarray) -> np.ndarray:
-    """The largest of every 2 x 2 pixels."""
-    images, height, width, channels = x.shape
-    return x.reshape(images, height // 2, 2, width // 2, 2, channels).max(axis=(2, 4))
+def layer(x: np.ndarray, filters: np.ndarray) -> np.ndarray:
+    """It halves the height and the width of `(images, channels, height, width)`."""
+    return ol.nn.relu(ol.nn.max_pool2d(ol.nn.conv2d(x, filters, padding="same"), 2))
 
 
 def predict(params: Params, images: np.ndarray) -> np.ndarray:
     with ol.stage(0):
-        x = np.maximum(pool(convolve(images.reshape(-1, SIDE, SIDE, 1), params["first"])), 0)
+        x = layer(images.reshape(-1, 1, SIDE, SIDE), params["first"])
     with ol.stage(1):
-        x = np.maximum(pool(convolve(x, params["second"])), 0)
+        x = layer(x, params["second"])
         return ol.dropout(x.reshape(x.shape[0], -1), DROPOUT) @ params["last"]
 
 
 def loss(params: Params, images: np.ndarray, labels: np.ndarray) -> np.floating:
     scores = predict(params, images)
     ol.metric("accuracy", np.mean(scores.argmax(axis=1) == labels))
-    return cross_entropy(scores, labels).mean()
+    return ol.nn.cross_entropy(scores, labels)
 
 
 def main(steps: int = 600) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from common import cross_entropy, log_softmax, matrix, read_digits
+from common import matrix, read_digits
 
 import oarlock as ol
 
@@ -40,7 +40,7 @@ def predict(params: Params, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """For each image, a score for every digit and the gate's trust in every expert."""
     experts = [partial(expert, i, weights) for i, weights in enumerate(params["experts"])]
     with ol.stage(0):
-        trust = np.exp(log_softmax(images @ params["gate"]))
+        trust = ol.nn.softmax(images @ params["gate"])
         scores = ol.switch(trust.argmax(axis=1), experts, images)
         # A choice has no gradient, so the gate learns through this factor.
         return scores * trust.max(axis=1, keepdims=True), trust
@@ -50,7 +50,7 @@ def loss(params: Params, images: np.ndarray, labels: np.ndarray) -> np.floating:
     scores, trust = predict(params, images)
     # Least when the experts are trusted equally. Without it, the first to learn gets every image.
     imbalance = trust.shape[1] * np.sum(trust.mean(axis=0) ** 2)
-    return cross_entropy(scores, labels).mean() + BALANCE * imbalance
+    return ol.nn.cross_entropy(scores, labels) + BALANCE * imbalance
 
 
 def main(steps: int = 500) -> None:

@@ -10,7 +10,6 @@ that of `transformers`, which it needs together with PyTorch; `make smollm` inst
 
 import argparse
 import json
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -34,14 +33,13 @@ class Llama(NamedTuple):
 
     layers: int
     heads: int
-    shared_heads: int  # of keys and values
     theta: float
     epsilon: float
 
     @classmethod
     def of(cls, folder: Path) -> "Llama":
         config = json.loads((folder / "config.json").read_text())
-        keys = "num_hidden_layers num_attention_heads num_key_value_heads rope_theta rms_norm_eps"
+        keys = "num_hidden_layers num_attention_heads rope_theta rms_norm_eps"
         return cls(*(config[key] for key in keys.split()))
 
     def __call__(self, weights: Weights, text: np.ndarray) -> np.floating:
@@ -52,12 +50,10 @@ class Llama(NamedTuple):
             x = x + self.attention(own, self.norm(x, own["input_layernorm"]))
             x = x + mlp(own, self.norm(x, own["post_attention_layernorm"]))
         scores = self.norm(x, weights["model.norm.weight"]) @ table.T  # the table is tied
-        scores = scores - scores.max(-1, keepdims=True)
-        picked = np.take_along_axis(scores, text[:, 1:, None], -1)[..., 0]
-        return np.mean(np.log(np.exp(scores).sum(-1)) - picked)
+        return ol.nn.cross_entropy(scores.reshape(-1, len(table)), text[:, 1:].ravel())
 
     def norm(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
-        return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + self.epsilon) * gain
+        return ol.nn.rms_norm(x, len(gain), gain, self.epsilon)
 
     def attention(self, weights: Weights, x: np.ndarray) -> np.ndarray:
         rows, length, width = x.shape
@@ -66,11 +62,7 @@ class Llama(NamedTuple):
             (x @ weights[f"self_attn.{name}_proj"].T).reshape(rows, length, -1, size).swapaxes(1, 2)
             for name in "qkv"
         )
-        q, k = self.rotated(q), self.rotated(k)
-        k, v = (np.repeat(part, self.heads // self.shared_heads, 1) for part in (k, v))
-        scores = np.where(np.tri(length, dtype=bool), q @ k.mT / math.sqrt(size), -np.inf)
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = shares / shares.sum(-1, keepdims=True) @ v
+        mixed = ol.nn.attention(self.rotated(q), self.rotated(k), v, causal=True)
         return mixed.swapaxes(1, 2).reshape(x.shape) @ weights["self_attn.o_proj"].T
 
     def rotated(self, x: np.ndarray) -> np.ndarray:
@@ -83,9 +75,8 @@ class Llama(NamedTuple):
 
 
 def mlp(weights: Weights, x: np.ndarray) -> np.ndarray:
-    gate = x @ weights["mlp.gate_proj"].T
-    silu = gate / 2 * (1 + np.tanh(gate / 2))  # with no `exp` to overflow
-    return (silu * (x @ weights["mlp.up_proj"].T)) @ weights["mlp.down_proj"].T
+    gate = ol.nn.silu(x @ weights["mlp.gate_proj"].T)
+    return (gate * (x @ weights["mlp.up_proj"].T)) @ weights["mlp.down_proj"].T
 
 
 def _below(weights: Weights, prefix: str) -> Weights:

@@ -7,7 +7,7 @@ It is split into micro-batches between sentences, and new lengths do not trace t
 import math
 
 import numpy as np
-from common import END, cross_entropy, matrix, read_sentences
+from common import END, matrix, read_sentences
 
 import oarlock as ol
 
@@ -42,7 +42,7 @@ def predict(params: Params, words: ol.LoDTensor) -> ol.LoDTensor:
 
 
 def loss(params: Params, words: ol.LoDTensor, following: ol.LoDTensor) -> np.floating:
-    return cross_entropy(predict(params, words).data, following.data).mean()
+    return ol.nn.cross_entropy(predict(params, words).data, following.data)
 
 
 def batch_of(sentences: list[np.ndarray]) -> tuple[ol.LoDTensor, ol.LoDTensor]:

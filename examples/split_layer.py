@@ -8,7 +8,7 @@ gradients, so the backward pass and its traffic need no code here.
 """
 
 import numpy as np
-from common import cross_entropy, matrix, read_digits
+from common import matrix, read_digits
 
 import oarlock as ol
 
@@ -52,7 +52,7 @@ def predict_unsplit(shards: list[Shard], images: np.ndarray) -> np.ndarray:
 
 
 def loss(shards: list[Shard], images: np.ndarray, labels: np.ndarray) -> np.floating:
-    return cross_entropy(predict(shards, images), labels).mean()
+    return ol.nn.cross_entropy(predict(shards, images), labels)
 
 
 def main(steps: int = 300) -> None:

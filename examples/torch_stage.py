@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import cross_entropy, matrix, read_digits
+from common import matrix, read_digits
 
 import oarlock as ol
 
@@ -74,7 +74,7 @@ def predict(params: Params, images: np.ndarray) -> np.ndarray:
 
 
 def loss(params: Params, images: np.ndarray, labels: np.ndarray) -> np.floating:
-    return cross_entropy(predict(params, images), labels).mean()
+    return ol.nn.cross_entropy(predict(params, images), labels)
 
 
 def main(steps: int = 300) -> None:

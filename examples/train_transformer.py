@@ -16,7 +16,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from common import END, log_softmax, matrix, read_sentences
+from common import END, matrix, read_sentences
 
 import oarlock as ol
 
@@ -47,8 +47,7 @@ def initial_params(rng: np.random.Generator) -> Params:
 
 
 def normalize(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    wide = x.astype(np.float32)  # since a square soon overflows float16
-    return (wide / np.sqrt(np.mean(wide**2, axis=-1, keepdims=True) + 1e-5) * gain).astype(x.dtype)
+    return ol.nn.rms_norm(x, WIDTH, gain, eps=1e-5)
 
 
 def linear(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -56,19 +55,12 @@ def linear(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return x @ weight.astype(x.dtype)
 
 
-def silu(x: np.ndarray) -> np.ndarray:
-    return x / 2 * (1 + np.tanh(x / 2))  # x times its sigmoid, with no `exp` to overflow
-
-
 def attention(layer: Params, x: np.ndarray) -> np.ndarray:
     query, key, value = (
         part.reshape(-1, CONTEXT, HEADS, WIDTH // HEADS).swapaxes(1, 2)
         for part in np.split(linear(x, layer["attend"]), 3, axis=-1)
     )
-    scores = query @ key.mT / math.sqrt(WIDTH // HEADS)
-    scores = np.where(np.tri(CONTEXT, dtype=bool), scores, -np.inf)
-    shares = np.exp(scores - ol.stop_gradient(scores.max(axis=-1, keepdims=True)))
-    mixed = shares / shares.sum(axis=-1, keepdims=True) @ value
+    mixed = ol.nn.attention(query, key, value, causal=True)
     return linear(mixed.swapaxes(1, 2).reshape(x.shape), layer["merge"])
 
 
@@ -84,14 +76,14 @@ class Loss:
         for stage, layer in enumerate(params["layers"]):
             with ol.stage(stage):
                 x = x + ol.dropout(attention(layer, normalize(x, layer["gains"][0])), self.dropout)
-                hidden = silu(linear(normalize(x, layer["gains"][1]), layer["up"]))
+                hidden = ol.nn.silu(linear(normalize(x, layer["gains"][1]), layer["up"]))
                 x = x + ol.dropout(linear(hidden, layer["down"]), self.dropout)
         with ol.stage(LAYERS - 1):
             # One table at both ends: its device adds up the gradients of the two.
             scores = linear(normalize(x, params["gain"]), params["embedding"].T)
             scores, targets = scores.reshape(-1, WORDS).astype(np.float32), text[:, 1:].ravel()
             ol.metric("accuracy", np.mean(scores.argmax(axis=1) == targets))
-            return -np.take_along_axis(log_softmax(scores), targets[:, None], axis=1).mean()
+            return ol.nn.cross_entropy(scores, targets)
 
 
 class Lion(ol.optim.Optimizer):

@@ -47,4 +47,4 @@ def actors(oarlock_clusters):
 @pytest.fixture
 def torch():
     """Here, so that collecting the tests does not wait for the import."""
-    return pytest.importorskip("torch", reason="needs PyTorch, which the extra `peers` has")
+    return pytest.importorskip("torch", reason="needs PyTorch, which the extra `torch` has")

@@ -38,6 +38,12 @@ def with_output(text):
         return _EXAMPLE.sub(run, text)
 
 
+def readme_example(words):
+    """The first that has these words."""
+    examples = _EXAMPLE.findall((DOCS.parent / "README.md").read_text("utf-8"))
+    return next(code for _, code in examples if words in code)
+
+
 def entries(text):
     """The names in the first column of api.md, such as `Trainer.step` and `oarlock run`."""
     spans = (span for cell in _FIRST_CELL.findall(text) for span in cell.split("`")[1::2])

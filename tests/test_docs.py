@@ -13,18 +13,21 @@ PAGES = sorted(DOCS.glob("*.md"))
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_it_shows_the_true_output_and_signatures(page):
+    if "import torch" in page.read_text("utf-8"):
+        pytest.importorskip("torch", reason="needs PyTorch, which the extra `torch` has")
     assert page.read_text("utf-8") == manual.refreshed(page), "run `python -m tests.manual`"
 
 
 def test_the_page_on_the_api_has_every_public_name_method_and_command():
     modules = {"": ol, "optim.": ol.optim, "random.": ol.random, "testing.": ol.testing}
+    modules["nn."] = ol.nn
     names = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     names |= {f"oarlock {command}" for command in manual.COMMANDS}
     for kind in (ol.Cluster, ol.Simulator, ol.Pipeline, ol.Trainer):
         own = set(dir(kind)) - set(dir(ol.Cluster) if kind is ol.Simulator else ())
         names |= {f"{kind.__name__}.{name}" for name in own if not name.startswith("_")}
     listed = manual.entries((DOCS / "api.md").read_text("utf-8"))
-    assert names - {*listed} == {"optim", "random", "testing"}
+    assert names - {*listed} == {"nn", "optim", "random", "testing"}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -47,6 +50,5 @@ def test_the_tests_on_the_page_about_testing_pass(pytester):
 
 
 def test_the_test_in_the_readme_passes(pytester):
-    second = (DOCS.parent / "README.md").read_text("utf-8").split("```python")[2].split("```")[0]
-    pytester.makepyfile(test_model=second)
+    pytester.makepyfile(test_model=manual.readme_example("import pytest"))
     pytester.runpytest("--oarlock-seeds=2").assert_outcomes(passed=2)

@@ -2,19 +2,9 @@ import re
 
 import numpy as np
 import pytest
-from scipy.signal import correlate
 
 import oarlock as ol
 from examples import common, digits_cnn
-
-
-def test_the_layers_are_a_correlation_and_a_maximum():
-    rng = np.random.default_rng(0)
-    x, kernels = rng.normal(size=(1, 4, 6, 2)), rng.normal(size=(2, 3, 3, 1))
-    expected = sum(correlate(x[0, ..., c], kernels[c, ..., 0], "same") for c in range(2))
-    np.testing.assert_allclose(digits_cnn.convolve(x, kernels)[0, ..., 0], expected)
-    corners = [x[:, i::2, j::2] for i in (0, 1) for j in (0, 1)]
-    np.testing.assert_array_equal(digits_cnn.pool(x), np.max(corners, axis=0))
 
 
 def test_the_loss_its_slope_and_the_metric_are_the_plain_calls(cluster, monkeypatch):

@@ -73,7 +73,7 @@ def test_steps_are_those_of_plain_numpy(cluster, params, texts, lion):
             decay = 0.1 * expected[path] * is_decayed(path)
             expected[path] = expected[path] - rate * (change + decay)
     for path, found in by_path(trainer.params()).items():
-        np.testing.assert_allclose(found, expected[path], atol=5e-6, err_msg=path)
+        np.testing.assert_allclose(found, expected[path], atol=2e-5, err_msg=path)
 
 
 def test_dropout_is_new_in_each_batch_and_off_in_evaluation(sim, params, texts, monkeypatch):

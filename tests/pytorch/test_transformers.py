@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.pytorch.architectures import ARCHITECTURES, tiny_model
+import oarlock as ol
+from tests.manual import readme_example
+from tests.pytorch.architectures import ARCHITECTURES, tiny_model, transformers
 from tests.pytorch.reference import errors_of_model
 
 # T5 takes the logarithm of a distance of 0, and discards it.
@@ -19,3 +21,19 @@ def test_the_loss_and_gradients_are_pytorchs(request, kind, where):
     batches = [make(rng, 4, 9), make(rng, 6, 7)]
     errors = errors_of_model(request.getfixturevalue(where), model, make(rng, 2, 6), batches)
     assert (np.array(list(errors)) < [1e-5, 1e-3]).all()
+
+
+def test_transformers_loads_what_the_readme_fine_tunes(sim, tmp_path, monkeypatch, capsys):
+    import tokenizers
+
+    bytes_ = tokenizers.ByteLevelBPETokenizer()
+    bytes_.train_from_iterator(["oar"], show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=bytes_).save_pretrained(tmp_path)
+    make, options = ARCHITECTURES["llama"]
+    tiny_model("llama", make, options | {"vocab_size": 256}).save_pretrained(tmp_path)
+    monkeypatch.setattr(ol, "Cluster", lambda cpu: sim)
+    monkeypatch.chdir(tmp_path)
+    exec(readme_example("from_torch").replace("HuggingFaceTB/SmolLM2-135M", "."), names := {})
+    ours, theirs = map(float, capsys.readouterr().out.split()[-2:])
+    assert ours == pytest.approx(theirs, rel=1e-6)
+    assert theirs < names["model"](**names["batch"]).loss.item() - 1e-3
