@@ -140,7 +140,8 @@ def test_if_compiling_fails_it_warns_once_and_the_ops_run(gpu, monkeypatch, capl
 
     monkeypatch.setattr(cupy, "RawKernel", refuse, raising=False)
     monkeypatch.setattr(kernel, "_warned", set())
-    check(gpu, cases.softmax, X)(X)
+    with np.errstate(all="ignore"):  # as in `check`, or the second call would trace again
+        check(gpu, cases.softmax, X)(X)
     check(gpu, cases.rows, X)
     assert len(attempts) == 2
     (record,) = caplog.records

@@ -147,7 +147,7 @@ def test_a_model_of_terabytes_takes_no_memory_here(name):
 def test_a_model_fits_once_it_has_enough_devices(devices, fits):
     weights, rows = [ol.Spec((2**16, 2**16), "f2")] * 16, 2**16  # 8 GiB each
     with ol.Simulator(devices, topology=H100, shapes_only=True) as sim:
-        trainer = ol.Trainer(sim, mlp_loss, weights, ol.optim.SGD(0.1, 0.9), microbatches=32)
+        trainer = ol.Trainer(sim, mlp_loss, weights, ol.optim.SGD(0.1), microbatches=32)
         trainer.step(ol.Spec((rows, 2**16), "f2"))
         report = sim.report()
     assert report.fits is fits
