@@ -127,13 +127,15 @@ class Starter:
     def _check_trial(self, batch: tuple[Any, ...], recorded: list[float]) -> None:
         """This tells losses, their constants and Lazy parameters apart, whatever their code."""
 
-        def agree(a: list[float], b: list[float]) -> bool:
-            return np.allclose(a, b, 1e-3, 1e-12, equal_nan=True)
+        is_same_split = recorded[2] == self.trainer._keeper.microbatches
 
-        if recorded[2] != self.trainer._keeper.microbatches:
-            return  # marked code may give another loss under another split
+        def agree(a: list[float], b: list[float]) -> bool:
+            return np.allclose(a, b, 1e-3 if is_same_split else 1e-2, 1e-12, equal_nan=True)
+
         with suppress(DeviceLostError, StuckError):  # which the load will mend
             found = self.trainer._trial(batch)
+            if self.trainer._is_marked() and not is_same_split:
+                return
             # A second trial shows whether an op draws numbers of its own.
             if not agree(found, recorded[:2]) and agree(found, self.trainer._trial(batch)):
                 self._refuse(

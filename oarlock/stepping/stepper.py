@@ -198,6 +198,10 @@ class Stepper(LossRunner[StepRefs]):
 
         return list(self._run(batch, self._rule, conclude))
 
+    def _is_marked(self) -> bool:
+        """Whether the last call's loss may depend on the split."""
+        return any(x.signature.is_marked for x in self._last_call().compiled.values())
+
     def _diagnose(self, batch: tuple[Any, ...], key: int) -> str | None:
         return Diagnosis(self._cluster, self._traces, self._policy, self._planner).run(batch, key)
 

@@ -79,6 +79,7 @@ class Sampled:
         ({"optimizer": SGD(1.0, weight_decay=0.1)}, "weight_decay"),
         ({"clip_norm": 5}, "clip_norm"),
         ({"weight": 2}, "first step had"),
+        ({"weight": 2, "microbatches": 2}, "first step had"),
     ],
 )
 def test_another_experiments_folder_is_refused(sim, tmp_path, other, reason):
@@ -91,6 +92,16 @@ def test_another_experiments_folder_is_refused(sim, tmp_path, other, reason):
     assert fit(trainer, EXAMPLES, tmp_path, steps=3, resume="always")[0] > 0.8
     fit(again := counter(sim, **other), EXAMPLES, tmp_path, steps=4)
     assert (trainer.steps, again.steps) == (3, 4)
+
+
+def test_marked_code_resumes_under_another_split(sim, tmp_path):
+    def loss(w, x):
+        with ol.per_microbatch():
+            return np.mean(w * x) * len(x)
+
+    for steps in (1, 2):
+        trainer = ol.Trainer(sim, loss, 1.0, SGD(0), microbatches=steps)
+        assert trainer.fit([np.ones(4)], steps=steps, checkpoint=tmp_path) == [4 / steps]
 
 
 def test_other_lazy_parameters_and_another_schedule_are_refused(cluster, tmp_path):
