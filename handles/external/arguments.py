@@ -1,7 +1,6 @@
 """The arguments of a call to code that is not ours: a user's op, or a function with no rule."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,8 +47,7 @@ class Arguments:
         self, function: Callable[..., Any], values: Sequence[Any], copies: bool = False
     ) -> Any:
         """The function cannot change the values."""
-        # PyTorch writes through any flag, and a first call may import it.
-        protect = copied if copies or "torch" in sys.modules else lambda value: value
+        protect = copied if copies else lambda value: value
         args, kwargs = self.filled([read_only(protect(value)) for value in values])
         return function(*args, **kwargs)
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import reprlib
+import sys
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import deepcopy
@@ -82,8 +83,10 @@ class _Kernel:
         target = self._target
         if isinstance(target, Recipe):
             target = target.instance(main)
-        # A pullback reads the arguments after their memory has been put to other uses.
-        result = self._arguments.call(target, values, self._is_first or self._is_vjp)
+        # PyTorch writes through any flag, and a first call may import it. A pullback reads the
+        # arguments after their memory has been put to other uses.
+        copies = self._is_first or "torch" in sys.modules or self._is_vjp
+        result = self._arguments.call(target, values, copies)
         self._is_first = False
         if not self._is_vjp:
             return self._results(result, shapes)
