@@ -11,14 +11,20 @@ from oarlock.handles.ir.op_handle import OpHandle
 
 
 def order_effects(graph: Graph) -> None:
-    """Ops that run for their effect alone, and the calls of one instance, keep their order."""
+    """Ops that run for their effect alone keep their order, as do an instance's calls.
+
+    A loop counts if its body has such an op.
+    """
     ops = graph.live_ops(graph.outputs)
     read = {*graph.outputs, *(var for op in ops for var in op.inputs)}
     chains: defaultdict[Hashable, list[OpHandle]] = defaultdict(list)
     for op in ops:
         if op.state is not None:
             chains[op.state, op.once].append(op)
-        if not op.pure and not isinstance(op, Put | WriteState) and read.isdisjoint(op.outputs):
+        has_effect = not op.pure and (
+            read.isdisjoint(op.outputs) or any(not inner.outputs for inner in op.with_sub_graphs())
+        )
+        if has_effect and not isinstance(op, Put | WriteState):
             chains[None, op.once].append(op)
     for chain in chains.values():
         for earlier, later in itertools.pairwise(chain):

@@ -1,6 +1,6 @@
 """Oarlock runs a NumPy function as a pipeline over devices: Ray actors, or simulated ones."""
 
-from oarlock import nn, optim, random, testing
+from oarlock import debug, nn, optim, random, testing
 from oarlock.cluster import Cluster
 from oarlock.devices.base.errors import (
     CheckpointError,
@@ -109,6 +109,7 @@ __all__ = [
     "cond",
     "connect",
     "copy_cross_scope",
+    "debug",
     "dropout",
     "dynamic_rnn",
     "embedding",

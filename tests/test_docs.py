@@ -21,13 +21,14 @@ def test_a_pages_examples_run_and_it_shows_the_true_output_and_signatures(page):
 def test_the_page_on_the_api_has_every_public_name_method_and_command():
     modules = {"": ol, "optim.": ol.optim, "random.": ol.random, "testing.": ol.testing}
     modules["nn."] = ol.nn
+    modules["debug."] = ol.debug
     names = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     names |= {f"oarlock {command}" for command in manual.COMMANDS}
     for kind in (ol.Cluster, ol.Simulator, ol.Pipeline, ol.Trainer):
         own = set(dir(kind)) - set(dir(ol.Cluster) if kind is ol.Simulator else ())
         names |= {f"{kind.__name__}.{name}" for name in own if not name.startswith("_")}
     listed = manual.entries((DOCS / "api.md").read_text("utf-8"))
-    assert names - {*listed} == {"nn", "optim", "random", "testing"}
+    assert names - {*listed} == {"debug", "nn", "optim", "random", "testing"}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from oarlock.devices.base import interrupts
@@ -329,6 +329,9 @@ class Dispatcher:
             self._end_those_of(message.tag[0])
         elif message.kind == wire.STATUS:
             self.watchdog.answers[message.sender] = message.tag
+        elif message.kind == wire.PRINT:
+            with suppress(OSError, ValueError):  # a closed output must not end a call
+                print(message.tag, flush=True)
         elif self._pings.get(message.sender) == message.call:
             self.watchdog.suspects.discard(message.sender)
 

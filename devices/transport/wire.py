@@ -38,6 +38,7 @@ REPLY = 15
 FAILED = 16
 LOST = 17  # `tag` is a rank, and the reason
 STATUS = 18  # what the sender is doing, since the driver rang
+PRINT = 21  # `tag` is a line for the standard output
 # Between GPUs:
 SLOT_TRIAL = 19  # a Shipment of nothing
 SLOT_DRAINED = 20  # `tag` is the slot's number, and the handle of an event

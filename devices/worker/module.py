@@ -12,7 +12,12 @@ from oarlock.devices.base.plan import ORIGINS, Code, Origin
 
 class Module:
     def __init__(
-        self, code: Code, backend: Backend, buffer: Callable[..., Any], look: Callable[[], None]
+        self,
+        code: Code,
+        backend: Backend,
+        buffer: Callable[..., Any],
+        look: Callable[[], None],
+        say: Callable[[str, bool], None],
     ) -> None:
         self._lines, self.passes = code.lines, code.segments
         self._filename = name = f"<oarlock segments {id(self):x}>"
@@ -20,7 +25,7 @@ class Module:
         linecache.cache[name] = (len(code.source), None, code.source.splitlines(True), name)
         weakref.finalize(self, linecache.cache.pop, name, None).atexit = False
         names = {key: backend.to_device(value) for key, value in code.table.items()}
-        names.update(xp=backend.xp, buffer=buffer, look=look, to_device=backend.to_device)
+        names.update(xp=backend.xp, buffer=buffer, look=look, say=say, to_device=backend.to_device)
         names[ORIGINS] = code.lines
         if ranks := code.ranks:
             names["buffer"] = lambda to, *args: buffer(ranks.get(to, to), *args)

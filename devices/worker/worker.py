@@ -62,7 +62,7 @@ class Worker:
         self._stepwise, self._look = simulated_look is not None, simulated_look
         self.current: tuple[int, Plan, dict[int, Variables]]  # the call, once one has begun
         self.step: Instruction | None = None  # the one that it is at, within a call
-        self._rank = place.rank
+        self._rank, self._name = place.rank, place.name
         self._channel = channel
         self._backend = backend
         self._stopwatch = Stopwatch(backend)
@@ -107,6 +107,12 @@ class Worker:
             self.accept(self._channel.receive())
             if self.current[0] in self._aborted:
                 raise Abandoned
+
+    def _say(self, text: str, is_whole: bool) -> None:
+        assert type(self.step) is Run
+        rows = "whole batch" if is_whole else f"micro-batch {self.step.microbatch}"
+        line = f"[{self._name}, {rows}] {text}".encode(errors="backslashreplace").decode()
+        self._channel.send(DRIVER.rank, wire.PRINT, 0, line)
 
     def activity(self, frame: FrameType) -> Activity:
         """What it is doing, for any thread to ask. `frame` is where the worker's own thread is."""
@@ -240,7 +246,7 @@ class Worker:
     def _load(self, number: int) -> Plan:
         """Unpickle a plan and its code only now, so that a failure has a call to belong to."""
         plan: Plan = opened(self._installed[number])
-        hooks = self._channel.buffer, self._look or self.look
+        hooks = self._channel.buffer, self._look or self.look, self._say
         for code in {step.code for step in plan.steps if type(step) is Run} - self._modules.keys():
             self._modules[code] = Module(opened(self._installed[code]), self._backend, *hooks)
             del self._installed[code]

@@ -20,6 +20,7 @@ _BUILT_IN = (
     "look",
     "main",
     "micro",
+    "say",
     "to_device",
     "xp",
     "__debug__",
