@@ -181,8 +181,8 @@ def _differentiate(c: Compilation) -> None:
     loss, *count = (graph.outputs[number] for number in loss_outputs(c.traced.structure)[0])
     if count and count[0] in depends_on_parameters(ops):
         raise TraceError(
-            "ol.Mean's count depends on the parameters, but has no gradient. Wrap it in "
-            "ol.stop_gradient, or return total / count",
+            "ol.Mean's count depends on the parameters, but has no gradient. Return "
+            "total / count instead",
             str(count[0].producer and count[0].producer.line),
         )
     settle_stages(ops)

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.values import NUMBERS, is_generator
-from oarlock.graph.tracing.watching.reads import is_library
+from oarlock.graph.tracing.watching.libraries import is_library
 from oarlock.graph.tracing.watching.unrepeatable import is_iterator, state_of
 from oarlock.handles.ir.spec import StandIn
 

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.values import NUMBERS, as_input, is_array
+from oarlock.graph.tracing.advice import refusal_of_a_write
 from oarlock.graph.tracing.traced import FUNCTIONS, Traced, TracedSize
 from oarlock.handles.ir.bind import bind, tracer
 from oarlock.handles.ir.spec import Spec
@@ -46,9 +47,10 @@ def operand(x: Any) -> Any:
 
 def array(x: Any) -> Any:
     """An argument as a traced array, as `np.asarray` would make it a real one."""
-    x = operand(x)
+    given, x = x, operand(x)
     if not isinstance(x, Traced):
-        return bind(Identity(), np.asarray(x) if type(x) in NUMBERS else x)
+        traced = bind(Identity(), np.asarray(x) if type(x) in NUMBERS else x)
+        return traced.as_alias_of(x) if type(given) is np.ndarray else traced
     return bind(Cast(x.dtype), x) if x.spec.weak else x
 
 
@@ -59,10 +61,7 @@ def is_traced(x: Any) -> bool:
 
 def target_of(out: Any) -> Traced:
     if not isinstance(out, Traced):
-        raise TraceError(
-            "a traced value cannot be written into a plain array. Write `C = C + t` for `C += t`, "
-            "or make C with ol.zeros(shape, dtype) or np.zeros_like(t)"
-        )
+        raise refusal_of_a_write(out)
     return out
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.numpy_api.common import array, cast, is_traced, operand, promoted, traces
+from oarlock.graph.tracing.traced import TracedSize
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ops.creation import Full, arange, as_shape
 
@@ -54,6 +55,7 @@ def _full_like(
     shape: Any = None,
     device: Any = None,
 ) -> Any:
+    a = array(a)
     shape = a.spec.shape if shape is None else as_shape(shape)
     return bind(Full(shape, np.dtype(a.dtype if dtype is None else dtype)), operand(fill_value))
 
@@ -62,7 +64,9 @@ def _full_like(
 def _full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Any:
-    return _full_like(array(fill_value), fill_value, dtype, shape=shape)
+    result = _full_like(fill_value, fill_value, dtype, shape=shape)
+    result.is_contiguous = order == "C"
+    return result
 
 
 def _filled_like(
@@ -74,13 +78,18 @@ def _filled_like(
 def _filled(
     fill: int, shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None
 ) -> Any:
-    return _full(shape, fill, float if dtype is None else dtype)
+    return _full(shape, fill, float if dtype is None else dtype, order)
 
 
 traces(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 traces(np.ones_like)(partial(_filled_like, 1))
 traces(np.zeros, np.empty)(partial(_filled, 0))
 traces(np.ones)(partial(_filled, 1))
+
+
+@traces(np.arange)
+def _arange(stop: Any, /, *, dtype: Any = None, device: Any = None) -> Any:
+    return cast(arange(stop), dtype) if type(stop) in (int, TracedSize) else NotImplemented
 
 
 @traces(np.linspace)

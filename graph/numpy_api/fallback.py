@@ -48,7 +48,7 @@ def forward_only(name: str, function: Any, args: Any, options: dict[str, Any]) -
     args, options = tree.unflatten(structure, leaves)
     if not any(isinstance(leaf, Traced) for leaf in leaves):  # it came here by a size, or `like`
         result = function(*args, **options)
-        return array(result) if is_array(result) else result
+        return array(result).copy() if is_array(result) else result
     if function in _WRITE_FILES:
         raise _refusal(name, "writes a file")
     kinds = (*NUMBERS, np.generic, np.ndarray)

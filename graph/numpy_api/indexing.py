@@ -51,6 +51,7 @@ def _read(x: Any, key: Any) -> Any:
     index, operands = parse_index(key)
     result = bind(GetItem(index), x, *operands)
     if not operands:
+        result.is_contiguous = x.is_contiguous and _is_one_run(index)
         return result.as_view_of(x, index) if result.ndim or Ellipsis in index else result
     # A Python integer that is only known at run time still gives a view.
     if not (result.ndim and all(map(_is_integer, operands))):
@@ -63,6 +64,13 @@ def _read(x: Any, key: Any) -> Any:
 def _key(index: Index, operands: list[Any]) -> tuple[Any, ...]:
     remaining = iter(operands)
     return tuple(next(remaining) if item == OPERAND else item for item in index)
+
+
+def _is_one_run(index: Index) -> bool:
+    """Whether it takes neighbouring elements of an array that lies row by row."""
+    *first, last = index or [Ellipsis]
+    is_run = not isinstance(last, slice) or last.step in (None, 1)
+    return is_run and all(item is None or is_size(item) for item in first)
 
 
 def _is_integer(x: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.numpy_api.common import array, one_axis, traces
+from oarlock.graph.numpy_api.common import array, one_axis, target_of, traces
 from oarlock.handles.ops.creation import arange, zeros
 
 
@@ -39,7 +39,7 @@ traces(np.diagflat)(lambda v, k=0: _diag(v.ravel(), k))
 
 @traces(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
-    if a.ndim < 2:
+    if target_of(a).ndim < 2:
         raise ValueError(f"fill_diagonal takes a matrix, not {a.spec}")
     steps, values = arange(min(a.spec.shape)), array(val)
     # NumPy repeats the values as often as it takes.

@@ -1,15 +1,16 @@
 """The methods and attributes of arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from oarlock.graph.numpy_api.common import array, cast
+from oarlock.graph.numpy_api.common import cast
 from oarlock.graph.numpy_api.dispatch import call
+from oarlock.graph.numpy_api.numbers import item
 from oarlock.graph.tracing.traced import ATTRIBUTES, Traced
-from oarlock.handles.ops.creation import arange
+from oarlock.handles.ir.bind import is_tracing
 
 _LIKE_THEIR_FUNCTIONS = (
     *(np.all, np.any, np.argmax, np.argmin, np.argpartition, np.argsort, np.choose, np.clip),
@@ -17,6 +18,7 @@ _LIKE_THEIR_FUNCTIONS = (
     *(np.put, np.ravel, np.repeat, np.round, np.searchsorted, np.squeeze, np.std, np.sum),
     *(np.swapaxes, np.take, np.trace, np.var),
 )
+_MAKERS = {"arange", "array", "asarray", "empty", "eye", "full", "ones", "zeros"}
 
 
 def _astype(
@@ -51,20 +53,39 @@ def _in_place(function: Any, x: Traced, *args: Any, **options: Any) -> None:
 class _Namespace:
     """NumPy, but the arrays that it makes are traced, so that they can be written to."""
 
-    def __init__(self, like: Traced) -> None:
-        self._like = like
-
     def __getattr__(self, name: str) -> Any:
         found = getattr(np, name)
-        is_maker = name in ("array", "asarray", "empty", "eye", "full", "ones", "zeros")
-        return partial(found, like=self._like) if is_maker else found
-
-    def arange(self, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
-        if len(args) == 1 and not options and isinstance(args[0], int):
-            return cast(arange(args[0]), dtype)
-        return np.arange(*args, dtype=dtype, device=device, like=self._like, **options)
+        return partial(_make, found) if name in _MAKERS else found
 
 
+def _make(function: Any, *args: Any, **options: Any) -> Any:
+    """A library may keep the namespace, or one of its functions, beyond the trace."""
+    return call(function, *args, **options) if is_tracing() else function(*args, **options)
+
+
+class _Flat:
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def __len__(self) -> int:
+        return int(self._x.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._x.flatten()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._x.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        flat = self._x.flatten()
+        flat[key] = value
+        self._x[...] = flat.reshape(self._x.spec.shape)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self._x.__array__()
+
+
+_NAMESPACE = _Namespace()
 _METHODS: dict[str, Callable[..., Any]] = {
     **{function.__name__: partial(call, function) for function in _LIKE_THEIR_FUNCTIONS},
     "astype": _astype,
@@ -73,6 +94,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "conjugate": _conjugate,
     "fill": lambda x, value: x.__setitem__(..., value),
     "flatten": lambda x, order="C": x.ravel(order).copy(),
+    "item": item,
     "partition": partial(_in_place, np.partition),
     "reshape": _reshape,
     "sort": partial(_in_place, np.sort),
@@ -86,8 +108,9 @@ ATTRIBUTES.update(
     mT=np.matrix_transpose,
     real=np.real,
     imag=np.imag,
+    flat=_Flat,
     device=lambda x: "cpu",
     itemsize=lambda x: x.dtype.itemsize,
     nbytes=lambda x: x.size * x.dtype.itemsize,
-    __array_namespace__=lambda x: _Namespace(array(x)),
+    __array_namespace__=lambda x: _NAMESPACE,
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.numpy_api.common import along, array, is_traced, traces
+from oarlock.graph.numpy_api.common import along, array, cast, is_traced, traces
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ops.creation import Full
@@ -20,7 +20,7 @@ _COPYING = ("edge", "reflect", "symmetric", "wrap")
 
 @traces(np.pad)
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
-    a = array
+    a = cast(array, None)
     is_known = mode in ("constant", "empty", *_COPYING, *_STATISTICS)
     if not is_known or is_traced(pad_width) or (mode in _STATISTICS and a.dtype.kind != "f"):
         return NotImplemented

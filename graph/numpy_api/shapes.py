@@ -19,6 +19,7 @@ from oarlock.graph.numpy_api.common import (
 )
 from oarlock.graph.numpy_api.fallback import forward_only
 from oarlock.graph.tracing.traced import is_size
+from oarlock.graph.tracing.versioned import Rearranged
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.op_handle import one_or_all
 from oarlock.handles.ir.sizes import (
@@ -50,7 +51,17 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None) -> Any:
         return reshape(a.T, shape[::-1]).T
     if order != "C":
         raise TraceError(f"order={order!r} depends on the layout in memory; use 'C' or 'F'")
-    return a if shape == a.spec.shape else bind(Reshape(shape), a).as_view_of(a)
+    if shape == (before := a.spec.shape):
+        return a
+    result = bind(Reshape(shape), a)
+    if not a.is_contiguous:
+        return result.as_view_of(a)
+    result.is_contiguous = True
+    return result.as_view_of(a, _rearranged(reshape, shape, before))
+
+
+def _rearranged(function: Any, there: Any, back: Any) -> Rearranged:
+    return Rearranged(lambda base: function(base, there), lambda view: function(view, back))
 
 
 @traces(np.ravel)
@@ -64,7 +75,10 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = many_axes(axes, a.ndim)[:: -1 if axes is None else 1]
     if len(order) != a.ndim:
         raise ValueError(f"axes {axes} do not fit an array of shape {describe(a.spec.shape)}")
-    return a if order == tuple(range(a.ndim)) else bind(Transpose(order), a).as_view_of(a)
+    if order == tuple(range(a.ndim)):
+        return a
+    back = [order.index(axis) for axis in range(a.ndim)]
+    return bind(Transpose(order), a).as_view_of(a, _rearranged(transpose, order, back))
 
 
 @traces(np.swapaxes)

@@ -49,8 +49,8 @@ def refuse_mixing_before_carry(op: OpHandle) -> TraceError:
     return TraceError(
         f"{op.label} works across the batch's rows, and its result goes into code that carries "
         "values from one micro-batch to the next. It is not clear whether it is to see one "
-        "micro-batch or the whole batch. For one micro-batch, put it in "
-        "`with ol.per_microbatch():`. For the whole batch, use microbatches=1"
+        "micro-batch or the whole batch. For the plain call's result, use microbatches=1. For "
+        "one micro-batch, put it in `with ol.per_microbatch():`"
         + ". If this op treats each row by itself, say rowwise=True"
         * (not op.pure),
         str(op.line),

@@ -23,11 +23,12 @@ from oarlock.devices.base.errors import (
 from oarlock.devices.base.limits import LimitError, within_the_stack
 from oarlock.devices.base.values import SelectedRows
 from oarlock.graph.graph import Graph
+from oarlock.graph.tracing.advice import refusal_in
 from oarlock.graph.tracing.recorder import Recorder, identical
 from oarlock.graph.tracing.signature import Argument, Signature
 from oarlock.graph.tracing.traced import Traced
 from oarlock.graph.tracing.traced_argument import TracedArgument
-from oarlock.graph.tracing.watching.reads import is_installed
+from oarlock.graph.tracing.watching.libraries import is_installed
 from oarlock.graph.tracing.watching.unrepeatable import global_state, refusal_of_a_draw
 from oarlock.graph.tracing.watching.watcher import Watcher
 from oarlock.handles.comm.copy_cross_scope import CopyCrossScopeOpHandle
@@ -77,14 +78,21 @@ def trace(
     """`specs` are the arguments' types: the whole batch's, or one micro-batch's."""
 
     def attempt() -> Trace:
+        pins_sizes = False
         with blaming_the_user(target.line), within_the_stack():
-            try:
-                return _trace_once(target, Recorder(signature, False, row_offset), watcher, specs)
-            except LimitError:
-                raise
-            except Exception:
-                pass  # the code may need its sizes to be real integers; if not, it fails again
-            return _trace_once(target, Recorder(signature, True, row_offset), watcher, specs)
+            while True:
+                recorder = Recorder(signature, pins_sizes, row_offset)
+                try:
+                    with signature.guards.undone_on_error():
+                        return _trace_once(target, recorder, watcher, specs)
+                except LimitError:
+                    raise
+                except Exception as error:
+                    if watcher.lifter.learns_from(watcher.problem or refusal_in(error)):
+                        continue
+                    if pins_sizes:
+                        raise
+                    pins_sizes = True  # the code may need its sizes to be real integers
 
     for name, value in target.given.items():
         watcher.reads.start_from(value, name, target.line or user_line())
@@ -182,6 +190,11 @@ def _refuse_hidden_stand_ins(result: Any) -> None:
                 f"the function returns a {type(result).__name__} that holds a traced value, which "
                 "no call could put into it. Return a dict, a tuple or a dataclass"
             )
+        if type(value) is str and "Traced(" in value:
+            raise TraceError(
+                "the function returns a text that was made of a traced value, and so lacks its "
+                "numbers. Return the value, and format it after the call"
+            )
         if id(value) not in seen and not isinstance(value, type | ModuleType):
             seen.add(id(value))
             is_function = isinstance(value, FunctionType)
@@ -212,9 +225,6 @@ def blaming_the_user(fallback: Line | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # NumPy hides some errors of __array__ and __float__ behind one of its own.
-        hidden = error.__cause__ or error.__context__
-        is_hiding = isinstance(hidden, TraceError) and type(error) in (ValueError, TypeError)
         frames = list(traceback.walk_tb(error.__traceback__))
         users = [i for i, (frame, _) in enumerate(frames) if is_users(frame)]
         line = fallback or user_line()
@@ -222,7 +232,7 @@ def blaming_the_user(fallback: Line | None) -> Iterator[None]:
             frame, number = frames[users[-1]]
             line = Line(frame.f_code.co_filename, number)
         below = frames[users[-1] + 1 if users else 0 :]
-        found: BaseException | None = hidden if is_hiding else error
+        found = refusal_in(error)
         if not isinstance(found, TraceError):
             is_ours = any(package_of(frame) == "oarlock" for frame, _ in below)
             if not is_ours or not isinstance(error, ValueError | TypeError | IndexError):

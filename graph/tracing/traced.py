@@ -4,22 +4,31 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from oarlock.devices.base.errors import TraceError, whole_number
 from oarlock.devices.base.values import NUMBERS, SelectedRows
-from oarlock.graph.tracing.advice import AS_OP, for_attribute, for_contents
+from oarlock.graph.tracing.advice import (
+    ContentsError,
+    for_attribute,
+    for_contents,
+    for_number,
+    for_text,
+    for_truth,
+    is_only_shown,
+)
+from oarlock.graph.tracing.versioned import Versioned
+from oarlock.graph.tracing.watching.libraries import is_own_code
 from oarlock.handles.comm.gather import MakeSelectedRows
-from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.bind import bind, is_tracing
 from oarlock.handles.ir.line import is_users
-from oarlock.handles.ir.op_handle import SubScope
 from oarlock.handles.ir.sizes import Dim, Size, as_dim, hint, same
-from oarlock.handles.ir.spec import Spec, StandIn
-from oarlock.handles.ir.var_handle import Source, VarHandle
-from oarlock.handles.ops.creation import Full, SizeValue
+from oarlock.handles.ir.spec import Spec
+from oarlock.handles.ir.var_handle import VarHandle
+from oarlock.handles.ops.creation import SizeValue
 from oarlock.handles.ops.elementwise import PYTHON_OPERATORS, PythonArithmetic
 from oarlock.handles.ragged.lod_tensor import LoDTensor
 
@@ -29,6 +38,7 @@ if TYPE_CHECKING:
 # Filled by `numpy_api`: NumPy's functions, and the few operators that are none, to their traces.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ANY_FUNCTION = object()  # the key of the one that finds the others
+RULE_OF = object()  # and of the one that finds a rule for a function with no protocol
 ATTRIBUTES: dict[str, Callable[["Traced"], Any]] = {}  # likewise, with methods among them
 
 
@@ -40,23 +50,14 @@ class _UntracedAttributeError(TraceError, AttributeError):
     """An AttributeError too, so that `hasattr` keeps working."""
 
 
-@dataclass(slots=True)
-class _Memory:
-    """What an array shares with its views."""
-
-    is_array: bool  # even with no axes, where NumPy's results are mostly scalars
-    scope: SubScope | None  # in which it was made
-    writes: int = 0
-
-
-def _is_weak(value: Any) -> bool:
+def is_weak(value: Any) -> bool:
     return type(value) in NUMBERS or (isinstance(value, Traced) and value.spec.weak)
 
 
 def _operate(ufunc: Any, *args: Any) -> Any:
     if getattr(args[-1], "__array_ufunc__", True) is None:
         return NotImplemented
-    if ufunc in PYTHON_OPERATORS and all(map(_is_weak, args)):
+    if ufunc in PYTHON_OPERATORS and all(map(is_weak, args)):
         if ufunc is np.power and type(args[1]) is int and args[1] < 0:
             return 1 / args[0] if args[1] == -1 else args[0] ** float(args[1])  # as Python does
         return bind(PythonArithmetic(ufunc), *args)
@@ -99,77 +100,27 @@ def _method(function: Any) -> Any:
     return lambda self, *args, **kwargs: FUNCTIONS[function](self, *args, **kwargs)
 
 
-class Traced(StandIn):
+class Traced(Versioned):
     """An array or number that does not exist yet. A write makes it stand for a new version."""
 
-    __slots__ = ("_base", "_handle", "_memory", "_recorder", "_seen")
+    __slots__ = ()
     __array_priority__ = __pandas_priority__ = 10_000  # so that `table * traced` comes here
-
-    def __init__(self, recorder: "Recorder", var: VarHandle) -> None:
-        self._recorder = recorder
-        self._handle = var
-        is_array = isinstance(var.producer, Full) or var.source is Source.PARAMETER
-        self._memory = _Memory(is_array, recorder.scope)
-        self._seen = 0  # how many of the memory's writes `_handle` reflects
-        self._base: tuple[Traced, Any] | None = None  # if this is base[key]
-
-    @property
-    def handle(self) -> VarHandle:
-        if self._seen != self._memory.writes:
-            if self._base is None:
-                raise TraceError(
-                    "this array may share memory with one that has since been written in place. "
-                    "Write `a = a + b` rather than `a += b`, or take a .copy() first"
-                )
-            view = operator.getitem(*self._base)
-            view = view if view.ndim == self.ndim else view.reshape(self.spec.shape)
-            self._handle, self._seen = view.handle, self._memory.writes
-        return self._handle
-
-    def as_view_of(self, base: "Traced", key: Any = None) -> "Traced":
-        """Note that NumPy may give a view here. With the `key` that made it, writes go through.
-
-        A slice of a vector may have been given any shape.
-        """
-        if not base._is_scalar:
-            self._memory, self._seen = base._memory, base._memory.writes
-            self._base = None if key is None else (base, key)
-        return self
-
-    @property
-    def _is_scalar(self) -> bool:
-        return not self.ndim and (self.spec.weak or not (self._base or self._memory.is_array))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` sees, so that a branch on it goes as in the plain call."""
-        spec = self.known_spec
+        is_asked = self.known_spec is None and is_users(sys._getframe(1))
+        spec = self.spec if is_asked else self.known_spec
         if spec is None or spec.height is not None:
             return type(self) if spec is None else SelectedRows
         return (
             type(spec.example) if spec.weak else spec.dtype.type if self._is_scalar else np.ndarray
         )
 
-    def is_view_of(self, base: "Traced", key: Any) -> bool:
-        if self._base is None or self._base[0] is not base or len(self._base[1]) != len(key):
-            return False
-        pairs = ((a, b) for a, b in zip(self._base[1], key, strict=True) if a is not b)
-        return all(not any(hasattr(x, "ndim") for x in (a, b)) and a == b for a, b in pairs)
-
-    def overwrite(self, new: "Traced") -> None:
-        self._recorder.check_writable(self._memory.scope)
-        old, self._handle = self.handle, new.handle
-        self._recorder.graph.name_version(self._handle, old.name, old.version + 1)
-        if self._base is None:
-            self._memory.writes += 1
-        else:
-            base, key = self._base
-            base[key] = new.ravel() if base.ndim == 1 and [*map(type, key)] == [slice] else new
-        self._seen = self._memory.writes
-
     def copy(self, order: str = "C") -> "Traced":
         copy = Traced(self._recorder, self.handle)
-        copy._memory = _Memory(not self._is_scalar, self._recorder.scope)
+        copy._memory.is_array = not self._is_scalar
+        copy.is_contiguous = order == "C" and is_users(sys._getframe(1))  # a rule's has any order
         return copy
 
     def __copy__(self) -> "Traced":
@@ -272,35 +223,26 @@ class Traced(StandIn):
 
     def __bool__(self) -> bool:
         self._recorder.ask_for_arguments(self._handle)
-        raise TraceError(
-            f"Python asks whether a traced {self.spec} is true, which is not known until it runs. "
-            f"Use np.where or ol.cond, {AS_OP}"
-        )
+        raise ContentsError(for_truth(self.spec))
 
     def _refuse_number(self, *_: object) -> NoReturn:
         self._recorder.ask_for_arguments(self._handle)
-        raise TraceError(
-            f"Python asks for the value of a traced {self.spec}, which is not known until it runs. "
-            "Keep it in NumPy (x.astype converts, and ol.zeros makes an array to write it into), "
-            f"{AS_OP}"
-        )
+        raise ContentsError(for_number(self.spec))
 
     __int__: Any = _refuse_number
     __index__: Any = _refuse_number
     __float__: Any = _refuse_number
-    __complex__ = __round__ = __contains__ = item = tolist = _refuse_number
+    __complex__ = __round__ = __contains__ = tolist = _refuse_number
 
     def __hash__(self) -> int:
         self._refuse_number()
 
     def __format__(self, specification: str) -> str:
-        if is_users(sys._getframe(1)):
-            self._recorder.ask_for_arguments(self._handle)
-        return self._refuse_number() if specification else repr(self)
+        return self._refuse_number() if specification else self._text(sys._getframe(1))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         self._recorder.ask_for_arguments(self._handle)
-        raise TraceError(for_contents(self.spec))
+        raise ContentsError(for_contents(self.spec))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -316,9 +258,16 @@ class Traced(StandIn):
         return made.as_view_of(value) if isinstance(value, Traced) else made
 
     def __repr__(self) -> str:
-        if is_users(sys._getframe(1)):
+        return self._text(sys._getframe(1))
+
+    def _text(self, caller: FrameType) -> str:
+        spec = self._handle.spec
+        if is_users(caller):
             self._recorder.ask_for_arguments(self._handle)
-        return f"Traced({self._handle.spec or 'object'})"
+            may_be_a_key = spec is not None and not spec.ndim and spec.dtype.kind in "biu"
+            if may_be_a_key and is_own_code(caller) and is_tracing() and not is_only_shown(caller):
+                raise TraceError(for_text(self.spec))
+        return f"Traced({spec or 'object'})"
 
 
 _SIZE_ARITHMETIC = (np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.negative)
@@ -361,7 +310,7 @@ class TracedSize(Traced):
         if all(map(is_size, args)) and (is_alike or ufunc not in _SIZE_ARITHMETIC):
             dims = [as_dim(arg) for arg in args]
             # With one of NumPy's integers the result is one too, and no longer weak.
-            if ufunc in _SIZE_ARITHMETIC and all(map(_is_weak, args)):
+            if ufunc in _SIZE_ARITHMETIC and all(map(is_weak, args)):
                 size = self._recorder.size(PYTHON_OPERATORS[ufunc][1](*dims))
                 if isinstance(size, TracedSize):
                     size._per_microbatch = self._per_microbatch
@@ -374,7 +323,10 @@ class TracedSize(Traced):
         return not same(self._dim, 0)
 
     def __index__(self) -> int:
-        return operator.index(self._dim)
+        try:
+            return operator.index(self._dim)
+        except TraceError as error:
+            raise ContentsError(*error.args) from None
 
     __int__ = __index__
 

@@ -136,8 +136,8 @@ class OpHandle:
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array | None:
         """Input `index`'s gradient from the result's, `g`, in NumPy. It may be left broadcast."""
         raise TraceError(
-            f"{self.label} has no gradient. Wrap its result in ol.stop_gradient, or give one with "
-            "@ol.op(out=..., grad=...)"
+            f"{self.label} has no gradient. Give it one with @ol.op(out=..., grad=...). "
+            "ol.stop_gradient fits only if training is meant to take its result for a constant"
         )
 
     def grads(

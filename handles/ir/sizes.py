@@ -43,6 +43,15 @@ class Guards:
         yield
         self._answers, self.pinned = answers, pinned
 
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        answers, pinned = self._answers.copy(), self.pinned.copy()
+        try:
+            yield
+        except Exception:
+            self._answers, self.pinned = answers, pinned
+            raise
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -289,9 +298,8 @@ def _known_hint(dim: Dim) -> int:
     value = hint(dim)
     if value is None:
         raise TraceError(
-            "Python needs the number of a size that depends on the data. Keep it symbolic "
-            "(x.shape[0] rather than len(x); ol.arange and ol.zeros take it), or move this code "
-            "into an @ol.op"
+            "Python needs the number of a size that depends on the data. Write x.shape[0] for "
+            "len(x), and give that only to NumPy"
         )
     return value
 

@@ -13,7 +13,7 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError
 from oarlock.devices.base.values import Array, copied
 from oarlock.handles.ir.bind import bind
-from oarlock.handles.ir.op_handle import Elementwise, Emitter, one_or_all
+from oarlock.handles.ir.op_handle import Elementwise, Emitter, Primitive, one_or_all
 from oarlock.handles.ir.sizes import Symbol, symbols
 from oarlock.handles.ir.spec import (
     Spec,
@@ -160,6 +160,22 @@ class Cast(Elementwise):
 
     def code(self, emit: Emitter, *args: str) -> str:
         return emit.call("xp.asarray", *args, dtype=self.dtype)
+
+    def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
+        return g
+
+
+class Number(Primitive):
+    """An array with no axes as a Python number of this kind."""
+
+    kind: type
+    allocates_output = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec((), self.kind, weak=True)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(self.kind, *args)
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         return g

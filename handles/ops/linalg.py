@@ -81,8 +81,8 @@ class Linalg(Primitive):
             return [-of_b @ outs[0].mT if wanted[0] else None, of_b if wanted[1] else None]
         if args[0].dtype.kind == "c" and self.name not in ("det", "inv"):
             raise TraceError(
-                f"{self.name} of complex matrices has no gradient. Wrap its result in "
-                "ol.stop_gradient, or give one with @ol.op(out=..., grad=...)"
+                f"{self.name} of complex matrices has no gradient. Give it one with "
+                "@ol.op(out=..., grad=...)"
             )
         if self._is_full:
             raise TraceError(

@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from oarlock.calls.identities import with_identities
 from oarlock.calls.prepared import Prepared
 from oarlock.calls.traces import Compiled, Traces
 from oarlock.cluster import Cluster
@@ -119,6 +120,9 @@ class Runner(Generic[T]):
         hold: bool = False,
         waits: bool = False,
     ) -> Call:
+        given = args
+        if (compared := self._traces.compared) is not None:
+            args = with_identities(args, compared)
         if self._shapes_only:
             args = map_values(without_numbers, args)
         shapes, values = key_and_values(args, self._traces.pinned)
@@ -133,11 +137,11 @@ class Runner(Generic[T]):
                 except NeedsValue:
                     prepared = None
                 if prepared is None:  # more of the arguments are pinned now
-                    return self._start(args, mode, conclude, hold, waits)
+                    return self._start(given, mode, conclude, hold, waits)
             if prepared.written is not None:
                 if not waits:
                     raise prepared.written.refusal("`submit` and `map` return before it has")
-                prepared.written.check(args, (fact.owner for fact in prepared.facts))
+                prepared.written.check(given, (fact.owner for fact in prepared.facts))
             feeds = prepared.feeds(values)
             if DRAW_KEY in prepared.numbers:
                 prepared.fill(feeds, DRAW_KEY, self._draw_key())
@@ -167,7 +171,7 @@ class Runner(Generic[T]):
         if self._cutter.wants_times:
             self._measure_blocks(args)
         with self._parameters.labels.checked_with(batch.labels):
-            compiled, sizes, after = self._traces.choose(batch, split, carried)
+            compiled, sizes, after = self._traces.choose(args, batch, split, carried)
         self._drop_plans_of_forgotten_traces()
         lowered_of = {m: one.lowered for m, one in compiled.items()}
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.calls.guards import Advisor, Guards
+from oarlock.calls.identities import as_given, with_identities
 from oarlock.calls.writes import Snapshot, Written
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, TraceError, TraceTypeError, TraceValueError
@@ -23,9 +24,11 @@ from oarlock.graph.compile import Compilation, TraceOptions
 from oarlock.graph.cutting.cutter import Cutter
 from oarlock.graph.partition.results import Join
 from oarlock.graph.placement.segments import Lowering
+from oarlock.graph.tracing.lifting.lifter import lifted
 from oarlock.graph.tracing.signature import Argument, Inputs, Signature, SizeHistory
 from oarlock.graph.tracing.trace import TraceTarget
 from oarlock.graph.tracing.traced import NeedsValue
+from oarlock.graph.tracing.watching.watcher import Watcher
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.metrics import with_metrics
@@ -92,6 +95,8 @@ class Traces:
         if not callable(self.function):
             raise BadTypeError(f"expected a function to trace, not {self.function!r}")
         self.pinned: dict[tree.Structure, set[int]] = {}
+        # Once the function has used `is`: by id, the objects from outside that it compared.
+        self.compared: dict[int, Any] | None = None
         self._state, self._trained = set[str](), set[str]()  # parameters, in any trace so far
         self._has_warned, self._advisor = False, Advisor()
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
@@ -129,7 +134,7 @@ class Traces:
         return [namer.of_path(path) for path in tree.paths(named)]
 
     def choose(
-        self, batch: Batch, split: BatchSplit, carried: Carried
+        self, args: tuple[Any, ...], batch: Batch, split: BatchSplit, carried: Carried
     ) -> tuple[dict[int, Compiled], dict[int, Sizes], Carried]:
         """Each micro-batch's trace and sizes, and the types that are carried after the call."""
         statics = tuple(t if t[0] == STATIC else None for t in batch.types)
@@ -148,8 +153,13 @@ class Traces:
             history.observe(inputs.carried.items())
             if (found := self._find(form, inputs, chosen.values())) is None:
                 signature = Signature(inputs, split.arguments, split.is_split, history)
-                with _advice_on_lists(batch), self._pinning(batch, split):
-                    compiled = self._compile(form, self._target(batch, split), signature, split)
+                target, watcher = self._target(batch, split), Watcher()
+                with (
+                    _advice_on_lists(batch),
+                    self._comparing(args, watcher),
+                    self._pinning(batch, split),
+                ):
+                    compiled = self._compile(form, target, signature, split, watcher)
                 self._add(compiled, [old for old, _ in self._matches(form, inputs)])
                 found = next(self._matches(form, inputs))
             chosen[m], sizes[m] = found
@@ -183,6 +193,17 @@ class Traces:
             self._forgotten.add(oldest.lowered)
 
     @contextmanager
+    def _comparing(self, args: tuple[Any, ...], watcher: Watcher) -> Iterator[None]:
+        """A trace takes all arguments for different objects. If they are not, it starts again."""
+        try:
+            yield
+        finally:
+            if watcher.compares:
+                self.compared = (self.compared or {}) | watcher.reads.compared
+                if with_identities(args, self.compared) is not args:
+                    raise NeedsValue(set())
+
+    @contextmanager
     def _pinning(self, batch: Batch, split: BatchSplit) -> Iterator[None]:
         try:
             yield
@@ -204,10 +225,12 @@ class Traces:
             for number, argument in zip(split.leaves, arguments, strict=True):
                 leaves[number] = argument
             args = tree.unflatten(batch.structure, leaves)
+            args = args if self.compared is None else as_given(args, self.compared)
             named = dict(zip(self.parameters.specs, parameters, strict=True))
             params = self.parameters.tree_of(named)
             state, given = Snapshot(params), Snapshot(args)
-            result = self.function(params, *args) if self.takes_parameters else self.function(*args)
+            function = lifted(self.function)
+            result = function(params, *args) if self.takes_parameters else function(*args)
             state.record_state(self.parameters.shared)
             if type(result := given.written(result)) is Written and self.program.trains:
                 raise result.refusal("a Trainer may be given the same batch again")
@@ -226,10 +249,21 @@ class Traces:
         return TraceTarget(call, given, line, self.parameters.specs, split.arguments, *facts)
 
     def _compile(
-        self, form: _Form, target: TraceTarget, signature: Signature, split: BatchSplit
+        self,
+        form: _Form,
+        target: TraceTarget,
+        signature: Signature,
+        split: BatchSplit,
+        watcher: Watcher,
     ) -> Compiled:
         done = Compilation(
-            target, self.options, signature, self.cutter, form.is_split, form.has_whole
+            target,
+            self.options,
+            signature,
+            self.cutter,
+            form.is_split,
+            form.has_whole,
+            watcher=watcher,
         )
         interruptible(done.run)
         graph, traced = done.graph, done.traced
@@ -241,7 +275,7 @@ class Traces:
         self._warn_of_joins(lowered, len(split.rows), notes)
         notes += [f"promoted: {line}" for line in promotions(traced.graph)]
         leaves = [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves]
-        kept = traced.structure, leaves, done.joins, notes, Guards(done.watcher)
+        kept = traced.structure, leaves, done.joins, notes, Guards(watcher)
         return Compiled(form, signature, lowered, *kept)
 
     def _note_state(self, lowered: Lowered) -> None:

@@ -198,14 +198,6 @@ def test_a_part_of_a_complex_array_cannot_be_assigned(sim):
         run(sim, fn, X)
 
 
-def test_the_way_to_one_hot_rows_works(sim):
-    labels = np.array([2, 0, 1, 2])
-    with pytest.raises(ol.TraceError, match=re.escape("np.eye(k, like=t)[t]")):
-        run(sim, lambda t: np.eye(3)[t], labels)
-    got = run(sim, lambda t: np.eye(3, like=t)[t], labels, microbatches=2)
-    np.testing.assert_array_equal(got, np.eye(3)[labels])
-
-
 NAMES = ["a'b\"", "a.b", "é", "e\u0301", "a\n1/0", "a\r1/0", "", "\\", "{x}%s", "<b>&amp;", "\0"]
 NAMES += ["__metadata__", "xp", "main", "class", "0"]
 KEYS = [*NAMES, "a@state", 0, 1.5, None, (1, "a"), b"x", enum.Enum("Layer", "FIRST").FIRST]

@@ -28,9 +28,9 @@ sizes of 1 and 0, no axes, six dtypes, and a batch that is split. Gradients are 
 finite differences. This page is made from that test's table, by `python -m tests.manual`.
 
 Operators trace too, as do slices, integer arrays and masks as indices, `out=`, and `where=` and
-`initial=` of ufuncs and reductions. Functions that make an array from nothing trace with `like=x`,
-and `x.__array_namespace__()` gives the array API. [Tracing](tracing.md) tells what becomes of a
-function that is not listed, and of gradients at ties and zeros.
+`initial=` of ufuncs and reductions. `x.__array_namespace__()` gives the array API.
+[Tracing](tracing.md) tells how plain arrays and SciPy's `softmax` and `logsumexp` meet traced
+values, what becomes of a function that is not listed, and the gradients at ties and zeros.
 """
 
 
@@ -56,7 +56,12 @@ def left_out():
     """What has a rule, and no row."""
     public = [f for f in (*FUNCTIONS, *UFUNCS) if getattr(np, getattr(f, "__name__", ""), 0) is f]
     inner = [f for f in FUNCTIONS if getattr(f, "__module__", "").startswith("numpy.")]
-    wanted = {*public, *inner, *ATTRIBUTES} - {np.ufunc, "__array_namespace__"}
+    wanted = {*public, *inner, *ATTRIBUTES} - {
+        np.ufunc,
+        type(np.r_),
+        type(np.c_),
+        "__array_namespace__",
+    }
     missing = wanted - set(used(DIFFERENTIABLE + OTHERS).values())
     return sorted(getattr(x, "__name__", f".{x}") for x in missing)
 

@@ -274,6 +274,7 @@ OTHERS = [
     lambda a, m: (np.nanmax(holes(a, m), 1), np.nanvar(holes(a, m), 1, ddof=2), np.isinf(a / m)),
     lambda a, m: (np.isposinf(a / m), np.isneginf(a / m), np.isreal(a), np.iscomplex(a * 1j)),
     lambda a, b: (np.array_equal(a, a), np.array_equal(a, b), np.isrealobj(a), np.iscomplexobj(a)),
+    lambda a: (a.flat[::2], a.sum().item(), np.arange(3, like=a)),
     lambda a: (a.itemsize, a.nbytes, np.can_cast(a, np.float32), np.empty(2, like=a).shape),
     lambda a, b: (np.less(a, b), np.less_equal(a, b), np.greater(a, b), np.greater_equal(a, b)),
     lambda a, m: (np.not_equal(a, m), np.logical_and(a, m), np.logical_xor(a, m), np.invert(m)),

@@ -300,6 +300,10 @@ def test_a_live_view_is_as_in_numpy_or_refused(sim, fn, written):
         assert_blames(error, both)
 
 
+def test_a_view_by_a_function_with_no_rule_is_known_beside_pytorch(sim, torch):
+    test_a_live_view_is_as_in_numpy_or_refused(sim, lambda y: np.trim_zeros(y[0]), "base")
+
+
 def test_a_write_leaves_what_other_stages_read_alone(cluster):
     def fn(x, table):
         with ol.stage(0):
@@ -326,16 +330,17 @@ def test_a_buffer_starts_afresh_in_each_call(cluster):
     assert_same([pipe(X), pipe(X)], [fn(X), fn(X)])
 
 
-def test_a_parameter_is_written_through_a_slice_but_not_through_its_transpose(sim):
+def test_a_parameter_is_written_through_a_slice_and_a_transpose_but_not_a_reshape(sim):
     def model(w, view):
         part = view(w)
         part += 1
 
     pipe = ol.Pipeline(sim, model, X)
     pipe(lambda w: w[:])
+    pipe(lambda w: w.T)
     with pytest.raises(ol.TraceError, match="may share memory"):
-        pipe(lambda w: w.T)
-    assert_same(pipe.params(), X + 1)
+        pipe(lambda w: w.reshape(-1))
+    assert_same(pipe.params(), X + 2)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint64])

@@ -1,6 +1,5 @@
 """What cannot be traced is refused with the user's line, the actual numbers and a way out."""
 
-import math
 import random
 import re
 
@@ -28,14 +27,24 @@ class Noisy:
 NOISY, RNGS = Noisy(), {"noise": random.Random(0)}
 
 
-def into_a_plain_array(x):
-    c = np.zeros((4, 3))
-    c += x
+def a_loop_until_it_converges(x):
+    while x.max() > 1:
+        x = x / 2
 
 
-def into_an_item_of_a_plain_array(x):
-    c = np.zeros(3)
-    c[0] = x.sum()
+def a_loop_that_breaks(x):
+    for _ in range(9):
+        if (x := x / 2).max() < 1:
+            break
+
+
+def a_check(x):
+    if np.isnan(x).any():
+        raise ValueError
+
+
+def a_print(x):
+    print(f"{x.sum():.2f}")
 
 
 def floats_into_integers(x):
@@ -55,49 +64,38 @@ def growing_in_place(x):
 REFUSED = [
     # Python needs a value
     (lambda x: x if x.sum() > 0 else -x, "np.where"),
-    (lambda x: max(x[0, 0], 0), "np.where"),
-    (lambda x: float(x.sum()), "@ol.op"),
-    (lambda x: math.exp(x[0, 0]), "@ol.op"),
-    (lambda x: x.sum().item(), "@ol.op"),
-    (lambda x: x.tolist(), "@ol.op"),
+    (a_loop_until_it_converges, "ol.while_loop"),
+    (a_loop_that_breaks, "ol.while_loop"),
+    (a_check, "check in an @ol.op"),
+    (a_print, "ol.debug.print"),
+    (lambda x: x[0, 0] > 0 and x[0, 1] > 0, r"Write &, \|"),
+    (lambda x: 0 < x[0, 0] < 1, r"\(a < x\) & \(x < b\)"),
+    (lambda x: any(x[0] > 0), "np.any"),
+    (lambda x: sorted(x[0]), "np.sort"),
+    (lambda x: max(x, key=np.sum), "np.argmax"),
+    (lambda x: x.tolist(), "call's result"),
     (lambda x: f"{x.sum():.2f}", "@ol.op"),
-    (lambda x: range(x.argmax()), "until it runs"),
+    (lambda x: f"sum: {x.sum()}", "format it after the call"),
+    (lambda x: x * {"0": 2}.get(str(x.argmax()), 1), "makes a text"),
+    (lambda x: range(x.argmax()), "ol.while_loop"),
     (lambda x: x[: x.argmax()], "until it runs"),
-    (lambda x: [1, 2][x.argmax()], "until it runs"),
+    (lambda x: [1, 2][x.argmax()], r"np.array\(items\)\[t\]"),
     (lambda x: x.sum(x.argmin()), "until it runs"),
     (lambda x: x.reshape(x.argmax(), -1), "until it runs"),
     (lambda x: len(x[x > 0]), "depends on the data"),
-    (lambda x: np.zeros(x[x > 0].shape), "ol.zeros"),
-    (lambda x: np.arange(x[x > 0].size), "ol.arange"),
     # NumPy needs the contents
-    (lambda x: np.asarray(x), "astype"),
-    (lambda x: np.float32(x), "astype"),
-    (lambda x: np.array([x, x]), "np.stack"),
-    (lambda x: np.array([x.sum(), x.max()]), "np.stack"),
-    (lambda x: np.r_[x, x], "np.concatenate"),
-    (lambda x: np.full(2, x.sum()), r"np.full\(shape, t, like=t"),
-    (lambda x: C[x.argmin(0)], "like=t"),
-    (lambda x: C[x.argmin()], "like=t"),
-    (lambda x: np.take(C, x.argmin(0)), "like=t"),
-    (lambda x: C.T[:, :4].dot(x), "@ol.op"),
-    (into_a_plain_array, "ol.zeros"),
-    (into_an_item_of_a_plain_array, "ol.zeros"),
-    (lambda x: special.softmax(x, 1), r"np.exp\(x - np.logaddexp.reduce"),
-    (lambda x: special.log_softmax(x, 1), "Write x - np.logaddexp.reduce"),
-    (lambda x: special.logsumexp(x, 1), "Write np.logaddexp.reduce"),
     (lambda x: scipy.fft.dct(x), "scipy's dct.*@ol.op"),
     (lambda x: as_strided(x, (2,), (8,)), "sliding_window_view"),
     # No trace exists
     (lambda x: x.view(int), "view.*@ol.op"),
     (lambda x: x.strides, "sliding_window_view"),
-    (lambda x: x.flat[0], "ravel"),
     (lambda x: setattr(x, "shape", -1), "reshape"),
     (lambda x: x.ravel("K"), "'K'"),
     (lambda x: sliding_window_view(x, 2, 1, writeable=True), "slices"),
     (lambda x: np.negative.at(x, 0), r"x\[key\] = negative"),
     (lambda x: np.putmask(x, x > 0, 1), "putmask.*in place.*@ol.op"),
     (lambda x: np.sum(x, 0, None, x[0]), "sum.*in place"),
-    (lambda x: np.sum(x, 0, out=C[0]), "ol.zeros"),
+    (lambda x: np.sum(x, 0, out=C[0]), "from outside the function"),
     (lambda x: np.save("unwritten", x), "writes a file"),
     (lambda x: np.shares_memory(x, x), "other than arrays"),
     (lambda x: np.real_if_close(x * 1j), "data decides the type"),
@@ -156,25 +154,16 @@ def test_a_refusal_has_the_line_and_says_why(sim, fn, words):
     with pytest.raises(ol.TraceError) as caught:
         run(sim, fn, X)
     assert_says(caught.value, fn, words)
+    assert "\n" not in caught.value.args[0]  # one fix, and no list
 
 
-def test_the_spellings_that_a_refusal_shows_do_work(sim):
-    def fn(t):
-        c = ol.zeros((2, 3), int)
-        c[0] = t
-        return t.astype(np.float32), np.stack([t, t]), np.asarray(X, like=t)[t], c
-
-    assert_same(run(sim, fn, np.array([2, 0, 1])), fn(np.array([2, 0, 1])))
-
-
-def test_the_spellings_of_scipys_functions_do_work(sim):
+def test_a_stand_in_may_be_printed_and_logged(sim, capsys):
     def fn(x):
-        logs = x - np.logaddexp.reduce(x, 1, keepdims=True)
-        return np.logaddexp.reduce(x, 1), logs, np.exp(logs)
+        print(f"best: {x.argmax()}", x)
+        return x
 
-    x = np.where(X % 4 == 1, -np.inf, X * 300)
-    want = [f(x, 1) for f in (special.logsumexp, special.log_softmax, special.softmax)]
-    np.testing.assert_allclose(np.column_stack(run(sim, fn, x)), np.column_stack(want), atol=1e-9)
+    assert_same(run(sim, fn, X), X)
+    assert capsys.readouterr().out.startswith("best: Traced(int64[]) Traced(float64[")
 
 
 def test_a_generator_that_is_seeded_in_the_function_is_no_draw(sim):
@@ -241,7 +230,7 @@ LOSSES = [
     (lambda w, x: np.linalg.svd(x * w).U.sum(), "full_matrices=False"),
     (lambda w, x: np.linalg.svdvals(x * w * 1j).sum(), "complex"),
     (lambda w, x: (w * 1j).sum(), "complex"),
-    (lambda w, x: ol.Mean(x.sum(), w.sum()), "stop_gradient"),
+    (lambda w, x: ol.Mean(x.sum(), w.sum()), "total / count"),
 ]
 
 

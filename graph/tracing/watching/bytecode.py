@@ -19,6 +19,7 @@ _CHANGING = ADDING | {"clear", "discard", "fill", "pop", "popleft", "remove", "s
 _INTO_ARGUMENT = {"at", "copyto", "heappop", "heappush", "put", "shuffle"}
 _BY_NAME = {"getattr", "hasattr", "attrgetter"}
 _BY_ANY_NAME = {"vars", "__dict__", "asdict", "astuple", "eval"}
+_PROTOCOLS = {"Collection", "Container", "Iterable", "Sized"}
 _IDENTITY = {"callable", "id", "type"}
 
 
@@ -32,11 +33,14 @@ class Access(NamedTuple):
     reads: bool = True  # what it comes to. Appending to that, or assigning to it, does not.
     writes: bool = False
     may_be_absent: bool = False
+    is_compared: bool = False  # on a line with `is`
 
 
 class Statement(NamedTuple):
     accesses: list[Access]
     identified: list[str]  # the locals whose type or identity Python asks for
+    compares: bool  # two objects, by identity
+    asks_type: bool  # in a way that a stand-in cannot answer by itself
 
 
 @lru_cache(4096)
@@ -67,12 +71,18 @@ def _statement(steps: Sequence[dis.Instruction], numbers: Sequence[int]) -> Stat
         accesses += [Access("attribute", word) for word in fields]
     if "getenv" in names:
         accesses += [Access("attribute", "environ", (text,)) for text in texts]
+    operands = [steps[n - 1] for n in numbers if steps[n].opname == "IS_OP"]
     asks = names & _IDENTITY or any(
-        steps[n].opname == "IS_OP" and steps[n - 1].argval is not None for n in numbers
+        step.opname != "LOAD_CONST" or step.argval is not None for step in operands
     )
+    builtins = {access.name for access in accesses if access.kind == "global"}
+    if compares := "id" in builtins or any(step.opname != "LOAD_CONST" for step in operands):
+        accesses = [x._replace(is_compared=not x.attributes) for x in accesses]
     loaded = (x for x in own if x.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))) if asks else ()
     identified = [n for x in loaded for n in (x.argval if type(x.argval) is tuple else [x.argval])]
-    return Statement([access for access in accesses if access.kind != "local"], identified)
+    asks_type = bool(builtins & {"hasattr", "type"} or names & _PROTOCOLS)
+    accesses = [access for access in accesses if access.kind != "local"]
+    return Statement(accesses, identified, compares, asks_type)
 
 
 def _kind(step: dis.Instruction) -> Kind | None:

@@ -4,9 +4,11 @@ import operator
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, timedelta
+from enum import Enum
 from keyword import iskeyword
-from types import MappingProxyType
-from typing import Any
+from types import FunctionType, MappingProxyType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +17,13 @@ from oarlock.handles.ir.line import Line
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 SCALARS = (*NUMBERS, str, bytes, type(None), np.generic, range)
+_VALUES = (*SCALARS, np.dtype, date, timedelta)  # of which an equal one is as good
 _SHORT = 8  # items, which are quicker to test one by one than in a loop
+
+
+def has_identity(value: Any) -> bool:
+    """Whether `is` tells more about it than a trace's key does."""
+    return not isinstance(value, (*_VALUES, Enum, type, FunctionType, ModuleType, np.ufunc))
 
 
 @dataclass(eq=False)
@@ -55,7 +63,7 @@ def _same(a: Any, b: Any) -> bool:
         return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
     if type(a) is tuple:
         return len(a) == len(b) and all(map(_same, a, b))
-    return isinstance(a, SCALARS) and repr(a) == repr(b)  # which tells 0.0 from -0.0
+    return isinstance(a, _VALUES) and repr(a) == repr(b)  # which tells 0.0 from -0.0
 
 
 class Attribute(Fact):
@@ -142,26 +150,48 @@ class Contents(Fact):
         return 100 * len(self.value)
 
 
+class _Copy(NamedTuple):
+    layout: Any  # its shape and dtype
+    data: bytearray  # of its numbers
+    objects: tuple[Any, ...]  # in it, and its mask or its labels
+
+
 class Elements(Fact):
-    """Of an array, or of another library's tensor."""
+    """Of an array, or of another library's tensor or table."""
 
     def now(self) -> Any:
-        return bytearray(self._bytes())
+        layout, data, objects = self._parts()
+        return _Copy(layout, bytearray(data), objects)
 
-    def _bytes(self) -> Any:
-        array = self.owner if type(self.owner) is np.ndarray else on_host(as_array(self.owner))
-        return array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8).data
+    def _parts(self) -> tuple[Any, Any, tuple[Any, ...]]:
+        owner = array = self.owner
+        others: tuple[Any, ...] = ()
+        if isinstance(owner, np.ma.MaskedArray):
+            array, others = owner.data, (np.ma.getmaskarray(owner).tobytes(),)
+        elif type(owner) is not np.ndarray:
+            array = on_host(as_array(owner))
+            labels = getattr(owner, "axes", ()) if hasattr(owner, "to_numpy") else ()
+            others = tuple((*axis,) for axis in labels)
+        if array.dtype.hasobject:  # an address may be another object's by now
+            return (array.shape, array.dtype), b"", (*array.ravel().tolist(), *others)
+        return (array.shape, array.dtype), array.ravel().view(np.uint8).data, others
 
     def holds(self) -> bool:
-        return bool(self.value == self._bytes())
+        layout, data, objects = self._parts()
+        old = self.value
+        return bool(old.data == data and old.layout == layout) and _same(old.objects, objects)
 
     def restore(self) -> None:
-        if type(self.owner) is np.ndarray and not self.owner.dtype.hasobject:
-            self.owner[...] = np.frombuffer(self.value, self.owner.dtype).reshape(self.owner.shape)
+        array = self.owner
+        if type(array) is np.ndarray and self.value.layout == (array.shape, array.dtype):
+            if not array.dtype.hasobject:
+                array[...] = np.frombuffer(self.value.data, array.dtype).reshape(array.shape)
+            for number, item in enumerate(self.value.objects):
+                array[np.unravel_index(number, array.shape)] = item
 
     @property
     def cost(self) -> int:
-        return len(self.value)
+        return len(self.value.data) + 100 * len(self.value.objects)
 
 
 class Answer(Fact):
@@ -185,6 +215,13 @@ class Errstate(Fact):
 
     def source(self, owner: str, key: str, value: str, fact: str) -> str:
         return f"(*geterr().values(),) == {value}"
+
+
+class Unguarded(Fact):
+    """Something that the function reads, and that only calling it again would show."""
+
+    def holds(self) -> bool:
+        return False
 
 
 def checker(facts: Sequence[Fact]) -> Callable[[], bool]:

@@ -15,13 +15,14 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, MappingView, MutableSequence
 from contextvars import ContextVar
-from enum import Enum
+from enum import Enum, EnumType
 from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from oarlock.devices.base.values import NUMBERS, is_array_like, is_generator
+from oarlock.devices.base.values import NUMBERS, is_generator
 from oarlock.devices.transport.wire import pickled
+from oarlock.graph.tracing.lifting.swaps import original, remove_probes
 from oarlock.graph.tracing.watching.bytecode import (
     ADDING,
     EVERY,
@@ -39,7 +40,10 @@ from oarlock.graph.tracing.watching.facts import (
     Elements,
     Fact,
     Item,
+    has_identity,
 )
+from oarlock.graph.tracing.watching.libraries import is_installed, is_library, is_own
+from oarlock.graph.tracing.watching.outside import is_outside
 from oarlock.graph.tracing.watching.unrepeatable import (
     is_iterator,
     refuse_if_unrepeatable,
@@ -49,19 +53,11 @@ from oarlock.handles.external.instances import Footprint, keys_of
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.spec import StandIn
 
-_LIBRARIES = {"numpy", "oarlock", "ray", "scipy"}
-_STANDARD = os.path.dirname(os.__file__)
 _ANSWERS = {ContextVar: "get", threading.Event: "is_set", weakref.ref: "__call__"}
+# Their objects hold numbers, and their code, which reads those, is not watched.
+_HOLDERS = ("numpy.polynomial", "scipy.interpolate", "scipy.sparse")
 _CACHED = type(functools.cache(len))
 _LAYOUT = {"dtype", "itemsize", "ndim", "shape", "size"}  # of an array, which no write changes
-
-
-def is_library(module: object) -> bool:
-    """By its name. Such code reads no state of the user's unless it is given that."""
-    package = str(module).partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
-    return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD).startswith(_STANDARD)
 
 
 class _Use(NamedTuple):
@@ -75,6 +71,9 @@ class Reads:
         self.facts = {} if facts is None else facts
         # The random generators that it reaches, each with its state by then and a line.
         self.generators: dict[int, tuple[Any, bytes, Line]] = {}
+        self.functions: list[FunctionType] = []  # that may run while tracing
+        self.compared: dict[int, Any] = {}  # with `is`, by id
+        self.outside: Line | None = None  # one that reads what no guard can see
         self._pending: deque[Callable[[], None]] = deque()
         self._seen: dict[Hashable, Any] = {}  # which keeps each id its own
         self._objects: list[tuple[Any, str]] = []
@@ -177,6 +176,8 @@ class Reads:
                 break
             name += f"[{key!r}]"
             value = self._fact(Item, value, key, name, use, access.reads)
+        if access.is_compared and value is not ABSENT and has_identity(value):
+            self.compared[id(value)] = value
         if not access.reads and isinstance(value, dict | list | set | deque):
             self._fact(Contents, value, None, name, use, is_read=False)
         elif access.reads or access.attributes:
@@ -184,29 +185,40 @@ class Reads:
 
     def _use(self, value: Any, name: str, use: _Use) -> None:
         kind = type(value)
-        if value is ABSENT or issubclass(kind, (*SCALARS, Enum, StandIn)):
+        if value is ABSENT or (
+            issubclass(kind, (*SCALARS, StandIn)) and not issubclass(kind, Enum)
+        ):
             return
         if not use.on_device and use.access.kind != "local":
             refuse_if_unrepeatable(value, use.access.attributes, name, use.line)
+            if is_outside(value, use.access.attributes) and not is_installed(use.line.file):
+                self.outside = self.outside or use.line
         self._advances |= is_generator(value) or is_iterator(value)
         if is_generator(value):
             self.generators.setdefault(id(value), (value, state_of(value), use.line))
-        elif (
-            not isinstance(value, type | ModuleType)
-            and hasattr(kind, "__array__")
-            and is_array_like(value)
-        ):
-            if not _LAYOUT.intersection(use.access.attributes[:1]):
-                self._fact(Elements, value, None, name, use, is_read=True)
+            return
+        parts: Iterable[Any] = ()
+        if not isinstance(value, type | ModuleType) and hasattr(kind, "__array__"):
+            parts = self._of_array(value, name, use)
         elif self._is_new((id(value), use.on_device), value):
+            parts = self._parts(value, name, use)
+        for part in parts:
             within = use._replace(access=Access("attribute", name))
-            for part in self._parts(value, name, use):
-                self._pending.append(functools.partial(self._use, part, name, within))
+            self._pending.append(functools.partial(self._use, part, name, within))
+
+    def _of_array(self, array: Any, name: str, use: _Use) -> Iterable[Any]:
+        """Gives the objects that it holds."""
+        if layout := _LAYOUT.intersection(use.access.attributes[:1]):
+            self._fact(Attribute, array, min(layout), name, use, is_read=True)
+        if layout or not self._is_new((id(array), use.on_device), array):
+            return ()
+        held = self._fact(Elements, array, None, name, use, is_read=True).objects
+        return [*held, *(self._parts(array, name, use) if is_own(type(array)) else ())]
 
     def _parts(self, value: Any, name: str, use: _Use) -> Iterable[Any]:
         """Notes what its names lead to, and gives what is used along with it."""
         if isinstance(value, FunctionType):
-            if vars(value) and _is_own(value):
+            if vars(value) and is_own(value):
                 self._meet(value, name)
             return self._of_function(value, use)
         if isinstance(value, _CACHED):
@@ -230,6 +242,10 @@ class Reads:
         if isinstance(value, set | MutableSequence | Mapping):
             parts += self._fact(Contents, value, None, name, use, is_read=True)
         parts += value if isinstance(value, tuple | frozenset) else ()
+        if isinstance(value, Enum | EnumType):
+            parts += [value._value_] if isinstance(value, Enum) else value.__members__.values()
+        elif str(type(value).__module__).startswith(_HOLDERS) and hasattr(value, "__dict__"):
+            parts.append(vars(value))
         home = (
             value.__name__
             if isinstance(value, ModuleType)
@@ -241,7 +257,7 @@ class Reads:
             return parts
         self._meet(value, name)
         kinds = (value if isinstance(value, type) else type(value)).__mro__
-        methods = (x for kind in kinds if _is_own(kind) for x in vars(kind).values())
+        methods = (x for kind in kinds if is_own(kind) for x in vars(kind).values())
         return [
             *parts,
             *(
@@ -260,18 +276,19 @@ class Reads:
                     self._attribute(value, name, known)
 
     def _of_function(self, function: FunctionType, use: _Use) -> Iterable[Any]:
-        code, cells = function.__code__, function.__closure__ or ()
+        code, cells = original(function.__code__), function.__closure__ or ()
         if is_library(function.__globals__.get("__name__")):  # such as a decorator's wrapper
             registered = getattr(function, "registry", {}).values()
             return [getattr(function, "__wrapped__", None), *registered]
-        if function.__defaults__ and _is_own(function):
+        (remove_probes if use.on_device else self.functions.append)(function)
+        if function.__defaults__ and is_own(function):
             self._fact(Attribute, function, "__defaults__", code.co_name, use, is_read=True)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if self._is_new(("cell", id(cell)), cell):
                 self._cells[code.co_filename, name].append(cell)
                 for known in [*self._uses[code.co_filename, name].values()]:
                     self._follow(Attribute, cell, "cell_contents", name, known)
-        if use.on_device and _is_own(function):
+        if use.on_device and is_own(function):
             lines = [pair for inner in with_inner_code(code) for pair in statements(inner).items()]
             # What an op writes is its own state, which lies on its device.
             own = {x.name for _, statement in lines for x in statement.accesses if x.writes}
@@ -303,12 +320,12 @@ class Reads:
             text, is_special = f"{path}.{name}", name.startswith("__") and name.endswith("__")
             if is_special or not (is_there or access.may_be_absent or access.writes):
                 continue
-            if name in own and isinstance(owner, type | ModuleType) and _is_own(owner):
+            if name in own and isinstance(owner, type | ModuleType) and is_own(owner):
                 self._settings[owner, name] = None
-            is_own = name in own and not (isinstance(owner, type) and hasattr(found, "__get__"))
-            if is_own or _is_plain(owner, name, found):
+            is_held = name in own and not (isinstance(owner, type) and hasattr(found, "__get__"))
+            if is_held or _is_plain(owner, name, found):
                 self._follow(Attribute, owner, name, text, use)
-            elif _is_own(home := next(kind for kind in _kinds(owner) if name in vars(kind))):
+            elif is_own(home := next(kind for kind in _kinds(owner) if name in vars(kind))):
                 for table in [vars(home), *([own] if type(own) is dict else [])]:
                     self._fact(
                         Item, table, name, text, use, is_read=True
@@ -326,17 +343,6 @@ def _is_plain(owner: Any, name: str, found: Any) -> bool:
 
 def _kinds(owner: Any) -> tuple[type, ...]:
     return owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-
-
-def is_installed(file: str) -> bool:
-    """Whether code is of a package, and so not the user's to change."""
-    return "site-packages" in file or "dist-packages" in file
-
-
-def _is_own(definition: Any) -> bool:
-    name = definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
-    file = getattr(sys.modules.get(name), "__file__", "")
-    return not is_library(name) and not is_installed(str(file))
 
 
 def _importing_module(function: FunctionType) -> ModuleType | None:

@@ -38,8 +38,8 @@ plain_draws = [0]  # by `ol.random` outside any trace, as on a thread that a tra
 def refusal_of_a_draw(line: Line | None) -> TraceError:
     return TraceError(
         "the function draws from a random generator (a global one, one that it refers to, or a "
-        "new one with no seed), so every call would reuse one draw. Use ol.random or ol.dropout, "
-        "pass the numbers as an argument, or draw them in an @ol.op",
+        "new one with no seed), so every call would reuse one draw. Draw with ol.random, or in an "
+        "@ol.op for a distribution that it lacks",
         line and str(line),
     )
 

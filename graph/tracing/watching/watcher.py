@@ -8,42 +8,54 @@ from typing import Any
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
+from oarlock.graph.tracing.advice import ContentsError, refusal_in
+from oarlock.graph.tracing.lifting.lifter import Lifter
+from oarlock.graph.tracing.lifting.swaps import original
 from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_argument import TracedArgument
 from oarlock.graph.tracing.watching.bytecode import statements
 from oarlock.graph.tracing.watching.facts import Contents, Elements, Fact
-from oarlock.graph.tracing.watching.reads import Reads, is_installed, is_library
+from oarlock.graph.tracing.watching.libraries import is_installed, is_library
+from oarlock.graph.tracing.watching.outside import NAMES, Outside
+from oarlock.graph.tracing.watching.reads import Reads
 from oarlock.graph.tracing.watching.unrepeatable import SEEDING, refusal_of_a_draw, state_of
 from oarlock.handles.ir.bind import tracer
-from oarlock.handles.ir.line import Line
+from oarlock.handles.ir.line import Line, user_line
+
+_PROBLEMS = (TraceError, ContentsError, NeedsValue)
 
 
 class Watcher:
     def __init__(self) -> None:
         self.reads = Reads()
         self.is_complete = True  # unless a debugger has taken the hook over
-        self._problem: BaseException | None = None  # which the function cannot catch for good
+        self.compares = False  # objects, by identity
+        self.lifter = Lifter(self.reads.functions)
+        self.problem: BaseException | None = None  # which the function cannot catch for good
         self._refusal: TraceError | None = None  # of a line, which is looked at only once
         self._is_watched: dict[Any, bool] = {}  # by module
         self._lines: set[tuple[Any, int]] = set()
+        self._outside, self._latest = Outside(), user_line()  # of those lines
         self._outer: Any = None
         self._importing: FrameType | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._outer, self._problem, hook = sys.gettrace(), None, self._enter
-        sys.settrace(hook)
-        try:
-            yield
-        finally:
-            self.is_complete &= sys.gettrace() == hook
-            if sys.gettrace() == hook:
-                sys.settrace(self._outer)
-            problem, self._problem, self._importing = self._problem, None, None
-            self.reads.catch_up()
-            self._refuse_stored_stand_ins()
-        if problem := self._refusal or problem:
-            raise problem
+        self._outer, self.problem, hook = sys.gettrace(), None, self._enter
+        with self.lifter.lifting(), self._outside.watching():
+            sys.settrace(hook)
+            try:
+                yield
+            finally:
+                self.is_complete &= sys.gettrace() == hook
+                if sys.gettrace() == hook:
+                    sys.settrace(self._outer)
+                self._importing = None
+                self._note_outside()
+                self.reads.catch_up()
+                self._refuse_stored_stand_ins()
+            if problem := self._refusal or self.problem:
+                raise problem
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         module = frame.f_globals.get("__name__")
@@ -52,7 +64,7 @@ class Watcher:
         if not is_watched:
             if module == "random" and frame.f_code in SEEDING and not self._importing:
                 self._note_seeding(frame)
-            return None
+            return self._outside.enter(frame) if frame.f_code.co_name in NAMES else None
         if frame.f_code.co_name == "<module>":
             self._importing = self._importing or frame
         if self._outer is None:
@@ -72,7 +84,7 @@ class Watcher:
         while frame.f_back and is_library(frame.f_globals.get("__name__")):
             frame = frame.f_back
         if not is_installed((line := Line(frame.f_code.co_filename, frame.f_lineno)).file):
-            self._problem = self._problem or refusal_of_a_draw(line)
+            self.problem = self.problem or refusal_of_a_draw(line)
 
     def _step(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self._importing is not None:
@@ -86,22 +98,40 @@ class Watcher:
             except TraceError as refusal:
                 self._refusal = self._refusal or refusal
             except NeedsValue as problem:
-                self._problem = self._problem or problem
+                self.problem = self.problem or problem
             finally:
                 tracer.reset(token)
-        elif event == "exception" and type(argument[1]) in (TraceError, NeedsValue):
-            self._problem = self._problem or argument[1]
+        elif event == "exception" and type(found := refusal_in(argument[1])) in _PROBLEMS:
+            self.problem = self.problem or found
         return self._step
 
     def _note_line(self, frame: FrameType) -> None:
-        code, number = frame.f_code, frame.f_lineno
+        code, number = original(frame.f_code), frame.f_lineno
         if (code, number) not in self._lines:
             self._lines.add((code, number))
+            self._note_outside()
+            self._latest = (
+                self._latest if is_installed(code.co_filename) else Line(code.co_filename, number)
+            )
             self.reads.note(code, number, frame.f_globals)
-        statement = statements(code).get(number)
-        for name in statement.identified if statement else ():
-            if type(value := frame.f_locals.get(name)) is TracedArgument:
+            self.lifter.probe_new_functions()
+        if (statement := statements(code).get(number)) is None:
+            return
+        self.compares |= statement.compares
+        values = [frame.f_locals.get(name) for name in statement.identified]
+        for value in values:
+            if type(value) is TracedArgument:
                 raise NeedsValue({value.argument})
+            if statement.compares and (Elements.__name__, id(value), None) in self.reads.facts:
+                self.reads.compared[id(value)] = value
+        if statement.asks_type and self.lifter.can_start:
+            has_stand_in = any(issubclass(type(value), Traced) for value in values)
+            if has_stand_in or not is_installed(code.co_filename):
+                self.problem = self.problem or ContentsError("Python asks for a type")
+
+    def _note_outside(self) -> None:
+        if self._outside.was_read():
+            self.reads.outside = self.reads.outside or self._latest
 
     def _refuse_stored_stand_ins(self) -> None:
         for fact in self.reads.facts.values():
