@@ -1,6 +1,7 @@
 """State that a function reaches by other ways than a name: files, identities, and within values."""
 
 import enum
+import io
 import json
 import os
 import sqlite3
@@ -9,7 +10,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import interpolate, sparse
 
 import oarlock as ol
 from tests.graph.tables import assert_same, each, trainer_of
@@ -115,9 +116,48 @@ def a_polynomial(folder):
     return (lambda x: x * polynomial(2.0)), lambda: polynomial.coef.fill(3)
 
 
+def a_tables_labels(folder):
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"a": [1.0], "b": [2.0]}, pandas.interval_range(0, 1))
+    return (lambda x: x * table["a"].iloc[0]), lambda: setattr(table, "columns", ["b", "a"])
+
+
+def a_spline(folder):
+    spline = interpolate.CubicSpline([0, 1, 2], [1, 2, 5])
+    return (lambda x: x * spline(0.5)), lambda: spline.c.fill(2)
+
+
+def a_buffer(folder):
+    view = memoryview(bytearray(b"1"))
+    return (lambda x: x * view[0]), lambda: view.__setitem__(0, 2)
+
+
+def a_record(folder):
+    record = np.ones(1, [("gain", float)])[0]
+    return (lambda x: x * record["gain"]), lambda: record.__setitem__("gain", 2)
+
+
+def a_bound_method(folder):
+    total = (table := np.ones(2)).sum
+    return (lambda x: x * total()), lambda: table.fill(2)
+
+
+def a_reloaded_function(folder):
+    def layer(x):
+        return np.asarray(x) * 1
+
+    return (lambda x: layer(x)), lambda: setattr(layer, "__code__", (lambda x: -x).__code__)
+
+
+def a_stream(folder):
+    stream = io.StringIO()
+    return (lambda x: x * len(stream.getvalue())), lambda: stream.write("a")
+
+
 FILES = [a_text_file, a_file_of_arrays, a_mapped_file, whether_a_file_exists, a_folders_names]
 WITHIN = [an_enums_value, an_enums_attribute, an_object_in_an_array, an_array_in_an_array]
 WITHIN += [a_number_at_an_old_address, an_arrays_shape, a_mask, a_sparse_matrix, a_polynomial]
+WITHIN += [a_tables_labels, a_spline, a_buffer, a_record, a_bound_method, a_reloaded_function]
 
 
 def assert_change_is_seen(cluster, fn, change):
@@ -129,7 +169,7 @@ def assert_change_is_seen(cluster, fn, change):
         assert_same(pipe(V), fn(V))
 
 
-@each([*FILES, a_database, another_thread])
+@each([*FILES, a_stream, a_database, another_thread])
 def test_what_no_guard_can_see_is_read_in_each_call(sim, tmp_path, caplog, fn):
     assert_change_is_seen(sim, *fn(tmp_path))
     (warning,) = caplog.messages

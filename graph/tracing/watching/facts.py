@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.devices.base.values import NUMBERS, as_array, on_host
+from oarlock.graph.tracing.lifting.swaps import original
 from oarlock.handles.ir.line import Line
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
@@ -89,6 +90,13 @@ class Attribute(Fact):
         return f"{owner}.{self.key} is {value}" if is_plain else f"{fact}.holds()"
 
 
+class Code(Attribute):
+    """Of a function, which a notebook's autoreload replaces. Probes are no change."""
+
+    def now(self) -> Any:
+        return original(self.owner.__code__)
+
+
 class Item(Fact):
     def now(self) -> Any:
         if isinstance(self.owner, Mapping):
@@ -150,36 +158,36 @@ class Contents(Fact):
         return 100 * len(self.value)
 
 
-class _Copy(NamedTuple):
+class _Parts(NamedTuple):
     layout: Any  # its shape and dtype
-    data: bytearray  # of its numbers
-    objects: tuple[Any, ...]  # in it, and its mask or its labels
+    data: Any  # the bytes of its numbers
+    objects: tuple[Any, ...]  # in place of those, since an address may become another object's
+    others: tuple[Any, ...]  # its mask, or its labels
 
 
 class Elements(Fact):
     """Of an array, or of another library's tensor or table."""
 
     def now(self) -> Any:
-        layout, data, objects = self._parts()
-        return _Copy(layout, bytearray(data), objects)
+        layout, data, objects, others = self._parts()
+        return _Parts(layout, bytearray(data), objects, others)
 
-    def _parts(self) -> tuple[Any, Any, tuple[Any, ...]]:
+    def _parts(self) -> tuple[Any, Any, tuple[Any, ...], tuple[Any, ...]]:
         owner = array = self.owner
         others: tuple[Any, ...] = ()
         if isinstance(owner, np.ma.MaskedArray):
             array, others = owner.data, (np.ma.getmaskarray(owner).tobytes(),)
         elif type(owner) is not np.ndarray:
             array = on_host(as_array(owner))
-            labels = getattr(owner, "axes", ()) if hasattr(owner, "to_numpy") else ()
-            others = tuple((*axis,) for axis in labels)
-        if array.dtype.hasobject:  # an address may be another object's by now
-            return (array.shape, array.dtype), b"", (*array.ravel().tolist(), *others)
-        return (array.shape, array.dtype), array.ravel().view(np.uint8).data, others
+            others = (*getattr(owner, "axes", ()),) if hasattr(owner, "to_numpy") else ()
+        if array.dtype.hasobject:
+            return (array.shape, array.dtype), b"", (*array.ravel().tolist(),), others
+        return (array.shape, array.dtype), array.ravel().view(np.uint8).data, (), others
 
     def holds(self) -> bool:
-        layout, data, objects = self._parts()
-        old = self.value
-        return bool(old.data == data and old.layout == layout) and _same(old.objects, objects)
+        (layout, data, objects, others), old = self._parts(), self.value
+        is_equal = old.layout == layout and old.data == data
+        return is_equal and _same(old.objects, objects) and _same(old.others, others)
 
     def restore(self) -> None:
         array = self.owner

@@ -1,5 +1,6 @@
 """Noticing that a function reads what no guard can see: a file, a database, or another thread."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ _ASKERS = {
     "socket": {"readinto"},
     "threading": {"start"},
 }
-_FUNCTIONS = (os.listdir, os.scandir, os.stat, np.memmap)
+_FUNCTIONS = (os.getcwd, os.listdir, os.scandir, os.stat, np.memmap)
 _TYPES_OF = {"mmap", "multiprocessing", "queue", "socket", "sqlite3"}
 _OWN_READERS = {"_find_and_load", "checkcache", "updatecache"}  # of imports and of source lines
 NAMES = _OWN_READERS.union(*_ASKERS.values())
@@ -31,6 +32,8 @@ def is_outside(value: Any, attributes: tuple[str, ...]) -> bool:
     """Whether a line asks outside, that takes these attributes of `value` in turn."""
     if attributes and str(type(value).__module__).partition(".")[0] in _TYPES_OF:
         return True
+    if issubclass(type(value), io.IOBase):  # a buffer may answer for it
+        return any(name.startswith(("read", "getvalue")) for name in attributes)
     if attributes and (value is os or value is np):
         value = vars(value).get(attributes[0])
     return any(value is function for function in _FUNCTIONS)

@@ -4,11 +4,11 @@ It follows the names in the lines that run. So a log that the function never rea
 and an attribute is guarded on every object that was reached and has one of that name.
 """
 
+import ctypes
 import functools
 import gc
 import inspect
 import itertools
-import os
 import sys
 import threading
 import weakref
@@ -19,6 +19,8 @@ from enum import Enum, EnumType
 from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from oarlock.devices.base.values import NUMBERS, is_generator
 from oarlock.devices.transport.wire import pickled
@@ -36,6 +38,7 @@ from oarlock.graph.tracing.watching.facts import (
     SCALARS,
     Answer,
     Attribute,
+    Code,
     Contents,
     Elements,
     Fact,
@@ -55,7 +58,10 @@ from oarlock.handles.ir.spec import StandIn
 
 _ANSWERS = {ContextVar: "get", threading.Event: "is_set", weakref.ref: "__call__"}
 # Their objects hold numbers, and their code, which reads those, is not watched.
-_HOLDERS = ("numpy.polynomial", "scipy.interpolate", "scipy.sparse")
+_HOLDERS = ("numpy.polynomial", "scipy.")
+_CONTAINERS = (dict, list, set, deque, np.ndarray)
+_BUFFERS = (ctypes.Array, memoryview)
+_SETTINGS = {"os": "environ", "sys": "argv"}  # all that is guarded of the standard modules
 _CACHED = type(functools.cache(len))
 _LAYOUT = {"dtype", "itemsize", "ndim", "shape", "size"}  # of an array, which no write changes
 
@@ -186,7 +192,7 @@ class Reads:
     def _use(self, value: Any, name: str, use: _Use) -> None:
         kind = type(value)
         if value is ABSENT or (
-            issubclass(kind, (*SCALARS, StandIn)) and not issubclass(kind, Enum)
+            issubclass(kind, (*SCALARS, StandIn)) and not issubclass(kind, Enum | np.void)
         ):
             return
         if not use.on_device and use.access.kind != "local":
@@ -198,7 +204,9 @@ class Reads:
             self.generators.setdefault(id(value), (value, state_of(value), use.line))
             return
         parts: Iterable[Any] = ()
-        if not isinstance(value, type | ModuleType) and hasattr(kind, "__array__"):
+        if issubclass(kind, _BUFFERS) or (
+            not issubclass(kind, type | ModuleType) and hasattr(kind, "__array__")
+        ):
             parts = self._of_array(value, name, use)
         elif self._is_new((id(value), use.on_device), value):
             parts = self._parts(value, name, use)
@@ -227,7 +235,7 @@ class Reads:
         if type(value) in _ANSWERS:
             return [self._fact(Answer, value, _ANSWERS[type(value)], name, use, is_read=True)]
         owner = getattr(value, "__self__", None) if callable(value) else None
-        is_reading = isinstance(owner, dict | list) and getattr(value, "__name__", "") not in ADDING
+        is_reading = isinstance(owner, _CONTAINERS) and getattr(value, "__name__", "") not in ADDING
         if is_generator(owner) or (is_reading and not isinstance(value, MethodType)):
             return [owner]
         if isinstance(value, MappingView):
@@ -244,8 +252,8 @@ class Reads:
         parts += value if isinstance(value, tuple | frozenset) else ()
         if isinstance(value, Enum | EnumType):
             parts += [value._value_] if isinstance(value, Enum) else value.__members__.values()
-        elif str(type(value).__module__).startswith(_HOLDERS) and hasattr(value, "__dict__"):
-            parts.append(vars(value))
+        elif str(type(value).__module__).startswith(_HOLDERS) or type(value) is np.vectorize:
+            self._attribute(value, name, use._replace(access=Access("attribute", EVERY)))
         home = (
             value.__name__
             if isinstance(value, ModuleType)
@@ -253,7 +261,7 @@ class Reads:
             if isinstance(value, type)
             else None
         )
-        if type(value) in (dict, list, set, tuple) or (is_library(home) and value is not os):
+        if type(value) in (dict, list, set, tuple) or (is_library(home) and home not in _SETTINGS):
             return parts
         self._meet(value, name)
         kinds = (value if isinstance(value, type) else type(value)).__mro__
@@ -281,8 +289,12 @@ class Reads:
             registered = getattr(function, "registry", {}).values()
             return [getattr(function, "__wrapped__", None), *registered]
         (remove_probes if use.on_device else self.functions.append)(function)
-        if function.__defaults__ and is_own(function):
-            self._fact(Attribute, function, "__defaults__", code.co_name, use, is_read=True)
+        if is_own(function):
+            self._fact(Code, function, "__code__", code.co_name, use, is_read=True)
+            if function.__defaults__:
+                self._fact(Attribute, function, "__defaults__", code.co_name, use, is_read=True)
+            if function.__kwdefaults__:
+                self._fact(Contents, function.__kwdefaults__, None, code.co_name, use, is_read=True)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if self._is_new(("cell", id(cell)), cell):
                 self._cells[code.co_filename, name].append(cell)
@@ -310,7 +322,7 @@ class Reads:
 
     def _attribute(self, owner: Any, path: str, use: _Use) -> None:
         access = use.access
-        if owner is os and access.name != "environ":
+        if type(owner) is ModuleType and access.name != _SETTINGS.get(owner.__name__, access.name):
             return
         slots = (n for kind in type(owner).__mro__ for n in getattr(kind, "__slots__", ()))
         own = getattr(owner, "__dict__", {})

@@ -22,6 +22,8 @@ _CLOCKS = [
         for name in ("time", "monotonic", "perf_counter", "process_time")
         for unit in ("", "_ns")
     ),
+    *(time.clock_gettime, time.clock_gettime_ns, time.thread_time, time.thread_time_ns),
+    *(time.gmtime, time.localtime),
     *(
         datetime.datetime.now,
         datetime.datetime.today,
