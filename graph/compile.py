@@ -19,10 +19,15 @@ from oarlock.graph.kernels.keeping import cheap_to_repeat
 from oarlock.graph.partition.block_ends import refuse_blocks_that_follow_len
 from oarlock.graph.partition.partition import partition
 from oarlock.graph.partition.results import Join, Use
+from oarlock.graph.placement.layers import made_late
 from oarlock.graph.placement.phases import assign_phases
 from oarlock.graph.placement.scopes import separate_scopes
+from oarlock.graph.placement.sharding import Sharding
+from oarlock.graph.reach import sources
 from oarlock.graph.simplify import simplify
 from oarlock.graph.stages import look_up_at_home, settle_stages
+from oarlock.graph.tensor_parallel.choosing import Chooser
+from oarlock.graph.tensor_parallel.expanding import Expander
 from oarlock.graph.tracing.mean import loss_outputs
 from oarlock.graph.tracing.recorder import Recorder
 from oarlock.graph.tracing.signature import Signature
@@ -30,6 +35,7 @@ from oarlock.graph.tracing.trace import Trace, TraceTarget, trace
 from oarlock.graph.tracing.watching.watcher import Watcher
 from oarlock.graph.verify import Typed, verify
 from oarlock.handles.comm.state import WriteState
+from oarlock.handles.ir.layout import Split
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ragged.lod_tensor import LoDTensor
 
@@ -59,6 +65,7 @@ class Compilation:
     options: TraceOptions
     signature: Signature
     cutter: Cutter
+    sharding: Sharding
     is_split: bool  # into more than one micro-batch
     has_whole: bool  # the micro-batches differ only in their rows
 
@@ -71,6 +78,8 @@ class Compilation:
     has_stage_marks: bool = False
     has_blocks: bool = False
     joins: list[Join] = field(default_factory=list)  # by output
+    splits: dict[str, Split | None] = field(default_factory=dict)  # of the parameters that it reads
+    notes: list[str] = field(default_factory=list)  # for `explain`
 
     def run(self) -> None:
         typed: Typed = {}
@@ -173,6 +182,25 @@ def _mark_blocks(c: Compilation) -> None:
     c.has_blocks = c.cutter.mark_blocks(c.graph, c.has_stage_marks)
 
 
+def _split_tensors(c: Compilation) -> None:
+    graph, sharding, ops = c.graph, c.sharding, c.graph.live_ops(c.graph.outputs)
+    known = sharding.splits.keys() if c.options.evaluates else sharding.settled
+    names = [var.name for var in sources(ops, Source.PARAMETER)]
+    names += [op.parameter for op in ops if isinstance(op, WriteState)]
+    fixed = {name: sharding.splits[name] for name in names if name in known}
+    c.splits = dict.fromkeys(names) | fixed
+    if sharding.width == 1:
+        return
+    settle_stages(ops)
+    learned = differentiated(ops, graph.outputs[0], c.is_split) if c.options.trains else set()
+    chosen = Chooser(ops, graph.outputs, sharding.width, fixed, learned).choose()
+    c.splits |= chosen.splits
+    graph.width = sharding.width
+    expander = Expander(Recorder(c.signature, graph=graph), chosen, c.splits, learned)
+    expander.run()
+    c.notes = expander.notes
+
+
 def _differentiate(c: Compilation) -> None:
     """A factor that the gradients lack becomes one more output."""
     if not c.options.trains:
@@ -198,6 +226,12 @@ def _merge_blocks(c: Compilation) -> None:
     c.stages = c.cutter.stages if c.has_blocks else c.stages
 
 
+def _choose_what_to_keep(c: Compilation) -> None:
+    cheap = cheap_to_repeat(c.graph)
+    cheap |= made_late(c.graph) if c.sharding.replicas > 1 else set()
+    recompute(c.graph, c.options.recomputed, c.stages, cheap)
+
+
 PASSES: list[Callable[[Compilation], None]] = [
     _trace,
     _follow_stage_marks,
@@ -205,14 +239,15 @@ PASSES: list[Callable[[Compilation], None]] = [
     _partition,
     _refuse_marked_state,
     lambda c: order_effects(c.graph),
-    lambda c: recognise_composites(c.graph, c.options.trains),
+    lambda c: recognise_composites(c.graph, c.options.trains, c.sharding.width > 1),
     _mark_blocks,
+    _split_tensors,
     _differentiate,
     _merge_blocks,
     lambda c: simplify(c.graph),
     lambda c: concatenate_slices(c.graph),
     lambda c: assign_phases(c.graph),
-    lambda c: recompute(c.graph, c.options.recomputed, c.stages, cheap_to_repeat(c.graph)),
+    _choose_what_to_keep,
     lambda c: check_results(c.graph) if c.options.checks_results else None,
     lambda c: separate_scopes(c.graph),
 ]

@@ -24,6 +24,9 @@ class Graph:
         self.vars: list[VarHandle] = []
         self.outputs: list[VarHandle] = []
         self.activation_gradients: set[VarHandle] = set()  # of values that depend on the batch
+        # The devices of each stage. With several, the passes give each a stage number of its own,
+        # `stage * width + part`, until the graph is placed.
+        self.width = 1
         self._latest: dict[str, VarHandle] = {}
         # The values of symbols that depend on the data: for each piece, and for what runs once.
         self._sizes: dict[tuple[str, bool], VarHandle] = {}

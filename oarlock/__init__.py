@@ -26,7 +26,7 @@ from oarlock.graph.schedules.actions import Action, Costs
 from oarlock.graph.schedules.schedule import Schedule, schedule
 from oarlock.graph.schedules.timeline import Timeline
 from oarlock.graph.tracing.mean import Mean
-from oarlock.graph.tracing.recorder import per_microbatch, row_offset, stage, training
+from oarlock.graph.tracing.recorder import per_microbatch, row_offset, shard, stage, training
 from oarlock.handles.comm.coalesce import coalesce_tensor
 from oarlock.handles.comm.copy_cross_scope import (
     CarryOpHandle,
@@ -129,6 +129,7 @@ __all__ = [
     "scan",
     "schedule",
     "sequence_pool",
+    "shard",
     "stage",
     "static",
     "stop_gradient",

@@ -45,7 +45,7 @@ class Pipeline(Session):
 
     The parameters move to their devices once. `placement[i]` is stage `i`'s device. `cut` is for
     a function that marks no stages, and `seed` for its random draws. A call that takes more than
-    `deadline` seconds raises StuckError.
+    `deadline` seconds raises StuckError. Each stage spans `tensor_parallel` devices.
     """
 
     def __init__(
@@ -56,12 +56,15 @@ class Pipeline(Session):
         *,
         microbatches: int = 1,
         replicas: int = 1,
+        tensor_parallel: int = 1,
         placement: StagePlaces = None,
         cut: AutoCut | None = None,
         seed: int = 0,
         deadline: float | None = None,
     ) -> None:
-        traces = open_program(cluster, fn, params, microbatches, replicas, placement, cut, Policy())
+        traces = open_program(
+            cluster, fn, params, microbatches, replicas, tensor_parallel, placement, cut, Policy()
+        )
         super().__init__(cluster, traces, traces.program, seed, deadline)
         self._session_numbers = itertools.count(1)
         # For their cached plans. The program closes their scopes, which may outlive them.

@@ -49,6 +49,8 @@ class Trainer(Stepper):
 
     Parameters, gradients and optimizer state lie in fused buckets, cut at `bucket_bytes`. With
     `shard_optimizer`, each replica keeps the state of its own part of a bucket, and updates that.
+    With `shard_parameters`, it keeps only its part of the parameters and gradients too. Each stage
+    spans `tensor_parallel` devices, which share its large parameters and its work.
     """
 
     def __init__(
@@ -61,12 +63,14 @@ class Trainer(Stepper):
         microbatches: int = 1,
         schedule: str | Schedule = "1f1b",
         replicas: int = 1,
+        tensor_parallel: int = 1,
         reduction: str = "mean",
         placement: StagePlaces = None,
         clip_norm: float | None = None,
         recompute: bool | Iterable[int] = False,
         seed: int = 0,
         shard_optimizer: bool = False,
+        shard_parameters: bool = False,
         bucket_bytes: int | None = None,
         cut: AutoCut | None = None,
         deadline: float | None = None,
@@ -78,21 +82,26 @@ class Trainer(Stepper):
         if reduction not in ("mean", "sum"):
             raise BadValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
         replicas = whole_number("replicas", replicas, 1)
+        width = whole_number("tensor_parallel", tensor_parallel, 1)
         size = (
             _BUCKET_BYTES if bucket_bytes is None else whole_number("bucket_bytes", bucket_bytes, 0)
         )
         if isinstance(schedule, Schedule):
-            microbatches, placement = fitted(schedule, cluster, microbatches, replicas, placement)
+            microbatches, placement = fitted(
+                schedule, cluster, microbatches, replicas, width, placement
+            )
         rule = Rule(optimizer)
-        if shard_optimizer and not optimizer.elementwise:
-            raise BadValueError("shard_optimizer needs an optimizer that says `elementwise = True`")
+        dividing = {"shard_optimizer": shard_optimizer, "shard_parameters": shard_parameters}
+        for option, is_set in (dividing | {"tensor_parallel": width > 1}).items():
+            if is_set and not optimizer.elementwise:
+                raise BadValueError(f"{option} needs an optimizer that says `elementwise = True`")
         guard = Guard.starting_at(loss_scale)
-        state = len(optimizer.state_names) / (replicas if shard_optimizer else 1)
-        training, policy = Training(2 + state, Stages(recompute)), Policy(schedule)
+        state = len(optimizer.state_names) / (replicas if any(dividing.values()) else 1)
+        copies = state + 2 / (replicas if shard_parameters else 1)
+        training, policy = Training(copies, Stages(recompute)), Policy(schedule)
         burst = size if replicas > 1 else math.inf
-        traces = open_program(
-            cluster, loss, params, microbatches, replicas, placement, cut, policy, training, burst
-        )
+        layout = microbatches, replicas, width, placement, cut, policy
+        traces = open_program(cluster, loss, params, *layout, training, burst, shard_parameters)
         leaves = traces.parameters.named_leaves(params)
         traces.options = TraceOptions(
             reduction, False, training.recomputed, frozen_names(frozen, leaves)
@@ -101,8 +110,8 @@ class Trainer(Stepper):
         groups = {name: Group.of(optimizer, path, x) for name, path, x in leaves}
         # What is sent at one moment may as well be one bucket: each costs a message to each peer.
         limit = math.inf if bucket_bytes is None and replicas > 1 else size
-        specs, shards = traces.parameters.specs, bool(shard_optimizer and optimizer.state_names)
-        self._buckets = buckets = Buckets(specs, groups, replicas, shards, limit)
+        shards = bool(shard_optimizer and optimizer.state_names)
+        self._buckets = buckets = Buckets(traces.program.sharding, groups, replicas, shards, limit)
         seed = whole_number("seed", seed, 0)
         super().__init__(cluster, traces, policy, rule, buckets, guard, clip_norm, seed)
         self.deadline, self._reduction = deadline, reduction
@@ -130,7 +139,7 @@ class Trainer(Stepper):
     def _trained(self) -> list[str]:
         """Until the loss has been differentiated, any that is not frozen may be."""
         state, frozen = self._program.state, self._traces.options.frozen
-        changed = {*self._buckets.of, *state.with_state, *state.written}
+        changed = {*self._buckets.parameters, *state.with_state, *state.written}
         names = changed if self._buckets.of else self._parameters.specs
         return [name for name in self._parameters.specs if name in names and name not in frozen]
 
@@ -214,6 +223,7 @@ class Trainer(Stepper):
 
     def _rehearsal(self, params: Any, **options: Any) -> Rehearsal:
         options |= {"schedule": "zb-h1", "reduction": self._reduction}  # which times B and W apart
+        options["shard_parameters"] = self._program.sharding.replicas > 1
         trainer = Trainer(self._cluster, self._traces.function, params, SGD(0), **options)
         return trainer, trainer.step
 

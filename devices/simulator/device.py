@@ -147,7 +147,9 @@ class SimulatedDevice(Host):
     def deliver(self, letter: Letter) -> None:
         _, kind, call, tag, _ = letter.message
         self._mail.append(letter.message)
-        if kind == wire.WRITE and "@" not in tag[1]:  # state counts once it is in its bucket
+        if kind == wire.WRITE and not tag[1].endswith(
+            "@state"
+        ):  # state counts once it is in its bucket
             self.ledger.hold(tag[0], tag[1], letter.nbytes)
         elif kind == wire.FORGET:
             self.ledger.forget(tag)

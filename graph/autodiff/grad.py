@@ -217,7 +217,8 @@ class Backward:
             g = leave_branch(g) if leaves else g
             parts = self._parts[var]
             # Blocks that may yet become one stage keep a single sum, which passes through them.
-            stage = None if recorder.is_cut_automatically else recorder.stage
+            stage = recorder.stage
+            stage = (stage or 0) % recorder.graph.width if recorder.is_cut_automatically else stage
             parts[stage] = parts[stage] + g if stage in parts else g
 
     def total(self, var: VarHandle) -> Any:

@@ -32,6 +32,12 @@ def is_repeatable(op: OpHandle) -> bool:
     return not is_once_only and all(inner.pure or inner.repeatable for inner in kernels)
 
 
+def _ends_a_collective(op: OpHandle, width: int) -> bool:
+    """Its result is less to keep than what the stage's other devices have sent for it."""
+    own, makers = op.stage or 0, (var.producer.stage or 0 for var in op.inputs if var.producer)
+    return any(other != own and other // width == own // width for other in makers)
+
+
 def recompute(graph: Graph, stages: Stages, count: int, cheap: Collection[VarHandle]) -> None:
     """Have backward ops read copies of forward ones: all in these stages, and the `cheap` ones."""
     if max(stages.listed, default=0) >= count:
@@ -56,9 +62,14 @@ def recompute(graph: Graph, stages: Stages, count: int, cheap: Collection[VarHan
         op = var.producer
         if op is None or op.backward or var in held or not is_repeatable(op):
             return False
-        if stage not in stages:
+        if not is_chosen(stage):
             return op.stage == stage and var in cheap
-        return op.stage == stage or (op.phase < phase and op.stage in stages)
+        if _ends_a_collective(op, graph.width):
+            return False
+        return op.stage == stage or (op.phase < phase and is_chosen(op.stage))
+
+    def is_chosen(stage: int | None) -> bool:
+        return (stage and stage // graph.width) in stages
 
     def inputs_of(op: OpHandle, phase: int) -> list[VarHandle]:
         return [again[v, phase] if is_dropped(v, op.stage, phase) else v for v in op.inputs]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.errors import BadValueError
@@ -13,7 +13,9 @@ from oarlock.graph.codegen.names import Identifiers
 from oarlock.graph.codegen.writer import DeviceWriter
 from oarlock.graph.graph import Graph
 from oarlock.graph.kernels.rewriting import with_kernels, with_listings
+from oarlock.graph.placement.layers import gathered_for
 from oarlock.graph.placement.segments import Lowering, Segment, place_graph
+from oarlock.graph.placement.sharding import Sharding
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle, Put, Take
 from oarlock.handles.comm.state import WriteState
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
@@ -50,11 +52,14 @@ class Lowered:
         outputs: Sequence[VarHandle],
         stages: int,
         lowering: Lowering,
+        sharding: Sharding,
     ) -> None:
         self.number = number  # by which the devices know its code
-        placed = place_graph(graph, outputs, stages, lowering)
+        placed = place_graph(graph, outputs, stages, lowering, sharding)
         self.graph, self.stages = placed.graph, placed.stages
-        self.segments, self.parameters = placed.segments, placed.parameters
+        self.segments, self._stored = placed.segments, cache(sharding.stored_name)
+        self.parameters = {self._stored(name): at for name, at in placed.parameters.items()}
+        self.gathers = {s: found for s in self.segments if (found := gathered_for(s.ops, sharding))}
         # Those of each micro-batch, and those that run once.
         self.scopes = [[s for s in self.segments if s.once == once] for once in (False, True)]
         self.numbers = {s: number for own in self.scopes for number, s in enumerate(own)}
@@ -142,7 +147,9 @@ class Lowered:
                 raise BadValueError(f"the graph has two {op.label} ops for {op.name!r}")
             known[op.name] = segment, op
         elif isinstance(op, AccumulateOpHandle):
-            (self.sparse if op.is_sparse else self.dense)[op.parameter].append(segment)
+            (self.sparse if op.is_sparse else self.dense)[self._stored(op.parameter)].append(
+                segment
+            )
         elif isinstance(op, WriteState):
             self.writes[op.parameter] = segment.place
         elif op.state is not None:

@@ -19,6 +19,7 @@ from oarlock.graph.composites.editor import (
 )
 from oarlock.graph.kernels.cpu.attention import Adjustments
 from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.layout import Partitioning, Proposal, broadcast_labels, by_labels
 from oarlock.handles.ir.op_handle import Emitter, OpHandle, Primitive
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.spec import Spec, broadcast_shapes
@@ -49,6 +50,16 @@ class Attention(Primitive):
     def product_flops(self, result: tuple[int, ...], *shapes: tuple[int, ...]) -> int:
         depth, keys = shapes[1][-2:]
         return 2 * math.prod(result[:-1]) * keys * (depth + result[-1])
+
+    def partition_rule(self, proposal: Proposal) -> Partitioning | None:
+        """Along the rows or the heads."""
+        shape = self.outputs[0].shape
+        labels = [*range(len(shape) - 2), None, None]
+        stacks = [broadcast_labels(x.shape[:-2], labels[:-2], shape[:-2]) for x in self.inputs]
+        inputs = [
+            [*own, None, None][-len(x.shape) :] for own, x in zip(stacks, self.inputs, strict=True)
+        ]
+        return by_labels(proposal, inputs, [labels])
 
     def grads(
         self, wanted: Sequence[bool], gs: Sequence[Array], outs: Sequence[Array], *args: Any

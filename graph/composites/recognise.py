@@ -1,6 +1,6 @@
 """The pass that finds composites, in a micro-batch's graph before it is differentiated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from oarlock.graph.autodiff.grad import depends_on_parameters
@@ -23,22 +23,28 @@ from oarlock.handles.ops.reductions import Reduce
 _CALLS = 5  # about as many as each composite stands for
 
 
-def recognise_composites(graph: Graph, trains: bool) -> None:
+def recognise_composites(graph: Graph, trains: bool, splits_tensors: bool) -> None:
     """Only where the arrays are large enough for kernels. Each value keeps its VarHandle."""
-    if not kernels_are_wanted():
-        return
-    if any(type(op) is Convolution for op in graph.ops):
-        keep_channels_last(editor := Editor(graph))
-        editor.finish()
-    if not any(map(_is_large, graph.ops)):
-        return
-    attend = partial(recognise_attention, trained=depends_on_parameters(graph.ops))
-    rules: list[Callable[[Editor, OpHandle], None]] = [attend, recognise_widening]
-    # These only serve gradients, and a sum would turn a picked -0.0 into 0.0.
-    rules += [stop_gradient_of_shift, pick_by_comparing] if trains else []
+    # These serve gradients and a split vocabulary. Else a sum would turn a picked -0.0 into 0.0.
+    of_softmax = [stop_gradient_of_shift, pick_by_comparing]
+    if kernels_are_wanted():
+        if any(type(op) is Convolution for op in graph.ops):
+            keep_channels_last(editor := Editor(graph))
+            editor.finish()
+        if any(map(_is_large, graph.ops)):
+            attend = partial(recognise_attention, trained=depends_on_parameters(graph.ops))
+            _apply(graph, [attend, recognise_widening, *(of_softmax if trains else ())], _is_large)
+    _apply(graph, of_softmax if splits_tensors else (), lambda _: True)
+
+
+def _apply(
+    graph: Graph,
+    rules: Iterable[Callable[[Editor, OpHandle], None]],
+    is_worthwhile: Callable[[OpHandle], bool],
+) -> None:
     for rule in rules:
         editor = Editor(graph)
-        for op in filter(_is_large, editor.ops):
+        for op in filter(is_worthwhile, editor.ops):
             rule(editor, op)
         editor.finish()
 

@@ -112,19 +112,20 @@ class Cutter:
         """Into stages, once the graph also has its backward pass."""
         if self._blocks is not None:
             (blocks, ops), self._blocks = self._blocks, None
-            self._merge(graph, blocks, min(self._wanted(), len(blocks)))
-            self._first[tuple(op.label for op in ops)] = [op.stage or 0 for op in ops]
-            self._note_homes(ops)
+            merged = self._merge(graph, blocks, min(self._wanted(), len(blocks)))
+            stages = [merged[blocks.of(op)] for op in ops]
+            self._first[tuple(op.label for op in ops)] = stages
+            self._note_homes(ops, stages)
 
     def _wanted(self) -> int:
         placement = self._placement
         usual = placement.given_stages or self._policy.usual_stages(len(placement.alike))
         return self._options.stages or usual
 
-    def _note_homes(self, ops: Sequence[OpHandle]) -> None:
-        for op in ops:
+    def _note_homes(self, ops: Sequence[OpHandle], stages: Sequence[int]) -> None:
+        for op, stage in zip(ops, stages, strict=True):
             for key in _keys(op):
-                self._homes.setdefault(key, op.stage or 0)
+                self._homes.setdefault(key, stage)
 
     def _follow(self, ops: Sequence[OpHandle]) -> None:
         """A later trace keeps to where the first has left the parameters and the instances."""
@@ -139,11 +140,16 @@ class Cutter:
             stages = [int(reached[spine.places[id(op)]]) for op in ops]
         for op, stage in zip(ops, stages, strict=True):
             op.stage = stage if op.state is None else self._homes.setdefault(op.state, stage)
-        self._note_homes(ops)
+        self._note_homes(ops, [op.stage or 0 for op in ops])
 
-    def _merge(self, graph: Graph, blocks: Blocks, stages: int) -> None:
+    def _merge(self, graph: Graph, blocks: Blocks, stages: int) -> Sequence[int]:
+        """Each block's stage. A stage's first device has the most to do, and so speaks for it."""
         self._placement.keep_to_one_kind()
-        ops = graph.live_ops(graph.outputs)
+        every, parts = graph.live_ops(graph.outputs), []
+        for op in every:
+            op.stage, part = divmod(op.stage or 0, graph.width)
+            parts.append(part)
+        ops = [op for op, part in zip(every, parts, strict=True) if not part]
         try:
             seats, step_time, tries = self._seats(stages)
             partition = Partition(
@@ -155,7 +161,8 @@ class Cutter:
                 raise BadValueError(
                     f"no cut into {stages} stage{'s' * (stages > 1)} fits into "
                     f"{in_units(self._options.memory)} a device. Use more devices, more "
-                    "micro-batches or recompute=True. The nearest:\n" + "\n".join(explanation[1:])
+                    "micro-batches or recompute=True, or ask ol.plan for a layout that fits. The "
+                    "nearest:\n" + "\n".join(explanation[1:])
                 )
         except BaseException:
             self._placement.forget_choices()  # the next batch may be cut otherwise
@@ -164,10 +171,10 @@ class Cutter:
         self.stages, self.explanation = stages, explanation
         if self.keeps_blocks:
             self._placement.divide(merged)
-            self.stages = len(blocks)
-            return
-        for op in ops:
-            op.stage = merged[op.stage or 0]
+            self.stages, merged = len(blocks), [*range(len(blocks))]
+        for op, part in zip(every, parts, strict=True):
+            op.stage = merged[op.stage or 0] * graph.width + part
+        return merged
 
     def _seats(self, stages: int) -> tuple[list[Seat], Callable[[list[Costs]], float], int]:
         """Also how long a step takes under some costs, and how often that may be asked."""

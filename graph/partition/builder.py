@@ -37,6 +37,7 @@ class Builder:
         if key not in self._sources:
             new = self.graph.add_source(var.name, spec or var.spec, var.source, once)
             new.value, new.is_frozen = var.value, var.is_frozen
+            new.requested_axes = var.requested_axes
             self._sources[key] = new
         return self._sources[key]
 
@@ -55,6 +56,7 @@ class Builder:
         new.sub_scope = self._scope(op.sub_scope, once)
         outputs = self._append(new, inputs, specs, once)
         for old, var in zip(op.outputs, outputs, strict=True):
+            var.requested_axes = old.requested_axes
             if old.version:
                 var.name, var.version = old.name, old.version
         return outputs

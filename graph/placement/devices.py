@@ -9,7 +9,10 @@ from oarlock.graph.schedules.policy import spread
 
 
 class Placement:
-    """A stage keeps the device that it first gets, since its parameters and state are there."""
+    """A stage keeps the device that it first gets, since its parameters and state are there.
+
+    Where a stage spans a group of `width` devices, the first of them stands for the group.
+    """
 
     def __init__(
         self,
@@ -19,6 +22,7 @@ class Placement:
         device_of: Callable[
             [int, int, int], int
         ] = spread,  # from the numbers of stages and devices
+        width: int = 1,
     ) -> None:
         if given is not None and (isinstance(given, str) or not hasattr(given, "__getitem__")):
             raise BadTypeError(f"placement must list a device for each stage, not be {given!r}")
@@ -26,6 +30,7 @@ class Placement:
             raise BadValueError(
                 f"replicas={replicas} needs as many devices, but there are {len(places)}"
             )
+        self._all, self.width, places = places, width, _firsts(places, width, replicas, given)
         self._places = places[: len(places) // replicas]
         self._device_of = device_of
         pairs = (
@@ -33,10 +38,28 @@ class Placement:
             if isinstance(given, Mapping)
             else enumerate(() if given is None else given)
         )
-        self.chosen = {stage: find_place(places, device) for stage, device in pairs}
-        self.given = None if given is None else {s: p.rank for s, p in self.chosen.items()}
+        self.chosen = {stage: self._find(places, device) for stage, device in pairs}
+        self.given = None if given is None else {s: p.rank // width for s, p in self.chosen.items()}
         # For each replica, the device that stands for each of the first replica's.
-        self.replicas = _mirrored(places, sorted({*self.chosen.values()} or self._places), replicas)
+        self.replicas = [
+            {a: b for pair in mirror.items() for a, b in zip(*map(self.group, pair), strict=True)}
+            for mirror in _mirrored(
+                places, sorted({*self.chosen.values()} or self._places), replicas
+            )
+        ]
+
+    def _find(self, firsts: Sequence[Place], device: object) -> Place:
+        if self.width == 1 or type(device) is not int:
+            return find_place(firsts, device)
+        if device not in range(len(firsts)):
+            raise BadValueError(
+                f"with tensor_parallel={self.width}, a placement numbers the groups of that many "
+                f"devices. There are {len(firsts)}, and so no group {device}"
+            )
+        return firsts[device]
+
+    def group(self, first: Place) -> Sequence[Place]:
+        return self._all[first.rank : first.rank + self.width]
 
     @property
     def given_stages(self) -> int:
@@ -72,13 +95,34 @@ class Placement:
         return self.chosen[stage]
 
 
+def _firsts(places: Sequence[Place], width: int, replicas: int, given: object) -> Sequence[Place]:
+    """Of each group of devices."""
+    count, each = len(places), width * replicas
+    if width > 1 and (count < each or (count % each and given is None)):
+        widths = [n for n in range(1, count + 1) if count % (n * replicas) == 0]
+        nearest = min(widths, key=lambda n: (abs(n - width), -n), default=None)
+        raise BadValueError(
+            f"tensor_parallel={width} and replicas={replicas} need a multiple of {each} devices, "
+            f"but there are {count}. Use {max(round(count / each), 1) * each} devices"
+            + (f", or tensor_parallel={nearest}" if nearest else "")
+        )
+    firsts = places[: count - count % width : width]
+    for first in firsts:
+        if first.is_gpu != (last := places[first.rank + width - 1]).is_gpu:
+            raise BadValueError(
+                f"tensor_parallel={width} would have {first} and {last} share a stage"
+            )
+    return firsts
+
+
 def _mirrored(
     places: Sequence[Place], first: Sequence[Place], replicas: int
 ) -> list[dict[Place, Place]]:
     """Equal blocks of devices, if the first replica keeps to its own; else those that are free."""
     width = len(places) // replicas
-    if first[-1].rank < width:
-        blocks = [{p: places[p.rank + r * width] for p in first} for r in range(replicas)]
+    numbers = {place: places.index(place) for place in first}
+    if numbers[first[-1]] < width:
+        blocks = [{p: places[numbers[p] + r * width] for p in first} for r in range(replicas)]
         if all(ours.is_gpu == theirs.is_gpu for block in blocks for ours, theirs in block.items()):
             return blocks
     mirrors, free = [{place: place for place in first}], [p for p in places if p not in first]

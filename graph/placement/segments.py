@@ -13,6 +13,8 @@ from oarlock.devices.base.place import DRIVER, Place
 from oarlock.graph.graph import Graph
 from oarlock.graph.ordering import CircularError, in_order
 from oarlock.graph.placement.devices import Placement
+from oarlock.graph.placement.layers import layers_of
+from oarlock.graph.placement.sharding import Sharding
 from oarlock.graph.placement.weight_pass import weight_ops, with_own_names
 from oarlock.graph.stages import assign_stages
 from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
@@ -34,7 +36,13 @@ class Segment:
     ops: list[OpHandle] = field(default_factory=list)
     after: set["Segment"] = field(default_factory=set)
     phase: int = 1
-    depth: int = 0  # how many times its pass changes device on the way here
+    depth: int = 0  # how many times its pass changes its group of devices on the way here
+    part: int | None = None  # which device of its stage it runs on, if that has several
+
+    @property
+    def group(self) -> int:
+        """The rank of its stage's first device."""
+        return self.place.rank - (self.part or 0)
 
     @property
     def backward(self) -> bool:
@@ -52,7 +60,8 @@ class Segment:
     @cached_property
     def name(self) -> str:
         visit = f"_visit{self.visit}" if self.visit else ""
-        return f"{'whole_' * self.once}{_NAMES[self.kind]}{self.stage}{visit}"
+        part = "" if self.part is None else f"_part{self.part}"
+        return f"{'whole_' * self.once}{_NAMES[self.kind]}{self.stage}{part}{visit}"
 
 
 class Lowering(NamedTuple):
@@ -75,13 +84,17 @@ class Placed:
 
 
 def place_graph(
-    graph: Graph, outputs: Sequence[VarHandle], stages: int, lowering: Lowering
+    graph: Graph, outputs: Sequence[VarHandle], stages: int, lowering: Lowering, sharding: Sharding
 ) -> Placed:
     """A copy of what `outputs` and the effects need, with a device for every op and value."""
     ops = graph.live_ops(outputs)
     assigned = assign_stages(ops)
-    stages = max([stages, *(stage + 1 for stage in assigned)])
-    places = {stage: lowering.placement.of(stage, stages) for stage in assigned}
+    placement, width = lowering.placement, graph.width
+    stages = max([stages, *(stage // width + 1 for stage in assigned)])
+    places = {
+        stage: placement.group(placement.of(stage // width, stages))[stage % width]
+        for stage in dict.fromkeys(assigned)
+    }
     weights = weight_ops(ops, graph.activation_gradients) if lowering.splits else set()
     if weights:
         ops = with_own_names(graph, ops, weights, places)
@@ -96,7 +109,10 @@ def place_graph(
         readers[var][DRIVER] = None
     backward = "B" if lowering.splits else "BW"
     kinds = ["W" if id(op) in weights else backward if op.backward else "F" for op in ops]
-    segments = _segments(ops, kinds, assigned, places, lowering.burst)
+    layers = layers_of(ops, assigned, sharding)
+    segments = _segments(ops, kinds, assigned, places, lowering.burst, layers)
+    for segment in segments if width > 1 else ():
+        segment.stage, segment.part = divmod(segment.stage, width)
     segments = _in_turn(segments, lowering.turns) if lowering.turns else segments
     for once in (False, True):
         _chain([segment for segment in segments if segment.once == once])
@@ -143,6 +159,7 @@ class _Draft:
     def __init__(self, segment: Segment, burst: float) -> None:
         self.segment = segment
         self.settled = 0  # the op at which it got its last dependency
+        self.layer: int | None = None  # whose shards are gathered for it
         self._readers: dict[int, Place] = {}  # the other stages of its pass that it sends to
         self._has_worked = False
         self._room = burst  # for gradients
@@ -157,6 +174,9 @@ class _Draft:
         if self._room < 0 and not isinstance(op, AccumulateOpHandle):
             return True
         return _is_costly(op) and any(place != here for place in self._readers.values())
+
+    def is_beside(self, layer: int | None) -> bool:
+        return None not in (layer, self.layer) and layer != self.layer
 
     def add(self, op: OpHandle, readers: dict[int, Place]) -> None:
         self.segment.ops.append(op)
@@ -174,9 +194,14 @@ def _gradient_bytes(op: OpHandle) -> int:
 
 
 def _segments(
-    ops: list[OpHandle], kinds: list[str], stages: list[int], places: dict[int, Place], burst: float
+    ops: list[OpHandle],
+    kinds: list[str],
+    stages: list[int],
+    places: dict[int, Place],
+    burst: float,
+    layers: Mapping[int, int],
 ) -> list[Segment]:
-    """An op joins its stage's latest segment, unless that must end."""
+    """An op joins its stage's latest segment, unless that must end or is of another layer."""
     passes = {
         id(op): ((op.phase, op.backward), stage) for op, stage in zip(ops, stages, strict=True)
     }
@@ -191,7 +216,8 @@ def _segments(
         sources = {home[id(var.producer)] for var in (*op.inputs, *op.waits) if var.producer}
         awaited = {s for s in sources if s.sweep == sweep and s.stage != stage}
         draft = latest.get((kind, stage, op.phase))
-        if draft is None or draft.must_end_before(op, awaited):
+        layer = layers.get(id(op))
+        if draft is None or draft.must_end_before(op, awaited) or draft.is_beside(layer):
             segment = Segment(
                 kind, stage, next(visits[kind, stage, op.once]), places[stage], phase=op.phase
             )
@@ -200,6 +226,7 @@ def _segments(
             )
             drafts.append(draft)
         segment = home[id(op)] = draft.segment
+        draft.layer = draft.layer if layer is None else layer
         if not segment.ops or not awaited <= segment.after:
             draft.settled = number
         segment.after |= sources - {segment}
@@ -230,10 +257,10 @@ def _chain(segments: list[Segment]) -> None:
     """
     on_device: dict[Place, Segment] = {}
     before_last_pass: dict[Place, Segment] = {}
-    of_stage: dict[int, Segment] = {}  # in the backward pass
+    of_stage: dict[tuple[int, int | None], Segment] = {}  # in the backward pass
     for segment in segments:
         if segment.kind == "W":
-            previous = of_stage.get(segment.stage)
+            previous = of_stage.get((segment.stage, segment.part))
             if previous is None or previous.phase < segment.phase:
                 previous = before_last_pass.get(segment.place)
         else:
@@ -241,7 +268,7 @@ def _chain(segments: list[Segment]) -> None:
         if previous is not None:
             segment.after.add(previous)
         if segment.backward:
-            of_stage[segment.stage] = segment
+            of_stage[segment.stage, segment.part] = segment
         if segment.sweep < segments[-1].sweep:
             before_last_pass[segment.place] = segment
 
@@ -249,9 +276,9 @@ def _chain(segments: list[Segment]) -> None:
 def _measure_depths(segments: list[Segment]) -> None:
     for segment in segments:
         same_pass = (s for s in segment.after if s.sweep == segment.sweep)
-        segment.depth = max((s.depth + (s.place != segment.place) for s in same_pass), default=0)
+        segment.depth = max((s.depth + (s.group != segment.group) for s in same_pass), default=0)
     # What only prepares for a gradient, as recomputing does, must not run long before that comes.
-    awaited = {s for segment in segments for s in segment.after if s.place != segment.place}
+    awaited = {s for segment in segments for s in segment.after if s.group != segment.group}
     following: dict[tuple[Place, int], Segment] = {}
     for segment in reversed([s for s in segments if s.kind in ("B", "BW")]):
         key = segment.place, segment.phase

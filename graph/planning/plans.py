@@ -29,8 +29,10 @@ from oarlock.devices.base.plan import (
 )
 from oarlock.devices.base.values import copied
 from oarlock.graph.codegen.lower import Lowered
+from oarlock.graph.placement.layers import Gathered
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.planning.rounds import rounds
+from oarlock.graph.planning.shard_traffic import with_traffic
 from oarlock.graph.planning.units import Unit, handoffs
 from oarlock.handles.comm.copy_cross_scope import To
 from oarlock.handles.external.instances import SCRATCH
@@ -90,33 +92,38 @@ class Plans:
         self._ends: dict[tuple[Place, Segment], int] = {}  # in the plan, of its last unit
         self._insertions: defaultdict[Place, list[tuple[int, Instruction]]] = defaultdict(list)
         count = len(self.replicas)
-        orders: dict[Hashable, list[Unit]] = {}  # most replicas run the same
+        known: dict[Hashable, list[Unit]] = {}  # most replicas run the same
+        orders = []
         for replica in range(count):
             own = {m // count: lowered_of[m] for m in self._turns(replica) if m in lowered_of}
             own |= {} if replica else self._whole
-            if (key := (*own.items(),)) not in orders:
-                orders[key] = order(own, -(-microbatches // count))
-            self._run(replica, orders[key])
+            if (key := (*own.items(),)) not in known:
+                known[key] = order(own, -(-microbatches // count))
+            orders.append(
+                [Unit(WHOLE_BATCH if s.once else m * count + replica, s) for m, s in known[key]]
+            )
+        self._arrived: set[tuple[int, Segment, Place]] = set()
+        has_shards = any(lowered.gathers for lowered in self._graphs.values())
+        in_shards = with_traffic(orders, self._graphs, self.by_place, self.mirrors)
+        for unit in in_shards if has_shards else itertools.chain(*orders):
+            self._run(unit)
         self._keep_carried()
         self._keep_state()
 
-    def _run(self, replica: int, units: Sequence[Unit]) -> None:
-        mirror, count = self.replicas[replica], len(self.replicas)
-        arrived: set[tuple[int, Segment, Place]] = set()
-        for turn, segment in units:
-            m = WHOLE_BATCH if segment.once else turn * count + replica
-            unit, lowered, place = Unit(m, segment), self._graphs[m], mirror[segment.place]
-            steps = self.by_place[place].steps
-            for sender, _, _, _, incoming in lowered.waits[segment]:
-                if (m, sender, place) not in arrived:
-                    arrived.add((m, sender, place))
-                    steps.append(Wait(f"{sender.name}[{m}]", m, incoming))
-            steps += self._waits.get(unit, ())
-            steps.append(Run(lowered.number, segment.name, m))
-            for _, there, _, outgoing, _ in lowered.sends[segment]:
-                steps.append(Send(f"{segment.name}[{m}]", mirror[there], m, outgoing))
-            steps += self._sends.get(unit, ())
-            self._ends[place, segment] = len(steps)
+    def _run(self, unit: Unit) -> None:
+        m, segment = unit
+        mirror, lowered = self.replicas[max(m, 0) % len(self.replicas)], self._graphs[m]
+        steps = self.by_place[place := mirror[segment.place]].steps
+        for sender, _, _, _, incoming in lowered.waits[segment]:
+            if (m, sender, place) not in self._arrived:
+                self._arrived.add((m, sender, place))
+                steps.append(Wait(f"{sender.name}[{m}]", m, incoming))
+        steps += self._waits.get(unit, ())
+        steps.append(Run(lowered.number, segment.name, m))
+        for _, there, _, outgoing, _ in lowered.sends[segment]:
+            steps.append(Send(f"{segment.name}[{m}]", mirror[there], m, outgoing))
+        steps += self._sends.get(unit, ())
+        self._ends[place, segment] = len(steps)
 
     def _on(self, microbatch: int, place: Place) -> Place:
         """The device that stands for `place` in this micro-batch's replica."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock.devices.base.errors import ScheduleError
@@ -169,7 +169,7 @@ def _priorities(
         return []
     if policy.lays_out:
         stages = max(graph.stages for graph in graphs)
-        chain = policy.chain(stages, len({segment.place for segment in segments}), microbatches)
+        chain = policy.chain(stages, len({segment.group for segment in segments}), microbatches)
         positions = {s: spread(s.stage, stages, len(chain.placement)) for s in segments}
     else:
         depths = 1 + max(segment.depth for segment in segments)
@@ -188,7 +188,7 @@ def _estimated(
 ) -> list[Costs]:
     estimator = Estimator([op for segment in graph.scopes[0] for op in segment.ops])
     times: defaultdict[tuple[int, str], float] = defaultdict(float)
-    for segment in graph.scopes[0]:
+    for segment in (segment for segment in graph.scopes[0] if not segment.part):
         chip = topology.chip_of(segment.place.rank)
         seconds = sum(estimator.seconds(op, chip) for op in segment.ops)
         times[positions[segment], segment.kind] += topology.segment_time + seconds

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.base.errors import BadTypeError, TraceError, whole_number
+from oarlock.devices.base.errors import BadTypeError, BadValueError, TraceError, whole_number
 from oarlock.devices.base.values import copied, is_array
 from oarlock.graph.graph import Graph
 from oarlock.graph.stages import follow_inputs
@@ -277,3 +277,14 @@ def training() -> bool:
     """False within a Trainer's `evaluate`, and otherwise True."""
     recorder = current_recorder()
     return recorder is None or not recorder.evaluates
+
+
+def shard(x: Any, axis: int | None) -> Any:
+    """`x` itself, and a request to split it on that axis among a stage's devices, or not at all."""
+    if not hasattr(x, "ndim"):
+        raise BadTypeError(f"shard takes an array, not a {x.__class__.__name__}")
+    if axis is not None and whole_number("axis", axis, -x.ndim) >= x.ndim:
+        raise BadValueError(f"an array with {x.ndim} axes has no axis {axis}")
+    if isinstance(x, Traced) and current_recorder() is not None:
+        x.handle.requested_axes += (None if axis is None else int(axis) % x.ndim,)
+    return x

@@ -19,12 +19,12 @@ from oarlock.handles.ir.sizes import Symbol, symbols
 from oarlock.handles.ir.spec import Spec
 
 
-def _in_runs(x: Array, axis: int, runs: int) -> Array:
+def in_runs(x: Array, axis: int, runs: int) -> Array:
     """With the runs on an axis of their own, before the part's."""
     return x.reshape(*x.shape[:axis], runs, x.shape[axis] // (runs or 1), *x.shape[axis + 1 :])
 
 
-def _in_one_run(x: Array, axis: int) -> Array:
+def in_one_run(x: Array, axis: int) -> Array:
     return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
 
 
@@ -35,15 +35,15 @@ def join_pieces(pieces: list[Any], axis: int, runs: int) -> tuple[Any, list[int]
     parts = [piece.shape[axis] // (runs or 1) for piece in pieces]
     if isinstance(pieces[0], Offsets):
         return Offsets.joined(pieces), parts
-    whole = array_module(pieces[0]).concatenate([_in_runs(x, axis, runs) for x in pieces], axis + 1)
-    return _in_one_run(whole, axis), parts
+    whole = array_module(pieces[0]).concatenate([in_runs(x, axis, runs) for x in pieces], axis + 1)
+    return in_one_run(whole, axis), parts
 
 
 def split_whole(whole: Array, parts: list[int], axis: int) -> list[Array]:
     """Undoes `join_pieces`."""
-    whole = _in_runs(whole, axis, whole.shape[axis] // (sum(parts) or 1))
+    whole = in_runs(whole, axis, whole.shape[axis] // (sum(parts) or 1))
     ends = itertools.pairwise(itertools.accumulate(parts, initial=0))
-    return [_in_one_run(whole[(*[slice(None)] * (axis + 1), slice(*at))], axis) for at in ends]
+    return [in_one_run(whole[(*[slice(None)] * (axis + 1), slice(*at))], axis) for at in ends]
 
 
 def combine_pieces(pieces: list[Any], name: str) -> Any:

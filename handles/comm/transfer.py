@@ -1,8 +1,12 @@
 """Ops by which a value leaves its segment for good: to another device, or into a gradient."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 from oarlock.devices.backends.blas import add_product
+from oarlock.devices.base.values import SelectedRows
 from oarlock.handles.ir.op_handle import BuiltIn, Emitter
 from oarlock.handles.ir.sizes import hint
 from oarlock.handles.ir.spec import Spec
@@ -24,6 +28,16 @@ def state_name(parameter: str) -> str:
 def rows_name(parameter: str) -> str:
     """Of the sparse parts of its gradient."""
     return f"{parameter}@rows"
+
+
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Of a parameter's summed gradient and its state. In float16, sums stall and eps is 0."""
+    return np.dtype(np.float32) if dtype.char == "e" else dtype
+
+
+def widened(part: SelectedRows) -> SelectedRows:
+    value = part.value.astype(working_dtype(part.value.dtype), copy=False)
+    return SelectedRows.of_valid_rows(part.rows, value, part.height)
 
 
 class AccumulateOpHandle(BuiltIn):

@@ -22,6 +22,8 @@ class Source(Enum):
 class VarHandle:
     """One version of a variable: written by at most one op, read by any number."""
 
+    requested_axes: tuple[int | None, ...] = ()  # by `ol.shard`, of which the last counts
+
     def __init__(
         self,
         name: str,

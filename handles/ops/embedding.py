@@ -10,6 +10,7 @@ from oarlock.devices.base.values import Array, SelectedRows, array_module, check
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.layout import Partitioning, Proposal, by_labels
 from oarlock.handles.ir.op_handle import Emitter, Primitive
+from oarlock.handles.ir.sizes import Dim
 from oarlock.handles.ir.spec import Spec, array_spec
 from oarlock.handles.ir.var_handle import Source
 from oarlock.handles.ops.creation import adopted, from_list, zeros
@@ -54,6 +55,29 @@ class Embedding(Primitive):
             return bind(SetItem((OPERAND,), add=True), zeros(shape, g.dtype), g, ids)
         rows = np.reshape(ids, math.prod(getattr(ids, "shape", ())))
         return SelectedRows(rows, g.reshape(rows.shape[0], *shape[1:]), shape[0])
+
+
+def checked_rows(ids: Array, height: int, wraps: bool) -> Array:
+    ids = ids.astype(np.int64)
+    if wraps and ids.size and not -height <= int(ids.min()) <= int(ids.max()) < height:
+        outside = int(ids[(ids < -height) | (ids >= height)][0])
+        raise IndexError(f"index {outside} is out of bounds for axis 0 with size {height}")
+    check_rows(ids := ids % height if wraps else ids, height)
+    return ids
+
+
+class CheckedRows(Primitive):
+    """Ids, for a table that no one device has. If it `wraps`, negative ones count from the end."""
+
+    height: Dim
+    wraps: bool
+    allocates_output = True
+
+    def infer(self, *specs: Spec) -> Spec:
+        return Spec(specs[0].shape, np.int64)
+
+    def code(self, emit: Emitter, *args: str) -> str:
+        return emit.call(checked_rows, *args, height=self.height, wraps=self.wraps)
 
 
 def embedding(table: Array, ids: Any) -> Any:

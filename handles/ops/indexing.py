@@ -21,7 +21,7 @@ from oarlock.handles.ir.sizes import (
 )
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ops.creation import arange, zeros
-from oarlock.handles.ops.selection import OPERAND, Index, Selection, selected_shape
+from oarlock.handles.ops.selection import OPERAND, Index, Selection, selected_shape, whole_runs
 from oarlock.handles.ops.shapes import broadcast_onto
 
 
@@ -74,7 +74,8 @@ class GetItem(Indexing):
 
     def partition_rule(self, proposal: Proposal) -> Partitioning | None:
         picks = self._selection()
-        return picks.rule(proposal, [picks.of_array, *picks.of_operands], picks.of_selected)
+        way = picks.rule(proposal, [picks.of_array, *picks.of_operands], picks.of_selected)
+        return way or whole_runs(proposal, self.index, self.inputs[0].shape, self.outputs[0].shape)
 
     def grad(self, index: int, g: Array, out: Array, *args: Any) -> Array:
         x, *operands = args

@@ -1,6 +1,7 @@
 """What one of NumPy's indices selects: its shape, and which axes of the array lead to which."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,6 +196,27 @@ class Selection:
             if isinstance(layout := layouts[at], Split) and label in self.of_array:
                 layouts[at] = Positions(layout)
         return Partitioning(layouts, found.outputs, {"index": tuple(self._index)})
+
+
+def whole_runs(proposal: Proposal, index: Index, old: Shape, new: Shape) -> Partitioning | None:
+    """The rule of a slice that takes some of the split axis's runs, as of `qkv[..., d : 2 * d]`."""
+    if not all(item is Ellipsis or type(item) is slice for item in index):
+        return None
+    split, parts = proposal.split, enumerate(_parts(old, index, []))
+    cuts = [(at, x) for at, x in parts if x.item not in (Ellipsis, slice(None))]
+    if len(cuts) != 1 or cuts[0][1].axes[0] != split.axis:
+        return None
+    (at, (cut, _, _)), size = cuts[0], old[split.axis]
+    proposed = (old, new)[proposal.at][split.axis]
+    numbers = (size, proposed, split.runs, cut.start or 0, cut.stop or 0)
+    if cut.step is not None or not all(type(number) is int for number in numbers):
+        return None
+    run, (start, stop, _) = int(proposed // split.runs), cut.indices(size)
+    if start >= stop or any(edge % run for edge in (start, stop, size)):
+        return None
+    own = slice(start // run * split.part, stop // run * split.part)
+    given, made = (replace(split, runs=n // run) for n in (size, stop - start))
+    return Partitioning([given], [made], {"index": (*index[:at], own, *index[at + 1 :])})
 
 
 def _takes_all(part: slice, size: Dim) -> bool:

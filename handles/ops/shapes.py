@@ -227,7 +227,11 @@ class ArraySplit(Primitive):
         split = proposal.split
         if split.axis != self.axis:
             return Partitioning([split], [split] * self.count)
-        runs = None if proposal.at else exact_quotient(split.runs, self.count)
+        if proposal.at:
+            is_even = len({var.shape for var in self.outputs}) == 1
+            whole = replace(split, runs=split.runs * self.count)
+            return Partitioning([whole], [split] * self.count) if is_even else None
+        runs = exact_quotient(split.runs, self.count)
         return Partitioning([split], [replace(split, runs=runs)] * self.count) if runs else None
 
     def grads(

@@ -1,6 +1,7 @@
 """What Pipeline and Trainer share: from a call's arguments to plans that are running."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
@@ -19,6 +20,7 @@ from oarlock.devices.base.errors import (
     real_number,
 )
 from oarlock.devices.base.interrupts import Held, interruptible
+from oarlock.devices.base.place import Place
 from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.analysis.summary import summary
 from oarlock.graph.autodiff.grad import LOSS_SCALE
@@ -196,6 +198,7 @@ class Runner(Generic[T]):
             self._parameters.tree_of(arrays | lazy),
             microbatches=self._traces.microbatches // replicas,
             replicas=replicas,
+            tensor_parallel=places.width,
             placement=places.given,
             cut=self._cutter.rehearsal_options,
         )
@@ -231,13 +234,13 @@ class Runner(Generic[T]):
     def explain(self) -> str:
         """A summary of the last call in the user's lines, and then its plans and generated code."""
         last = self._last_call()
-        stages = sorted(
-            {(s.stage, s.place) for p in last.launch.lowered_of.values() for s in p.segments}
-        )
-        replicas = self._program.placement.replicas
+        segments = [s for lowered in last.launch.lowered_of.values() for s in lowered.segments]
+        stages: defaultdict[int, list[Place]] = defaultdict(list)
+        for stage, at in sorted({(segment.stage, segment.place) for segment in segments}):
+            stages[stage] += [mirror[at] for mirror in self._program.placement.replicas]
         parts = [
             "\n".join(
-                f"stage {i} on {', '.join(str(r[at]) for r in replicas)}" for i, at in stages
+                f"stage {i} on {', '.join(map(str, sorted(at)))}" for i, at in stages.items()
             ),
             f"schedule {self._policy.name}; rows by micro-batch {last.split.rows}",
         ]

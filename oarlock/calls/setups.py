@@ -12,6 +12,7 @@ from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.segments import Lowering
+from oarlock.graph.placement.sharding import Sharding
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
 from oarlock.program.parameters import Parameters
@@ -27,11 +28,13 @@ def open_program(
     params: Any,
     microbatches: int,
     replicas: int,
+    tensor_parallel: int,
     placement: StagePlaces,
     cut: AutoCut | None,
     policy: Policy,
     training: Training | None = None,
     burst: float = math.inf,
+    shards: bool = False,
 ) -> Traces:
     if not isinstance(cluster, Cluster):
         raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
@@ -44,10 +47,12 @@ def open_program(
     shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
     with limits.within_the_stack():
         parameters = Parameters(params, trains, shapes_only)
-    places = Placement(dispatcher.places, placement, replicas, policy.device_of)
+    width = whole_number("tensor_parallel", tensor_parallel, 1)
+    places = Placement(dispatcher.places, placement, replicas, policy.device_of, width)
     limits.MICROBATCHES.check(microbatches * replicas)
     lowering = Lowering(places, policy.splits, burst, policy.turns)
-    program = Program(dispatcher, lowering, parameters.take_arrays(), trains)
+    sharding = Sharding(parameters.specs, width, replicas if shards else 1)
+    program = Program(dispatcher, lowering, parameters.take_arrays(), trains, sharding)
     cluster._programs.add(program)
     return Traces(
         function,
@@ -66,6 +71,7 @@ def fitted(
     cluster: Cluster,
     microbatches: int,
     replicas: int,
+    width: int,
     placement: StagePlaces,
 ) -> tuple[int, StagePlaces]:
     """A Schedule brings its own count of micro-batches and, if made by hand, its own placement."""
@@ -74,19 +80,20 @@ def fitted(
         raise ScheduleError(
             f"the schedule has {schedule.microbatches} micro-batches, not {microbatches}"
         )
-    if len(schedule.actions) * replicas > len(places):
+    if len(schedule.actions) * replicas * width > len(places):
         raise ScheduleError(
             f"the schedule has {len(schedule.actions)} devices, but the cluster has {len(places)}"
             + (f" for {replicas} replicas" if replicas > 1 else "")
+            + (f" with tensor_parallel={width}" if width > 1 else "")
         )
     if schedule.name is not None:
         return schedule.microbatches, placement
     if placement is not None:
-        given = Placement(places, placement).chosen
+        given = Placement(places, placement, width=width).chosen
         for stage, device in schedule.placement.items():
-            if given.get(stage) != places[device]:
+            if given.get(stage) != places[device * width]:
                 raise ScheduleError(
-                    f"the schedule has stage {stage} on {places[device]}, but the placement has "
-                    f"it on {given.get(stage)}"
+                    f"the schedule has stage {stage} on {places[device * width]}, but the "
+                    f"placement has it on {given.get(stage)}"
                 )
     return schedule.microbatches, schedule.placement

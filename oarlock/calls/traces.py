@@ -24,11 +24,13 @@ from oarlock.graph.compile import Compilation, TraceOptions
 from oarlock.graph.cutting.cutter import Cutter
 from oarlock.graph.partition.results import Join
 from oarlock.graph.placement.segments import Lowering
+from oarlock.graph.placement.sharding import parameter_of
 from oarlock.graph.tracing.lifting.lifter import lifted
 from oarlock.graph.tracing.signature import Argument, Inputs, Signature, SizeHistory
 from oarlock.graph.tracing.trace import TraceTarget
 from oarlock.graph.tracing.traced import NeedsValue
 from oarlock.graph.tracing.watching.watcher import Watcher
+from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.line import Line
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.metrics import with_metrics
@@ -256,36 +258,41 @@ class Traces:
         split: BatchSplit,
         watcher: Watcher,
     ) -> Compiled:
+        sharding = self.program.sharding
         done = Compilation(
             target,
             self.options,
             signature,
             self.cutter,
+            sharding,
             form.is_split,
             form.has_whole,
             watcher=watcher,
         )
         interruptible(done.run)
         graph, traced = done.graph, done.traced
+        written = {parameter_of(op.parameter) for op in graph.ops if isinstance(op, WriteState)}
+        self._refuse_trained(written)
+        sharding.note(done.splits, written, settles=not target.evaluates)
         lowered = self.program.lower(
             graph, graph.outputs, done.stages, self.lowering, target.evaluates
         )
-        self._note_state(lowered)
+        self._state |= written
+        self._trained.update(map(parameter_of, (*lowered.dense, *lowered.sparse)))
         notes = [f"join: {line}" for line in joins(lowered.segments)]
         self._warn_of_joins(lowered, len(split.rows), notes)
+        notes += done.notes
         notes += [f"promoted: {line}" for line in promotions(traced.graph)]
         leaves = [OUTPUT if isinstance(leaf, VarHandle) else leaf for leaf in traced.leaves]
         kept = traced.structure, leaves, done.joins, notes, Guards(watcher)
         return Compiled(form, signature, lowered, *kept)
 
-    def _note_state(self, lowered: Lowered) -> None:
-        for name in sorted(self._trained & lowered.writes.keys()):
+    def _refuse_trained(self, written: set[str]) -> None:
+        for name in sorted(self._trained & written):
             raise TraceError(
                 f"the function writes to the parameter {name}, which has had a gradient in "
                 "another call. Name it in `frozen` to make it state"
             )
-        self._state.update(lowered.writes)
-        self._trained.update(lowered.dense, lowered.sparse)
 
     def _warn_of_joins(self, lowered: Lowered, microbatches: int, lines: list[str]) -> None:
         replicas, topology = len(self.program.placement.replicas), self.program.dispatcher.topology

@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.shards import Json, check_size
-from oarlock.checkpoints.writers import Task, marked, owner_of, write_all
+from oarlock.checkpoints.writers import Task, holdings_of, marked, write_all
+from oarlock.checkpoints.parts import joined
+from oarlock.devices.base.regions import Region
+from oarlock.lazy import Lazy
 from oarlock.devices.base.errors import BadTypeError, BadValueError, CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import Place
@@ -32,6 +35,7 @@ _MODEL = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors(\.index\.
 class _Tensor(NamedTuple):
     name: str  # in the main scope
     spec: Spec  # in the file
+    parts: Sequence[tuple[Region, str]] = ()  # from which it is joined, if it has any
 
 
 _Shard = dict[str, _Tensor]  # by key
@@ -44,15 +48,23 @@ def export(
     _check_spares_the_rest(folder, parameters, names)
     shards: defaultdict[Place, list[_Shard]] = defaultdict(lambda: [{}])
     filled: Counter[Place] = Counter()
+    totals: Counter[Place] = Counter()
+    borrowed: defaultdict[Place, dict[Place, list[str]]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        place, size = owner_of(program, tensor.name), size_of(tensor.spec)
+        holdings, size = holdings_of(program, tensor.name), size_of(tensor.spec)
+        place = min((holding.places[0] for holding in holdings), key=totals.__getitem__)
+        totals[place] += size
+        for name, region, (holder, *_) in holdings:
+            if region is not None:
+                borrowed[place].setdefault(holder, []).append(name)
+                tensor = tensor._replace(parts=[*tensor.parts, (region, f"{name}@{holder}")])
         if filled[place] and filled[place] + size > SHARD_BYTES:
             shards[place].append({})
             filled[place] = 0
         shards[place][-1][key] = tensor
         filled[place] += size
     tasks = {
-        place: Task(partial(_write, own), [x.name for shard in own for x in shard.values()])
+        place: Task(partial(_write, own), [x.name for shard in own for x in shard.values()], borrowed[place])
         for place, own in shards.items()
     }
     folder.make()
@@ -99,9 +111,17 @@ def _write(shards: Sequence[_Shard], folder: Folder, prefix: str, main: Variable
     drafts = {}
     for number, shard in enumerate(shards):
         name, specs = f"{prefix}-{number}.part", {key: x.spec for key, x in shard.items()}
-        arrays = {key: main[x.name] for key, x in shard.items()}
+        arrays = {key: _array(x, main) for key, x in shard.items()}
         drafts[name] = {"bytes": folder.stream(name, file_of(specs, arrays)), "keys": [*shard]}
     return drafts
+
+
+def _array(tensor: _Tensor, main: Variables) -> Any:
+    """One in parts is joined only when its turn comes."""
+    if not tensor.parts:
+        return main[tensor.name]
+    regions, values = zip(*((region, main[name]) for region, name in tensor.parts), strict=True)
+    return Lazy(tensor.spec.shape, values[0].dtype, partial(joined, tensor.spec.shape, regions, values))
 
 
 def _commit(folder: Folder, token: str, drafts: Mapping[str, Json], size: int) -> None:

@@ -16,10 +16,13 @@ from oarlock.checkpoints.settings import Settings
 from oarlock.checkpoints.shards import Json, ShardReader
 from oarlock.devices.base.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.base.values import Array, numbers_of
+from oarlock.handles.comm.transfer import working_dtype
+from oarlock.checkpoints.parts import join_all
+from oarlock.graph.placement.sharding import parameter_of
 from oarlock.lazy import Lazy
 from oarlock.optim import REMAINDER
 from oarlock.program.parameters import Parameters, difference, type_of
-from oarlock.stepping.flat_buffers import UPDATES, kept_for, working_dtype
+from oarlock.stepping.flat_buffers import UPDATES, kept_for
 from oarlock.stepping.guard import Guard
 
 
@@ -63,15 +66,16 @@ def load(folder: Folder, ours: Parameters, settings: Settings) -> Loaded:
             )
         reader = ShardReader(folder, contents["files"])
         parameters = {
-            name: reader.lazy(x["tensor"]) if name in ours.lazy else reader.value(x)
+            name: reader.lazy(x["tensor"]) if parameter_of(name) in ours.lazy else reader.value(x)
             for name, x in contents["parameters"].items()
         }
-        if problem := difference({name: type_of(x) for name, x in parameters.items()}, ours.specs):
-            raise CheckpointError(path, f"does not match the trainer: {problem}")
         state = {
             name: _state(reader, stored, state_names, numbers_of(parameters[name]))
             for name, stored in contents["state"].items()
         }
+        join_all(contents.get("parts", {}), parameters, state)
+        if problem := difference({name: type_of(x) for name, x in parameters.items()}, ours.specs):
+            raise CheckpointError(path, f"does not match the trainer: {problem}")
         carried = {name: reader.value(x) for name, x in contents["carried"].items()}
         if taken := [name for name in carried if name in parameters or "@" in name]:
             raise ValueError(f"no carried value can have the name {taken[0]!r}")

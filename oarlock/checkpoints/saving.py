@@ -14,16 +14,17 @@ from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.instances import Instances
 from oarlock.checkpoints.shards import Json, ShardWriter, check_size
-from oarlock.checkpoints.writers import Task, marked, owner_of, write_all
+from oarlock.checkpoints.writers import Task, holdings_of, marked, write_all
+from oarlock.checkpoints.parts import described, keys_of
 from oarlock.devices.base.errors import CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import Purpose, Variables
 from oarlock.devices.base.values import numbers_of
-from oarlock.handles.comm.transfer import state_name
+from oarlock.handles.comm.transfer import state_name, working_dtype
 from oarlock.handles.external.instances import watcher_name
 from oarlock.program.program import Program
-from oarlock.stepping.flat_buffers import UPDATES, Bucket, kept_for, working_dtype
+from oarlock.stepping.flat_buffers import UPDATES, Bucket, kept_for
 
 
 @dataclass
@@ -31,9 +32,9 @@ class _Share:
     """What one process writes, by name."""
 
     state_names: Sequence[str] = ()
-    parameters: list[str] = field(default_factory=list)
-    # With the stretch of the flat state that is its own, if that is sharded.
-    state: list[tuple[str, slice | None]] = field(default_factory=list)
+    parameters: dict[str, str] = field(default_factory=dict)  # by their keys in the manifest
+    # Likewise, with the stretch of the flat state that is its own, if that is sharded.
+    state: dict[str, tuple[str, slice | None]] = field(default_factory=dict)
     carried: list[str] = field(default_factory=list)
     instances: list[str] = field(default_factory=list)
     waiting: Mapping[str, Json] = field(default_factory=dict)  # states that no instance has yet
@@ -52,7 +53,7 @@ def save(
     with marked(folder) as token:
         shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
         parts = write_all(folder, token, program, _tasks(shares), Purpose.SAVE)
-        contents = _joined(parts)
+        contents = _joined(parts) | {"parts": _parts(program)}
         for name, file in contents["files"].items():
             check_size(folder, name, file)
         manifest.draft(folder, token, facts | contents)
@@ -82,14 +83,15 @@ def _shares(
 ) -> dict[Place, _Share]:
     shares: defaultdict[Place, _Share] = defaultdict(partial(_Share, state_names))
     state = program.state
-    for name in state.parameter_names:
-        owner = owner_of(program, name)
-        shares[owner].parameters.append(name)
-        if name not in state.unplaced and (bucket := buckets.get(name)) and bucket.is_sharded:
-            for replica, mirror in enumerate(program.placement.replicas):
-                shares[mirror[owner]].state.append((name, bucket.stretch(name, replica)))
-        else:
-            shares[owner].state.append((name, None))
+    for parameter in state.parameter_names:
+        holdings = holdings_of(program, parameter)
+        for key, (name, _, places) in zip(keys_of(parameter, holdings), holdings, strict=True):
+            shares[places[0]].parameters[key] = name
+            if places[0] != DRIVER and (bucket := buckets.get(name)) and bucket.is_sharded:
+                for replica, place in enumerate(places):
+                    shares[place].state[key] = name, bucket.stretch(name, replica)
+            else:
+                shares[places[0]].state[key] = name, None
     for name in program.settled_carried():
         owner = DRIVER if name in state.unplaced else state.carried_homes[name]
         shares[owner].carried.append(name)
@@ -100,24 +102,30 @@ def _shares(
     return dict(shares)
 
 
+def _parts(program: Program) -> Json:
+    held = {name: holdings_of(program, name) for name in program.state.parameter_names}
+    spec_of = program.sharding.spec_of
+    return {name: described(spec_of(name).shape, own) for name, own in held.items() if own[0].region}
+
+
 def _tasks(shares: Mapping[Place, _Share]) -> dict[Place, Task]:
-    return {at: Task(partial(_write, x), [*x.parameters, *x.carried]) for at, x in shares.items()}
+    return {at: Task(partial(_write, x), [*x.parameters.values(), *x.carried]) for at, x in shares.items()}
 
 
 def _write(share: _Share, folder: Folder, prefix: str, main: Variables) -> Json:
     writer = ShardWriter(folder, prefix)
-    parameters = {name: writer.value(name, main[name]) for name in share.parameters}
+    parameters = {key: writer.value(key, main[name]) for key, name in share.parameters.items()}
     writer.flush()  # so that whoever wants only the weights can take whole files
     state = {}
-    for name, stretch in share.state:
+    for stored, (name, stretch) in share.state.items():
         held = dict(main.get(state_name(name), {UPDATES: 0}))
         if updates := int(held.pop(UPDATES)):  # before the first, all of it is zeros
             like, parts = numbers_of(main[name]), {}
             # A setting may have changed the names since the last step.
             for key in kept_for(like.dtype, share.state_names):
                 x = held[key] if key in held else np.zeros(like.shape, working_dtype(like.dtype))
-                parts[key] = _stored(writer, f"{name}@{key}", x, stretch, like.size)
-            state[name] = {"updates": updates, "arrays": parts}
+                parts[key] = _stored(writer, f"{stored}@{key}", x, stretch, like.size)
+            state[stored] = {"updates": updates, "arrays": parts}
     carried = {name: writer.value(name, main[name]) for name in share.carried}
     states = {name: main[watcher_name(name)].state(name, main) for name in share.instances}
     instances = {

@@ -14,6 +14,7 @@ from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.driver.call import Replies
 from oarlock.program.program import Launch, Program
 from oarlock.program.results import fetched
+from oarlock.program.state_placement import Holding
 
 _WRITTEN = "@written"
 
@@ -21,11 +22,12 @@ _WRITTEN = "@written"
 class Task(NamedTuple):
     write: Callable[[Folder, str, Variables], Json]  # its files' names begin with the string
     reads: Sequence[str]
+    borrows: Mapping[Place, Sequence[str]] = {}  # which it finds as `name@device`
 
 
-def owner_of(program: Program, parameter: str) -> Place:
-    state = program.state
-    return DRIVER if parameter in state.unplaced else state.parameter_homes[parameter][0]
+def holdings_of(program: Program, parameter: str) -> list[Holding]:
+    is_placed = parameter not in program.state.unplaced
+    return program.state.holdings(parameter) if is_placed else [Holding(parameter, None, [DRIVER])]
 
 
 @contextmanager
@@ -51,6 +53,8 @@ def write_all(
 ) -> list[Json]:
     plans = program.plan({}, len(program.placement.replicas))
     plans.purpose, refs = why, []
+    lent = {(source, at): x for at, task in tasks.items() for source, x in task.borrows.items()}
+    plans.exchange("parts", lent, keep=True)
     for place in sorted(tasks.keys() - {DRIVER}):
         write = partial(_write_on_device, folder, token, place, tasks[place])
         load = Load(1, over=tasks[place].reads)

@@ -1,19 +1,24 @@
 """The plans by which devices build Lazy values, and hand parameters over to each other."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import ORIGIN, Apply, Load, Origin, Purpose, Variables
-from oarlock.devices.base.values import copied
+from oarlock.devices.base.regions import Region, assembled
+from oarlock.devices.base.values import copied, numbers_of
 from oarlock.graph.planning.plans import Plans
-from oarlock.lazy import Lazy
+from oarlock.lazy import Lazy, Lender
 from oarlock.program.shared_draws import global_draws_for
+from oarlock.program.state_placement import Holding
+
+_ROUND_BYTES = 1 << 23
 
 
 def has_lazies(value: Any) -> bool:
@@ -21,22 +26,69 @@ def has_lazies(value: Any) -> bool:
     return Lazy in map(type, value.values() if type(value) is dict else [value])
 
 
-def build(plans: Plans, values: Mapping[str, Any], holders: Mapping[str, Sequence[Place]]) -> None:
-    """The first holder makes each, so that all have the same numbers even if `make` draws them."""
+class Build(NamedTuple):
+    """One device makes a value, so that all have the same numbers even if `make` draws them."""
+
+    name: str
+    value: Any
+    holdings: Sequence[Holding]
+
+
+def builds_in_rounds(
+    values: Mapping[str, Any], holdings: Mapping[str, Sequence[Holding]]
+) -> Iterator[list[Build]]:
+    """A value that must be made whole to be divided soon ends its round, or all would be held."""
+    builds, size = [], 0
+    for name, value in values.items():
+        lazies = [leaf for leaf in tree.flatten(value)[0] if type(leaf) is Lazy]
+        if all(isinstance(lazy.origin.make, Lender) for lazy in lazies):
+            builds += [Build(name, value, [holding]) for holding in holdings[name]]
+            continue
+        builds.append(Build(name, value, holdings[name]))
+        size += sum(x.size * x.dtype.itemsize for x in lazies) if holdings[name][1:] else 0
+        if size >= _ROUND_BYTES:
+            yield builds
+            builds, size = [], 0
+    yield from [builds] if builds else ()
+
+
+def build(plans: Plans, builds: Sequence[Build]) -> None:
     plans.purpose = Purpose.OTHER
     sent: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
-    for name, value in values.items():
-        maker, made = holders[name][0], f"{name}@made"
-        plans.by_place[maker].steps.append(Apply(f"make {name}", partial(_make, made, value)))
-        plans.by_place[maker].temporaries.append(made)
-        for place in holders[name]:  # itself too, which is how it gets onto a GPU
-            sent[maker, place].append(made)
+    kept: dict[str, tuple[str, Place]] = {}
+    for name, value, holdings in builds:
+        maker = holdings[zlib.crc32(name.encode()) % len(holdings)].places[0]
+        regions = {}
+        for holding in holdings:
+            made = f"{holding.name}@made{len(kept)}"
+            regions[made], kept[made] = holding.region, (holding.name, maker)
+            for place in holding.places:  # itself too, which is how it gets onto a GPU
+                sent[maker, place].append(made)
+        task = partial(_make, name, value, regions)
+        plans.by_place[maker].steps.append(Apply(f"make {name}", task))
+        plans.by_place[maker].temporaries += regions
     for place, arrivals in plans.exchange("made", sent, keep=True).items():
         for made, (arrived,) in arrivals.items():
-            name = made.removesuffix("@made")
-            task = partial(_keep, arrived, name, place != holders[name][0])
+            name, maker = kept[made]
+            task = partial(_keep, arrived, name, place != maker)
             load = Load(over=[arrived], keeps=[name])
             plans.by_place[place].steps.append(Apply(f"keep {name}", task, load))
+
+
+def part_of(value: Any, region: Region | None) -> Any:
+    """Of a parameter, or of each array in its optimizer's state."""
+    if region is None:
+        return value
+    return tree.map_leaves(lambda x: region.of(x) if getattr(x, "shape", ()) else x, value)
+
+
+def whole_of(shape: Sequence[int], parts: Sequence[tuple[Region | None, Any]]) -> Any:
+    """Undoes `part_of`."""
+    region, first = parts[0]
+    if type(first) is dict and region is not None:
+        return {key: whole_of(shape, [(at, x[key]) for at, x in parts]) for key in first}
+    is_divided = region is not None and bool(getattr(numbers_of(first), "shape", None))
+    return assembled(shape, [(at, x) for at, x in parts if at]) if is_divided else first
 
 
 def move(plans: Plans, names: Sequence[str], old: Place, new: Place) -> None:
@@ -49,9 +101,13 @@ def move(plans: Plans, names: Sequence[str], old: Place, new: Place) -> None:
             load = Load(over=[arrived], keeps=[name], outline=task)
             plans.by_place[place].steps.append(Apply(f"keep {name}", task, load))
     for place in plans.mirrors(old):
-        task = partial(_drop, names)
-        step = Apply(f"drop {', '.join(names)}", task, Load(keeps=names, outline=task))
-        plans.by_place[place].commit.append(step)
+        drop(plans, names, place)
+
+
+def drop(plans: Plans, names: Sequence[str], place: Place) -> None:
+    task = partial(_drop, names)
+    step = Apply(f"drop {', '.join(names)}", task, Load(keeps=names, outline=task))
+    plans.by_place[place].commit.append(step)
 
 
 def _drop(names: Sequence[str], main: Variables) -> None:
@@ -59,12 +115,19 @@ def _drop(names: Sequence[str], main: Variables) -> None:
         del main[name]
 
 
-def _make(made: str, value: Any, main: Variables) -> None:
+def _make(name: str, value: Any, regions: Mapping[str, Region | None], main: Variables) -> None:
+    def built(value: Any) -> Any:
+        return tree.map_leaves(lambda x: np.asarray(x) if type(x) is Lazy else x, value)
+
     try:
-        with global_draws_for(made):
-            main[made] = tree.map_leaves(lambda x: np.asarray(x) if type(x) is Lazy else x, value)
+        with global_draws_for(f"{name}@made"):
+            if len(regions) == 1:  # so that a file is read only there
+                main |= {made: built(part_of(value, at)) for made, at in regions.items()}
+                return
+            whole = built(value)
+        main |= {made: copied(part_of(whole, region)) for made, region in regions.items()}
     except Exception as error:
-        setattr(error, ORIGIN, Origin(f"making {made.removesuffix('@made')!r}", ""))
+        setattr(error, ORIGIN, Origin(f"making {name!r}", ""))
         raise
 
 

@@ -1,9 +1,10 @@
 """A program: what one Pipeline, Trainer or hand-built graph keeps on the devices, and its calls."""
 
+import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,22 +12,33 @@ from typing import Any
 from oarlock.devices.base.errors import DeviceLostError, OarlockError
 from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.base.place import Place
-from oarlock.devices.base.plan import Code
+from oarlock.devices.base.plan import Code, Purpose
+from oarlock.devices.base.regions import Region
 from oarlock.devices.driver.call import Call, Command, Conclude, Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.graph import Graph
 from oarlock.graph.placement.segments import Lowering
+from oarlock.graph.placement.sharding import Sharding, parameter_of
 from oarlock.graph.planning.plans import Homes, Plans, ResultRef
 from oarlock.graph.planning.sketches import sketched
 from oarlock.graph.planning.units import ordered_units
 from oarlock.graph.schedules.policy import Policy
+from oarlock.handles.comm.transfer import state_name
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import VarHandle
-from oarlock.program.building import build, has_lazies, move
+from oarlock.program.building import (
+    build,
+    builds_in_rounds,
+    drop,
+    has_lazies,
+    move,
+    part_of,
+    whole_of,
+)
 from oarlock.program.results import fetched, owned
-from oarlock.program.state_placement import StatePlacement
+from oarlock.program.state_placement import Holding, StatePlacement
 
 Carried = dict[str, Spec | None]  # the types of the carried values in the main scope
 _IN_ORDER = Policy()
@@ -77,12 +89,14 @@ class Program:
         lowering: Lowering,
         parameters: Mapping[str, Any] | None = None,
         trains: bool = False,
+        sharding: Sharding | None = None,
     ) -> None:
         self.dispatcher = dispatcher
         self.placement = lowering.placement
         self.trains = trains
         self._lowering = lowering
-        self.state = StatePlacement(parameters or {}, self.placement.replicas)
+        self.sharding = sharding or Sharding({})
+        self.state = StatePlacement(parameters or {}, self.placement.replicas, self.sharding)
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
         self.on_lowered: Callable[[Program, Lowered], None] = lambda *_: None
         self._open_scope()
@@ -145,7 +159,7 @@ class Program:
         `evaluates`, none in where parameters do.
         """
         number, lowering = self.dispatcher.new_number(), lowering or self._lowering
-        lowered = interruptible(Lowered, number, graph, outputs, stages, lowering)
+        lowered = interruptible(Lowered, number, graph, outputs, stages, lowering, self.sharding)
         self.state.place_state(lowered, binds_instances=lowering is self._lowering)
         self.on_lowered(self, lowered)
         replicas = self.placement.replicas
@@ -155,11 +169,31 @@ class Program:
             simulation.show_code(number, sketched(lowered))
         self._install(lowered, {*ranks})
         self._lowered.add(lowered)
+        for name in self.state.misplaced():  # one by one, since each passes through the driver
+            with Held():
+                self._take_back(name)
+                self.state.place_parameters(lowered, self.trains, evaluates, only=name)
+                self._upload()
         self.state.place_parameters(lowered, self.trains, as_visitors=evaluates)
         self._upload()
         for removal in () if evaluates else self.state.removals(lowered):
             self._move(*removal)
         return lowered
+
+    def _take_back(self, parameter: str) -> None:
+        held = {parameter: self.state.holdings(parameter)}
+        if parameter in self.state.unplaced:
+            held = {}
+        elif parameter in self.state.with_state:
+            held[state_name(parameter)] = [holding.of_state() for holding in held[parameter]]
+        self.state.unplace(parameter, self._read(held))
+        plans = self.plan({}, len(self.placement.replicas))
+        plans.purpose = Purpose.OTHER
+        for holding in itertools.chain(*held.values()):
+            for place in holding.places:
+                drop(plans, [holding.name], place)
+        if held:
+            self.run(Launch(self, plans, {}), lambda _: (None, ()))
 
     def _move(self, names: Sequence[str], old: Place, new: Place) -> None:
         def conclude(_: Replies) -> tuple[None, tuple[()]]:
@@ -188,17 +222,18 @@ class Program:
 
     def _upload(self) -> None:
         """Move each value that has a home by now."""
-        holders, unplaced = self.state.uploads(), self.state.unplaced
-        lazies = {key: value for key in holders if has_lazies(value := unplaced[key])}
-        for key in (key for key in holders if key not in lazies):
-            for place in holders[key]:
-                value = [unplaced[key]]
-                self.dispatcher.tell(place.rank, wire.WRITE, (self.number, key), value)
-        if lazies:
+        holdings, unplaced = self.state.uploads(), self.state.unplaced
+        lazies = {key: value for key in holdings if has_lazies(value := unplaced[key])}
+        for key in (key for key in holdings if key not in lazies):
+            for name, region, places in holdings[key]:
+                value = part_of(unplaced[key], region)
+                for place in places:
+                    self.dispatcher.tell(place.rank, wire.WRITE, (self.number, name), [value])
+        for builds in builds_in_rounds(lazies, holdings):
             plans = self.plan({}, len(self.placement.replicas))
-            build(plans, lazies, holders)
+            build(plans, builds)
             self.run(Launch(self, plans, {}))
-        for key in holders:
+        for key in holdings:
             del unplaced[key]
 
     def run(self, launch: Launch, conclude: Conclude = lambda _: (None, None)) -> Any:
@@ -281,28 +316,44 @@ class Program:
 
     def read_parameters(self, names: Iterable[str]) -> dict[str, Any]:
         self.check_whole()
-        values, owners = {}, defaultdict(list)
-        for name in names:
-            if name in self.state.unplaced:
-                values[name] = owned(self.state.unplaced[name])
-            else:
-                owners[self.state.parameter_homes[name][0].rank].append(name)
+        unplaced, names = self.state.unplaced, [*names]
+        values = {name: owned(unplaced[name]) for name in names if name in unplaced}
+        return values | self._read({n: self.state.holdings(n) for n in names if n not in values})
+
+    def _read(self, held: Mapping[str, Sequence[Holding]]) -> dict[str, Any]:
+        """Whole, and the driver's own."""
+        asked: defaultdict[int, list[str]] = defaultdict(list)
+        parts: defaultdict[str, list[tuple[Region | None, ResultRef]]] = defaultdict(list)
+        for key, holdings in held.items():
+            for name, region, (place, *_) in holdings:
+                parts[key].append((region, ResultRef(place.rank, len(asked[place.rank]))))
+                asked[place.rank].append(name)
+        values: dict[str, Any] = {}
 
         def read(replies: Replies) -> None:
-            for rank, names in owners.items():
-                for position, name in enumerate(names):
-                    values[name] = owned(fetched(replies, ResultRef(rank, position)))
+            values.update(self.fetched_wholes(replies, parts, owned))
 
-        tags = {rank: (self.number, names) for rank, names in owners.items()}
+        tags = {rank: (self.number, names) for rank, names in asked.items()}
         self.dispatcher.ask(wire.READ, tags, read, self.number)
         return values
+
+    def fetched_wholes(
+        self,
+        replies: Replies,
+        parts: Mapping[str, Sequence[tuple[Region | None, ResultRef]]],
+        convert: Callable[[Any], Any],
+    ) -> Iterator[tuple[str, Any]]:
+        """Parameters, their gradients or their state, from the parts that the devices have sent."""
+        for key, own in parts.items():
+            shape = self.sharding.spec_of(parameter_of(key)).shape if own[0][0] else ()
+            yield key, convert(whole_of(shape, [(at, fetched(replies, ref)) for at, ref in own]))
 
     def _close_sessions(self) -> None:
         for session in [*self.sessions]:
             session.close()
 
     def close(self) -> None:
-        self.closed, self.state = True, StatePlacement({}, self.placement.replicas)
+        self.closed, self.state = True, StatePlacement({}, self.placement.replicas, self.sharding)
         self._close_sessions()
         self.dispatcher.cancel_program(self.number)
         self._forget()

@@ -3,29 +3,46 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.devices.base.errors import TraceError, TraceValueError
 from oarlock.devices.base.place import Place
+from oarlock.devices.base.regions import Region
 from oarlock.devices.base.values import numbers_of
 from oarlock.graph.codegen.lower import Lowered
+from oarlock.graph.placement.sharding import Regions, Sharding, Slot, parameter_of
 from oarlock.handles.comm.copy_cross_scope import passes_state
 from oarlock.handles.comm.transfer import state_name
 from oarlock.handles.external.opaque import check_draws
 from oarlock.lazy import Lazy
 
 
+class Holding(NamedTuple):
+    """A value in a main scope, which is a region of a parameter or else all of it."""
+
+    name: str
+    region: Region | None
+    places: list[Place]  # of all replicas that have it
+
+    def of_state(self) -> "Holding":
+        return self._replace(name=state_name(self.name))
+
+
 class StatePlacement:
-    """A home is a device of the first replica."""
+    """A home is a device of the first replica. A part or a shard has a home of its own."""
 
     def __init__(
-        self, parameters: Mapping[str, Any], replicas: Sequence[Mapping[Place, Place]]
+        self,
+        parameters: Mapping[str, Any],
+        replicas: Sequence[Mapping[Place, Place]],
+        sharding: Sharding,
     ) -> None:
-        self._replicas = replicas
+        self._replicas, self.sharding = replicas, sharding
         self.parameter_names = [*parameters]
-        # Parameters, their state and carried values, until they have been sent to their homes.
+        # Whole parameters, their state and carried values, until they are sent to their homes.
         self.unplaced = dict(parameters)
         self.parameter_homes: dict[str, list[Place]] = {}
+        self._regions: dict[str, Regions] = {}  # of each parameter that has homes
         self.carried_homes: dict[str, Place] = {}
         self.instance_homes: dict[Hashable, Place] = {}
         # Parameters that were needed before any step read them. The first that does may move them.
@@ -68,40 +85,74 @@ class StatePlacement:
                 )
             self.carried_homes.setdefault(name, segment.place)
 
-    def place_parameters(self, lowered: Lowered, trains: bool, as_visitors: bool) -> None:
-        self.written.update(lowered.writes)
-        writers = {name: [place] for name, place in lowered.writes.items()}
-        for name, readers in (writers | dict(lowered.parameters)).items():
-            if name not in self.parameter_homes:
-                # What is never updated can stay on every device that reads it.
-                self.parameter_homes[name] = readers[:1] if trains else readers
-                if as_visitors:
-                    self._visitors[name] = _bytes_of(self.unplaced[name])
+    def place_parameters(
+        self, lowered: Lowered, trains: bool, as_visitors: bool, only: str | None = None
+    ) -> None:
+        self.written.update(map(parameter_of, lowered.writes))
+        readers = {name: [place] for name, place in lowered.writes.items()} | lowered.parameters
+        for parameter, any_readers in {parameter_of(n): x for n, x in readers.items()}.items():
+            if parameter not in self._regions and only in (None, parameter):
+                for name in self._divide(parameter, as_visitors):
+                    own = readers.get(name, any_readers)
+                    # What is never updated can stay on every device that reads it.
+                    self.parameter_homes[name] = own[:1] if trains else own
+
+    def _divide(self, parameter: str, as_visitor: bool) -> list[str]:
+        """The names that it is kept under from now on."""
+        self._regions[parameter] = self.sharding.regions(parameter)
+        names = self.sharding.stored_names(parameter)
+        if as_visitor:
+            self._visitors |= dict.fromkeys(
+                names, _bytes_of(self.unplaced[parameter]) // len(names)
+            )
+        return names
 
     def place_lazy_parameters(self) -> None:
         """Those that no trace has read yet, on whichever devices have had the least."""
-        sizes = {
-            name: _bytes_of(value)
-            for name, value in self.unplaced.items()
-            if type(value) is Lazy and name not in self.parameter_homes
-        }
+        lazies = [n for n, x in self.unplaced.items() if type(x) is Lazy and n not in self._regions]
+        names = [name for parameter in lazies for name in self._divide(parameter, True)]
         loads = dict.fromkeys(self._replicas[0], 0)
-        for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        for name in sorted(names, key=self._visitors.__getitem__, reverse=True):
             place = min(loads, key=loads.__getitem__)
-            loads[place] += sizes[name]
-            self._visitors[name] = sizes[name]
+            loads[place] += self._visitors[name]
             self.parameter_homes[name] = [place]
 
-    def uploads(self) -> dict[str, list[Place]]:
-        """The unplaced values that have a home by now, with all devices that are to hold them."""
-        homes = {name: [place] for name, place in self.carried_homes.items()} | self.parameter_homes
-        return {
-            key: [mirror[place] for mirror in self._replicas for place in homes[name]]
-            for name in self.unplaced
-            if name in homes
-            for key in (name, state_name(name))
-            if key in self.unplaced
-        }
+    def holdings(self, parameter: str) -> list[Holding]:
+        found = []
+        for (name, replica), region in self._regions[parameter].items() or [
+            (Slot(parameter), None)
+        ]:
+            mirrors = self._replicas if replica is None else [self._replicas[replica]]
+            places = [mirror[home] for mirror in mirrors for home in self.parameter_homes[name]]
+            found.append(Holding(name, region, places))
+        return found
+
+    def uploads(self) -> dict[str, list[Holding]]:
+        """The unplaced values that have a home by now, and who is to hold what of each."""
+        found = {}
+        for name in self.unplaced:
+            if name in self.carried_homes:
+                found[name] = [
+                    Holding(name, None, [x[self.carried_homes[name]] for x in self._replicas])
+                ]
+            elif name in self._regions:
+                found[name] = self.holdings(name)
+                if state_name(name) in self.unplaced:
+                    found[state_name(name)] = [x.of_state() for x in found[name]]
+        return found
+
+    def misplaced(self) -> list[str]:
+        """The visitors that a new trace divides otherwise."""
+        visitors = dict.fromkeys(map(parameter_of, self._visitors))
+        return [name for name in visitors if self._regions[name] != self.sharding.regions(name)]
+
+    def unplace(self, parameter: str, values: Mapping[str, Any]) -> None:
+        """The driver has it again, with its state."""
+        for name in {holding.name for holding in self.holdings(parameter)}:
+            del self.parameter_homes[name], self._visitors[name]
+        del self._regions[parameter]
+        self.unplaced |= values
+        self.moves += 1
 
     def removals(self, lowered: Lowered) -> Iterator[tuple[list[str], Place, Place]]:
         """Each visitor that this graph reads elsewhere, with its state, from where and to where.
@@ -118,7 +169,8 @@ class StatePlacement:
             name = max(routes, key=lambda n: gained[routes[n][0]] - gained[routes[n][1]])
             old, new = routes.pop(name)
             if old != new:
-                yield [name, state_name(name)] if name in self.with_state else [name], old, new
+                has_state = parameter_of(name) in self.with_state
+                yield [name, state_name(name)] if has_state else [name], old, new
             size = self._visitors.pop(name)
             gained[old] -= size
             gained[new] += size
@@ -129,7 +181,7 @@ class StatePlacement:
 
     def keepers(self, carried: Collection[str]) -> set[Place]:
         """The devices that hold anything, if these carried values exist."""
-        placed = self.parameter_homes.keys() - self.unplaced.keys()
+        placed = (name for name in self.parameter_homes if parameter_of(name) not in self.unplaced)
         holders = {place for name in placed for place in self.parameter_homes[name]}
         return {
             *(mirror[place] for mirror in self._replicas for place in holders),

@@ -21,16 +21,11 @@ from oarlock.devices.base.values import (
 )
 from oarlock.graph.planning.rounds import rounds
 from oarlock.handles.comm.coalesce import coalesce_tensor
-from oarlock.handles.comm.transfer import gradient_name, state_name
+from oarlock.handles.comm.transfer import gradient_name, state_name, working_dtype
 from oarlock.handles.ir.spec import Spec
 from oarlock.optim import REMAINDER, Optimizer
 
 UPDATES = "step"  # among a parameter's state: how many it has had
-
-
-def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Of a parameter's summed gradient and its state. In float16, sums stall and eps is 0."""
-    return np.dtype(np.float32) if dtype.char == "e" else dtype
 
 
 def kept_for(dtype: np.dtype[Any], state_names: Sequence[str]) -> tuple[str, ...]:
@@ -59,7 +54,7 @@ class Bucket:
     owner: Place  # in the first replica
     specs: dict[str, Spec]
     group: Group
-    replicas: int
+    replicas: int  # that have the same. Each has its own shards of parameters, and then it is 1.
     is_sharded: bool  # whether a replica also updates, and keeps state for, its chunk only
 
     @cached_property
@@ -110,7 +105,7 @@ class Bucket:
         return f"{self.name}[{chunks.start}:{chunks.stop}]"
 
     def own_chunk(self, replica: int) -> str:
-        return self.name_of(range(replica, replica + 1))
+        return self.name_of(range(own := replica % self.replicas, own + 1))
 
     def parts(self, replica: int) -> dict[str, slice]:
         """All that a replica sums, sends or gets, by name."""

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from oarlock.devices.base.place import Place
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.placement.segments import Segment
+from oarlock.graph.placement.sharding import is_shard
 from oarlock.graph.planning.main_graph import MainGraph
 from oarlock.handles.comm.transfer import gradient_name, rows_name
 from oarlock.stepping.collectives import AllGather, AllGatherRows, ReduceScatter
@@ -106,6 +107,9 @@ def _across_replicas(
     late: set[str],
     whole: bool,
 ) -> None:
+    """The gradients of shards have been scattered as they were computed."""
+    buckets = [bucket for bucket in buckets if not any(map(is_shard, bucket.specs))]
+    tables = [name for name in tables if not is_shard(name)]
     if buckets:
         graph.run(ReduceScatter(buckets, late), owner, writes=gradients_of(buckets))
     if tables:

@@ -9,8 +9,8 @@ from oarlock.devices.base.plan import Load, Variables
 from oarlock.devices.base.values import SelectedRows, ShapeOnlyArray, array_module, numbers_of
 from oarlock.graph.planning.main_graph import MainOp, Names, When
 from oarlock.handles.comm.gather import gather_parts
-from oarlock.handles.comm.transfer import gradient_name, rows_name
-from oarlock.stepping.flat_buffers import Bucket, FlatBuffers, working_dtype
+from oarlock.handles.comm.transfer import gradient_name, rows_name, widened, working_dtype
+from oarlock.stepping.flat_buffers import Bucket, FlatBuffers
 
 
 class ZeroGradients(MainOp):
@@ -116,18 +116,13 @@ class GatherRows(_Merge):
         return names
 
     def merge(self, main: Variables, name: str, values: list[Any]) -> None:
-        main[name] = gather_parts(*map(_widened, values)).merged()
+        main[name] = gather_parts(*map(widened, values)).merged()
 
     def outline(self, replica: int, names: Names, main: Variables) -> None:
         for name, parts in names.items():
             first, *_ = flat = _popped(main, parts)
             rows = sum(part.shape[0] for part in flat)
             main[name] = ShapeOnlyArray((rows, *first.shape[1:]), first.dtype)
-
-
-def _widened(part: SelectedRows) -> SelectedRows:
-    value = part.value.astype(working_dtype(part.value.dtype), copy=False)
-    return SelectedRows.of_valid_rows(part.rows, value, part.height)
 
 
 class AddRows(_Merge):

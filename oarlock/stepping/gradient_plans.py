@@ -7,7 +7,9 @@ from typing import NamedTuple
 from oarlock.calls.runner import MAX_PLANS
 from oarlock.calls.traces import Compiled, Traces
 from oarlock.devices.base.plan import MAIN, Purpose
+from oarlock.devices.base.regions import Region
 from oarlock.devices.driver.call import Replies
+from oarlock.graph.placement.sharding import parameter_of
 from oarlock.graph.planning.main_graph import MainGraph
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name
@@ -37,7 +39,7 @@ class UpdateRefs(NamedTuple):
 class StepRefs(NamedTuple):
     readings: Readings
     gradients: Gradients
-    fetched: dict[str, ResultRef]  # the gradients, for `gradients`
+    fetched: dict[str, list[tuple[Region | None, ResultRef]]]  # the parts, for `gradients`
     update: UpdateRefs | None = None
 
 
@@ -55,7 +57,7 @@ class GradientPlanner:
             self._buckets.add(lowered, self._program.state.parameter_homes)
         gradients = all_reduce_gradients(graph, graphs, bucket_of, whole=mode == GRADIENTS)
         if mode != GRADIENTS:
-            self._traces.parameters.check_trained(bucket_of.keys())
+            self._traces.parameters.check_trained(self._buckets.parameters)
         if isinstance(mode, Rule):
             return StepRefs(readings, gradients, {}, self._update(plans, graph, gradients, mode))
         if mode == ACCUMULATE:
@@ -65,10 +67,14 @@ class GradientPlanner:
             return StepRefs(readings, gradients, {})
         self._lower(graph, plans)
         plans.change_nothing()
+        slots = {name: gradient_name(name) for name in gradients.dense}
+        slots |= {name: rows_name(name) for name in gradients.sparse}
         refs = {
-            name: plans.fetch(bucket_of[name].owner, MAIN, slot(name))
-            for names, slot in ((gradients.dense, gradient_name), (gradients.sparse, rows_name))
-            for name in names
+            parameter: [
+                (region, plans.fetch(places[0], MAIN, slots[name]))
+                for name, region, places in self._program.state.holdings(parameter)
+            ]
+            for parameter in dict.fromkeys(map(parameter_of, slots))
         }
         return StepRefs(readings, gradients, {} if self._traces.parameters.shapes_only else refs)
 

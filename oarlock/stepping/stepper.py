@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -16,7 +17,6 @@ from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
 from oarlock.program.program import Launch
-from oarlock.program.results import fetched
 from oarlock.stepping.accumulation import Accumulated
 from oarlock.stepping.buckets import Buckets
 from oarlock.stepping.diagnosis import Diagnosis, failure
@@ -170,7 +170,7 @@ class Stepper(LossRunner[StepRefs]):
         def conclude(prepared: Prepared[StepRefs], replies: Replies) -> Any:
             loss, scale = prepared.refs.readings.read_loss(replies)
             scale, refs = scale / self._loss_scale, prepared.refs.fetched
-            grads = {name: scaled(fetched(replies, t), scale) for name, t in refs.items()}
+            grads = dict(self._program.fetched_wholes(replies, refs, partial(scaled, factor=scale)))
             return (loss, self._parameters.gradient_tree(grads)), None
 
         result: tuple[float, Any] = self._run(batch, GRADIENTS, conclude)

@@ -22,6 +22,7 @@ from oarlock.devices.base.values import (
 from oarlock.graph.kernels.backends import kernels_of
 from oarlock.graph.kernels.fused import Fused
 from oarlock.graph.kernels.kernel import Tally
+from oarlock.graph.placement.sharding import is_shard
 from oarlock.graph.planning.main_graph import MainGraph, MainOp, Names, When
 from oarlock.handles.comm.transfer import gradient_name, rows_name, state_name
 from oarlock.optim import SGD, Optimizer, rounded
@@ -93,7 +94,7 @@ def _fused(function: Callable[..., list[Array]], calls: int, bucket: Bucket) -> 
 
 
 class SquaredNorm(MainOp):
-    """Each replica takes its own chunks, and the first the sparse rows.
+    """Each replica takes its own chunks, and the first the sparse rows that all have.
 
     Unless the step `clips`, the norm is only reported, and so may be summed in float32.
     """
@@ -105,7 +106,8 @@ class SquaredNorm(MainOp):
 
     def _parts(self, replica: int) -> list[str]:
         chunks = [gradient_name(bucket.own_chunk(replica)) for bucket in self.buckets]
-        return chunks if replica else [*chunks, *map(rows_name, self.tables)]
+        tables = (name for name in self.tables if is_shard(name) or not replica)
+        return [*chunks, *map(rows_name, tables)]
 
     def describe(self, names: Names) -> str:
         return f"{'measure' if self.clips else 'check'} the gradients"

@@ -1,0 +1,1 @@
+"""Tensor parallelism: the partition rules, applied along the devices of each stage."""
