@@ -23,7 +23,6 @@ from oarlock.graph.placement.layers import made_late
 from oarlock.graph.placement.phases import assign_phases
 from oarlock.graph.placement.scopes import separate_scopes
 from oarlock.graph.placement.sharding import Sharding
-from oarlock.graph.reach import sources
 from oarlock.graph.simplify import simplify
 from oarlock.graph.stages import look_up_at_home, settle_stages
 from oarlock.graph.tensor_parallel.choosing import Chooser
@@ -185,7 +184,7 @@ def _mark_blocks(c: Compilation) -> None:
 def _split_tensors(c: Compilation) -> None:
     graph, sharding, ops = c.graph, c.sharding, c.graph.live_ops(c.graph.outputs)
     known = sharding.splits.keys() if c.options.evaluates else sharding.settled
-    names = [var.name for var in sources(ops, Source.PARAMETER)]
+    names = [var.name for op in ops for var in op.inputs if var.source is Source.PARAMETER]
     names += [op.parameter for op in ops if isinstance(op, WriteState)]
     fixed = {name: sharding.splits[name] for name in names if name in known}
     c.splits = dict.fromkeys(names) | fixed

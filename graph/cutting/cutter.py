@@ -208,7 +208,10 @@ class Cutter:
     def _weights(
         self, graph: Graph, ops: Sequence[OpHandle], blocks: Blocks, seats: Sequence[Seat]
     ) -> Weights:
-        estimator, deferred = Estimator(ops), weight_ops(ops, graph.activation_gradients)
+        estimator, deferred = (
+            Estimator(graph.live_ops(graph.outputs)),
+            weight_ops(ops, graph.activation_gradients),
+        )
         seconds: dict[Chip, np.ndarray] = {s.chip: np.zeros((len(blocks), 3)) for s in seats}
         for op in ops:
             block = op.stage or 0

@@ -29,7 +29,6 @@ from oarlock.devices.base.plan import (
 )
 from oarlock.devices.base.values import copied
 from oarlock.graph.codegen.lower import Lowered
-from oarlock.graph.placement.layers import Gathered
 from oarlock.graph.placement.segments import Segment
 from oarlock.graph.planning.rounds import rounds
 from oarlock.graph.planning.shard_traffic import with_traffic

@@ -16,8 +16,8 @@ from oarlock.devices.base.plan import MAIN, Apply, Load, Plan, Send, Variables, 
 from oarlock.devices.base.regions import assembled
 from oarlock.devices.base.values import SelectedRows, ShapeOnlyArray, array_module, copied
 from oarlock.graph.codegen.lower import Lowered
-from oarlock.graph.planning.units import Unit
 from oarlock.graph.placement.layers import Gathered
+from oarlock.graph.planning.units import Unit
 from oarlock.handles.comm.gather import gather_parts
 from oarlock.handles.comm.transfer import gradient_name, rows_name, widened, working_dtype
 

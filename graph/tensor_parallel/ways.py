@@ -1,7 +1,6 @@
 """Which ops can be divided among the devices of a stage, and in what ways."""
 
 from collections.abc import Collection, Hashable, Sequence
-
 from typing import Any
 
 import numpy as np

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.parts import joined
 from oarlock.checkpoints.shards import Json, check_size
 from oarlock.checkpoints.writers import Task, holdings_of, marked, write_all
-from oarlock.checkpoints.parts import joined
-from oarlock.devices.base.regions import Region
-from oarlock.lazy import Lazy
 from oarlock.devices.base.errors import BadTypeError, BadValueError, CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Purpose, Variables
+from oarlock.devices.base.regions import Region
 from oarlock.handles.ir.spec import Spec
+from oarlock.lazy import Lazy
 from oarlock.program.parameters import Parameters
 from oarlock.program.program import Program
 from oarlock.weights.tensors import CODES, file_behind
@@ -64,7 +64,9 @@ def export(
         shards[place][-1][key] = tensor
         filled[place] += size
     tasks = {
-        place: Task(partial(_write, own), [x.name for shard in own for x in shard.values()], borrowed[place])
+        place: Task(
+            partial(_write, own), [x.name for shard in own for x in shard.values()], borrowed[place]
+        )
         for place, own in shards.items()
     }
     folder.make()
@@ -121,7 +123,9 @@ def _array(tensor: _Tensor, main: Variables) -> Any:
     if not tensor.parts:
         return main[tensor.name]
     regions, values = zip(*((region, main[name]) for region, name in tensor.parts), strict=True)
-    return Lazy(tensor.spec.shape, values[0].dtype, partial(joined, tensor.spec.shape, regions, values))
+    return Lazy(
+        tensor.spec.shape, values[0].dtype, partial(joined, tensor.spec.shape, regions, values)
+    )
 
 
 def _commit(folder: Folder, token: str, drafts: Mapping[str, Json], size: int) -> None:

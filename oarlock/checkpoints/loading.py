@@ -12,13 +12,13 @@ import numpy as np
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.history import History
+from oarlock.checkpoints.parts import join_all
 from oarlock.checkpoints.settings import Settings
 from oarlock.checkpoints.shards import Json, ShardReader
 from oarlock.devices.base.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.base.values import Array, numbers_of
-from oarlock.handles.comm.transfer import working_dtype
-from oarlock.checkpoints.parts import join_all
 from oarlock.graph.placement.sharding import parameter_of
+from oarlock.handles.comm.transfer import working_dtype
 from oarlock.lazy import Lazy
 from oarlock.optim import REMAINDER
 from oarlock.program.parameters import Parameters, difference, type_of

@@ -13,9 +13,9 @@ import numpy as np
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.instances import Instances
+from oarlock.checkpoints.parts import described, keys_of
 from oarlock.checkpoints.shards import Json, ShardWriter, check_size
 from oarlock.checkpoints.writers import Task, holdings_of, marked, write_all
-from oarlock.checkpoints.parts import described, keys_of
 from oarlock.devices.base.errors import CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
@@ -105,11 +105,16 @@ def _shares(
 def _parts(program: Program) -> Json:
     held = {name: holdings_of(program, name) for name in program.state.parameter_names}
     spec_of = program.sharding.spec_of
-    return {name: described(spec_of(name).shape, own) for name, own in held.items() if own[0].region}
+    return {
+        name: described(spec_of(name).shape, own) for name, own in held.items() if own[0].region
+    }
 
 
 def _tasks(shares: Mapping[Place, _Share]) -> dict[Place, Task]:
-    return {at: Task(partial(_write, x), [*x.parameters.values(), *x.carried]) for at, x in shares.items()}
+    return {
+        at: Task(partial(_write, x), [*x.parameters.values(), *x.carried])
+        for at, x in shares.items()
+    }
 
 
 def _write(share: _Share, folder: Folder, prefix: str, main: Variables) -> Json:

@@ -15,19 +15,24 @@ import oarlock as ol
 from oarlock.devices.base import tree
 from oarlock.graph.kernels.cpu import launch
 from oarlock.graph.partition.layouts import Layouts
+from oarlock.graph.placement import sharding
 from tests.random_programs.checks import PipelineCheck, TrainerCheck
 from tests.random_programs.programs import random_program
-from tests.random_programs.settings import random_setting
+from tests.random_programs.settings import random_setting, sharded_setting
 
 
 class Case:
     """`counts` says how much was compared, and how much could not be."""
 
-    def __init__(self, seed, actors=None, kills_actors=False, kernels=False, rules=True):
+    def __init__(
+        self, seed, actors=None, kills_actors=False, kernels=False, rules=True, sharded=False
+    ):
         chooser = random.Random(seed)
         self.seed, self.counts, self._actors = seed, Counter(), actors
         self.program = random_program(chooser, f"random program {seed}")
-        self.setting = random_setting(chooser, self.program, actors is not None)
+        self.setting = (sharded_setting if sharded else random_setting)(
+            chooser, self.program, actors is not None
+        )
         if actors and not kills_actors:
             self.setting.kill = None
         if kernels:
@@ -37,7 +42,7 @@ class Case:
         self._flags = (
             " --actors" * bool(actors) + " --kernels" * kernels + " --no-rules" * (not rules)
         )
-        self._flags += " --fused" * (launch.LEAST_WORK == 0)
+        self._flags += " --fused" * (launch.LEAST_WORK == 0) + " --sharded" * sharded
 
     def __str__(self):
         setting = pprint.pformat(vars(self.setting), width=100, sort_dicts=False)
@@ -49,8 +54,9 @@ class Case:
     def check(self):
         """Any error is a fault, a TraceError too, unless the program does not trace at all."""
         no_rules = mock.patch.object(Layouts, "way", lambda *_: None)
+        shards_all = mock.patch.object(sharding, "LEAST_SHARDED", 1)
         try:
-            with nullcontext() if self.setting.has_rules else no_rules:
+            with nullcontext() if self.setting.has_rules else no_rules, shards_all:
                 self._check()
         except Exception as error:
             if "no parameter gets a gradient" in str(error) and self._is_refused_unsplit(
@@ -81,7 +87,7 @@ class Case:
     def _is_refused_unsplit(self, kind):
         """As a stale view is, or `len` of a size that the data decides."""
         whole = copy.copy(self)
-        options = self.setting.options | {"microbatches": 1, "replicas": 1}
+        options = self.setting.options | {"microbatches": 1, "replicas": 1, "tensor_parallel": 1}
         whole.setting = replace(self.setting, options=options, own_pieces=0, kill=None)
         whole.counts = Counter()
         try:
@@ -95,4 +101,6 @@ class Case:
             run = (TrainerCheck if self.program.reduction else PipelineCheck)(self, cluster)
             with run.runner:
                 run.check()
+                kept = " ".join(run.runner._program.state.parameter_homes)
+                self.counts.update(f"runs with {x}s" for x in ("part", "shard") if f"@{x}" in kept)
         return [pickle.dumps(np.asarray(x).tolist()) for x in tree.flatten(run.seen)[0]]

@@ -65,6 +65,25 @@ def random_setting(random, program, on_actors):
     )
 
 
+def sharded_setting(random, program, on_actors):
+    """With tensor parallelism, or parameters in shards, or both."""
+    shards = program.reduction is not None and not program.has_state and random.random() < 0.6
+    setting = random_setting(random, program, on_actors)
+    while shards and setting.options["replicas"] == 1:
+        setting = random_setting(random, program, on_actors)
+    options, width = setting.options, random.choice([2, 2, 3] + [1] * shards)
+    options |= {"shard_parameters": True} if shards else {}
+    if on_actors:
+        width = 2 if options["replicas"] < 3 else 1
+        options.pop("placement", None)
+    options["tensor_parallel"] = width
+    setting.simulator["devices"] *= width
+    setting.simulator["gpu"] *= width
+    if setting.kill and not on_actors:
+        setting.kill["device"] = random.randrange(setting.simulator["devices"])
+    return setting
+
+
 def _training_options(random, program):
     options = {"reduction": program.reduction, "schedule": random.choice(SCHEDULE_NAMES)}
     some_stages = [stage for stage in range(program.stages) if random.random() < 0.5]

@@ -14,8 +14,8 @@ from oarlock.handles.ops.shapes import unbroadcast
 from tests.random_programs.cases import Case
 
 
-def checked(seeds, actors=None):
-    return sum((Case(seed, actors).check() for seed in seeds), Counter())
+def checked(seeds, actors=None, **options):
+    return sum((Case(seed, actors, **options).check() for seed in seeds), Counter())
 
 
 def test_on_the_simulator():
@@ -27,6 +27,12 @@ def test_on_the_simulator():
     excused = "batches with no plain answer", "ill-conditioned", "gradients with no sure slope"
     assert sum(counts[what] for what in excused) < 10
     assert counts["programs that do not trace"] < 3
+
+
+def test_with_parameters_in_parts_and_shards():
+    counts = checked(range(30), sharded=True)
+    assert min(counts[what] for what in ("results", "gradients", "updates")) > 10
+    assert min(counts["runs with parts"], counts["runs with shards"]) > 4
 
 
 def test_on_actors(actors):
