@@ -20,6 +20,7 @@ from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.layout import REPLICATED, Layout, Partial, Partitioning, Split
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.var_handle import Source, VarHandle
+from oarlock.handles.ops.elementwise import Cast
 from oarlock.handles.ops.embedding import Embedding
 
 _SMALL_SHARE = 0.05  # of the parameters' bytes. The smallest, up to this much, need not be split.
@@ -61,15 +62,19 @@ class Chooser:
                 self._readers[var].append(op)
         self._parameters = [var for var in self._readers if var.source is Source.PARAMETER]
         self._learned = descendants(ops, sources(ops, Source.PARAMETER))
+        self._requests = {v: v.requested_axes[-1] for v in self._readers if v.requested_axes}
+        for op in reversed(ops):  # what is to stay whole is not gathered from parts either
+            if (op.is_view or type(op) is Cast) and self._requests.get(op.outputs[0], 0) is None:
+                self._requests.setdefault(op.inputs[0], None)
 
     def choose(self) -> Zone:
         for var in self._parameters:
             if split := self._fixed.get(var.name):
                 self._take(self._spread(var, split))
-        for var in (var for var in self._readers if var.requested_axes):
-            for axis in (axis for axis in var.requested_axes[-1:] if axis is not None):
-                if var not in self.chosen.layouts and (zones := [*self._zones(var, axis, set())]):
-                    self._take(min(zones, key=self._price))
+        for var, axis in self._requests.items():
+            is_open = axis is not None and var not in self.chosen.layouts
+            if is_open and (zones := [*self._zones(var, axis or 0, set())]):
+                self._take(min(zones, key=self._price))
         self._split_the_large()
         return self.chosen
 
@@ -165,7 +170,7 @@ class Chooser:
             return layout == self._fixed[var.name]
         if not isinstance(layout, Split):
             return True
-        if var.requested_axes and var.requested_axes[-1] != layout.axis:
+        if self._requests.get(var, layout.axis) != layout.axis:
             return False
         if var.source is not Source.PARAMETER:
             return True

@@ -1,12 +1,14 @@
 """Unmodified architectures, over two stages with micro-batches, at sizes unlike the example's."""
 
+import re
+
 import numpy as np
 import pytest
 
 import oarlock as ol
 from tests.manual import readme_example
 from tests.pytorch.architectures import ARCHITECTURES, tiny_model, transformers
-from tests.pytorch.reference import errors_of_model
+from tests.pytorch.reference import as_tensors, errors_of_model, gradient_error, gradients_of
 
 # T5 takes the logarithm of a distance of 0, and discards it.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -37,3 +39,17 @@ def test_transformers_loads_what_the_readme_fine_tunes(sim, tmp_path, monkeypatc
     ours, theirs = map(float, capsys.readouterr().out.split()[-2:])
     assert ours == pytest.approx(theirs, rel=1e-6)
     assert theirs < names["model"](**names["batch"]).loss.item() - 1e-3
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_an_imported_block_gets_megatrons_split(kind):
+    make, options = ARCHITECTURES[kind]
+    model, rng = tiny_model(kind, make, options), np.random.default_rng(0)
+    fn, params = ol.from_torch(model, **(batch := make(rng, 4, 9)))
+    loss, sgd = lambda p, batch: fn(p, **batch)["loss"], ol.optim.SGD(0.1)
+    trainer = ol.Trainer(ol.Simulator(2), loss, params, sgd, tensor_parallel=2)
+    wanted = gradients_of(model, model(**as_tensors(batch)).loss)
+    assert gradient_error(trainer.gradients(batch)[1], wanted) < 1e-3
+    counts = re.findall(r"collective: (\d+) x (\S+) after MatMul", trainer.explain())
+    assert {kind for _, kind in counts} == {"all-reduce"}
+    assert sum(int(count) for count, _ in counts) == 2 * model.config.num_hidden_layers
