@@ -46,3 +46,9 @@ def test_the_module_takes_a_reversed_view_and_leaves_its_input_alone(example, cl
 def test_it_reads_held_out_digits(example, simulated, capsys):
     example.main(steps=40)
     assert float(re.search(r"accuracy (\S+)%", capsys.readouterr().out)[1]) > 90
+
+
+def test_pickling_the_module_is_not_taken_for_the_functions_own_reading(sim, example):
+    pipe = ol.Pipeline(sim, example.predict, example.initial_params(np.random.default_rng(0)))
+    pipe(np.ones((4, example.PIXELS), np.float32))
+    assert len(pipe._last.facts) < 100  # and not all of PyTorch's tables

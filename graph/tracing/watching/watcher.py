@@ -8,6 +8,7 @@ from typing import Any
 
 from oarlock.devices.base import tree
 from oarlock.devices.base.errors import TraceError
+from oarlock.devices.transport.wire import pickled
 from oarlock.graph.tracing.advice import ContentsError, refusal_in
 from oarlock.graph.tracing.lifting.lifter import Lifter
 from oarlock.graph.tracing.lifting.swaps import original
@@ -23,6 +24,8 @@ from oarlock.handles.ir.bind import tracer
 from oarlock.handles.ir.line import Line, user_line
 
 _PROBLEMS = (TraceError, ContentsError, NeedsValue)
+# These run the lines of any package whose objects an op holds, and those read all of its tables.
+_OUR_OWN_WORK = {pickled.__code__, Reads.footprint.__code__}
 
 
 class Watcher:
@@ -37,7 +40,7 @@ class Watcher:
         self._lines: set[tuple[Any, int]] = set()
         self._outside, self._latest = Outside(), user_line()  # of those lines
         self._outer: Any = None
-        self._importing: FrameType | None = None
+        self._aside: FrameType | None = None  # until it returns, no line is the function's own
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,7 +53,7 @@ class Watcher:
                 self.is_complete &= sys.gettrace() == hook
                 if sys.gettrace() == hook:
                     sys.settrace(self._outer)
-                self._importing = None
+                self._aside = None
                 self._note_outside()
                 self.reads.catch_up()
                 self._refuse_stored_stand_ins()
@@ -62,11 +65,14 @@ class Watcher:
         if (is_watched := self._is_watched.get(module)) is None:
             is_watched = self._is_watched[module] = not is_library(module)
         if not is_watched:
-            if module == "random" and frame.f_code in SEEDING and not self._importing:
+            if frame.f_code in _OUR_OWN_WORK and not self._aside:
+                self._aside = frame
+                return self._step
+            if module == "random" and frame.f_code in SEEDING and not self._aside:
                 self._note_seeding(frame)
             return self._outside.enter(frame) if frame.f_code.co_name in NAMES else None
         if frame.f_code.co_name == "<module>":
-            self._importing = self._importing or frame
+            self._aside = self._aside or frame
         if self._outer is None:
             return self._step
         outer = self._outer(frame, event, argument)
@@ -87,10 +93,8 @@ class Watcher:
             self.problem = self.problem or refusal_of_a_draw(line)
 
     def _step(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if self._importing is not None:
-            self._importing = (
-                None if (frame, event) == (self._importing, "return") else self._importing
-            )
+        if self._aside is not None:
+            self._aside = None if (frame, event) == (self._aside, "return") else self._aside
         elif event == "line":
             token = tracer.set(None)  # a property of ours may run
             try:
