@@ -76,11 +76,11 @@ def mapped_memfds():
 class Gate:
     """An op that passes its input on, but blocks its device until `open` is called."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, pure=False):
         self._reached = reached = Path(folder, "reached")
         self._opened = opened = Path(folder, "opened")
 
-        @ol.op(out=lambda x: x, rowwise=True)
+        @ol.op(out=lambda x: x, rowwise=True, pure=pure)
         def gate(x):
             reached.touch()
             end = time.monotonic() + 100

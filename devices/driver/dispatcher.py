@@ -1,33 +1,30 @@
 """The driver's end of the channels: it starts calls, collects replies and gives the verdict."""
 
 import itertools
-import os
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Protocol
 
 from oarlock.devices.base import interrupts
 from oarlock.devices.base.errors import DeviceLostError, OarlockError
 from oarlock.devices.base.interrupts import Held
-from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.base.place import Place
 from oarlock.devices.base.topology import Topology
 from oarlock.devices.driver.call import Call, Command, Conclude, Replies
+from oarlock.devices.driver.crew import INTERRUPT_SECONDS, Crew
 from oarlock.devices.driver.simulated import Simulated
+from oarlock.devices.driver.watchdog import STUCK, STUCK_SECONDS, Watchdog
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.channel import Channel
 from oarlock.devices.transport.wire import Message
+from oarlock.devices.worker.activity import Activity
 from oarlock.devices.worker.failure import Failure
-from oarlock.devices.worker.watchdog import Watchdog
 
-MAX_IN_FLIGHT = 256  # calls; each holds its inputs in shared memory
-_INTERRUPT_SECONDS = 0.1  # how long a wait may go without looking at Ctrl-C
-STUCK = "it was stuck, and so was given up"
-STUCK_SECONDS = 1.0  # the last chance of a device that was busy when a deadline passed
+MAX_IN_FLIGHT = 256  # calls of a program; each holds its inputs in shared memory
 
 
 class Awaited(Protocol):
@@ -35,7 +32,7 @@ class Awaited(Protocol):
     def done(self) -> bool: ...
 
 
-class Dispatcher:
+class Dispatcher(Crew):
     """Whichever thread needs a reply reads the channel, so a plain call wakes no second thread.
 
     Callers hold Ctrl-C (`Held`) from `start` to `result`, and around `wait` and `take_turn`.
@@ -44,22 +41,17 @@ class Dispatcher:
     def __init__(
         self, places: Sequence[Place], channel: Channel, simulation: Simulated | None = None
     ) -> None:
-        self.places = places
+        super().__init__(places, channel)
         self.topology = simulation.topology if simulation else Topology()  # for estimates
         self.simulation = simulation  # which must be shown more than the devices are sent
-        self.closed: str | None = None  # why
+        self.clock = simulation.clock if simulation else time.monotonic
         self.new_number = itertools.count(1).__next__  # for calls, programs, code and plans
         self.watchdog = Watchdog(places, channel.ring)
-        self.replaced: list[tuple[int, str]] = []  # each rank that has a new device, and why
-        self._channel = channel
-        self._is_mending = self._has_held = False
-        self._is_paused = False  # the devices, until they have new edges
+        self._has_held = False
         self._calls: dict[int, Call] = {}
-        self._lost: dict[int, str] = {}
         self._pings: dict[int, int] = {}  # by rank: the reply that shows a suspect to be free again
         self._dropped: deque[tuple[int, Iterable[int]]] = deque()
-        self.lock = threading.RLock()
-        self._changed = threading.Condition(self.lock)
+        self._errands: deque[Callable[[], None]] = deque()  # of a simulation
         self._reading = False
         self._followers = 0
         self._next_look = 0.0  # of the watchdog
@@ -73,46 +65,7 @@ class Dispatcher:
         """The ranks that owe a call something."""
         with self.lock:
             calls = self._calls.values()
-            return sorted({r for call in calls for r in call.command.tags if r not in call.replies})
-
-    @property
-    def lost(self) -> dict[int, str]:
-        return self._lost.copy()
-
-    @property
-    def living(self) -> list[int]:
-        return [place.rank for place in self.places if place.rank not in self._lost]
-
-    @property
-    def is_whole(self) -> bool:
-        return not (self.closed or self._lost)
-
-    def check(self, ranks: Iterable[int] = ()) -> None:
-        """Raise unless these devices can take work."""
-        if self.closed:
-            raise OarlockError(self.closed)
-        if self._lost:
-            for rank in ranks:
-                if rank in self._lost:
-                    raise DeviceLostError(self.places[rank].name, self._lost[rank])
-
-    def _admit(self, ranks: Collection[int]) -> None:
-        """Like `check`, but it also waits while lost devices are being replaced."""
-        self.check(ranks)
-        while self._is_mending:
-            self._changed.wait(_INTERRUPT_SECONDS)
-            interrupts.check()
-        self.check(self._lost if self._is_paused else ranks)
-
-    def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
-        """Send a command that has no reply."""
-        with Held(), self.lock:
-            self._admit([rank])
-            self._channel.send(rank, kind, 0, tag, values)
-
-    def install(self, rank: int, number: int, item: Any) -> None:
-        search_path = [os.path.abspath(folder) for folder in sys.path]
-        self.tell(rank, wire.INSTALL, (number, search_path), [wire.pickled(item)])
+            return sorted({r for call in calls for r in call.ranks if r not in call.replies})
 
     def forget(self, number: int, ranks: Iterable[int]) -> None:
         """Have devices drop something soon. Takes no lock, so a finalizer may call it."""
@@ -136,6 +89,12 @@ class Dispatcher:
             for rank in ranks:
                 self._channel.send(rank, wire.FORGET, 0, number)
 
+    def await_room(self, program: int) -> None:
+        while len(self._calls) >= MAX_IN_FLIGHT:
+            if len(own := self.calls_of([program])) < MAX_IN_FLIGHT:
+                return
+            self.wait(own[0])
+
     def start(
         self,
         command: Command,
@@ -144,31 +103,54 @@ class Dispatcher:
         hold: bool = False,
     ) -> Call:
         """Send each device its values, as one call. With `hold` they may wait for `flush`."""
-        while len(self._calls) >= MAX_IN_FLIGHT:
-            with self.lock:
-                oldest = next(iter(self._calls.values()), None)
-            if oldest is not None:
-                self.wait(oldest)
         with self.lock:
             if self.closed or self._lost or self._dropped:
                 self._admit(command.tags)
                 self._send_forgets()
-            number = self.new_number()
-            call = self._calls[number] = Call(number, command, conclude)
-            channel, kind = self._channel, command.kind
-            channel.is_corked = hold
-            self._has_held |= hold
-            try:
-                for rank, tag in command.tags.items():
-                    channel.send(rank, kind, number, tag, values[rank])
-            except BaseException as error:
-                channel.is_corked = False
-                self._end(call, error)
-                raise
-            channel.is_corked = False
-            if not command.tags:
-                self._conclude(call)
+            call = Call(self.new_number(), command, conclude, self.clock())
+            if command.rescue is not None:
+                values = call.values = {r: self._channel.keep(r, values[r]) for r in command.tags}
+            self._send(call, values, hold)
         return call
+
+    def _send(self, call: Call, values: Mapping[int, Sequence[Any]], hold: bool = False) -> None:
+        channel, command, number = self._channel, call.command, call.number
+        self._calls[number], channel.is_corked = call, hold
+        self._has_held |= hold
+        try:
+            for rank, tag in command.tags.items():
+                channel.send(rank, command.kind, number, tag, values[rank])
+        except BaseException as error:
+            channel.is_corked = False
+            self._end(call, error)
+            raise
+        channel.is_corked = False
+        if not command.tags:
+            self._conclude(call)
+
+    def set_aside(self, call: Call, loss: DeviceLostError) -> None:
+        """Under the lock. The devices drop it, but it stays pending, and its deadline runs."""
+        self.check()
+        if self._calls.pop(call.number, None):
+            self._abort(call)
+        call.number, call.ranks, call.loss = self.new_number(), (), loss
+        self._calls[call.number] = call
+
+    def repeat(self, call: Call) -> None:
+        """Send a call that was set aside, unless it has ended."""
+        with Held(), self.lock:
+            if not call.done:
+                self._admit(call.command.tags)
+            if self._calls.pop(call.number, None):
+                call.number, call.ranks, call.loss = self.new_number(), call.command.tags, None
+                self._send(call, call.values)
+
+    def apart(self, errand: Callable[[], None]) -> None:
+        """Have it done on a thread. A simulation, which must repeat, does it in the next turn."""
+        if self.simulation is None:
+            threading.Thread(target=errand, name="oarlock-errand", daemon=True).start()
+        else:
+            self._errands.append(errand)
 
     def flush(self) -> None:
         if self._has_held and not self.closed:
@@ -205,7 +187,11 @@ class Dispatcher:
             for call in calls:
                 self._end(call, CancelledError())
 
-    def calls_of(self, programs: Container[int] | None) -> list[Call]:
+    def fail(self, call: Call, error: BaseException) -> None:
+        with Held(), self.lock:
+            self._end(call, error)
+
+    def calls_of(self, programs: Container[int | None] | None) -> list[Call]:
         """Those in flight. None stands for all programs."""
         with self.lock:
             calls = self._calls.values()
@@ -214,39 +200,20 @@ class Dispatcher:
     def cancel_program(self, program: int) -> None:
         self.cancel(self.calls_of([program]))
 
-    def lose(self, rank: int, reason: str) -> None:
-        """Note, from any thread, that a device is gone."""
-        with self.lock:
-            if not self.closed:
-                self._lost.setdefault(rank, reason)
-                # Behind the device's last words, which may name the real cause.
-                self._channel.send(DRIVER.rank, wire.LOST, 0, (rank, reason))
-
     def lose_the_stuck(self) -> None:
         """Give up the devices that held up a call past its deadline, unless they are free again."""
-        suspects, end = self.watchdog.suspects, time.monotonic() + STUCK_SECONDS
-        while suspects - self._lost.keys() and time.monotonic() < end:
+        stuck, end = self.watchdog.stuck, time.monotonic() + STUCK_SECONDS
+        while stuck(self._calls) - self._lost.keys() and time.monotonic() < end:
             self.tidy()
-            time.sleep(_INTERRUPT_SECONDS / 10)
+            time.sleep(INTERRUPT_SECONDS / 10)
         with self.lock:
-            while suspects:
-                self.lose(suspects.pop(), STUCK)
-
-    @contextmanager
-    def mending(self) -> Iterator[None]:
-        """Holds new calls back."""
-        with Held():
-            with self.lock:
-                self._is_mending = True
-            try:
-                yield
-            finally:
-                self._is_mending = False
+            for rank in stuck(self._calls):
+                self.lose(rank, STUCK)
 
     def pause(self) -> None:
         """From here until `mended`, no device takes work."""
         with self.lock:
-            for call in list(self._calls.values()):
+            for call in [call for call in self._calls.values() if call.ranks]:
                 self._end(call, OarlockError("the call held up the replacement of a lost device"))
             for rank in () if self._is_paused else self.living:
                 self._channel.send(rank, wire.PAUSE, 0, None)
@@ -256,7 +223,7 @@ class Dispatcher:
         """These ranks have new devices, which hold nothing, and all have new edges."""
         with self.lock:
             self.replaced += [(rank, self._lost.pop(rank)) for rank in ranks]
-            self.watchdog.suspects.clear()  # all have left their ops
+            self.watchdog.start_afresh()
             self._is_paused = False
 
     def wait(self, call: Call) -> None:
@@ -266,20 +233,22 @@ class Dispatcher:
                 interrupts.check()
 
     def take_turn(
-        self, awaited: Awaited, eagerly: bool = True, longest: float = _INTERRUPT_SECONDS
+        self, awaited: Awaited, eagerly: bool = True, longest: float = INTERRUPT_SECONDS
     ) -> None:
         """Read the channel once, or wait while another thread does."""
+        if self._errands:
+            return self._errands.popleft()()
         with self.lock:
             if awaited.done:
-                return
+                return None
             if self._reading:
                 self._followers += 1
-                self._changed.wait(min(longest, _INTERRUPT_SECONDS))
+                self._changed.wait(min(longest, INTERRUPT_SECONDS))
                 self._followers -= 1
-                return
+                return None
             self._reading = True
         try:
-            self._channel.wait(min(longest, _INTERRUPT_SECONDS), eagerly)
+            self._channel.wait(min(longest, INTERRUPT_SECONDS), eagerly)
         finally:
             with self.lock:
                 self._reading = False
@@ -291,13 +260,10 @@ class Dispatcher:
                         self._watch()
 
     def _watch(self) -> None:
-        self._next_look = time.monotonic() + _INTERRUPT_SECONDS / 2
+        self._next_look = time.monotonic() + INTERRUPT_SECONDS / 2
         if self.simulation is None:  # which has a clock of its own
-            calls = reversed(self._calls.values())
-            oldest = {call.command.program: (call.number, call.command.tags) for call in calls}
-            for number, error in self.watchdog.overdue(oldest).items():
-                call = self._calls[number]
-                suspects = self.watchdog.suspects.intersection(call.command.tags)
+            for call, error in [*self.watchdog.overdue(self._calls.values())]:
+                suspects = self.watchdog.suspects.keys() & call.ranks
                 self._end(call, error)
                 for rank in suspects:
                     self._pings[rank] = self.new_number()
@@ -328,16 +294,21 @@ class Dispatcher:
             self._lost.setdefault(*message.tag)
             self._end_those_of(message.tag[0])
         elif message.kind == wire.STATUS:
-            self.watchdog.answers[message.sender] = message.tag
+            self.watchdog.hear(message.sender, Activity(*message.tag))
         elif message.kind == wire.PRINT:
             with suppress(OSError, ValueError):  # a closed output must not end a call
                 print(message.tag, flush=True)
         elif self._pings.get(message.sender) == message.call:
-            self.watchdog.suspects.discard(message.sender)
+            self.watchdog.suspects.pop(message.sender, None)
 
     def _end_those_of(self, lost: int) -> None:
-        for call in [call for call in self._calls.values() if lost in call.command.tags]:
-            self._end(call, DeviceLostError(self.places[lost].name, self._lost[lost]))
+        for call in [call for call in self._calls.values() if lost in call.ranks]:
+            loss = DeviceLostError(self.places[lost].name, self._lost[lost])
+            if call.command.rescue is None:
+                self._end(call, loss)
+            else:
+                self.set_aside(call, loss)
+                call.command.rescue(call)
 
     def _conclude(self, call: Call) -> None:
         voters = call.command.voters
@@ -358,11 +329,16 @@ class Dispatcher:
             return
         if error is not None:
             call.error = error
-            for rank in call.command.tags:
-                self._channel.send(rank, wire.ABORT, call.number, None)
+            self._abort(call)
         call.replies.clear()  # their values hold shared memory
+        call.values = {}
         del call.conclude, call.command  # which hold the program
         call.done = True
+
+    def _abort(self, call: Call) -> None:
+        for rank in call.ranks:
+            self._channel.send(rank, wire.ABORT, call.number, None)
+        call.replies.clear()
 
     def close(self) -> None:
         """Cancel what is pending, and tell the devices to stop."""

@@ -23,7 +23,8 @@ from oarlock.devices.base.errors import DeviceLostError, OarlockError
 from oarlock.devices.base.place import DRIVER, Place, find_place
 from oarlock.devices.base.topology import Chip, Topology
 from oarlock.devices.driver.attendant import Attendant
-from oarlock.devices.driver.dispatcher import STUCK, Dispatcher
+from oarlock.devices.driver.dispatcher import Dispatcher
+from oarlock.devices.driver.watchdog import STUCK
 from oarlock.devices.ray import ray_start
 from oarlock.devices.ray.actor import DeviceActor, Neighbourhood
 from oarlock.devices.ray.metrics import StepMetrics

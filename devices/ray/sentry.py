@@ -50,5 +50,5 @@ class Sentry:
                 os._exit(1)
 
     def _answer(self) -> None:
-        is_busy, doing = self._worker.activity(sys._current_frames()[self._workers_thread])
-        self._channel.send_aside(wire.STATUS, (is_busy, doing[:_MOST_CHARACTERS]))
+        is_busy, doing, *whose = self._worker.activity(sys._current_frames()[self._workers_thread])
+        self._channel.send_aside(wire.STATUS, (is_busy, doing[:_MOST_CHARACTERS], *whose))

@@ -32,7 +32,7 @@ from oarlock.devices.simulator.network import Host, Letter, SimulatedChannel
 from oarlock.devices.simulator.races import Stamp, Watch
 from oarlock.devices.simulator.report import Record
 from oarlock.devices.transport import wire
-from oarlock.devices.worker.watchdog import Activity
+from oarlock.devices.worker.activity import Activity
 from oarlock.devices.worker.worker import Abandoned, Worker
 
 if TYPE_CHECKING:
@@ -87,6 +87,8 @@ class _Call:
     def __init__(self, number: int, record: Record, watch: Watch | None) -> None:
         self.number, self.record, self.watch = number, record, watch
         self.followed = 0  # instructions
+        self.wait: Wait | None = None  # that it is at
+        self.passing = 0  # its part of the ledger's
         self.sizes: dict[int, Sizes] = {}  # by micro-batch
         self.arrivals: dict[str, int] = {}  # in the main scope, and their bytes
 
@@ -102,9 +104,10 @@ class SimulatedDevice(Host):
         self.peak = 0  # of its memory, for a profile
         self.refuses_excess = not world.shapes_only  # where the report tells whether it fits
         self.step: Instruction | None = None  # the one that the worker is at
-        self._last_work: Instruction | None = None
+        self._last_work = Activity(True, "is taking in its work")
         self._is_new_step = self._has_worked = False
-        self._call: _Call | None = None
+        self._begun: dict[int, _Call] = {}  # of several programs, of which all but one wait
+        self._call: _Call | None = None  # that one
         self._mail: list[wire.Message] = []
         self._letters: dict[tuple[int, Any], tuple[int, Stamp | None]] = {}  # by call and event
         self._looks, self._loop_time = 0, 0.0  # within the segment that is running
@@ -127,22 +130,26 @@ class SimulatedDevice(Host):
         self._context.run(self._real.forget_peers)
 
     def clock(self) -> float:
-        self._end_wait()  # taking the message is a part of the wait, and not of what follows
+        self._end_wait(self._call)  # taking the message is a part of the wait
         return self.busy_until
 
     @property
     def busy_until(self) -> float:
         return max(self.time, self._stream_time)
 
-    @property
-    def call_number(self) -> int | None:
-        return self._call.number if self._call else None
+    def wait_in(self, call: int | None) -> Wait | None:
+        return self._begun[call].wait if call in self._begun else None
 
-    def activity(self, now: float) -> Activity:
+    def activity(self, now: float, call: int | None = None) -> Activity:
         """Its work is done at once, but keeps it busy until its clock's time."""
         if max(self.busy_until, self._loop_time) > now:
-            return True, doing(self._last_work) if self._last_work else "is taking in its work"
-        return False, doing(self.step) if type(self.step) is Wait else "is idle"
+            return self._last_work
+        return Activity(False, doing(wait) if (wait := self.wait_in(call)) else "is idle")
+
+    def _note_work(self) -> None:
+        (call, plan, _), step = self._worker.current, self.step
+        assert step is not None
+        self._last_work = Activity(True, doing(step), 0 if self._has_voted else call, plan.program)
 
     def deliver(self, letter: Letter) -> None:
         _, kind, call, tag, _ = letter.message
@@ -153,7 +160,7 @@ class SimulatedDevice(Host):
             self.ledger.hold(tag[0], tag[1], letter.nbytes)
         elif kind == wire.FORGET:
             self.ledger.forget(tag)
-        elif kind in (wire.CALL, wire.EVENT) and call > self._worker.finished:
+        elif kind in (wire.CALL, wire.EVENT) and not self._worker.is_over(call):
             self._letters[call, tag if kind == wire.EVENT else None] = letter.nbytes, letter.stamp
             self.ledger.mail += letter.nbytes
             if self._call is not None:
@@ -175,13 +182,11 @@ class SimulatedDevice(Host):
                 if self.died is not None:
                     break
             step = next(self._loop, None)
-            if step is not None and type(self.step) is Wait:
-                self._end_wait()
-            if self.calls and self.calls[0] <= worker.finished:
-                self._end_calls()
+            if step is not None:
+                self._end_wait(self._begun.get(worker.current[0]))
+            self._end_calls()
             self._is_new_step = step is not None
             if step is None:
-                self.step = self.step if type(self.step) is Wait else None
                 return False
             self.step = step
             if self._has_worked:
@@ -190,7 +195,8 @@ class SimulatedDevice(Host):
 
     def _before(self) -> None:
         step, (number, _, scopes) = self.step, self._worker.current
-        call = self._call or self._begin_call(number)
+        call = self._call = self._begun.get(number) or self._begin_call(number)
+        call.wait = step if type(step) is Wait else None
         if self._world.faults.waiting:
             self._world.faults.strike(number, self.place, call.followed)
         call.followed += 1
@@ -202,7 +208,8 @@ class SimulatedDevice(Host):
     def _found(self, race: str) -> None:
         if self._gpu is not None:
             self._gpu.synchronize()  # so that the next call is not blamed for it too
-        self._world.found_race(race, None if self._has_voted else self.call_number)
+        call = None if self._has_voted else self._call
+        self._world.found_race(race, call.number if call else None)
 
     @property
     def _has_voted(self) -> bool:
@@ -212,10 +219,14 @@ class SimulatedDevice(Host):
         world = self._world
         record = world.records.of(number)
         watch = None if world.shapes_only else Watch(self._host, record.finishes, world.sketches)
-        self._call = _Call(number, record, watch)
-        self.ledger.passing = self._take(number, None)[0]
+        call = self._call = self._begun[number] = _Call(number, record, watch)
+        self._pass(call, self._take(number, None)[0])
         self._note_peak(0)
-        return self._call
+        return call
+
+    def _pass(self, call: _Call, nbytes: int) -> None:
+        call.passing += nbytes
+        self.ledger.passing += nbytes
 
     def _take(self, call: int, event: str | None) -> tuple[int, Stamp | None]:
         """The bytes and the stamp of a message. An event for the device itself has none."""
@@ -226,12 +237,11 @@ class SimulatedDevice(Host):
         self.time += self.varied(self._world.topology.message_time)
         return letter
 
-    def _end_wait(self) -> None:
-        """The worker has gone on, so the wait that it was at is over."""
-        wait, call = self.step, self._call
-        if type(wait) is not Wait or call is None:
+    def _end_wait(self, call: _Call | None) -> None:
+        """The worker has gone on with this call, so the wait that it was at is over."""
+        if call is None or (wait := call.wait) is None:
             return
-        self.step = None
+        call.wait = None
         _, stamp = self._take(call.number, wait.event)
         if call.watch and stamp:
             call.watch.waited(wait, stamp)
@@ -242,31 +252,31 @@ class SimulatedDevice(Host):
         main = self._worker.current[2][MAIN]
         for name in names:
             count = nbytes_of(main.get(name))
-            self.ledger.passing += count - call.arrivals.pop(name, 0)
+            self._pass(call, count - call.arrivals.pop(name, 0))
             if count:
                 call.arrivals[name] = count
 
     def _end_calls(self) -> None:
-        while self.calls and self.calls[0] <= self._worker.finished:
+        is_over = self._worker.is_over
+        while self.calls and is_over(self.calls[0]):
             self.calls.popleft()
-        if (call := self._call) is None:
-            return
-        call.record.end = max(call.record.end, self.time, self._stream_time)
-        self._world.latest = max(self._world.latest, call.record.end)
-        self._call = self.step = None
-        self.ledger.passing = 0
-        for key in [key for key in self._letters if key[0] <= call.number]:
-            self.ledger.mail -= self._letters.pop(key)[0]
+        for call in [self._begun.pop(number) for number in [*filter(is_over, self._begun)]]:
+            call.record.end = max(call.record.end, self.time, self._stream_time)
+            self._world.latest = max(self._world.latest, call.record.end)
+            self._call = next(iter(self._begun.values()), None)
+            self.ledger.passing -= call.passing
+            for key in [key for key in self._letters if is_over(key[0])]:
+                self.ledger.mail -= self._letters.pop(key)[0]
 
-    def sending(self, kind: int, _call: int, _tag: Any, values: Any) -> Stamp | None:
+    def sending(self, kind: int, number: int, _tag: Any, values: Any) -> Stamp | None:
         """The worker sends these values, which are on the host."""
-        self._end_wait()
+        call, step = self._begun.get(number), self.step
+        self._end_wait(call)
         self.time = max(self.time, self._stream_time)
         if self._gpu is not None:
             arrays: list[Any] = []
             map_arrays(arrays.append, [*values])
             self._gpu.check_landed(arrays, f"the send from {self.place}")
-        call, step = self._call, self.step
         if kind == wire.REPLY and call and self._world.faults.waiting:
             self._world.faults.strike(call.number, self.place, call.followed)
         if kind == wire.EVENT and type(step) is Send and call and call.watch:
@@ -295,7 +305,7 @@ class SimulatedDevice(Host):
         if not self.ledger.has(step.code, step.segment):
             self.ledger.hold(step.code, step.segment, sketch.constant_bytes)
         self._claim(work.peak, work.peak_op)
-        self.ledger.passing += work.kept
+        self._pass(call, work.kept)
         self._spend(work, "run", step.segment, step.microbatch)
         self.time = max(self.time, self._loop_time)
 
@@ -309,7 +319,7 @@ class SimulatedDevice(Host):
         work = self._world.sketches[step.code][step.segment].least_step(call.sizes[step.microbatch])
         launching, computing = work.ops * self.chip.op_time, self.chip.seconds(work)
         self._loop_time += _LOOK_STEPS * (launching if self.chip.gpu else launching + computing)
-        self._last_work = step
+        self._note_work()
         if not self._world.goes_on(self, self._loop_time, call.number):
             self.time = self._loop_time
             raise Abandoned
@@ -359,7 +369,8 @@ class SimulatedDevice(Host):
             end = self.time = start + launching + computing
         assert self._call is not None
         self._call.record.busy[self.place.rank] += end - start
-        self._has_worked, self._last_work = True, self.step
+        self._has_worked = True
+        self._note_work()
         world.trace.append((start, end, self.place.name, kind, what, microbatch))
 
     def end(self, time: float) -> None:
@@ -368,4 +379,4 @@ class SimulatedDevice(Host):
         self._mail.clear()
         self._letters.clear()
         self._worker.clear()
-        self.step = None
+        self._begun.clear()

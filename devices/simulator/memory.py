@@ -33,7 +33,7 @@ class Ledger:
         self._device = device
         self.capacity = capacity
         self.mail = 0  # in messages that the worker has not taken yet
-        self.passing = 0  # for the call that is running
+        self.passing = 0  # for the calls that are running
         self._lasting: defaultdict[int, dict[str, int]] = defaultdict(dict)  # by program or code
         self._lasting_total = 0
 

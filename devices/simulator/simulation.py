@@ -13,11 +13,13 @@ from oarlock.devices.base.collector import collector_paused
 from oarlock.devices.base.errors import DeadlockError, OarlockError, RaceError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
-from oarlock.devices.base.plan import Plan, Purpose, Wait
+from oarlock.devices.base.plan import Plan, Purpose
 from oarlock.devices.base.sketch import Sketch
 from oarlock.devices.base.topology import Topology
 from oarlock.devices.driver.attendant import Attendant
-from oarlock.devices.driver.dispatcher import STUCK, STUCK_SECONDS, Dispatcher
+from oarlock.devices.driver.call import Call
+from oarlock.devices.driver.dispatcher import Dispatcher
+from oarlock.devices.driver.watchdog import STUCK, STUCK_SECONDS
 from oarlock.devices.simulator import deadlock
 from oarlock.devices.simulator.device import SimulatedDevice
 from oarlock.devices.simulator.faults import Fault, Faults, When
@@ -66,7 +68,7 @@ class Simulation:
         self._mail: list[Message] = []  # the driver's
         self._race: RaceError | None = None  # found when no call was there to fail
         self._running: dict[int, Mapping[Place, Plan]] = {}  # by call
-        self._timed: set[int] = set()  # calls whose deadline has its alarm
+        self._timed: set[Call] = set()  # those whose deadline has its alarm
         self._loops = 0  # that let the others run, further up the stack
         self._forgotten: dict[int, int] = {}  # code, and the last call that may use it
         self.faults = Faults(self.sketches)
@@ -101,6 +103,9 @@ class Simulation:
     def is_gpu(self, rank: int) -> bool:
         return rank != DRIVER.rank and self.devices[rank].chip.gpu
 
+    def clock(self) -> float:
+        return self.driver.time
+
     def show_code(self, number: int, sketches: Mapping[str, Sketch]) -> None:
         self.sketches[number] = sketches
 
@@ -133,20 +138,20 @@ class Simulation:
             self.devices[place.rank].calls.append(call)
         self._forget_ended_calls()
 
-    def _time_oldest_calls(self) -> None:
-        """As on a real cluster, a call's time runs once its program's earlier ones have ended."""
-        calls = [call for call in reversed(self.dispatcher.pending) if call in self._running]
-        oldest = {next(iter(self._running[call].values())).program: call for call in calls}
-        for call in oldest.values():
-            deadline = self._deadline_of(call)
-            if deadline is not None and call not in self._timed:
-                self.alarm(self.driver.time + deadline, self._give_up, call, deadline)
-        self._timed = {*oldest.values()}
+    def _time_calls(self) -> None:
+        deadlines = self.dispatcher.watchdog.deadlines
+        calls = self.dispatcher.calls_of(deadlines)
+        for call in calls:
+            if call not in self._timed:
+                deadline = deadlines[call.command.program]
+                due = max(call.began + deadline, self.driver.time)
+                self.alarm(due, self._give_up, call, deadline)
+        self._timed = {*calls}
 
-    def _give_up(self, call: int, deadline: float) -> None:
-        if call in self.dispatcher.pending:
-            answers = {p.rank: self.devices[p.rank].activity(self.now) for p in self._running[call]}
-            self._fail(call, self.dispatcher.watchdog.give_up(deadline, answers))
+    def _give_up(self, call: Call, deadline: float) -> None:
+        if not call.done:
+            answers = {r: self.devices[r].activity(self.now, call.number) for r in call.ranks}
+            self._fail(call.number, self.dispatcher.watchdog.give_up(call, deadline, answers))
 
     def _forget_ended_calls(self) -> None:
         # A device may lag behind with calls that have ended.
@@ -184,10 +189,12 @@ class Simulation:
                 race, self._race = self._race, None
                 self._fail(min(self.dispatcher.pending, default=None), race)
             if self.dispatcher.watchdog.deadlines:
-                self._time_oldest_calls()
+                self._time_calls()
             while not self._mail:
                 if self._agenda or self._alarms:
                     self._advance()
+                elif self.dispatcher.pending and not self.dispatcher.engaged:
+                    return  # another thread is replacing a device
                 else:
                     call = min(self.dispatcher.pending, default=None)
                     self._fail(
@@ -205,18 +212,22 @@ class Simulation:
                 while not self._has_failed(call):
                     if any(queue[0][0] <= time for queue in queues if queue):
                         self._advance()
-                    elif (deadline := self._deadline_of(call)) and time - looping.time > deadline:
-                        self._give_up(call, deadline)  # the driver has had no turn to time it
-                    else:
+                    elif not self._has_run_out(call, time):
                         return True
                 return False
             finally:
                 looping.is_scheduled = False
                 self._loops -= 1
 
-    def _deadline_of(self, call: int) -> float | None:
-        program = next(iter(self._running[call].values())).program
-        return self.dispatcher.watchdog.deadlines.get(program)
+    def _has_run_out(self, number: int, time: float) -> bool:
+        """Give a call up if its deadline is over by then. The driver has had no turn to time it."""
+        deadlines = self.dispatcher.watchdog.deadlines
+        for call in self.dispatcher.calls_of(deadlines):
+            deadline = deadlines[call.command.program]
+            if call.number == number and time > call.began + deadline:
+                self._give_up(call, deadline)
+                return True
+        return False
 
     def _has_failed(self, call: int) -> bool:
         """The driver, which waits further up the stack, may not have read its mail yet."""
@@ -241,11 +252,7 @@ class Simulation:
         self._mail.append(Message(DRIVER.rank, wire.FAILED, call, None, [error]))
 
     def _who_waits(self, call: int | None) -> str:
-        waits = {
-            device.place: device.step
-            for device in self.devices
-            if type(device.step) is Wait and device.call_number == call
-        }
+        waits = {each.place: wait for each in self.devices if (wait := each.wait_in(call))}
         return deadlock.describe(waits, self._running.get(call or 0, {}))
 
     def found_race(self, race: str, call: int | None) -> None:
@@ -284,16 +291,16 @@ class Simulation:
         """New devices in place of those that are lost or still stuck, with whole links."""
         dispatcher = self.dispatcher
         with Held(), self.lock:
-            while dispatcher.watchdog.suspects:
-                rank = dispatcher.watchdog.suspects.pop()
-                if self.devices[rank].busy_until > self.driver.time + STUCK_SECONDS:
+            for rank in sorted(dispatcher.watchdog.stuck(dispatcher.pending)):
+                activity = self.devices[rank].activity(self.driver.time + STUCK_SECONDS)
+                if dispatcher.watchdog.suspects.pop(rank) == activity.call and activity.is_busy:
                     self.kill(rank, STUCK)
             if not dispatcher.lost:
                 return
-            while dispatcher.pending or self._agenda:
+            while dispatcher.engaged or self._agenda:
                 self.settle()
                 dispatcher.tidy()
-                if dispatcher.pending and not self._agenda:
+                if dispatcher.engaged and not self._agenda:
                     self.run_until_mail()
             self._mail.clear()
             living = (device.busy_until for device in self.devices if device.died is None)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.devices.base.values import Array
-from oarlock.devices.transport.wire import Message
+from oarlock.devices.base.values import Array, SelectedRows, ShapeOnlyArray, copied
+from oarlock.devices.transport.wire import DTYPE_NUMBERS, PLAIN, SMALL_BYTES, Message, pickled
 
 
 class Channel(ABC):
@@ -34,6 +34,23 @@ class Channel(ABC):
     def buffer(self, to: int, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Array:
         """An array to compute into, which `send` may then deliver without a copy."""
         return np.empty(shape, dtype)
+
+    def keep(self, to: int, values: Sequence[Any]) -> list[Any]:
+        """Copies to send now and perhaps again. That of a large array is the one that travels."""
+        kept = []
+        for value in values:
+            if (kind := type(value)) is np.ndarray and value.dtype in DTYPE_NUMBERS:
+                if value.nbytes <= SMALL_BYTES:
+                    value = value.copy()
+                else:
+                    source, value = value, self.buffer(to, value.shape, value.dtype, value.nbytes)
+                    value[...] = source
+            elif kind is SelectedRows:
+                value = copied(value)
+            elif kind not in PLAIN and not isinstance(value, np.number | ShapeOnlyArray):
+                value = pickled(value)
+            kept.append(value)
+        return kept
 
     @abstractmethod
     def shares_memory_with(self, rank: int) -> bool: ...

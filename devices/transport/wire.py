@@ -15,7 +15,7 @@ from oarlock.devices.base.errors import BadTypeError, OarlockError
 from oarlock.devices.base.values import NUMBERS, Array, SelectedRows
 
 # What a message is. Plain integers, since an enum takes microseconds to pickle.
-# From the driver, done in order:
+# From the driver, done in the order of their program:
 INSTALL = 0  # keep a Code or a Plan under the number in `tag`
 FORGET = 1  # drop the Code, Plan, program or profile of that number
 WRITE = 2  # put a value into a program's main scope
@@ -23,12 +23,12 @@ READ = 3  # reply with values from a program's main scope
 SHOW = 4  # reply with all that the scopes hold
 PROFILE = 5  # time each instruction, for the profile of the number in `tag`
 LAPS = 6  # reply with those times, and stop taking them
-PING = 7  # reply, and so show that all before has been done
-INHERIT = 8  # let one program read what another holds
-CALL = 9  # follow a plan
-PAUSE = 10  # leave the loop but keep everything, while the edges are made anew
-STOP = LAST_COMMAND = 11
+INHERIT = 7  # let one program read what another holds
+CALL = 8  # follow a plan
+PAUSE = 9  # leave the loop but keep everything, while the edges are made anew
+STOP = LAST_COMMAND = 10
 # From the driver, heeded at once:
+PING = 11  # reply, and so show that the op which was running has ended
 COMMIT = 12
 ABORT = 13
 # Between devices:

@@ -1,7 +1,7 @@
 """The worker: one device's scopes, and the loop that follows its plans.
 
 It never waits itself. `serve` yields to a shell, the Ray actor or the simulator, which passes what
-arrives to `accept`.
+arrives to `accept`. Programs take turns, and a call that has to wait lets those of the others run.
 """
 
 import sys
@@ -27,18 +27,18 @@ from oarlock.devices.base.plan import (
     Send,
     Variables,
     Wait,
-    doing,
 )
 from oarlock.devices.base.values import copied
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.channel import Channel
 from oarlock.devices.transport.edges.pool import discard
 from oarlock.devices.transport.wire import VERDICT, Message, Pickled, opened
+from oarlock.devices.worker.activity import Activity, in_detail
 from oarlock.devices.worker.failure import Failure
 from oarlock.devices.worker.module import Module
 from oarlock.devices.worker.program_scope import Damaged, ProgramScope
+from oarlock.devices.worker.queues import Queues
 from oarlock.devices.worker.stopwatch import Stopwatch
-from oarlock.devices.worker.watchdog import Activity
 
 # What `serve` yields: the work that it is about to do, or None when it has to wait for a message.
 Pause = Instruction | None
@@ -71,22 +71,28 @@ class Worker:
         self._installed: dict[int, Pickled] = {}
         self._plans: dict[int, Plan] = {}
         self._modules: dict[int, Module] = {}
-        self._commands: deque[Message] = deque()
+        self._queues = Queues()
+        self.is_over = self._queues.is_over
+        self._has_news = False  # messages have come that a waiting call may not have seen
+        self._program: int | None = None  # whose turn it is
+        self._call_number = 0  # of the call that it is in, until that is committed
         self._events: dict[tuple[int, str], list[Any]] = {}  # by call and name
         self._aborted: set[int] = set()
         self._ahead: dict[int, ProgramScope] = {}  # by the call whose verdict each awaits
         self._next_look = 0.0
         # The plan of a run of brief calls, whose messages wait for a look, a wait or its end.
         self._run: int | None = None
-        self.finished = 0  # calls are numbered in the order in which every device takes them
 
     def accept(self, messages: Iterable[Message]) -> None:
         self._next_look = monotonic() + _LOOK_SECONDS
         for message in messages if self._backend.on_host else self._backend.receive(messages):
             _, kind, call, tag, values = message
+            self._has_news = True
             if kind <= wire.LAST_COMMAND:
-                self._commands.append(message)
-            elif call <= self.finished:  # else it is left over from a call that failed
+                self._queues.add(message)
+            elif kind == wire.PING:
+                self._channel.send(DRIVER.rank, wire.REPLY, call, None)
+            elif self.is_over(call):  # else it is left over from a call that failed
                 if call in self._ahead and kind != wire.EVENT:
                     self._ahead.pop(call).decide(kind == wire.COMMIT)
             elif kind == wire.ABORT:
@@ -116,59 +122,93 @@ class Worker:
 
     def activity(self, frame: FrameType) -> Activity:
         """What it is doing, for any thread to ask. `frame` is where the worker's own thread is."""
-        step = self.step
-        if step is None:
-            return (True, "is taking in its work") if self._commands else (False, "is idle")
-        if type(step) is not Run:
-            return type(step) is not Wait, doing(step)
-        stack, module = [*traceback.walk_stack(frame)][::-1], self._modules.get(step.code)
-        if module is None or (origin := module.blame(stack)) is None:
-            return True, doing(step)
-        code = frame.f_code
-        now = f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
-        return True, f"{doing(step)}, in {origin.op} at {origin.line}, and there in {now}"
+        step, whose = self.step, (self._call_number, self._program)
+        if step is not None:
+            return Activity(type(step) is not Wait, in_detail(step, self._modules, frame), *whose)
+        if self._program is None:
+            return Activity(False, "is idle")
+        return Activity(True, "is taking in its work", *whose)
 
     def serve(self) -> Iterator[Pause]:
-        """Carry out the driver's commands in order, until it says stop or pause."""
-        commands = self._commands
+        """Carry out the driver's commands, until it says stop or pause."""
+        queues, waiting = self._queues.by_program, dict[int, Iterator[Pause]]()
         while True:
-            while not commands:
+            self._sort()
+            self._has_news = has_moved = False
+            for program, queue in [*queues.items()]:
+                self._program = program
+                if (work := waiting.pop(program, None)) is not None:
+                    self._flush()
+                elif (work := self._next_work(queue)) is None:
+                    if not queue:
+                        del queues[program]
+                    return
+                for pause in work:
+                    if pause is None:
+                        waiting[program] = work
+                        self._flush()
+                        break
+                    yield pause
+                else:
+                    has_moved = True
+                    if queue:  # to the back, behind any program that has come meanwhile
+                        self._sort()
+                        queues[program] = queues.pop(program)
+                    else:
+                        del queues[program]
+                        self._flush()
+            self._program = None
+            if not (has_moved and (queues or self._queues.unsorted)) and not self._has_news:
                 yield None
-            _, kind, _, tag, _ = commands[0]
-            if self._run is not None and (kind != wire.CALL or tag != self._run):
-                self._run = None
-                self._channel.flush()
-            if kind == wire.CALL:
-                yield from self._call(commands.popleft())
-            elif kind == wire.STOP:
-                self.clear()
-                return
-            elif kind == wire.PAUSE:
-                commands.popleft()
-                self._backend.forget_peers()
-                return
-            elif self._ahead and kind in (wire.SHOW, wire.READ):
-                yield None
-            else:
-                self._manage(commands.popleft())
 
-    def _call(self, command: Message) -> Iterator[Pause]:
+    def _sort(self) -> None:
+        self._queues.sort(one_by_one=bool(self._stopwatch.logs))  # which has one log for all
+
+    def _next_work(self, queue: deque[Message]) -> Iterator[Pause] | None:
+        """Commands that cannot wait are done on the way. None ends the loop."""
+        while queue:
+            command = queue.popleft()
+            if command.kind == wire.CALL:
+                return self._call(command, queue)
+            self._flush()
+            self.step, self._call_number = None, 0
+            if command.call:
+                return self._answer(command)
+            if command.kind == wire.STOP:
+                self.clear()
+                return None
+            if command.kind == wire.PAUSE:
+                self._backend.forget_peers()
+                return None
+            self._manage(command)
+        return iter(())
+
+    def _flush(self) -> None:
+        if self._run is not None:
+            self._run, self._channel.is_corked = None, False
+            self._channel.flush()
+
+    def _call(self, command: Message, queue: deque[Message]) -> Iterator[Pause]:
         _, _, call, number, feeds = command
         events, aborted, backend = self._events, self._aborted, self._backend
         stepwise, watch = self._stepwise, self._stopwatch
-        plan = program = step = None
+        plan = program = step = self.step = None
         is_clean = False  # it has taken every message of this call
         try:
+            self._call_number = call
+            if self._run != number:
+                self._flush()
             plan = self._plans.get(number) or self._load(number)
             program = self._programs[plan.program]
             while program.undecided is not None:
                 yield None
+                self._call_number = call
             scopes = program.open(plan, backend.arrived(feeds) if feeds else feeds)
             feeds.clear()  # the scopes free each feed after its last reader
             main = scopes[MAIN]
-            if plan.is_brief and self._commands and self._commands[0].tag == number:
+            if plan.is_brief and queue and queue[0].tag == number:
                 self._run, self._channel.is_corked = number, True
-            self.current = call, plan, scopes
+            self.current = current = call, plan, scopes
             for step in watch.timed(call, plan.steps) if watch.logs else plan.steps:
                 self.step = step
                 if stepwise:
@@ -189,6 +229,7 @@ class Worker:
                         if call in aborted:
                             return
                         yield None
+                        self.current, self.step, self._call_number = current, step, call
                     scope, values = scopes[step.microbatch], backend.arrived(events.pop(key))
                     for name in reversed(step.names):
                         if step.appends:
@@ -211,20 +252,23 @@ class Worker:
         except BaseException as error:  # an op's sys.exit() must not end the device
             self._fail(call, error, step)
         finally:
-            self.step, self.finished, self._channel.is_corked = None, call, False
+            self.step, self._channel.is_corked = None, False
+            self._queues.open.discard(call)
             if plan and program:
                 program.sweep(plan)
             if aborted or not is_clean:
-                self._drop_messages(call)
+                self._drop_messages()
 
     def _commit(self, call: int, plan: Plan, program: ProgramScope) -> Iterator[Pause]:
         # Other programs' calls need not wait for the verdict on a commit that can be undone.
         goes_ahead, key = plan.purpose is Purpose.CALL, (call, VERDICT)
+        current = self.current
         while not goes_ahead and key not in self._events:
             if call in self._aborted:
                 return
             self.step = _VERDICT
             yield None
+        self.current, self._call_number = current, 0
         if goes_ahead:
             program.commit_ahead(call, plan)
         apply = _quiet(self._backend.apply, plan) if plan.ignored else self._backend.apply
@@ -276,17 +320,15 @@ class Worker:
         failure = error.failure if isinstance(error, Damaged) else failure
         self._channel.send(DRIVER.rank, wire.FAILED, call, tuple(failure))
 
-    def _drop_messages(self, call: int) -> None:
-        """Those of this call, and of earlier ones that never reached us."""
-        if self._aborted:
-            self._aborted -= {number for number in self._aborted if number <= call}
-        if self._events:
-            for key in [key for key in self._events if key[0] <= call]:
-                del self._events[key]
+    def _drop_messages(self) -> None:
+        """Those of the calls that have ended, or never reached us."""
+        self._aborted -= {*filter(self.is_over, self._aborted)}
+        for key in [key for key in self._events if self.is_over(key[0])]:
+            del self._events[key]
 
     def _manage(self, command: Message) -> None:
         if command.kind == wire.INSTALL:
-            number, search_path = command.tag
+            number, _, search_path = command.tag
             # An op may refer to any module that the driver can import.
             sys.path.extend(folder for folder in search_path if folder not in sys.path)
             self._installed[number] = command.values[0]
@@ -305,13 +347,6 @@ class Worker:
             self._programs[heir].inherit_from(self._programs[parent])
         elif command.kind == wire.PROFILE:
             self._stopwatch.start(*command.tag)
-        else:
-            try:
-                self._answer(command)
-            except Exception as error:
-                self._fail(command.call, error)
-            self.finished = command.call
-            self._drop_messages(command.call)
 
     def _write(self, command: Message) -> None:
         program, name = command.tag
@@ -322,24 +357,30 @@ class Worker:
         except Exception as error:
             self._programs[program].damage = Failure.of(error)
 
-    def _answer(self, command: Message) -> None:
-        if command.kind == wire.READ:
-            program, names = command.tag
-            self._programs[program].check()
-            variables = self._programs[program].scope.variables
-            self._reply(command.call, None, [variables[name] for name in names])
-            return
-        if command.kind == wire.PING:
-            self._reply(command.call, None, [])
-            return
-        if command.kind == wire.LAPS:
-            self._reply(command.call, None, [self._stopwatch.stop(command.tag, self._modules)])
-            return
+    def _answer(self, command: Message) -> Iterator[Pause]:
+        _, kind, call, tag, _ = command
+        # A commit that was made ahead may still be undone.
+        while self._programs[tag[0]].undecided if kind == wire.READ else self._ahead:
+            yield None
+        try:
+            if kind == wire.READ:
+                (program := self._programs[tag[0]]).check()
+                self._reply(call, None, [program.scope.variables[name] for name in tag[1]])
+            elif kind == wire.LAPS:
+                self._reply(call, None, [self._stopwatch.stop(tag, self._modules)])
+            else:
+                self._show(call)
+        except Exception as error:
+            self._fail(call, error)
+        self._queues.open.discard(call)
+        self._drop_messages()
+
+    def _show(self, call: int) -> None:
         layout, values = [], []
         for main in (self._programs[number].scope for number in sorted(self._programs)):
             layout.append([list(scope.variables) for scope in (main, *main.kids)])
             values += [v for scope in (main, *main.kids) for v in scope.variables.values()]
-        self._reply(command.call, layout, [*map(_sendable, self._backend.to_host(values))])
+        self._reply(call, layout, [*map(_sendable, self._backend.to_host(values))])
 
 
 def _quiet(function: Callable[..., None], plan: Plan) -> Callable[..., None]:

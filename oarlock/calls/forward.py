@@ -2,21 +2,24 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 from oarlock.calls.prepared import Prepared
-from oarlock.calls.runner import Runner
+from oarlock.calls.restarts import Restarts
+from oarlock.calls.runner import Runner, draw_key
 from oarlock.calls.source import as_batches
 from oarlock.calls.stream import Stream
 from oarlock.calls.traces import OUTPUT, Compiled
 from oarlock.calls.writes import Written
 from oarlock.devices.base import tree
-from oarlock.devices.base.errors import TraceError
+from oarlock.devices.base.errors import DeviceLostError, TraceError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.partition.results import Join
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.ir.line import user_line
+from oarlock.program.program import Carried
 from oarlock.program.results import fetched, joined, owned
 
 
@@ -26,16 +29,19 @@ class Outputs(NamedTuple):
 
 
 class Calls(Runner[Outputs]):
+    _restarts: Restarts
+    _seed = _draws = 0  # and how many calls have drawn from it
+    _traced_at = 0.0  # no deadline counts the time before this
+
     def __call__(self, *batch: Any) -> Any:
-        result = self._call(batch, None, read_outputs)
+        with Held():
+            result = self._dispatcher.result(self._begin(batch, waits=True))
         return result.apply(batch) if type(result) is Written else result
 
     def submit(self, *batch: Any) -> Future[Any]:
         """Start a call. Its inputs may be overwritten as soon as this returns."""
         with Held():
-            return self._attendant.future(
-                self._start(batch, None, read_outputs), self._program.number
-            )
+            return self._attendant.future(self._begin(batch), self._program.number)
 
     def map(self, batches: Iterable[Any], *, in_flight: int | None = None) -> Iterator[Any]:
         """The results in order, with up to `in_flight` calls running. A tuple is unpacked.
@@ -46,9 +52,37 @@ class Calls(Runner[Outputs]):
         """
 
         def start(item: Any, hold: bool) -> Call:
-            return self._start(self._arguments(item), None, read_outputs, hold)
+            return self._begin(self._arguments(item), hold)
 
         return Stream(self._dispatcher, start, self._is_light, as_batches(batches), in_flight)
+
+    def _begin(self, batch: tuple[Any, ...], hold: bool = False, waits: bool = False) -> Call:
+        began = self._dispatcher.clock()
+        self._dispatcher.await_room(self._program.number)
+        start = partial(self._try, batch, hold, waits)
+        call = self._restarts.attempt(self._program, began, start)
+        call.began = max(began, self._traced_at)
+        return call
+
+    def _try(self, batch: tuple[Any, ...], hold: bool, waits: bool) -> Call:
+        with self._program.lock:
+            draws = self._draws
+            try:
+                return self._start(batch, None, read_outputs, hold, waits)
+            except DeviceLostError:
+                self._draws = draws  # so that the loss changes no number
+                raise
+
+    def _draw_key(self) -> int:
+        self._draws += 1
+        return draw_key(self._seed, self._draws - 1)
+
+    def _prepare(
+        self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
+    ) -> Prepared[Outputs]:
+        prepared = super()._prepare(key, args, mode, carried)
+        self._traced_at = self._dispatcher.clock()
+        return prepared
 
     def _is_light(self) -> bool:
         return self._last is not None and self._last.is_light

@@ -13,7 +13,8 @@ from oarlock.graph.autodiff.grad import LOSS_SCALE
 from oarlock.graph.codegen.lower import size_feed
 from oarlock.graph.tracing.recorder import DRAW_KEY
 from oarlock.program.batches import BatchSplit
-from oarlock.program.program import Carried, Launch
+from oarlock.program.launches import Launch
+from oarlock.program.program import Carried
 
 _LIGHT_SIZE = 1024  # elements
 

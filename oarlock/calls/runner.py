@@ -31,7 +31,8 @@ from oarlock.graph.tracing.recorder import DRAW_KEY
 from oarlock.graph.tracing.traced import NeedsValue
 from oarlock.program.batches import Batch, BatchSplit, key_and_values, map_values, without_numbers
 from oarlock.program.caches import Recent
-from oarlock.program.program import Carried, Launch, Program
+from oarlock.program.launches import Launch
+from oarlock.program.program import Carried, Program
 
 MAX_PLANS = 64
 MAX_SPLITS = 512

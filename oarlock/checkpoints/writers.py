@@ -12,7 +12,8 @@ from oarlock.devices.base.errors import CheckpointError, OpError
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
 from oarlock.devices.driver.call import Replies
-from oarlock.program.program import Launch, Program
+from oarlock.program.launches import Launch
+from oarlock.program.program import Program
 from oarlock.program.results import fetched
 from oarlock.program.state_placement import Holding
 

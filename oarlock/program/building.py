@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.devices.base import tree
+from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.place import Place
-from oarlock.devices.base.plan import ORIGIN, Apply, Load, Origin, Purpose, Variables
+from oarlock.devices.base.plan import MAIN, ORIGIN, Apply, Load, Origin, Purpose, Variables
 from oarlock.devices.base.regions import Region, assembled
 from oarlock.devices.base.values import copied, numbers_of
-from oarlock.graph.planning.plans import Plans
+from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.lazy import Lazy, Lender
 from oarlock.program.shared_draws import global_draws_for
 from oarlock.program.state_placement import Holding
@@ -52,8 +53,11 @@ def builds_in_rounds(
     yield from [builds] if builds else ()
 
 
-def build(plans: Plans, builds: Sequence[Build]) -> None:
-    plans.purpose = Purpose.OTHER
+def build(
+    plans: Plans, builds: Sequence[Build], checksums: Mapping[str, int] | None = None
+) -> dict[str, ResultRef]:
+    """Given earlier `checksums`, it fails if one differs, and says where the new ones lie."""
+    plans.purpose, found = Purpose.OTHER, {}
     sent: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
     kept: dict[str, tuple[str, Place]] = {}
     for name, value, holdings in builds:
@@ -67,12 +71,25 @@ def build(plans: Plans, builds: Sequence[Build]) -> None:
         task = partial(_make, name, value, regions)
         plans.by_place[maker].steps.append(Apply(f"make {name}", task))
         plans.by_place[maker].temporaries += regions
+        if checksums is not None and not isinstance(value.origin.make, Lender):  # a file has one
+            for made in regions:
+                task = partial(_checksum, made, name, checksums.get(kept[made][0]))
+                plans.by_place[maker].steps.append(Apply(f"take the checksum of {name}", task))
+                plans.by_place[maker].temporaries.append(f"{made}@checksum")
+                found[kept[made][0]] = plans.fetch(maker, MAIN, f"{made}@checksum")
     for place, arrivals in plans.exchange("made", sent, keep=True).items():
         for made, (arrived,) in arrivals.items():
             name, maker = kept[made]
             task = partial(_keep, arrived, name, place != maker)
             load = Load(over=[arrived], keeps=[name])
             plans.by_place[place].steps.append(Apply(f"keep {name}", task, load))
+    return found
+
+
+def _checksum(made: str, name: str, earlier: int | None, main: Variables) -> None:
+    main[f"{made}@checksum"] = now = zlib.crc32(np.ravel(main[made]).view(np.uint8).data)
+    if earlier not in (None, now):
+        raise BadValueError(f"the Lazy {name!r} gave other numbers than before. Give it a seed")
 
 
 def part_of(value: Any, region: Region | None) -> Any:

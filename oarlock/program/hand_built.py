@@ -16,7 +16,8 @@ from oarlock.handles.ir.spec import spec_of
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.program.batches import Microbatches, as_value, map_values, without_numbers
 from oarlock.program.caches import Recent
-from oarlock.program.program import Launch, Program
+from oarlock.program.launches import Launch
+from oarlock.program.program import Program
 from oarlock.program.results import fetched, owned
 
 _MAX_PLANS = 16

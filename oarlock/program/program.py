@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from oarlock.devices.base.errors import DeviceLostError, OarlockError
+from oarlock.devices.base.errors import DeviceLostError, OarlockError, OpError
 from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Code, Purpose
 from oarlock.devices.base.regions import Region
-from oarlock.devices.driver.call import Call, Command, Conclude, Replies
+from oarlock.devices.driver.call import Call, Conclude, Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
@@ -37,6 +37,7 @@ from oarlock.program.building import (
     part_of,
     whole_of,
 )
+from oarlock.program.launches import Launch, forget_when_dropped
 from oarlock.program.results import fetched, owned
 from oarlock.program.state_placement import Holding, StatePlacement
 
@@ -44,40 +45,8 @@ Carried = dict[str, Spec | None]  # the types of the carried values in the main 
 _IN_ORDER = Policy()
 
 
-class Launch(Command):
-    """The command to follow plans, which the devices hold until this object is dropped."""
-
-    def __init__(self, program: "Program", plans: Plans, lowered_of: Mapping[int, Lowered]) -> None:
-        dispatcher = program.dispatcher
-        self.number = dispatcher.new_number()
-        # Holding these keeps their scopes and code on the devices.
-        self._owner = program
-        self.lowered_of = lowered_of
-        self.plans = plans.finished()
-        self.feeds = {place.rank: plans.feeds[place] for place in self.plans}
-        super().__init__(
-            wire.CALL,
-            dict.fromkeys(self.feeds, self.number),
-            sum(plan.replies for plan in self.plans.values()),
-            [place.rank for place, plan in self.plans.items() if plan.commit],
-            program.number,
-        )
-        _forget_when_dropped(self, dispatcher, list(self.feeds))
-        if dispatcher.simulation is not None:
-            dispatcher.simulation.show_plans(self.number, self.plans)
-        self.install(self.feeds)
-        program.launches.add(self)
-
-    def install(self, ranks: Collection[int]) -> None:
-        for place, plan in self.plans.items():
-            if place.rank in ranks:
-                self._owner.dispatcher.install(place.rank, self.number, plan)
-
-
-def _forget_when_dropped(item: Any, dispatcher: Dispatcher, ranks: list[int]) -> Callable[[], Any]:
-    finalizer = weakref.finalize(item, dispatcher.forget, item.number, ranks)
-    finalizer.atexit = False
-    return finalizer
+def _fetch_all(refs: Mapping[str, ResultRef], replies: Replies) -> tuple[Any, None]:
+    return {name: fetched(replies, ref) for name, ref in refs.items()}, None
 
 
 class Program:
@@ -99,6 +68,8 @@ class Program:
         self.state = StatePlacement(parameters or {}, self.placement.replicas, self.sharding)
         self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
         self.on_lowered: Callable[[Program, Lowered], None] = lambda *_: None
+        # If set, it keeps spares of its parameters, and this takes over calls that lose a device.
+        self.rescue: Callable[[Program, Call], None] | None = None
         self._open_scope()
 
     def _open_scope(self) -> None:
@@ -110,10 +81,12 @@ class Program:
         self.sessions: weakref.WeakSet[Program] = weakref.WeakSet()
         self._carried: Carried = {}
         self._retyping: Call | None = None  # a call in flight that would change `_carried`
+        self._changed: set[int] = set()  # the ranks on which its calls may have left state
+        self.last_change = 0  # the latest of those calls
         self._replacements = len(dispatcher.replaced)  # that it has heard of
         self._refusal: Callable[[], OarlockError] | None = None  # until `reset`
         self.closed = False
-        self._forget = _forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
+        self._forget = forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
 
     def check(self) -> None:
         if self.closed:
@@ -133,7 +106,7 @@ class Program:
         if not news:
             return
         for place in self.state.keepers(self._carried):
-            if place.rank in news:
+            if place.rank in news and (self.rescue is None or place.rank in self._changed):
                 reason = f"{news[place.rank]}. It has been replaced, but without what it held"
                 self._refusal = partial(DeviceLostError, place.name, reason)
         self._equip(news.keys() - self.dispatcher.lost.keys())
@@ -144,6 +117,11 @@ class Program:
             self._install(lowered, ranks)
         for launch in [*self.launches]:
             launch.install(ranks)
+        try:  # with no deadline, since the calls that wait for this have theirs
+            self._send(self.state.spares_for(ranks), None)
+        except OpError as error:
+            reason = f"it has been replaced, but its parameters cannot be made again: {error}"
+            raise DeviceLostError(error.device, reason) from error
 
     def lower(
         self,
@@ -164,7 +142,7 @@ class Program:
         self.on_lowered(self, lowered)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]
-        _forget_when_dropped(lowered, self.dispatcher, ranks)
+        forget_when_dropped(lowered, self.dispatcher, ranks)
         if (simulation := self.dispatcher.simulation) is not None:
             simulation.show_code(number, sketched(lowered))
         self._install(lowered, {*ranks})
@@ -218,23 +196,30 @@ class Program:
             moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
             for place, code in codes.items():
                 if (rank := mirror[place].rank) in ranks:
-                    self.dispatcher.install(rank, lowered.number, replace(code, ranks=moved))
+                    own = replace(code, ranks=moved)
+                    self.dispatcher.install(rank, lowered.number, self.number, own)
 
     def _upload(self) -> None:
         """Move each value that has a home by now."""
-        holdings, unplaced = self.state.uploads(), self.state.unplaced
-        lazies = {key: value for key in holdings if has_lazies(value := unplaced[key])}
-        for key in (key for key in holdings if key not in lazies):
-            for name, region, places in holdings[key]:
-                value = part_of(unplaced[key], region)
+        state = self.state
+        sent = {key: (state.unplaced[key], own) for key, own in state.uploads().items()}
+        self._send(sent, self.number)
+        state.spares |= sent if self.rescue else {}
+        for key in sent:
+            del state.unplaced[key]
+
+    def _send(self, sent: Mapping[str, tuple[Any, list[Holding]]], timed_as: int | None) -> None:
+        lazies = {key: value for key, (value, _) in sent.items() if has_lazies(value)}
+        for whole, holdings in (sent[key] for key in sent if key not in lazies):
+            for name, region, places in holdings:
+                value = part_of(whole, region)
                 for place in places:
                     self.dispatcher.tell(place.rank, wire.WRITE, (self.number, name), [value])
-        for builds in builds_in_rounds(lazies, holdings):
+        for builds in builds_in_rounds(lazies, {key: sent[key][1] for key in lazies}):
             plans = self.plan({}, len(self.placement.replicas))
-            build(plans, builds)
-            self.run(Launch(self, plans, {}))
-        for key in holdings:
-            del unplaced[key]
+            refs = build(plans, builds, self.state.checksums if self.rescue else None)
+            (launch := Launch(self, plans, {})).program = timed_as
+            self.state.checksums |= self.run(launch, partial(_fetch_all, refs))
 
     def run(self, launch: Launch, conclude: Conclude = lambda _: (None, None)) -> Any:
         """Plans that take no feeds, from start to result."""
@@ -249,8 +234,9 @@ class Program:
         with Held():
             self.dispatcher.cancel_program(self.number)
             self._close_sessions()
-            self._meet_new_devices()
             self._refusal = partial(OarlockError, "this program is half loaded: load it again")
+            self.state.spares, self.state.checksums, self._changed = {}, {}, set()
+            self._meet_new_devices()
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
             self.state.refill(parameters, state, carried)
             try:
@@ -295,12 +281,17 @@ class Program:
         hold: bool = False,
     ) -> Call:
         """`feeds` are by rank. `carried` is what a commit leaves, if that is new."""
-        if carried is None:
-            return self.dispatcher.start(launch, feeds, conclude, hold)
-        self._retyping = self.dispatcher.start(
-            launch, feeds, partial(self._retype, conclude, carried)
-        )
-        return self._retyping
+        if self._replacements != len(self.dispatcher.replaced):  # while the call was traced
+            self.check_whole()
+        if carried is not None:
+            conclude = partial(self._retype, conclude, carried)
+        call = self.dispatcher.start(launch, feeds, conclude, hold and carried is None)
+        if carried is not None:
+            self._retyping = call
+        if launch.changed:
+            self._changed |= launch.changed
+            self.last_change = call.first_number
+        return call
 
     def _retype(self, conclude: Conclude, carried: Carried, replies: Replies) -> Any:
         result, numbers = conclude(replies)
@@ -375,5 +366,8 @@ class SessionProgram(Program):
             self.dispatcher.tell(rank, wire.INHERIT, (self.number, self._parent.number))
 
     def _equip(self, ranks: Collection[int]) -> None:
+        with self._parent.lock:  # for the code and the parameters
+            self._parent._meet_new_devices()
         self._inherit(ranks)
-        super()._equip(ranks)
+        for launch in [*self.launches]:
+            launch.install(ranks)

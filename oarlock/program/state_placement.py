@@ -41,6 +41,9 @@ class StatePlacement:
         self.parameter_names = [*parameters]
         # Whole parameters, their state and carried values, until they are sent to their homes.
         self.unplaced = dict(parameters)
+        # What a Pipeline that replaces its devices has sent, and to whom.
+        self.spares: dict[str, tuple[Any, list[Holding]]] = {}
+        self.checksums: dict[str, int] = {}  # of those that are Lazy
         self.parameter_homes: dict[str, list[Place]] = {}
         self._regions: dict[str, Regions] = {}  # of each parameter that has homes
         self.carried_homes: dict[str, Place] = {}
@@ -139,6 +142,14 @@ class StatePlacement:
                 found[name] = self.holdings(name)
                 if state_name(name) in self.unplaced:
                     found[state_name(name)] = [x.of_state() for x in found[name]]
+        return found
+
+    def spares_for(self, ranks: Collection[int]) -> dict[str, tuple[Any, list[Holding]]]:
+        found = {}
+        for key, (value, holdings) in self.spares.copy().items():
+            own = [x._replace(places=[p for p in x.places if p.rank in ranks]) for x in holdings]
+            if own := [holding for holding in own if holding.places]:
+                found[key] = value, own
         return found
 
     def misplaced(self) -> list[str]:

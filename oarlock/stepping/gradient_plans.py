@@ -14,7 +14,7 @@ from oarlock.graph.planning.main_graph import MainGraph
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.comm.transfer import gradient_name, rows_name
 from oarlock.program.caches import Recent
-from oarlock.program.program import Launch
+from oarlock.program.launches import Launch
 from oarlock.program.results import fetched
 from oarlock.stepping.accumulation import Accumulated, add_to_sums, recall_sums
 from oarlock.stepping.buckets import Buckets

@@ -16,7 +16,7 @@ from oarlock.devices.base.values import scaled
 from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.planning.plans import Plans
 from oarlock.graph.schedules.policy import Policy
-from oarlock.program.program import Launch
+from oarlock.program.launches import Launch
 from oarlock.stepping.accumulation import Accumulated
 from oarlock.stepping.buckets import Buckets
 from oarlock.stepping.diagnosis import Diagnosis, failure

@@ -297,7 +297,7 @@ def test_a_pending_future_can_be_cancelled_or_hear_of_a_death(actors, tmp_path):
             return h + 1
 
     with ol.Cluster(cpu=2) as cluster:
-        pipe = ol.Pipeline(cluster, gated)
+        pipe = ol.Pipeline(cluster, gated, restarts=0)
         first, second, third = futures = [pipe.submit(BIG * i) for i in range(3)]
         assert gate.reached()
         assert second.cancel()
@@ -316,7 +316,7 @@ def test_a_pending_future_can_be_cancelled_or_hear_of_a_death(actors, tmp_path):
 
 @pytest.mark.parametrize("device", [1, "cpu:1"])
 def test_a_killed_simulated_device_is_lost_and_the_others_are_not(sim, device):
-    pipe = ol.Pipeline(sim, double, placement=[0, 1])
+    pipe = ol.Pipeline(sim, double, placement=[0, 1], restarts=0)
     pipe(BIG)
     sim.kill(device)
     for use in (lambda: pipe(BIG), lambda: list(pipe.map([BIG])), lambda: sim.devices[1].scope):

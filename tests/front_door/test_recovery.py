@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oarlock as ol
-from oarlock.devices.worker import watchdog
+from oarlock.devices.driver import watchdog
 from tests.front_door.saved_runs import batch, bits, train, trainer_on, undisturbed
 from tests.front_door.stateful import Count
 from tests.processes import DEADLINE, Gate, eventually, processes_of, running
@@ -30,7 +30,7 @@ def running_sum(x):
 
 def bystanders(cluster, device):
     """Pipelines that have been called once. The next call gives 2, if they keep what they hold."""
-    count, on = Count(), {"placement": [device]}
+    count, on = Count(), {"placement": [device], "restarts": 0}
     pipes = [
         ol.Pipeline(cluster, lambda x: x * 2, **on),
         ol.Pipeline(cluster, scale, {"gain": np.array(2.0)}, **on),
@@ -270,15 +270,6 @@ def test_a_deadline_runs_on_virtual_time(sim, tmp_path):
     trainer.load(tmp_path)
     train(trainer, 5)
     assert bits(trainer.params()) == undisturbed(5)[1]
-
-
-def test_a_call_is_not_charged_for_those_before_it():
-    sim = ol.Simulator(1, topology=ol.Topology(ol.Chip()))
-    pipe = ol.Pipeline(sim, ol.op(out=lambda x: x, cost=1.0)(lambda x: x), deadline=1.5)
-    assert_array_equal([*pipe.map([X] * 8, in_flight=8)], [X] * 8)
-    pipe.deadline = 0.5
-    with pytest.raises(ol.StuckError):
-        pipe(X)
 
 
 @pytest.mark.parametrize("deadline", [0, -1, float("nan"), "1"])

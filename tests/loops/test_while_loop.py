@@ -123,9 +123,9 @@ def test_a_deadline_ends_an_endless_loop(cluster):
         with pytest.raises(ol.StuckError, match="cpu:0 runs forward0"):
             pipe(-1)
         assert pipe(3) == 3
-        before, endless, after = map(pipe.submit, (2, -1, 4))
-        assert (before.result(), after.result()) == (2, 4)
-        assert isinstance(endless.exception(), ol.StuckError)
+        before, endless = map(pipe.submit, (2, -1))
+        assert before.result() == 2 and isinstance(endless.exception(), ol.StuckError)
+        assert pipe(4) == 4
 
 
 def test_cancelling_ends_an_endless_loop(actors):

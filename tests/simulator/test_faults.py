@@ -44,7 +44,7 @@ def faults(sim):
 
 
 def test_a_killed_device_is_named_and_the_others_go_on(sim):
-    pipe = ol.Pipeline(sim, timed_chain(0, 0, 0))
+    pipe = ol.Pipeline(sim, timed_chain(0, 0, 0), restarts=0)
     pipe(X)
     sim.kill("cpu:1")
     for work in (lambda: pipe.submit(X).result(), lambda: pipe(X), lambda: sim.devices[1].scope):
