@@ -324,6 +324,8 @@ class Reads:
         access = use.access
         if type(owner) is ModuleType and access.name != _SETTINGS.get(owner.__name__, access.name):
             return
+        if access.name == EVERY and isinstance(owner, ModuleType) and not is_own(owner):
+            return  # or one `getattr` within a package would lead through all of it
         slots = (n for kind in type(owner).__mro__ for n in getattr(kind, "__slots__", ()))
         own = getattr(owner, "__dict__", {})
         for name in [*own, *slots] if access.name == EVERY else [access.name]:
