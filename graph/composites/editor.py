@@ -23,6 +23,7 @@ class Editor:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.ops = graph, graph.live_ops(graph.outputs)
+        self._all = list(graph.ops)  # a gradient may yet need a dead one, such as a Measure
         self._places = {id(op): place for place, op in enumerate(self.ops)}
         self._before: defaultdict[int, list[OpHandle]] = defaultdict(list)
         self._replaced: set[int] = set()
@@ -66,7 +67,7 @@ class Editor:
         if self._before:
             self.graph.ops = [
                 new
-                for op in self.ops
+                for op in self._all
                 for new in (*self._before.get(id(op), ()), op)
                 if id(new) not in self._replaced
             ]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.graph.tracing.recorder import Recorder
+from oarlock.graph.tracing.recorder import Recorder, identical
+from oarlock.graph.tracing.trace import first_difference
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.op_handle import Body, OpHandle, Primitive, SubScope
 from oarlock.handles.ir.spec import Spec
@@ -87,3 +88,16 @@ class Cell:
         own, results = self.arguments, [*self.results, *saved]
         ops = needed(self.ops, results)
         return Body("cell", [*own, *free_variables(own, ops, results)], ops, results)
+
+    def is_like(self, other: "Cell") -> bool:
+        """Whether two traces of a body compute the same."""
+        bodies = self.body(), other.body()
+        made = ([var for op in body.ops for var in op.outputs] for body in bodies)
+        twins = dict(zip(self.arguments, other.arguments, strict=True))
+        twins.update(zip(*made, strict=False))
+        read = ([*(var for op in x.ops for var in op.inputs), *x.results] for x in bodies)
+        return first_difference(*(body.ops for body in bodies)) is None and all(
+            twins.get(x, x) is y
+            or (x.source is y.source is Source.CONSTANT and identical(x.value, y.value))
+            for x, y in zip(*read, strict=False)
+        )

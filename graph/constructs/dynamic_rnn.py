@@ -9,10 +9,10 @@ from oarlock.devices.base import tree
 from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.base.values import Array, copied
 from oarlock.graph.constructs.bodies import Cell, Recording
-from oarlock.graph.constructs.closures import refusing_changes
 from oarlock.graph.constructs.ragged_loop import RaggedLoopOpHandle
 from oarlock.graph.numpy_api.common import cast
 from oarlock.graph.tracing.recorder import Recorder, current_recorder
+from oarlock.graph.tracing.watching.closures import refusing_changes
 from oarlock.handles.control.ragged_steps import run_loop
 from oarlock.handles.ir.sizes import Dim, data_size, describe, hint, may_equal
 from oarlock.handles.ir.spec import (

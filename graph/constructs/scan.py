@@ -9,12 +9,12 @@ import numpy as np
 from oarlock.devices.base.errors import BadTypeError, BadValueError, whole_number
 from oarlock.devices.base.values import Array, array_module, common_module
 from oarlock.graph.constructs.bodies import Cell, Recording
-from oarlock.graph.constructs.closures import refusing_changes
 from oarlock.graph.constructs.loop import ScanOpHandle, WhileOpHandle
 from oarlock.graph.constructs.states import Form, kept_type, next_value, own_copy
 from oarlock.graph.numpy_api.common import is_traced
 from oarlock.graph.tracing.recorder import Recorder, current_recorder
 from oarlock.graph.tracing.traced import Traced, TracedSize
+from oarlock.graph.tracing.watching.closures import refusal_of_a_change, refusing_changes
 from oarlock.handles.control.agreeing import converted, dense_spec, in_words
 from oarlock.handles.control.loop import Steps, check_lengths
 from oarlock.handles.ir.bind import bind
@@ -63,15 +63,14 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         return state
 
     def step(states: list[Any], _: list[Any]) -> tuple[list[Any], list[Any]]:
-        with refusing_changes(body):
-            return form.leaves(body(form.tree(states))), []
+        return form.leaves(body(form.tree(states))), []
 
     def tested(states: list[Any]) -> list[Any]:
         own = [recorder.stand_in(recorder.handle_of(state)) for state in states]
         with refusing_changes(test):
             return [_flag(test(form.tree(own)))]
 
-    cell, inits = _traced_cell(recorder, form, step, states, [], tested)
+    cell, inits = _traced_cell(recorder, form, body, step, states, [], tested)
     loop = WhileOpHandle(cell, [var.spec for var in cell.states])
     return form.tree(loop.bound(recorder, *tested(inits), 0, *inits)[1:])
 
@@ -184,11 +183,10 @@ def _traced_scan(
 
     def own_step(states: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
         step.y = None
-        with refusing_changes(step.body):
-            return step(states, x[: len(xs)])
+        return step(states, x[: len(xs)])
 
     rows = [spec.with_shape(spec.shape[1:]) for spec in specs]
-    cell, inits = _traced_cell(recorder, step.state, own_step, states, rows)
+    cell, inits = _traced_cell(recorder, step.state, step.body, own_step, states, rows)
     assert step.y is not None
     stacks = []
     for name, var in zip(step.y.names, cell.ys, strict=True):
@@ -207,23 +205,32 @@ def _traced_scan(
 def _traced_cell(
     recorder: Recorder,
     form: Form,
+    body: Any,
     step: Step,
     inits: list[Any],
     xs: list[Spec],
     tested: Callable[[list[Any]], list[Any]] = lambda _: [],
 ) -> tuple[Cell, list[Any]]:
     """With a count of the steps as its first state, and the inits in the types that they keep."""
+    first: tuple[Cell, str] | None = None  # a trace that filled a gap, and the gap's name
     while True:
         specs, count = form.specs(inits), 1 + len(inits)
         with recorder.sub_scope("a loop's body"), recorder.on_stage(None):
             recording = Recording(recorder, [Spec((), int, weak=True), *specs, *xs])
             counter, *states = recording.values[:count]
             recorder.counters[recording.scope] = counter
-            new, ys = step(states, recording.values[count:])
+            with refusing_changes(body) as filled:
+                new, ys = step(states, recording.values[count:])
             kept = list(map(kept_type, form.names, specs, form.specs(new)))
             if kept == specs:
                 new = list(map(_in_type, new, specs))
-                return recording.cell([counter + 1, *new], [*ys, *tested(new)]), inits
+                cell = recording.cell([counter + 1, *new], [*ys, *tested(new)])
+                if first and (filled or not cell.is_like(first[0])):
+                    raise refusal_of_a_change(first[1])
+                if not filled:
+                    return cell, inits
+                first = cell, filled[0]  # if that is a cache, the next step is like this one
+                continue
             recording.cut_out()
         inits = list(map(converted, inits, kept))
 

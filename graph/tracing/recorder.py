@@ -19,6 +19,7 @@ from oarlock.graph.stages import follow_inputs
 from oarlock.graph.tracing.signature import Signature
 from oarlock.graph.tracing.traced import NeedsValue, Traced, TracedSize
 from oarlock.graph.tracing.traced_rows import TracedRows
+from oarlock.graph.tracing.watching.closures import refusing_changes
 from oarlock.graph.tracing.watching.reads import Reads
 from oarlock.handles.comm.copy_cross_scope import CarryOpHandle, CopyCrossScopeOpHandle
 from oarlock.handles.control.routing import LeaveBranch
@@ -112,6 +113,11 @@ class Recorder:
 
     def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[None]:
         return self.within(SubScope(what, self.scope, rows))
+
+    @contextmanager
+    def branch(self, code: Any, rows: Size) -> Iterator[None]:
+        with self.sub_scope("a branch", rows), refusing_changes(code, "a branch"):
+            yield
 
     def within(self, scope: SubScope | None) -> AbstractContextManager[None]:
         return _setting(self, "scope", scope)

@@ -104,7 +104,8 @@ def trace(
     earlier = [(fact, fact.value) for fact in changed]
     for fact in changed:
         fact.value = fact.now()
-    difference = _first_difference(first, second := attempt())
+    second = attempt()
+    difference = first_difference(*(x.graph.live_ops(x.graph.outputs) for x in (first, second)))
     has_drawn = watcher.drawn_at() or (before != after != global_state())
     if has_drawn and (difference or _is_only_thread()):
         raise refusal_of_a_draw(watcher.drawn_at() or difference or target.line)
@@ -130,12 +131,11 @@ def _is_only_thread() -> bool:
     return all(t.daemon or t is threading.current_thread() for t in threading.enumerate())
 
 
-def _first_difference(first: Trace, second: Trace) -> Line | None:
+def first_difference(*traces: Sequence[OpHandle]) -> Line | None:
     def text(op: OpHandle | None) -> str:
         return re.sub(r"\bu\d+|0x\w+", "", repr(op))  # sizes and objects that are new in each trace
 
-    graphs = (trace.graph.live_ops(trace.graph.outputs) for trace in (first, second))
-    ops = ([inner for op in graph for inner in op.with_sub_graphs()] for graph in graphs)
+    ops = ([inner for op in outer for inner in op.with_sub_graphs()] for outer in traces)
     for a, b in itertools.zip_longest(*ops):
         if a is None or b is None or (a.label, text(a.detached())) != (b.label, text(b.detached())):
             return (a or b).line or user_line()

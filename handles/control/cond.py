@@ -144,7 +144,7 @@ def _results(fns: Sequence[Any], inputs: Sequence[Any], routes: Sequence[Any]) -
         return {number: fns[number](*inputs[number]) for number in taken}
     results = {}
     for number, (fn, xs, rows) in enumerate(zip(fns, inputs, routes, strict=True)):
-        with recorder.sub_scope("a branch", rows.spec.shape[0]):
+        with recorder.branch(fn, rows.spec.shape[0]):
             results[number] = fn(*xs)
     # After all branches, so that none waits for another.
     return {number: tree.map_leaves(leave_branch, y) for number, y in results.items()}

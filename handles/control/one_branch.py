@@ -67,7 +67,7 @@ def one_branch(index: Any, fns: Sequence[Callable[..., Any]], xs: tuple[Any, ...
     routes = tuple(route.spec.shape[0] for route in bind_all(Decide(len(fns)), index))
     scopes, results = [], []
     for fn, rows in zip(fns, routes, strict=True):
-        with recorder.sub_scope("a branch", rows):
+        with recorder.branch(fn, rows):
             scopes.append(recorder.scope)
             results.append(fn(*tree.map_leaves(_own, xs)))
     flat = [tree.flatten(tree.in_order_of(results[0], result)) for result in results]

@@ -27,8 +27,8 @@ class Tracer(Protocol):
     def add_result(self, op: OpHandle) -> Any:
         """One more, of no known type."""
 
-    def sub_scope(self, what: str, rows: Size | None = None) -> AbstractContextManager[object]:
-        """Ops within this block belong to a new SubScope."""
+    def branch(self, code: Any, rows: Size) -> AbstractContextManager[object]:
+        """The SubScope in which `code` is called. It may not run, so it must change nothing."""
 
     def within(self, scope: SubScope | None) -> AbstractContextManager[object]: ...
 

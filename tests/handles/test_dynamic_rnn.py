@@ -361,7 +361,7 @@ def test_a_value_cannot_leak_from_a_cell(sim):
         ol.dynamic_rnn(lambda h, x: (seen.append(h * 2) or h, x), x, init)
         return seen[0] + 1
 
-    with pytest.raises(ol.TraceError, match="a cell"):
+    with pytest.raises(ol.TraceError, match="changes seen"):
         run(sim, fn, X, H)
 
 

@@ -222,3 +222,7 @@ def test_its_scores_are_never_held(device):
     finally:
         tracemalloc.stop()
     assert peak < 4 * mask.size, "the scores of one of the four sequences"
+
+
+def test_a_size_that_the_data_decides_is_still_there_for_the_gradient(device):
+    assert "attention(" in check_trained(device, lambda q, k, v: usual(q, k, v)[v > 0].sum())

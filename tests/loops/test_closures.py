@@ -1,5 +1,6 @@
 """What a body may not change outside its state, since it is traced only once."""
 
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -68,6 +69,34 @@ def counts_in_a_function_that_it_calls(p, x):
     return ol.while_loop(lambda s: s < 9, lambda s: s + count(), 0)
 
 
+def reads_its_own_log(p, x):
+    history = deque(maxlen=2)
+    return ol.scan(lambda s, x: (history.append(x), sum(history)), None, x)
+
+
+def reads_the_log_afterwards(p, x):
+    steps = []
+    return ol.scan(lambda s, x: (s + x, steps.append(1)), x[0], x)[0] / len(steps)
+
+
+def remembers_in_a_new_item(p, x):
+    memory = {}
+    return ol.scan(lambda s, x: (s, (x - memory.get("last", 0), memory.update(last=x))), 0, x)
+
+
+def marks_its_first_step(p, x):
+    memory = {}
+    return ol.scan(lambda s, x: (s, (x if memory else -x, memory.update(begun=True))), 0, x)
+
+
+def takes_turns(p, x):
+    def body(s, x, functions=[np.sin, np.cos]):  # noqa: B006
+        functions.reverse()
+        return s, functions[0](x)
+
+    return ol.scan(body, 0, x)
+
+
 @each(
     [
         writes_a_parameter,
@@ -77,6 +106,11 @@ def counts_in_a_function_that_it_calls(p, x):
         remembers_in_an_object,
         takes_from_a_list,
         counts_in_a_function_that_it_calls,
+        reads_its_own_log,
+        reads_the_log_afterwards,
+        remembers_in_a_new_item,
+        marks_its_first_step,
+        takes_turns,
     ]
 )
 def test_a_body_cannot_change_what_it_closes_over(sim, fn):
@@ -102,3 +136,18 @@ def test_a_body_cannot_advance_a_generator_or_an_iterator(sim, make, take, messa
 
 def test_a_body_may_fill_a_cache_of_constants(sim):
     assert_as_plain(sim, lambda x: ol.scan(Differences().scaled, 0, x), X, cuts=[(1, 1)])
+
+
+def test_a_body_may_add_to_a_log(sim):
+    log = []
+    run(sim, lambda x: ol.scan(lambda s, x: (s + x, log.append(x.ndim)), x[0], x), X)
+    assert log == [X.ndim - 1]
+
+
+def test_a_branch_cannot_change_what_it_closes_over(sim):
+    def fn(x):
+        scales = np.ones(2)
+        return ol.cond(x.sum() > 1e9, lambda: scales.fill(2) or x, lambda: -x) * scales[0]
+
+    with pytest.raises(ol.TraceError, match="a branch changes scales"):
+        run(sim, fn, X)
