@@ -27,6 +27,7 @@ from oarlock.graph.simplify import simplify
 from oarlock.graph.stages import look_up_at_home, settle_stages
 from oarlock.graph.tensor_parallel.choosing import Chooser
 from oarlock.graph.tensor_parallel.expanding import Expander
+from oarlock.graph.tensor_parallel.first_part import FirstPartExpander
 from oarlock.graph.tracing.mean import loss_outputs
 from oarlock.graph.tracing.recorder import Recorder
 from oarlock.graph.tracing.signature import Signature
@@ -194,8 +195,8 @@ def _split_tensors(c: Compilation) -> None:
     learned = differentiated(ops, graph.outputs[0], c.is_split) if c.options.trains else set()
     chosen = Chooser(ops, graph.outputs, sharding.width, fixed, learned).choose()
     c.splits |= chosen.splits
-    graph.width = sharding.width
-    expander = Expander(Recorder(c.signature, graph=graph), chosen, c.splits, learned)
+    graph.width, kind = sharding.present, FirstPartExpander if sharding.simulated_in else Expander
+    expander = kind(Recorder(c.signature, graph=graph), sharding, chosen, c.splits, learned)
     expander.run()
     c.notes = expander.notes
 

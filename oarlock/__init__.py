@@ -48,6 +48,8 @@ from oarlock.handles.ragged.lod_tensor import LoDTensor
 from oarlock.handles.ragged.sequence_pool import sequence_pool
 from oarlock.handles.ragged.steps import array_to_lod_tensor, lod_rank_table, lod_tensor_to_array
 from oarlock.launch import connect
+from oarlock.layouts.ranking import Ranking
+from oarlock.layouts.search import plan
 from oarlock.lazy import Lazy
 from oarlock.metrics import metric
 from oarlock.pipeline import Pipeline, Session
@@ -84,6 +86,7 @@ __all__ = [
     "Pipeline",
     "Profile",
     "RaceError",
+    "Ranking",
     "Report",
     "Schedule",
     "ScheduleError",
@@ -123,6 +126,7 @@ __all__ = [
     "open_safetensors",
     "optim",
     "per_microbatch",
+    "plan",
     "random",
     "reduce_scatter",
     "row_offset",

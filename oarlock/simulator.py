@@ -140,6 +140,14 @@ class Simulator(Cluster):
         return place
 
 
+class GroupSimulator(Simulator):
+    """Of shapes, on which each device stands for the first of a stage's `width` devices."""
+
+    def __init__(self, groups: int, width: int, hardware: Topology) -> None:
+        self.hardware, per_node = hardware, hardware.per_node and max(hardware.per_node // width, 1)
+        super().__init__(groups, topology=replace(hardware, per_node=per_node), shapes_only=True)
+
+
 def _when(options: dict[str, object]) -> When:
     if unknown := options.keys() - When.__dataclass_fields__.keys():
         raise BadTypeError(f"a fault takes step, at, microbatch or after, not {min(unknown)}")

@@ -12,12 +12,13 @@ from oarlock.handles.ir.var_handle import VarHandle
 
 
 class Estimator:
-    """At the sizes that the ops were traced with."""
+    """At the sizes that the ops were traced with, but for those that are given."""
 
-    def __init__(self, ops: Sequence[OpHandle]) -> None:
+    def __init__(self, ops: Sequence[OpHandle], sizes: Sizes | None = None) -> None:
         typed = {var: var.spec.shape for var in values_of(ops) if var.spec}
         found = {s for shape in set(typed.values()) for s in symbols(shape)}
         self._sizes: Sizes = {s.name: s.hint for s in found if s.hint is not None}
+        self._sizes |= sizes or {}
         if unknown := [s.name for s in found if s.hint is None]:
             estimate_sizes(ops, self._sizes)
             self._sizes |= {name: self._sizes.get(name) or 1 for name in unknown}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.regions import Region
+from oarlock.devices.base.topology import Topology
 from oarlock.handles.ir.layout import Split
 from oarlock.handles.ir.sizes import Dim, Symbol, renamed, size_of, symbols
 from oarlock.handles.ir.spec import Spec
@@ -76,8 +77,15 @@ Regions = Mapping[Slot, Region]
 class Sharding:
     """The first trace that reads a parameter, other than an evaluation, settles this for it."""
 
-    def __init__(self, specs: Mapping[str, Spec | None], width: int = 1, replicas: int = 1) -> None:
+    def __init__(
+        self,
+        specs: Mapping[str, Spec | None],
+        width: int = 1,
+        replicas: int = 1,
+        simulated_in: Topology | None = None,  # the hardware, if only the first parts are simulated
+    ) -> None:
         self._specs, self.width, self.replicas = specs, width, replicas
+        self.simulated_in, self.present = simulated_in, 1 if simulated_in else width
         self.splits: dict[str, Split | None] = {}
         self.settled: set[str] = set()
         self._state: set[str] = set()  # which is written in place, and so is never in shards
@@ -105,7 +113,8 @@ class Sharding:
         shape, split = self.spec_of(parameter).shape, self.splits.get(parameter)
         if split is None:
             return {parameter: Region.whole(shape)}
-        return {part_name(parameter, n): x for n, x in enumerate(_parts(shape, split, self.width))}
+        parts = _parts(shape, split, self.width)[: self.present]
+        return {part_name(parameter, n): part for n, part in enumerate(parts)}
 
     def shards(self, part: str, within: Region | None = None) -> list[Region]:
         """By replica, if it has any. They are regions of the part, or of what that is `within`."""

@@ -16,7 +16,7 @@ from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.values import Array
 from oarlock.graph.constructs.collectives import all_reduce
 from oarlock.graph.numpy_api.common import along
-from oarlock.graph.placement.sharding import part_name, run_of, units_of
+from oarlock.graph.placement.sharding import Sharding, part_name, run_of, units_of
 from oarlock.graph.tensor_parallel.choosing import Zone
 from oarlock.graph.tensor_parallel.ways import looks_up_split_rows, runs_on_all, way_of
 from oarlock.graph.tracing.recorder import Recorder
@@ -41,12 +41,14 @@ class Expander:
     def __init__(
         self,
         recorder: Recorder,
+        sharding: Sharding,
         chosen: Zone,
         splits: Mapping[str, Split | None],
         differentiated: Collection[VarHandle],
     ) -> None:
         self._recorder, self._graph, self._width = recorder, recorder.graph, recorder.graph.width
-        self._chosen, self._splits, self._differentiated = chosen, splits, differentiated
+        self._sharding, self._chosen = sharding, chosen
+        self._splits, self._differentiated = splits, differentiated
         self._stages = {id(op): op.stage or 0 for op in self._graph.ops}
         self._made: dict[VarHandle, tuple[Layout, Each, OpHandle]] = {}  # and by which traced op
         self._views: dict[Hashable, Each] = {}
@@ -120,7 +122,7 @@ class Expander:
     def _units(self, split: Split, part: int) -> dict[str, Any]:
         units = units_of(split)
         assert units is not None
-        start, stop, _ = run_of(split, part, self._width)
+        start, stop, _ = run_of(split, part, self._sharding.width)
         return {units.name: (stop - start) // renamed(split.part, {units.name: 1})}
 
     def _copy(
@@ -145,7 +147,9 @@ class Expander:
         assert isinstance(split, Split)
 
         def find(part: int, own: Array, ids: Array) -> Array:
-            start, stop, length = map(self._recorder.size, run_of(split, part, self._width))
+            start, stop, length = map(
+                self._recorder.size, run_of(split, part, self._sharding.width)
+            )
             flat = bind(CheckedRows(table.shape[0], type(op) is not Embedding), np.reshape(ids, -1))
             places = flat % length
             is_own = (start <= places) & (places < stop)
@@ -196,18 +200,14 @@ class Expander:
     def _made_whole(
         self, var: VarHandle, layout: Layout, parts: Each, home: OpHandle, once: bool
     ) -> Each:
-        assert var.spec is not None
+        assert isinstance(layout, Split | Partial)
         if var.source:  # or the first device to read all the parts would be the home of all
             parts = self._on_each(home, once, lambda _, x: bind(Identity(), x), parts)
-        if isinstance(layout, Split):
-            self._collectives[f"all-gather after {home.label_and_line}"] += 1
-            found = self._all_gather(parts, layout, home, once)
-        else:
-            assert isinstance(layout, Partial)
-            self._collectives[f"all-reduce after {home.label_and_line}"] += 1
-            found, dtype = self._all_reduce(parts, layout, home, once), var.spec.dtype
-            if layout.dtype:
-                found = self._on_each(home, once, lambda _, x: x.astype(dtype), found)
+        kind = "all-gather" if isinstance(layout, Split) else "all-reduce"
+        self._collectives[f"{kind} after {home.label_and_line}"] += 1
+        found = self._collective(var, layout, parts, home, once)
+        if isinstance(layout, Partial) and layout.dtype and (spec := var.spec):
+            found = self._on_each(home, once, lambda _, x: x.astype(spec.dtype), found)
         if var.source:
             return found
         first = found[0].producer
@@ -215,24 +215,25 @@ class Expander:
         first.outputs, var.producer = [var], first
         return [var, *found[1:]]
 
-    def _all_gather(self, parts: Each, split: Split, home: OpHandle, once: bool) -> Each:
-        runs, axis = self._recorder.size(split.runs), split.axis
-        if split.runs == 1:
-            return self._on_each(home, once, lambda _: np.concatenate(self._traced(parts), axis))
-        parts = self._on_each(home, once, lambda _, x: in_runs(x, axis, runs), parts)
+    def _collective(
+        self, var: VarHandle, layout: Split | Partial, parts: Each, home: OpHandle, once: bool
+    ) -> Each:
+        given = self._traced(parts)
+        if isinstance(layout, Partial) and layout.ufunc is np.add:
+            with self._tracing(home, once):
+                return [total.handle for total in all_reduce(given)]
+        if isinstance(layout, Partial):
+            return self._on_each(home, once, lambda _: functools.reduce(layout.ufunc, given))
+        runs, axis = self._recorder.size(layout.runs), layout.axis
+        if layout.runs == 1:
+            return self._on_each(home, once, lambda _: np.concatenate(given, axis))
+        given = self._traced(self._on_each(home, once, lambda _, x: in_runs(x, axis, runs), parts))
         return self._on_each(
-            home, once, lambda _: in_one_run(np.concatenate(self._traced(parts), axis + 1), axis)
+            home, once, lambda _: in_one_run(np.concatenate(given, axis + 1), axis)
         )
 
-    def _all_reduce(self, parts: Each, partial: Partial, home: OpHandle, once: bool) -> Each:
-        given = self._traced(parts)
-        if partial.ufunc is not np.add:
-            return self._on_each(home, once, lambda _: functools.reduce(partial.ufunc, given))
-        with self._tracing(home, once):
-            return [total.handle for total in all_reduce(given)]
-
     def _slice(self, split: Split, part: int, x: Array) -> Array:
-        start, stop, _ = map(self._recorder.size, run_of(split, part, self._width))
+        start, stop, _ = map(self._recorder.size, run_of(split, part, self._sharding.width))
         if split.runs == 1:
             return x[along(split.axis, slice(start, stop))]
         runs = in_runs(x, split.axis, self._recorder.size(split.runs))

@@ -17,7 +17,7 @@ from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
 from oarlock.program.parameters import Parameters
 from oarlock.program.program import Program
-from oarlock.simulator import Simulator
+from oarlock.simulator import GroupSimulator, Simulator
 
 StagePlaces = Sequence[int | str] | Mapping[int, int | str] | None
 
@@ -48,10 +48,11 @@ def open_program(
     with limits.within_the_stack():
         parameters = Parameters(params, trains, shapes_only)
     width = whole_number("tensor_parallel", tensor_parallel, 1)
-    places = Placement(dispatcher.places, placement, replicas, policy.device_of, width)
+    hardware = cluster.hardware if isinstance(cluster, GroupSimulator) else None
+    sharding = Sharding(parameters.specs, width, replicas if shards else 1, hardware)
+    places = Placement(dispatcher.places, placement, replicas, policy.device_of, sharding.present)
     limits.MICROBATCHES.check(microbatches * replicas)
     lowering = Lowering(places, policy.splits, burst, policy.turns)
-    sharding = Sharding(parameters.specs, width, replicas if shards else 1)
     program = Program(dispatcher, lowering, parameters.take_arrays(), trains, sharding)
     cluster._programs.add(program)
     return Traces(

@@ -100,7 +100,7 @@ class Traces:
         # Once the function has used `is`: by id, the objects from outside that it compared.
         self.compared: dict[int, Any] | None = None
         self._state, self._trained = set[str](), set[str]()  # parameters, in any trace so far
-        self._has_warned, self._advisor = False, Advisor()
+        self.warns, self._advisor = True, Advisor()  # of joins, and only once
         self._histories: Recent[SizeHistory] = Recent(MAX_TRACES)
         self._compiled: Recent[Compiled] = Recent(MAX_TRACES)
         self._forgotten: set[Lowered] = set()
@@ -296,11 +296,8 @@ class Traces:
 
     def _warn_of_joins(self, lowered: Lowered, microbatches: int, lines: list[str]) -> None:
         replicas, topology = len(self.program.placement.replicas), self.program.dispatcher.topology
-        if (
-            not self._has_warned
-            and lost_overlap(lowered.segments, microbatches, replicas, topology) > 0.5
-        ):
-            self._has_warned = True
+        if self.warns and lost_overlap(lowered.segments, microbatches, replicas, topology) > 0.5:
+            self.warns = False
             logging.getLogger("oarlock").warning(
                 "the devices mostly wait for each other, since the micro-batches must meet. Code "
                 "that may see one micro-batch can go in `with ol.per_microbatch():`.\n%s",

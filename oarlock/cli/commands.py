@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -13,7 +14,9 @@ import typer
 
 from oarlock.cli.doctor import examine
 from oarlock.cli.jobs import DEFAULT_ADDRESS, Server, locate, secrets_in
+from oarlock.cli.planning import plan_for_script
 from oarlock.devices.base.errors import OarlockError
+from oarlock.devices.base.topology import Topology
 from oarlock.graph.schedules import schedule as schedules
 from oarlock.graph.schedules.actions import Costs
 from oarlock.launch import LAUNCH_VARIABLE
@@ -66,6 +69,24 @@ def run(
     # The script takes this process over, so its status, signals and tracebacks are its own.
     environment = os.environ | _launch(cpu, gpu, sim=sim, address=address)
     os.execve(sys.executable, [sys.executable, "--", str(script), *(args or [])], environment)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def plan(
+    script: Script,
+    devices: Annotated[int, typer.Option(min=1, help="How many there are.")],
+    args: Arguments = None,
+    topology: Annotated[
+        str | None, typer.Option(metavar="NAME", help="8xA100 or 8xH100. By default, CPU cores.")
+    ] = None,
+    memory: Annotated[float | None, typer.Option(metavar="GIB", help="Of each device.")] = None,
+) -> None:
+    """Rank the layouts of SCRIPT's first training step on the simulator, and print the best."""
+    with _plain_errors():
+        hardware = Topology() if topology is None else Topology.preset(topology)
+        if memory is not None:
+            hardware = replace(hardware, chip=replace(hardware.chip_of(0), memory=memory * 2**30))
+        print(plan_for_script(script, args or [], devices, hardware))
 
 
 def _launch(cpu: int | None, gpu: int | None, **others: object) -> dict[str, str]:

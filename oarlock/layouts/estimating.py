@@ -1,0 +1,90 @@
+"""A rough time and memory for any layout, from one graph for each tensor degree."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from oarlock.devices.base.topology import Topology
+from oarlock.graph.analysis.estimates import Estimator
+from oarlock.graph.cutting.footprint import Footprint
+from oarlock.graph.reach import sources
+from oarlock.graph.tensor_parallel.first_part import TimedCollective
+from oarlock.handles.comm.transfer import AccumulateOpHandle
+from oarlock.handles.ir.op_handle import OpHandle
+from oarlock.handles.ir.sizes import PIECE_ROWS
+from oarlock.handles.ir.var_handle import Source
+from oarlock.layouts.candidates import Candidate
+
+_BUBBLE = 1 / 3  # of a stage's time, for each other stage, under a zero-bubble schedule
+_UPDATE_TRAFFIC = 10  # bytes that are read and written for each byte of trained parameters
+_GATHERED = 6  # layers that a device holds beside its shards
+
+
+class _Microbatch(NamedTuple):
+    """On the first device of a group that runs all the layers."""
+
+    forward: float
+    backward: float
+    saved: float  # bytes, for the backward pass
+    checkpoints: float  # which `recompute` still saves
+    passing: float
+
+
+class Estimates:
+    def __init__(self, ops: Sequence[OpHandle], rows: int, state: int, topology: Topology) -> None:
+        self._ops, self._rows, self._state, self._topology = ops, rows, state, topology
+        self._stages = 1 + max(op.stage or 0 for op in ops)  # more than one only if marked
+        nbytes = Estimator(ops).nbytes
+        sizes = {var.name: nbytes(var) for var in sources(ops, Source.PARAMETER)}
+        trained = {op.parameter for op in ops if isinstance(op, AccumulateOpHandle)}
+        self._sizes, self._weights = [*sizes.values()] or [0], sum(sizes.values())
+        self._trained = sum(sizes.get(name, 0) for name in trained)
+        self._microbatch = cache(self._measure)
+
+    def _measure(self, rows: int) -> _Microbatch:
+        ops, chip = self._ops, self._topology.chip_of(0)
+        estimator, seconds = Estimator(ops, {PIECE_ROWS: rows}), [0.0, 0.0]
+        for op in ops:
+            seconds[op.backward] += estimator.seconds(op, chip) * (
+                rows / self._rows if op.once else 1
+            )
+        held = Footprint(ops, [], self._stages, 1, 1, estimator)
+        ends = (op.outputs[0] for op in ops if isinstance(op, TimedCollective) and not op.backward)
+        checkpoints = sum(map(estimator.nbytes, ends))
+        return _Microbatch(
+            seconds[0], seconds[1], held.saved[0, -1], checkpoints, held.passing[0, -1]
+        )
+
+    def _used(self, layout: Candidate) -> int:
+        return layout.stages if self._stages == 1 else min(layout.stages, self._stages)
+
+    def sharded(self, layout: Candidate) -> float:
+        """The bytes of a stage's part that `shard_parameters` divides among the replicas."""
+        return (self._weights + self._trained * (1 + self._state)) / self._used(layout)
+
+    def of(self, layout: Candidate) -> tuple[float, float]:
+        """The seconds of a step, and the most bytes that a device holds."""
+        replicas, count = layout.replicas, layout.microbatches
+        stages = self._used(layout)
+        one = self._microbatch(math.ceil(self._rows / (replicas * count)))
+        weights, trained, topology = self._weights / stages, self._trained / stages, self._topology
+        # Two messages for each byte of a sum, and one for each that is gathered.
+        link = topology.between(0, layout.devices - 1)
+        per_byte = (replicas - 1) / replicas / link.bandwidth
+        each = (one.forward * (1 + layout.recompute) + one.backward) / stages
+        end = _UPDATE_TRAFFIC * trained / replicas / topology.chip_of(0).bandwidth
+        lasting = weights + trained * (1 + self._state / replicas)
+        if layout.shard_parameters:
+            messages = 6 * len(self._sizes) / stages * (replicas - 1) * topology.message_time
+            each = max(each, (2 * weights + trained) * per_byte) + messages
+            lasting = self.sharded(layout) / replicas + _GATHERED * max(self._sizes)
+        else:
+            end += 2 * trained * per_byte
+            lasting += trained * (replicas > 1)  # the other replicas' gradients, as they arrive
+        in_flight = min(count, stages)
+        saved = one.saved * in_flight
+        if layout.recompute:
+            saved = one.checkpoints * in_flight if one.checkpoints else one.saved
+        bubble = (stages - 1) * (_BUBBLE if count >= stages else 1)
+        return (count + bubble) * each + end, lasting + saved / stages + one.passing

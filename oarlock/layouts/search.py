@@ -1,0 +1,190 @@
+"""`plan`: which layouts fit, and which is the fastest."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError, whole_number
+from oarlock.devices.base.topology import Link, Topology
+from oarlock.devices.simulator.report import in_units
+from oarlock.handles.ir.spec import Spec
+from oarlock.layouts.candidates import SCHEDULES, Candidate, candidates
+from oarlock.layouts.estimating import Estimates
+from oarlock.layouts.ranking import Ranking, Trial
+from oarlock.optim import Optimizer
+from oarlock.program.batches import map_values
+from oarlock.simulator import GroupSimulator
+from oarlock.trainer import Trainer
+
+_FITTING, _TRIED = 3, 6  # families that are simulated: until so many fit, or so many have not
+_WIDEST = 16  # tensor degree, where nodes do not bound it
+_SHARDING_REPLICAS = 4  # that are simulated. Their messages grow with their number's square.
+_ESTIMATES_ERROR = 1.15  # by which a layout's memory may be too high, and it still be tried
+
+
+def plan(
+    loss: Callable[..., Any],
+    params: Any,
+    optimizer: Optimizer,
+    *batch: Any,
+    devices: int,
+    topology: Topology | None = None,
+    **options: Any,
+) -> Ranking:
+    """Rank the layouts of a Trainer's step on so many devices, on the simulator of shapes.
+
+    A Spec may stand for any array. `options` go to the Trainer, and those of a layout are kept.
+    """
+    if not isinstance(topology := topology or Topology(), Topology):
+        raise BadTypeError(f"topology must be an ol.Topology, not {topology!r}")
+    if len({*topology.chips(whole_number("devices", devices, 1))}) > 1:
+        raise BadValueError("plan needs devices of one kind")
+    if "placement" in options or not isinstance(options.get("schedule", ""), str):
+        raise BadValueError("plan chooses the placement, and takes a schedule only by its name")
+    topology = replace(topology, chip=topology.chip_of(0), jitter=0)
+    fixed = {name: options.pop(name) for name in Candidate._fields if name in options}
+    search = _Search((loss, params, optimizer), batch, options, devices, topology)
+    if (trials := search.run(fixed)) and trials[0].fits:
+        return Ranking(trials)
+    raise search.refusal(fixed, trials)
+
+
+class _Search:
+    def __init__(
+        self,
+        model: tuple[Callable[..., Any], Any, Optimizer],
+        batch: Sequence[Any],
+        options: dict[str, Any],
+        devices: int,
+        topology: Topology,
+    ) -> None:
+        self._model, self._batch, self._options = model, batch, options
+        self._devices, self._topology, self._memory = devices, topology, topology.chip_of(0).memory
+        self._estimates, self._trial = cache(self._estimate), cache(self._simulate)
+        self._rows = 0
+        self._estimates(1)  # whose errors are the user's, and which counts the rows
+
+    def run(self, fixed: Mapping[str, Any]) -> list[Trial]:
+        """The most promising of each family, and then the winner's relatives."""
+        layouts = self._promising(fixed)
+        trials: dict[Candidate, Trial] = {}
+        firsts = {layout.family: layout for layout in reversed(layouts)}
+        for layout in (layout for layout in layouts if firsts[layout.family] is layout):
+            trials |= self._tried([layout])
+            fitting = sum(trial.fits for trial in trials.values())
+            if fitting == _FITTING or len(trials) - fitting == _TRIED:
+                break
+        if trials:
+            best = min(trials, key=lambda layout: _rank(trials[layout]))
+            trials |= self._tried([x for x in layouts if x.family == best.family][1:3])
+            best = min(trials, key=lambda layout: _rank(trials[layout]))
+            names = SCHEDULES if best.stages > 1 and "schedule" not in fixed else ()
+            trials |= self._tried([best._replace(schedule=name) for name in names])
+        return sorted(trials.values(), key=_rank)
+
+    def _promising(self, fixed: Mapping[str, Any]) -> list[Candidate]:
+        """Those that seem to fit, by time; then the others, by memory."""
+        widest = max(self._topology.per_node or _WIDEST, fixed.get("tensor_parallel", 1))
+        imposed = {name: fixed[name] for name in ("microbatches", "schedule") if name in fixed}
+        found = candidates(self._devices, self._rows, widest, self._model[2].elementwise)
+        layouts = dict.fromkeys(layout._replace(**imposed) for layout in found)
+
+        def promise(layout: Candidate) -> tuple[bool, float]:
+            seconds, memory = self._estimates(layout.tensor_parallel).of(layout)
+            return (True, memory) if memory > self._memory * _ESTIMATES_ERROR else (False, seconds)
+
+        return sorted((x for x in layouts if x._replace(**fixed) == x), key=promise)
+
+    def _tried(self, layouts: Sequence[Candidate]) -> dict[Candidate, Trial]:
+        return {layout: trial for layout in layouts if (trial := self._trial(layout))}
+
+    def _estimate(self, width: int) -> Estimates:
+        options = {**self._options, "tensor_parallel": width, "microbatches": 2}
+        with self._stepped(1, width, self._topology, self._batch, options) as (_, trainer):
+            self._rows = trainer._last_call().split.total
+            ops = trainer.graph.ops
+        return Estimates(ops, self._rows, len(self._model[2].state_names), self._topology)
+
+    def _simulate(self, layout: Candidate) -> Trial | None:
+        """None if the function cannot run so, as one that carries values cannot in replicas."""
+        optimizer, batch, topology = self._model[2], self._batch, self._topology
+        shards = bool(optimizer.elementwise and optimizer.state_names)
+        options, replicas, spared = layout.options(shards), layout.replicas, 0.0
+        if layout.shard_parameters and replicas > _SHARDING_REPLICAS:
+            replicas, topology = _SHARDING_REPLICAS, _as_if_many(topology, layout)
+            batch = self._with_rows(math.ceil(self._rows / layout.replicas) * replicas)
+            estimate = self._estimates(layout.tensor_parallel)
+            spared = estimate.sharded(layout) * (1 / replicas - 1 / layout.replicas)
+        simulated = replicas * layout.stages, layout.tensor_parallel, topology, batch
+        try:
+            with self._stepped(*simulated, options | self._options | {"replicas": replicas}) as run:
+                report = run[0].report()
+        except OarlockError:
+            return None
+        peak = round(max(report.peak_memory.values()) - spared)
+        return Trial(
+            options | self._options, layout.stages, report.step_time, peak, peak <= self._memory
+        )
+
+    def _with_rows(self, rows: int) -> Any:
+        def shortened(x: Any) -> Any:
+            if getattr(x, "shape", ())[:1] != (self._rows,):
+                return x
+            return x.with_shape((rows, *x.shape[1:])) if isinstance(x, Spec) else x[:rows]
+
+        return map_values(shortened, (*self._batch,))
+
+    @contextmanager
+    def _stepped(
+        self,
+        groups: int,
+        width: int,
+        topology: Topology,
+        batch: Sequence[Any],
+        options: dict[str, Any],
+    ) -> Iterator[tuple[GroupSimulator, Trainer]]:
+        with GroupSimulator(groups, width, topology) as simulator:
+            trainer = Trainer(simulator, *self._model, **options)
+            trainer._traces.warns = False
+            trainer.step(*batch)
+            yield simulator, trainer
+
+    def refusal(self, fixed: Mapping[str, Any], trials: Sequence[Trial]) -> BadValueError:
+        given = "".join(f" with {name}={value!r}" for name, value in fixed.items())
+        problem = f"no layout{given} divides {self._devices} devices and {self._rows} rows"
+        if trials:
+            problem = (
+                f"no layout{given} fits into {in_units(self._memory)} on each of {self._devices} "
+                f"devices. The least is {in_units(trials[0].peak_memory)}, with {trials[0]}"
+            )
+        if fixed and (others := self.run({})) and others[0].fits:
+            return BadValueError(f"{problem}. One that fits is {others[0]}")
+        for _ in range(10):
+            self._devices *= 2
+            for x in self._promising({})[:1]:
+                if self._estimates(x.tensor_parallel).of(x)[1] <= self._memory:
+                    return BadValueError(f"{problem}. By an estimate, {x.devices} devices would do")
+        return BadValueError(f"{problem}. More devices would not help: use shorter rows")
+
+
+def _rank(trial: Trial) -> tuple[bool, float]:
+    return (False, trial.step_time) if trial.fits else (True, trial.peak_memory)
+
+
+def _as_if_many(topology: Topology, layout: Candidate) -> Topology:
+    """On which a few replicas take as long over their messages as all would."""
+    few, many = _SHARDING_REPLICAS, layout.replicas
+    share = (few - 1) / few / ((many - 1) / many)
+    link, network = (
+        Link(x.latency, x.bandwidth * share) for x in (topology.link, topology.network)
+    )
+    per_node = topology.per_node
+    if per_node and layout.devices > per_node:  # so that they too are on different nodes
+        per_node = min(per_node, layout.devices // many)
+    message_time = topology.message_time * (many - 1) / (few - 1)
+    return replace(
+        topology, per_node=per_node, link=link, network=network, message_time=message_time
+    )
