@@ -1,7 +1,7 @@
 """Planning: the layout of a model the size of Llama 70B on 512 simulated H100s.
 
-The planner simulates one device of each group. So its choice and a usual one are then simulated with
-all their devices.
+The planner simulates one device of each group. So its choice and a usual one are then simulated
+with all their devices.
 """
 
 import os
@@ -62,11 +62,13 @@ def report(rounds: int) -> str:
         [label, f"{found.step_time:.2f}", f"{max(found.peak_memory.values()) / 2**30:.0f}"]
         for label, found in [(f"Planned: {ranking.trials[0]}", ours), ("8 by 4, by hand", theirs)]
     ]
+    is_quick = seconds < 300 and gib < 4
+    is_good = ours.fits and ours.step_time <= theirs.step_time
     return (
-        f"## Planning\n\nIt took {seconds:.0f} s and {gib:.1f} GiB. The target of 300 s and 4 GiB is "
-        f"{verdict(seconds < 300 and gib < 4)}.\n\n"
+        f"## Planning\n\nIt took {seconds:.0f} s and {gib:.1f} GiB. "
+        f"The target of 300 s and 4 GiB is {verdict(is_quick)}.\n\n"
         f"{table(['Simulated with all devices', 'Seconds a step', 'Peak GiB'], rows)}\n\n"
-        f"The target, to fit and be as fast, is {verdict(ours.fits and ours.step_time <= theirs.step_time)}."
+        f"The target, to fit and be as fast, is {verdict(is_good)}."
     )
 
 

@@ -89,7 +89,15 @@ def _is_attribute(owner, name):
 
 
 def _is_made_by_users(kind):
-    results = (ol.Session, ol.Profile, ol.Report, ol.Timeline, ol.VarHandle, ol.DummyVarHandle)
+    results = (
+        ol.Session,
+        ol.Profile,
+        ol.Report,
+        ol.Ranking,
+        ol.Timeline,
+        ol.VarHandle,
+        ol.DummyVarHandle,
+    )
     return kind not in results and not issubclass(kind, Exception)
 
 

@@ -18,7 +18,7 @@ from oarlock.handles.comm.transfer import AccumulateOpHandle, TransferOpHandle
 from oarlock.handles.control.loop import Loop, Shapes
 from oarlock.handles.control.routing import Route
 from oarlock.handles.ir.op_handle import OpHandle
-from oarlock.handles.ir.sizes import Shape, symbols
+from oarlock.handles.ir.sizes import Shape, Size, symbols
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ir.var_handle import Source, VarHandle
 from oarlock.handles.ops.indexing import SetItem
@@ -94,8 +94,8 @@ def estimate_sizes(ops: Sequence[OpHandle], sizes: Sizes) -> None:
     """
     for op in ops:
         arguments = op.sub_graph.arguments if op.sub_graph else ()
-        specs = (var.spec for var in (*arguments, *op.inputs, *op.outputs) if var.spec)
-        unknown = {s.name for spec in specs for s in symbols(spec.shape)} - sizes.keys()
+        dims = (dim for var in (*arguments, *op.inputs, *op.outputs) for dim in var.shape)
+        unknown = {s.name for dim in dims if type(dim) is Size for s in symbols(dim)} - sizes.keys()
         if unknown:
             given = (v.spec for v in op.inputs if v.spec and v.source is not Source.PARAMETER)
             leading = [spec.at(sizes).shape[0] or 0 for spec in given if spec.ndim]

@@ -62,15 +62,15 @@ class Chooser:
                 self._readers[var].append(op)
         self._parameters = [var for var in self._readers if var.source is Source.PARAMETER]
         self._learned = descendants(ops, sources(ops, Source.PARAMETER))
+        self._fed = descendants(ops, sources(ops, Source.FEED) | sources(ops, Source.WHOLE))
         self._requests = {v: v.requested_axes[-1] for v in self._readers if v.requested_axes}
         for op in reversed(ops):  # what is to stay whole is not gathered from parts either
             if (op.is_view or type(op) is Cast) and self._requests.get(op.outputs[0], 0) is None:
                 self._requests.setdefault(op.inputs[0], None)
 
     def choose(self) -> Zone:
-        for var in self._parameters:
-            if split := self._fixed.get(var.name):
-                self._take(self._spread(var, split))
+        fixed = {var: split for var in self._parameters if (split := self._fixed.get(var.name))}
+        self._take(self._spread(fixed))
         for var, axis in self._requests.items():
             is_open = axis is not None and var not in self.chosen.layouts
             if is_open and (zones := [*self._zones(var, axis or 0, set())]):
@@ -120,7 +120,7 @@ class Chooser:
         for units in tries:
             if (var, split := split_in_units(axis, size, units)) in seen:
                 continue
-            zone = self._spread(var, split)
+            zone = self._spread({var: split})
             seen.update(zone.layouts.items())
             shapes = (x.shape for op in zone.obstacles for x in (*op.inputs, *op.outputs))
             hints = {math.gcd(units, n) for shape in shapes for n in shape if type(n) is int}
@@ -128,7 +128,7 @@ class Chooser:
             if var in zone.layouts:
                 yield zone
 
-    def _spread(self, seed: VarHandle, first: Split) -> Zone:
+    def _spread(self, seeds: Mapping[VarHandle, Split]) -> Zone:
         zone = Zone()
         # An op, and which of its values is split how.
         pending: deque[tuple[OpHandle, int, Split]] = deque()
@@ -136,7 +136,9 @@ class Chooser:
         def lay_out(var: VarHandle, layout: Layout) -> None:
             zone.layouts[var] = layout
             if isinstance(layout, Split):
-                pending.extend((op, op.inputs.index(var), layout) for op in self._readers[var])
+                # An op goes by its weights first, or those would have to be gathered.
+                add = pending.extend if var in self._fed else pending.extendleft
+                add((op, op.inputs.index(var), layout) for op in self._readers[var])
 
         def want(var: VarHandle, split: Split) -> None:
             """What is not made so is sliced, which costs nothing."""
@@ -147,7 +149,8 @@ class Chooser:
             elif (op := var.producer) and (var in self._learned or not self._readers[var][1:]):
                 pending.append((op, len(op.inputs) + op.outputs.index(var), split))
 
-        want(seed, first)
+        for seed in seeds.items():
+            want(*seed)
         while pending:
             op, at, split = pending.popleft()
             if id(op) in zone.ways or id(op) not in self._free:

@@ -5,12 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.placement.sharding import run_of, units_of
+from oarlock.graph.placement.sharding import units_of
 from oarlock.handles.comm.copy_cross_scope import Take
 from oarlock.handles.comm.state import WriteState
 from oarlock.handles.ir.layout import REPLICATED, Layout, Partial, Partitioning, Positions, Split
 from oarlock.handles.ir.op_handle import OpHandle, Primitive
-from oarlock.handles.ir.sizes import Dim, Size, data_size, data_symbols, same
+from oarlock.handles.ir.sizes import (
+    Dim,
+    Size,
+    data_size,
+    data_symbols,
+    hint,
+    renamed,
+    same,
+    symbols,
+)
 from oarlock.handles.ir.var_handle import DummyVarHandle, VarHandle
 from oarlock.handles.ops.creation import Measure
 from oarlock.handles.ops.embedding import Embedding
@@ -61,10 +70,12 @@ def way_of(
 
 
 def _fits(var: VarHandle, split: Split) -> bool:
-    size = var.shape[split.axis]
-    if split.private or not units_of(split) or data_symbols((size, split.size)):
+    size, units = var.shape[split.axis], units_of(split)
+    if split.private or not (units and units.hint) or data_symbols((size, split.size)):
         return False
-    return same(size, split.runs * run_of(split, 0, 1)[2])
+    if type(size) is int and len(symbols(split.size)) == 1:
+        return size == hint(split.size)  # as below, but far sooner
+    return same(size, renamed(split.size, {units.name: units.hint}))
 
 
 class _Proposal:

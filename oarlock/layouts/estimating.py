@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from oarlock.devices.base.topology import Topology
 from oarlock.graph.analysis.estimates import Estimator
@@ -17,6 +18,8 @@ from oarlock.handles.ir.var_handle import Source
 from oarlock.layouts.candidates import Candidate
 
 _BUBBLE = 1 / 3  # of a stage's time, for each other stage, under a zero-bubble schedule
+_UNEVEN = 1.5  # dearest ops, by which the slowest stage exceeds the mean
+_DEFERRED = 2  # a weight pass that is put off holds gradients as large as the activations
 _UPDATE_TRAFFIC = 10  # bytes that are read and written for each byte of trained parameters
 _GATHERED = 6  # layers that a device holds beside its shards
 
@@ -29,6 +32,7 @@ class _Microbatch(NamedTuple):
     saved: float  # bytes, for the backward pass
     checkpoints: float  # which `recompute` still saves
     passing: float
+    grain: float  # seconds of its dearest op, which no cut between stages divides
 
 
 class Estimates:
@@ -40,21 +44,19 @@ class Estimates:
         trained = {op.parameter for op in ops if isinstance(op, AccumulateOpHandle)}
         self._sizes, self._weights = [*sizes.values()] or [0], sum(sizes.values())
         self._trained = sum(sizes.get(name, 0) for name in trained)
-        self._microbatch = cache(self._measure)
+        self._one, self._two = np.array(self._measure(1)), np.array(self._measure(2))
 
     def _measure(self, rows: int) -> _Microbatch:
         ops, chip = self._ops, self._topology.chip_of(0)
-        estimator, seconds = Estimator(ops, {PIECE_ROWS: rows}), [0.0, 0.0]
-        for op in ops:
-            seconds[op.backward] += estimator.seconds(op, chip) * (
-                rows / self._rows if op.once else 1
-            )
+        estimator = Estimator(ops, {PIECE_ROWS: rows})
+        times = np.array([estimator.seconds(op, chip) for op in ops])
+        times *= [rows / self._rows if op.once else 1 for op in ops]
+        forward, backward = np.bincount([op.backward for op in ops], times, 2)
         held = Footprint(ops, [], self._stages, 1, 1, estimator)
         ends = (op.outputs[0] for op in ops if isinstance(op, TimedCollective) and not op.backward)
         checkpoints = sum(map(estimator.nbytes, ends))
-        return _Microbatch(
-            seconds[0], seconds[1], held.saved[0, -1], checkpoints, held.passing[0, -1]
-        )
+        memory = held.saved[0, -1], checkpoints, held.passing[0, -1]
+        return _Microbatch(forward, backward, *memory, times.max())
 
     def _used(self, layout: Candidate) -> int:
         return layout.stages if self._stages == 1 else min(layout.stages, self._stages)
@@ -67,12 +69,14 @@ class Estimates:
         """The seconds of a step, and the most bytes that a device holds."""
         replicas, count = layout.replicas, layout.microbatches
         stages = self._used(layout)
-        one = self._microbatch(math.ceil(self._rows / (replicas * count)))
+        rows = math.ceil(self._rows / (replicas * count))
+        one = _Microbatch(*self._one + (rows - 1) * (self._two - self._one))
         weights, trained, topology = self._weights / stages, self._trained / stages, self._topology
         # Two messages for each byte of a sum, and one for each that is gathered.
         link = topology.between(0, layout.devices - 1)
         per_byte = (replicas - 1) / replicas / link.bandwidth
         each = (one.forward * (1 + layout.recompute) + one.backward) / stages
+        each += _UNEVEN * one.grain * (stages > 1)
         end = _UPDATE_TRAFFIC * trained / replicas / topology.chip_of(0).bandwidth
         lasting = weights + trained * (1 + self._state / replicas)
         if layout.shard_parameters:
@@ -82,7 +86,7 @@ class Estimates:
         else:
             end += 2 * trained * per_byte
             lasting += trained * (replicas > 1)  # the other replicas' gradients, as they arrive
-        in_flight = min(count, stages)
+        in_flight = min(count, stages) * (_DEFERRED if stages > 1 else 1)
         saved = one.saved * in_flight
         if layout.recompute:
             saved = one.checkpoints * in_flight if one.checkpoints else one.saved

@@ -10,6 +10,7 @@ from typing import Any
 from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError, whole_number
 from oarlock.devices.base.topology import Link, Topology
 from oarlock.devices.simulator.report import in_units
+from oarlock.handles.ir.layout import Split
 from oarlock.handles.ir.spec import Spec
 from oarlock.layouts.candidates import SCHEDULES, Candidate, candidates
 from oarlock.layouts.estimating import Estimates
@@ -19,8 +20,8 @@ from oarlock.program.batches import map_values
 from oarlock.simulator import GroupSimulator
 from oarlock.trainer import Trainer
 
-_FITTING, _TRIED = 3, 6  # families that are simulated: until so many fit, or so many have not
-_WIDEST = 16  # tensor degree, where nodes do not bound it
+_FITTING, _TRIED = 3, 4  # families that are simulated: until so many fit, or so many have not
+_WIDEST = 8  # tensor degree, unless a node has more devices
 _SHARDING_REPLICAS = 4  # that are simulated. Their messages grow with their number's square.
 _ESTIMATES_ERROR = 1.15  # by which a layout's memory may be too high, and it still be tried
 
@@ -64,7 +65,7 @@ class _Search:
         self._model, self._batch, self._options = model, batch, options
         self._devices, self._topology, self._memory = devices, topology, topology.chip_of(0).memory
         self._estimates, self._trial = cache(self._estimate), cache(self._simulate)
-        self._rows = 0
+        self._rows, self._splits = 0, dict[int, Mapping[str, Split | None]]()  # by tensor degree
         self._estimates(1)  # whose errors are the user's, and which counts the rows
 
     def run(self, fixed: Mapping[str, Any]) -> list[Trial]:
@@ -79,7 +80,7 @@ class _Search:
                 break
         if trials:
             best = min(trials, key=lambda layout: _rank(trials[layout]))
-            trials |= self._tried([x for x in layouts if x.family == best.family][1:3])
+            trials |= self._tried([x for x in layouts if x.family == best.family][1:2])
             best = min(trials, key=lambda layout: _rank(trials[layout]))
             names = SCHEDULES if best.stages > 1 and "schedule" not in fixed else ()
             trials |= self._tried([best._replace(schedule=name) for name in names])
@@ -87,7 +88,7 @@ class _Search:
 
     def _promising(self, fixed: Mapping[str, Any]) -> list[Candidate]:
         """Those that seem to fit, by time; then the others, by memory."""
-        widest = max(self._topology.per_node or _WIDEST, fixed.get("tensor_parallel", 1))
+        widest = max(self._topology.per_node or 0, _WIDEST, fixed.get("tensor_parallel", 1))
         imposed = {name: fixed[name] for name in ("microbatches", "schedule") if name in fixed}
         found = candidates(self._devices, self._rows, widest, self._model[2].elementwise)
         layouts = dict.fromkeys(layout._replace(**imposed) for layout in found)
@@ -149,6 +150,8 @@ class _Search:
         with GroupSimulator(groups, width, topology) as simulator:
             trainer = Trainer(simulator, *self._model, **options)
             trainer._traces.warns = False
+            sharding = trainer._program.sharding  # whose splits need be chosen only once
+            sharding.note(self._splits.setdefault(width, sharding.splits), (), settles=width > 1)
             trainer.step(*batch)
             yield simulator, trainer
 
@@ -170,21 +173,19 @@ class _Search:
         return BadValueError(f"{problem}. More devices would not help: use shorter rows")
 
 
-def _rank(trial: Trial) -> tuple[bool, float]:
-    return (False, trial.step_time) if trial.fits else (True, trial.peak_memory)
+def _rank(trial: Trial) -> tuple[bool, float, int]:
+    return not trial.fits, trial.step_time if trial.fits else trial.peak_memory, len(trial.options)
 
 
 def _as_if_many(topology: Topology, layout: Candidate) -> Topology:
     """On which a few replicas take as long over their messages as all would."""
-    few, many = _SHARDING_REPLICAS, layout.replicas
-    share = (few - 1) / few / ((many - 1) / many)
-    link, network = (
-        Link(x.latency, x.bandwidth * share) for x in (topology.link, topology.network)
-    )
-    per_node = topology.per_node
-    if per_node and layout.devices > per_node:  # so that they too are on different nodes
-        per_node = min(per_node, layout.devices // many)
-    message_time = topology.message_time * (many - 1) / (few - 1)
-    return replace(
-        topology, per_node=per_node, link=link, network=network, message_time=message_time
-    )
+    few, many, each = _SHARDING_REPLICAS, layout.replicas, layout.devices // layout.replicas
+    topology = replace(topology, message_time=topology.message_time * (many - 1) / (few - 1))
+
+    def slowed(link: Link, peers: int) -> Link:
+        return replace(link, bandwidth=link.bandwidth * (few - 1) / few / (peers / many))
+
+    if not topology.per_node or layout.devices <= topology.per_node:
+        return replace(topology, link=slowed(topology.link, many - 1))
+    network = slowed(topology.network, many - max(topology.per_node // each, 1))
+    return replace(topology, per_node=min(topology.per_node, each), network=network)

@@ -121,3 +121,16 @@ def test_another_function_may_read_the_parts_in_any_way():
         trainer.evaluate(x, fn=other), other(trainer.params(), x), strict=True
     ):
         np.testing.assert_allclose(found, wanted)
+
+
+def test_a_later_trace_keeps_to_the_splits_and_gathers_no_weight():
+    def network(p, x):
+        return np.tanh(x @ p["a"].T) @ ol.shard(p["b"], 0).T
+
+    with ol.Simulator(2) as sim:
+        params = {"a": RNG.normal(size=(64, 64)), "b": RNG.normal(size=(64, 64))}
+        pipe = ol.Pipeline(sim, network, params, tensor_parallel=2)
+        for x in RNG.random((2, 64)), RNG.random((2, 1, 64)):
+            np.testing.assert_allclose(pipe(x), network(params, x))
+            assert splits_of(pipe) == {"a": 0, "b": 0}
+            assert sent_among_devices(sim) < 2 * x.nbytes
