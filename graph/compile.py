@@ -222,6 +222,7 @@ def _differentiate(c: Compilation) -> None:
 
 
 def _merge_blocks(c: Compilation) -> None:
+    c.cutter.check_room(c.graph, c.sharding)
     c.cutter.merge_blocks(c.graph)
     c.stages = c.cutter.stages if c.has_blocks else c.stages
 

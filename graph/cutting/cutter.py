@@ -5,6 +5,7 @@ neighbouring blocks are merged.
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +20,10 @@ from oarlock.graph.autodiff.recompute import Stages
 from oarlock.graph.cutting.blocks import Blocks, Spine, bond_of, parameters_of
 from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights
+from oarlock.graph.cutting.room import check_room
 from oarlock.graph.graph import Graph
 from oarlock.graph.placement.devices import Placement
+from oarlock.graph.placement.sharding import Sharding
 from oarlock.graph.placement.weight_pass import weight_ops
 from oarlock.graph.schedules.actions import Costs
 from oarlock.graph.schedules.policy import Policy, spread
@@ -75,6 +78,7 @@ class Cutter:
         self._options, self._placement, self._policy = options, placement, policy
         self._topology, self._training = options.topology or topology, training
         self._microbatches = microbatches
+        self.allows_excess = False  # as a simulator of shapes does, whose report tells of it
         self.keeps_blocks = False  # as stages, so that a profile times each
         self.measured: Sequence[Costs] = ()  # by block
         self.stages = 0  # until the first trace; and 1 if that has marks
@@ -107,6 +111,13 @@ class Cutter:
             op.stage = blocks.of(op)
         self._blocks = blocks, ops
         return True
+
+    def check_room(self, graph: Graph, sharding: Sharding) -> None:
+        chip = self._topology.chip_of(self._placement.alike[0].rank)
+        memory = self._options.memory or (math.inf if self.allows_excess else chip.memory)
+        if memory < math.inf and not sharding.is_trivial and not sharding.simulated_in:
+            copies = self._training.copies if self._training else 1
+            check_room(graph.live_ops(graph.outputs), sharding, self._placement, copies, memory)
 
     def merge_blocks(self, graph: Graph) -> None:
         """Into stages, once the graph also has its backward pass."""

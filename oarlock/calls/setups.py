@@ -55,13 +55,15 @@ def open_program(
     lowering = Lowering(places, policy.splits, burst, policy.turns)
     program = Program(dispatcher, lowering, parameters.take_arrays(), trains, sharding)
     cluster._programs.add(program)
+    cutter = Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training)
+    cutter.allows_excess = shapes_only
     return Traces(
         function,
         TraceOptions(),
         program,
         parameters,
         trains or params is not None,
-        Cutter(cut or AutoCut(), places, policy, dispatcher.topology, microbatches, training),
+        cutter,
         lowering,
         microbatches * replicas,
     )

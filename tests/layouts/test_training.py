@@ -148,3 +148,19 @@ def test_a_layout_that_cannot_work_is_refused(devices, options, message):
     with pytest.raises(ValueError, match=message):
         options = {"optimizer": ol.optim.SGD(1)} | options
         ol.Trainer(ol.Simulator(devices), MODEL, MODEL.params(), **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "nearest"),
+    [
+        ({"replicas": 2}, "need 256.0 KiB .* has 200.0 KiB.* is shard_parameters=True"),
+        ({"placement": [0]}, "is tensor_parallel=3, on 3 devices"),
+    ],
+)
+def test_a_layout_that_cannot_fit_is_refused_with_the_nearest_that_can(layout, nearest):
+    sim = ol.Simulator(4, topology=ol.Topology(ol.Chip(memory=200 * 1024)))
+    loss, weights = lambda p, x: np.sum(x @ p[0] @ p[1]), [np.ones((128, 128)) for _ in range(2)]
+    trainer = ol.Trainer(sim, loss, weights, ol.optim.SGD(0.1), **PARTS, **layout)
+    with pytest.raises(ValueError, match=nearest):
+        trainer.step(np.ones((2, 128)))
+    np.testing.assert_array_equal(trainer.params(), weights)
