@@ -8,7 +8,6 @@ Trainer fits it, and then a Pipeline runs the same function to write a sample.
 """
 
 import argparse
-import codecs
 import math
 import sys
 import time
@@ -106,14 +105,11 @@ def read_text(path: Path | None) -> bytes:
     if path is None:
         return "\n".join(topics.values()).encode()
     try:
-        raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        data = path.read_text("utf-8-sig").encode()
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
     except UnicodeError as error:
         sys.exit(f"{path} is in another encoding, so save it as UTF-8: {error}")
-    data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
     if not data:
         sys.exit(f"{path} is empty")
     if len(data) <= CONTEXT:

@@ -73,18 +73,10 @@ def test_the_rate_warms_up_and_ends_at_zero_when_the_time_is_spent():
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        (b"", "utf-8"),
-        (codecs.BOM_UTF8, "utf-8"),
-        (codecs.BOM_UTF16_LE, "utf-16-le"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-    ],
-)
-def test_a_file_reads_like_a_clean_one(tmp_path, mark, encoding, line_end):
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_a_file_reads_like_a_clean_one(tmp_path, mark, line_end):
     path = tmp_path / "song.txt"
-    path.write_bytes(mark + TEXT.replace("\n", line_end).encode(encoding))
+    path.write_bytes(mark + TEXT.replace("\n", line_end).encode())
     assert demo.read_text(path) == TEXT.encode()
 
 
@@ -102,6 +94,7 @@ def test_the_shortest_text_makes_a_batch(tmp_path):
         (b"", "is empty"),
         (codecs.BOM_UTF8, "is empty"),
         ("déjà vu".encode("cp1252"), "save it as UTF-8.* 0xe9 in position 1"),
+        (TEXT.encode("utf-16"), "save it as UTF-8"),
         (b"x" * demo.CONTEXT, f"is too short.* it has {demo.CONTEXT}"),
     ],
 )

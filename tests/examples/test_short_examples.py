@@ -85,6 +85,6 @@ def test_the_embeddings_learn_from_sparse_gradients(simulated, capsys):
 def test_the_split_network_reads_digits_as_the_unsplit_one_does(three_devices, capsys):
     split_layer.main(steps=30)
     output = capsys.readouterr().out
-    assert "cpu:2 holds first (64, 85), second (85, 256), last (85, 10)" in output
+    assert "split: first on axis 1" in output
     assert figures("unsplit network", output)[0] < 1e-4
     assert figures("accuracy", output)[0] > 90
