@@ -42,6 +42,15 @@ def wheel(source):
     return built
 
 
+def without_symlinks(source):
+    """As a zip has them, and a clone on Windows: each is a line of text."""
+    for link in [path for path in (source / "oarlock").iterdir() if path.is_symlink()]:
+        target = str(link.readlink())
+        link.unlink()
+        link.write_text(target)
+    return shutil.make_archive(source.parent / "source", "zip", source.parent, source.name)
+
+
 def git_url(source):
     run(*GIT, "init", cwd=source)
     run(*GIT, "add", ".", cwd=source)
@@ -69,9 +78,10 @@ def install(make, folder):
     return site
 
 
-def test_a_wheel_and_a_git_url_install_the_same_copy_and_it_runs_the_readme(tmp_path):
+def test_a_wheel_a_git_url_and_a_zip_install_the_same_copy_and_it_runs_the_readme(tmp_path):
     site = install(wheel, tmp_path / "wheel")
     assert contents(install(git_url, tmp_path / "git")) == contents(site)
+    assert contents(install(without_symlinks, tmp_path / "zip")) == contents(site)
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
         "bin",

@@ -1,7 +1,6 @@
 """The array back end of a CPU device, and the interface that `gpu` gives a GPU."""
 
 import ctypes
-import os
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.backends.cpu.threads import THREADS
+from oarlock.devices.base import machine
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Apply
 from oarlock.devices.transport.wire import Message, Pickled, opened
@@ -66,8 +66,8 @@ class Backend:
         """Give the system what a closed program has freed."""
 
     def capacity(self) -> int:
-        """The bytes of the machine or the card, which other devices may share."""
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        """The bytes of the machine, the container or the card, which other devices may share."""
+        return machine.memory()
 
     def peak_memory(self) -> int:
         """The most that the process has had resident. It is 0 where the system does not tell."""

@@ -1,11 +1,11 @@
 """How large things may be. Each limit lies where the work would take minutes and gigabytes."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from oarlock.devices.base import machine
 from oarlock.devices.base.errors import BadValueError
 
 
@@ -25,7 +25,7 @@ class Limit(NamedTuple):
         return count
 
 
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_MEMORY = machine.memory()
 
 OPS = Limit(
     1 << 18,

@@ -1,5 +1,6 @@
 """The worker's first shell: the process of one Ray actor."""
 
+import math
 import os
 from time import monotonic
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from oarlock.devices.backends.backend import ProcessBackend
 from oarlock.devices.backends.gpu.backend import CudaBackend
+from oarlock.devices.base import machine
 from oarlock.devices.base.place import Place
 from oarlock.devices.ray.metrics import Total
 from oarlock.devices.ray.sentry import Sentry
@@ -20,15 +22,20 @@ from oarlock.devices.worker.worker import Worker
 class Neighbourhood(NamedTuple):
     """What a device shares its node with."""
 
-    cpus: float  # that Ray counts there, which heeds a container's limit
+    cpus: float  # that Ray counts there, or 0
     cpu_devices: int
     devices: int
 
     @property
-    def cores(self) -> int:
+    def cores(self) -> float:
         """For the process that asks."""
-        own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(own or 1, int(self.cpus) or own or 1)
+        return min(machine.cores(), self.cpus or math.inf)
+
+    def threads(self, asked: int | None, reserved: float | None) -> int:
+        """Of a CPU device. On a Ray that others use too, it has `reserved` some CPUs."""
+        if reserved is None:
+            return asked or max(1, int(self.cores / self.cpu_devices))
+        return max(1, int(min(asked or self.cores, reserved)))
 
 
 class DeviceActor:
@@ -36,9 +43,11 @@ class DeviceActor:
 
     _place: Place | None = None
 
-    def open(self, place: Place, threads: int | None, around: Neighbourhood) -> tuple[int, int]:
+    def open(
+        self, place: Place, asked: int | None, reserved: float | None, around: Neighbourhood
+    ) -> tuple[int, int]:
         """Gives its count of BLAS threads, and the memory of its machine or card."""
-        threads = 1 if place.is_gpu else threads or max(1, around.cores // around.cpu_devices)
+        threads = 1 if place.is_gpu else around.threads(asked, reserved)
         threadpool_limits(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that an op loads later
         node, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()

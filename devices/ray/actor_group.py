@@ -131,9 +131,11 @@ class ActorGroup:
         remote: Any = ray.remote(DeviceActor)
         around, opening = self._neighbourhoods(), {}
         for rank in ranks:
-            actor = self._actors[rank] = remote.options(**self._reservation.options(rank)).remote()
+            options = self._reservation.options(rank)
+            actor = self._actors[rank] = remote.options(**options).remote()
+            reserved = None if ray_start.is_private() else options["num_cpus"]
             threads = self._threads.get(rank, self._options.threads)
-            opening[rank] = actor.open.remote(self._places[rank], threads, around[rank])
+            opening[rank] = actor.open.remote(self._places[rank], threads, reserved, around[rank])
         end = time.monotonic() + (timeout := self._options.timeout)
 
         def check_place() -> None:
@@ -344,7 +346,7 @@ def _current_session() -> tuple[str, str] | None:
 
 def _need(place: Place, options: Options) -> Need:
     # Nobody else uses a private Ray, so there devices may outnumber cores.
-    cpu = {"CPU": A_TRACE if place.is_gpu or ray_start.is_private() else 1}
+    cpu = {"CPU": A_TRACE if place.is_gpu or ray_start.is_private() else options.threads or 1}
     pin = options.pins[place.rank]
     gpu = {"GPU": options.gpu_share} if place.is_gpu else {}
     return pin._replace(resources={**cpu, **gpu, **pin.resources})

@@ -7,13 +7,14 @@ is. No setting stops all that, so the quiet start leaves out the process that do
 import atexit
 import ctypes
 import importlib
+import ipaddress
 import logging
+import math
 import os
 import secrets
 import socket
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -24,9 +25,10 @@ from unittest import mock
 
 import ray
 
+from oarlock.devices.base import machine
 from oarlock.devices.base.errors import BadValueError, OarlockError
 from oarlock.devices.base.interrupts import Held
-from oarlock.devices.ray import reaper
+from oarlock.devices.ray import reaper, releases
 
 _OBJECT_STORE_BYTES = 100 << 20  # values travel through channels instead
 _NO_CLIENT = (
@@ -59,6 +61,7 @@ def _address_in_use() -> str:
 
 def ensure_ray(address: str | None) -> None:
     """Use the Ray that is initialised, else `address` or RAY_ADDRESS, else a private one."""
+    releases.check_release(ray.__version__, "this process")
     with _lock:
         if ray.util.client.ray.is_connected():
             raise BadValueError(f"this process uses Ray Client, {_NO_CLIENT}")
@@ -80,6 +83,10 @@ def ensure_ray(address: str | None) -> None:
                 ray.init(address=address, logging_level=logging.WARNING)
             except ConnectionError as error:
                 raise OarlockError(f"no Ray cluster at {address!r}: {error}") from error
+            except RuntimeError as error:
+                ray.shutdown()  # or it would count as initialised
+                releases.explain_mismatch(error, address)
+                raise
 
 
 def _names_ray_in_use(address: str) -> bool:
@@ -105,10 +112,9 @@ def start_private(**options: Any) -> None:
         _loopback.close()
         _confine_to_loopback()
         node = _hook("ray._private.node", "Node")
-        if hasattr(node, "start_api_server"):
-            starting.enter_context(mock.patch.object(node, "start_api_server"))
-        else:
-            _warn("will ask cloud metadata addresses which cloud it runs on")
+        if not hasattr(node, "start_api_server"):
+            raise _refusal("would ask cloud metadata addresses which cloud it runs on")
+        starting.enter_context(mock.patch.object(node, "start_api_server"))
         if hasattr(node, "start_monitor"):  # the autoscaler, which only slows start and exit
             starting.enter_context(mock.patch.object(node, "start_monitor"))
         utils = _hook("ray._private", "utils")
@@ -120,14 +126,18 @@ def start_private(**options: Any) -> None:
             # Out of reach of a signal to our group, so that the program can still save and close.
             apart = partial(services.ConsolePopen, process_group=0)
             starting.enter_context(mock.patch.object(services, "ConsolePopen", apart))
-        _provide_token()
+        _require_token()
         defaults: dict[str, Any] = {
             "include_dashboard": False,
             "logging_level": logging.WARNING,
+            "num_cpus": math.ceil(machine.cores()),  # Ray would count half a core as none
             "object_store_memory": _OBJECT_STORE_BYTES,
             "_system_config": {"worker_niceness": 0},  # else devices yield to every other process
         }
         _on_a_lasting_thread(partial(ray.init, address="local", **(defaults | options)))
+        if outward := _outward_addresses():
+            ray.shutdown()
+            raise _refusal(f"listened at {', '.join(outward)}, and has been ended")
         _private_address = _address_in_use()
         # Without it Ray still ends with the program, only more slowly.
         with suppress(AttributeError, KeyError, OSError):
@@ -155,7 +165,10 @@ def _on_a_lasting_thread(start: Callable[[], object]) -> None:
 
 
 def _confine_to_loopback() -> None:
+    _loopback.callback(_reread_settings)
     settings = {
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # as later releases have it, which do not warn
+        "RAY_AUTH_MODE": "token",  # against the other users of this machine
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
@@ -163,12 +176,34 @@ def _confine_to_loopback() -> None:
     for name, value in settings.items():
         _loopback.callback(_set_variable, name, os.environ.get(name))
         _set_variable(name, value)
-    # This process read the first of those when it imported Ray.
-    constants = _hook("ray._private", "ray_constants")
-    if hasattr(constants, "ENABLE_RAY_CLUSTER"):
-        _loopback.enter_context(mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False))
-    else:
-        _warn("may listen on every network interface, guarded only by its token")
+    _reread_settings()
+    constants = _hook("ray._private", "ray_constants")  # which were read when Ray was imported
+    if not hasattr(constants, "ENABLE_RAY_CLUSTER"):
+        raise _refusal("would listen on every network interface")
+    _loopback.enter_context(mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False))
+
+
+def _reread_settings() -> None:
+    with suppress(AttributeError):
+        _hook("ray._raylet", "Config").initialize("")
+
+
+def _outward_addresses() -> list[str]:
+    """Of Ray's processes, in case a new release no longer heeds what confines it."""
+    psutil = importlib.import_module("psutil")  # Ray brings its own
+    hosts = {_address_in_use().rpartition(":")[0].strip("[]")}
+    started = getattr(_hook("ray._private.worker", "_global_node"), "all_processes", {})
+    for each in (each for kind in started.values() for each in kind):
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(each.process.pid)
+            sockets = getattr(process, "net_connections", None) or process.connections
+            hosts |= {s.laddr.ip for s in sockets() if s.status == psutil.CONN_LISTEN}
+    return sorted(host for host in hosts if not _is_loopback(host))
+
+
+def _is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -178,8 +213,11 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
-def _provide_token() -> None:
+def _require_token() -> None:
     """Without a token Ray writes one into the home folder. It caches one a process."""
+    asks = _hook("ray._private.authentication.authentication_utils", "is_token_auth_enabled")
+    if asks is None or not asks():
+        raise _refusal("would let any user of this machine in without a token")
     has_file = "RAY_AUTH_TOKEN_PATH" in os.environ or (Path.home() / ".ray/auth_token").exists()
     if not has_file:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -210,10 +248,8 @@ def _hook(module: str, name: str) -> Any:
         return None
 
 
-def _warn(consequence: str) -> None:
-    warnings.warn(
-        f"Ray {ray.__version__} lacks a hook that Oarlock's quiet start uses, so the private Ray "
-        f"{consequence}",
-        RuntimeWarning,
-        stacklevel=2,
+def _refusal(consequence: str) -> OarlockError:
+    return OarlockError(
+        f"Oarlock cannot keep a private Ray {ray.__version__} to itself: it {consequence}. Install "
+        "an earlier release of Ray, or start one yourself and pass its `address`"
     )

@@ -42,6 +42,7 @@ class Spinner:
         return None
 
 
-def spinner_for(cores: int, devices: int) -> Spinner | None:
+def spinner_for(cores: float, devices: int) -> Spinner | None:
     """For a process on a node with so many of each. The driver needs a core only between calls."""
-    return Spinner(_SPARE_SECONDS if cores > devices else _SECONDS) if cores >= devices else None
+    is_spare = cores >= devices + 1
+    return Spinner(_SPARE_SECONDS if is_spare else _SECONDS) if cores >= devices else None

@@ -21,6 +21,7 @@ from urllib.parse import quote
 
 from oarlock.cli import shipping
 from oarlock.devices.base.errors import BadValueError, OarlockError
+from oarlock.devices.ray.releases import check_release
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 STOP_SECONDS = 300  # from SIGTERM to SIGKILL. Ray's own 3 are too few for a last checkpoint.
@@ -136,6 +137,11 @@ class Server:
         python: str | None = None,
     ) -> str:
         """Start Python with `arguments` on the head, in a copy of `folder`. Gives the job's id."""
+        with self._asking():  # the job runs on the cluster's Ray, so ours may be another
+            release = self._client._do_request("GET", "/api/version").json()["ray_version"]
+        check_release(release, f"the cluster at {self.address}")
+        if python is not None:
+            self._try_interpreter(python, variables or {})
         patience = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}
         environment: dict[str, Any] = {"env_vars": patience | dict(variables or {})}
         if folder is not None:
@@ -145,8 +151,21 @@ class Server:
             environment["pip"] = list(pip)
         if python is not None:
             environment["py_executable"] = shlex.quote(python)  # for the devices
+        return self._start([python or "python", *arguments], environment)
+
+    def _try_interpreter(self, python: str, variables: Mapping[str, str]) -> None:
+        """If its Ray is not the cluster's, a job would be pending for a quarter of an hour."""
+        joins = "from oarlock.devices.ray.ray_start import ensure_ray; ensure_ray(None)"
+        trial = self.wait(self._start([python, "-c", joins], {"env_vars": dict(variables)}))
+        reason = self.log(trial.id).strip().rpartition("\n")[2].rpartition("OarlockError: ")[2]
+        with self._asking():
+            self._client.delete_job(trial.id)
+        if trial.status:
+            raise JobsError(f"--python {python} cannot run a job: {reason or trial.outcome}")
+
+    def _start(self, argv: Sequence[str], environment: dict[str, Any]) -> str:
         # With `exec`, signals and the status are the script's and not a shell's.
-        command = shlex.join(["exec", python or "python", *arguments])
+        command = shlex.join(["exec", *argv])
         with tempfile.TemporaryDirectory() as scratch, self._asking():
             environment["py_modules"] = [str(shipping.pack(Path(scratch)))]
             return self._client.submit_job(entrypoint=command, runtime_env=environment)

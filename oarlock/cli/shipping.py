@@ -12,6 +12,8 @@ _COMPILED = ("safetensors",)
 # with a single release of fsspec. Compiled ones serve only the platform that they came from.
 _FIND_SPARES = """\
 import sys as _sys, sysconfig as _sysconfig
+if _sys.version_info < (3, 11):
+    raise ImportError(f"this node has Python {_sys.version.split()[0]}, and Oarlock needs 3.11")
 _sys.path += [f"{__path__[0]}/.spares/{_kind}" for _kind in ("any", _sysconfig.get_platform())]
 """
 

@@ -88,7 +88,11 @@ def _sample(file: BinaryIO, span: range) -> bytes:
     """A digest of the start, the middle and the end of a tensor."""
     size = min(len(span), _SAMPLE_BYTES)
     starts = (span.start, span.start + (len(span) - size) // 2, span.stop - size)
-    return hashlib.sha256(b"".join(os.pread(file.fileno(), size, at) for at in starts)).digest()
+    digest = hashlib.sha256()
+    for start in starts:
+        os.lseek(file.fileno(), start, os.SEEK_SET)  # past the file's buffer, which may be stale
+        digest.update(os.read(file.fileno(), size))
+    return digest.digest()
 
 
 def tensors_in(path: Path) -> dict[str, Lazy]:

@@ -5,8 +5,10 @@ import runpy
 import subprocess
 import sys
 import sysconfig
+import threading
 import venv
 from datetime import datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -166,6 +168,17 @@ def test_a_job_outlives_ctrl_c_and_is_stopped_gently(hosts, oarlock, tmp_path):
     assert oarlock("logs", job).stdout.endswith("started\nleaving, with 300 s to spare\n")
 
 
+def test_an_interpreter_with_another_ray_is_refused(oarlock, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import ray; ray.__version__ = '2.999.0'")
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\nPYTHONPATH={tmp_path}:$PYTHONPATH exec {sys.executable} "$@"'
+    )
+    python.chmod(0o700)
+    done = oarlock("submit", "--python", python, tmp_path / "sitecustomize.py")
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1), done.stderr
+    assert "version mismatch" in done.stderr and "has Ray 2.999.0" in done.stderr
+
+
 def test_a_failed_request_gives_one_line(hosts, oarlock):
     stranger = {"RAY_API_SERVER_ADDRESS": hosts.jobs_address, "RAY_AUTH_TOKEN": "0" * 64}
     answers = {
@@ -210,6 +223,27 @@ def refusal(monkeypatch):
         return done.output
 
     return invoke
+
+
+def test_a_cluster_whose_ray_is_too_old_gets_no_job(tmp_path):
+    pytest.importorskip("aiohttp", reason="needs the extra `jobs`")
+
+    class Old(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"version": "4", "ray_version": "2.49.2"}')
+
+    (script := tmp_path / "job.py").touch()
+    with HTTPServer(("127.0.0.1", 0), Old) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        command = [sys.executable, "-m", "oarlock", "submit", "--address", address, script]
+        env = environment(RAY_AUTH_TOKEN="0" * 64, no_proxy="*")
+        done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=DEADLINE)
+        server.shutdown()
+    assert done.returncode == 125
+    assert f"{address} has Ray 2.49.2, and Oarlock needs 2.52 or later" in done.stderr
 
 
 def test_without_the_extra_its_name_is_given(refusal):

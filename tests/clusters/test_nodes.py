@@ -47,6 +47,21 @@ def test_placement_and_refusals(hosts):
         assert "waiting up to 2.5 s" in script.errors()
 
 
+def test_a_device_has_no_more_threads_than_it_has_reserved(hosts):
+    source = """
+        from threadpoolctl import threadpool_info
+
+        threads = ol.op(lambda _: max(pool["num_threads"] for pool in threadpool_info()))
+        for options in [{}, {"threads": 2}, {"threads": 2, "resources": {"CPU": 1.5}}]:
+            with ol.Cluster(cpu=1, **options) as cluster:
+                (group,) = (g for g in ray.util.placement_group_table().values()
+                            if g["state"] == "CREATED")
+                print(ol.Pipeline(cluster, threads)(0), group["bundles"][0]["CPU"])
+    """
+    with on(hosts[0], source) as script:
+        assert [script.line() for _ in range(3)] == ["1 1.0", "2 2.0", "1 1.5"]
+
+
 def test_four_devices_on_two_hosts(hosts):
     source = """
         import os, re, urllib.request

@@ -1,6 +1,7 @@
 """What every channel promises, and how the shared one treats its memory."""
 
 import errno
+import mmap
 import os
 import threading
 import time
@@ -237,7 +238,13 @@ def test_a_refused_message_holds_no_memory(shared, memory):
     assert memory() < 4 * MIB
 
 
-def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory, monkeypatch):
+@pytest.mark.parametrize("holes", ["work", "fail", "are unknown"])
+def test_idle_memory_is_given_back_but_held_memory_is_not(shared, memory, monkeypatch, holes):
+    if holes == "fail":  # as under gVisor
+        monkeypatch.setattr(mmap, "MADV_REMOVE", 12345)
+    elif holes == "are unknown":
+        monkeypatch.delattr(mmap, "MADV_REMOVE")
+    discard(shared.carry(np.ones(MIB, np.uint8)))  # as a device does with a parameter
     monkeypatch.setattr("oarlock.devices.transport.process_channel.TRIM_SECONDS", 0.05)
     kept, *dropped = [shared.carry(np.full(MIB, i + 1, np.uint8)) for i in range(8)]
     assert memory() >= 8 * MIB

@@ -1,11 +1,14 @@
 """The private Ray keeps to this machine, and lasts as long as its program."""
 
 import ipaddress
+import re
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
+import oarlock as ol
 from tests.processes import Gate, Script, eventually, running
 
 
@@ -16,21 +19,27 @@ def private(tmp_path_factory):
         import sys, time
         from concurrent.futures import ThreadPoolExecutor
         import numpy as np, oarlock as ol
+        from oarlock.devices.base import machine
+        from ray._private.authentication.authentication_utils import is_token_auth_enabled as asks
         from tests.processes import Gate
 
+        machine.cores = lambda: 0.5
         with ThreadPoolExecutor(1) as pool:
             cluster = pool.submit(ol.Cluster, cpu=1).result()
         time.sleep(0.5)  # for the kernel to signal the thread's children
+        print(asks(), ol.Pipeline(cluster, ol.op(lambda _: asks()))(0))
+        print(*cluster._shell._threads.values())
         future = ol.Pipeline(cluster, Gate(sys.argv[1]).op).submit(np.ones(10_000))
         input()
     """
     home, gate = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("gate")
-    with Script(source, gate, HOME=home) as script:
+    with Script(source, gate, HOME=home, RAY_AUTH_MODE="disabled") as script:
         assert Gate(gate).reached(), script.errors()
         started = script.descendants()
         pids = {process.pid for process in (script.process, *started)}
         sockets = [s for s in psutil.net_connections("inet") if s.pid in pids]
         seen = SimpleNamespace(home=home, sockets=sockets, commands=running(started))
+        seen.asks_for_a_token, seen.threads = script.line(), script.line()
         script.proceed()
         Gate(gate).open()
         seen.status, seen.errors = script.status(), script.errors()
@@ -68,30 +77,63 @@ def test_nothing_is_written_to_the_home_folder(private):
     assert list(private.home.iterdir()) == []
 
 
-def test_a_missing_hook_is_warned_of_with_its_consequence():
+def test_it_asks_for_a_token_though_the_variable_says_otherwise(private):
+    assert private.asks_for_a_token == "True True"
+
+
+def test_half_a_core_is_enough(private):
+    assert private.threads == "1"
+
+
+def test_a_ray_that_could_not_be_kept_private_is_refused():
     source = """
-        import warnings
         from unittest import mock
-        import ray
-        from ray._private import node, ray_constants
+        import ray, oarlock as ol
+        from ray._private import node
+        from ray._private.authentication import authentication_utils as tokens
         from oarlock.devices.ray.ray_start import start_private
 
-        ray.init, ray.get_runtime_context = mock.Mock(), mock.Mock()
-
-        def start():
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                start_private()
-            print(ray.init.call_count, [str(warning.message) for warning in caught])
-
-        start()
-        with mock.patch.object(node, "Node", object):
-            start()
-        with mock.patch.object(ray._private, "ray_constants", object()):
-            start()
+        ray.init, ray.shutdown, ray.get_runtime_context = mock.Mock(), mock.Mock(), mock.Mock()
+        for change in [
+            mock.patch.object(node, "Node", object),
+            mock.patch.object(ray._private, "ray_constants", object()),
+            mock.patch.object(tokens, "is_token_auth_enabled", lambda: False),
+            mock.patch.object(ray.get_runtime_context(), "gcs_address", "192.0.2.1:6379"),
+        ]:
+            try:
+                with change:
+                    start_private()
+            except ol.OarlockError as error:
+                print(ray.init.call_count, ray.shutdown.call_count, error)
     """
     with Script(source) as script:
-        complete, no_server_hook, no_loopback_hook = (script.line() for _ in range(3))
-    assert complete == "1 []"
-    assert no_server_hook.startswith("2 ") and "metadata" in no_server_hook
-    assert no_loopback_hook.startswith("3 ") and "every network interface" in no_loopback_hook
+        for reason in ("metadata", "every network interface", "without a token"):
+            assert re.match(f"0 0 .*{reason}", script.line())
+        assert re.match("1 1 .*listened at 192.0.2.1, and has been ended", script.line())
+
+
+@pytest.mark.parametrize(
+    ("theirs", "advice"),
+    [
+        (("2.55.1", "3.11.7"), r"has Ray 2\.55\.1 on .* so run `pip install ray==2\.55\.1`\."),
+        (("2.61.0", "3.12.1"), r"so use Python 3\.12\.1\."),
+        (("2.9.3", "3.11.7"), r"has Ray 2\.9\.3, and Oarlock needs 2\.52 or later"),
+    ],
+)
+def test_a_cluster_of_other_versions_is_named_with_what_to_install(monkeypatch, theirs, advice):
+    import ray
+    from ray._private import utils
+
+    from oarlock.devices.ray import ray_start
+
+    def init(**_):
+        """Ray's own check, in its own words."""
+        utils.check_version_info({"ray_version": theirs[0], "python_version": theirs[1]}, "here")
+
+    monkeypatch.setattr(utils, "compute_version_info", lambda: ("2.61.0", "3.11.7"))
+    monkeypatch.setattr(ray_start, "_loopback", mock.Mock())
+    with (
+        mock.patch.multiple(ray, init=init, is_initialized=lambda: False, shutdown=mock.Mock()),
+        pytest.raises(ol.OarlockError, match=advice),
+    ):
+        ol.Cluster(cpu=1, address="head:6379")

@@ -99,7 +99,8 @@ def _read(key: str) -> bytes | None:
     """None if it is missing or damaged, or if another user could have written it."""
     with suppress(OSError, RuntimeError), (_folder() / f"{key}.kernel").open("rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
+        has_owners = hasattr(os, "geteuid")  # on Windows, a folder's list of rights guards it
+        if not has_owners or (status.st_uid == os.geteuid() and not status.st_mode & 0o022):
             digest, code = file.read(_DIGEST_BYTES), file.read()
             return code if digest == _digest(key, code) else None
     return None

@@ -118,13 +118,29 @@ class Pool:
 
     def trim(self) -> None:
         """Free the pages of the blocks that have not been used since the last trim."""
+        has_stayed = False
         for power, blocks in self._blocks.items():
             for block in blocks:
-                is_idle = block.backed and not block.used and block.array() is None
-                if is_idle and not self._map[block.start]:
-                    self._map.madvise(mmap.MADV_REMOVE, block.start, _size(power))
-                    block.backed = 0
+                if block.backed and not block.used and self._is_free(block):
+                    if _punch(self._map, block.start, _size(power)):
+                        block.backed = 0
+                    else:
+                        has_stayed = True
                 block.used = False
+        if has_stayed:
+            self._cut_tail()
+
+    def _is_free(self, block: _Block) -> bool:
+        return not (block.backed and self._map[block.start]) and block.array() is None
+
+    def _cut_tail(self) -> None:
+        """A file that can have no holes can still lose what follows its last held block."""
+        blocks = [(block, _size(power)) for power, own in self._blocks.items() for block in own]
+        end = max((b.start + size for b, size in blocks if not self._is_free(b)), default=0)
+        os.ftruncate(self._fd, end)
+        os.ftruncate(self._fd, len(self._map))
+        for block, _ in blocks:
+            block.backed *= block.start < end
 
     def close(self) -> None:
         if self._fd >= 0:
@@ -133,6 +149,15 @@ class Pool:
 
 def _size(power: int) -> int:
     return max(1 << power, mmap.PAGESIZE)
+
+
+def _punch(memory: mmap.mmap, start: int, size: int) -> bool:
+    """Free pages in the middle of a file. Some kernels, such as gVisor's, cannot."""
+    try:
+        memory.madvise(mmap.MADV_REMOVE, start, size)
+    except (AttributeError, OSError):
+        return False
+    return True
 
 
 class PoolReader:
@@ -181,4 +206,4 @@ def discard(array: Any) -> None:
     start = array.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data - _HEADER
     if (pages := array.nbytes // mmap.PAGESIZE - 1) > 0:  # the first holds the header
         memory[start + 1] = 1
-        memory.madvise(mmap.MADV_REMOVE, start + mmap.PAGESIZE, pages * mmap.PAGESIZE)
+        _punch(memory, start + mmap.PAGESIZE, pages * mmap.PAGESIZE)
