@@ -8,7 +8,7 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -qq --editable '.[dev,examples,jobs]'
+	$(BIN)/python -m pip install -qq --editable '.[dev,examples,jobs,serve]'
 	touch $@
 
 # With these, `make test` also runs the tests that compare with PyTorch.

@@ -19,10 +19,12 @@ from benchmarks import (
     kills,
     losses,
     memory,
+    outage,
     planning,
     profiling,
     rnn,
     schedules,
+    serving,
     sharding,
     simulator,
     solver,
@@ -48,6 +50,7 @@ _HEADLINE = {
     "finetune": ("Fine-tuning", finetune),
     "imported": ("Imported", imported),
     "gpt2": ("GPT-2", gpt2),
+    "serving": ("Serving", serving),
     "compile": ("Compile", compiling),
     "start": ("Start", starting),
 }
@@ -67,6 +70,7 @@ _WITHOUT_PEERS = {
     "profiling": profiling,
     "hosts": hosts,
     "kills": kills,
+    "outage": outage,
 }
 WORKLOADS = ["headline", *_HEADLINE, "memory", "all-reduce", *_WITHOUT_PEERS]
 CONTENDERS = list(dict.fromkeys(n for _, each in _HEADLINE.values() for n in each.CONTENDERS))

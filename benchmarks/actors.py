@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 
@@ -22,5 +21,10 @@ def cluster(
         return x
 
     with ol.Cluster(cpu=devices, threads=threads) as started:
-        # A device takes calls in order, so this one returns only after the last step's update.
-        yield started, partial(ol.Pipeline(started, visit_every_device), np.zeros(1, np.float32))
+        visit = ol.Pipeline(started, visit_every_device)
+
+        def finish() -> None:
+            started._shell.attendant.drain(None)  # the rest of a step with sharded state
+            visit(np.zeros(1, np.float32))  # which a device takes only after the last update
+
+        yield started, finish

@@ -1,39 +1,19 @@
-import json
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import oarlock as ol
 from examples import finetune_smollm as smollm
+from tests.examples.tiny_smollm import WORDS, write_model
 from tests.graph.tables import differences
 
-WORDS, WIDTH, HIDDEN, LAYERS = 20, 16, 24, 2
 BATCHES = np.random.default_rng(0).integers(WORDS, size=(3, 4, 7))
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """A tiny random model, stored as the real one is."""
-    shapes = {"model.embed_tokens": (WORDS, WIDTH), "model.norm": (WIDTH,)}
-    for i in range(LAYERS):
-        own = {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
-        own |= {f"self_attn.{name}_proj": (WIDTH // (1 + (name in "kv")), WIDTH) for name in "qkvo"}
-        own |= {f"mlp.{name}_proj": (HIDDEN, WIDTH) for name in ("gate", "up")}
-        own["mlp.down_proj"] = (WIDTH, HIDDEN)
-        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in own.items()}
-    rng = np.random.default_rng(0)
-    weights = {f"{name}.weight": rng.normal(size=shape) / 3 for name, shape in shapes.items()}
-    stored = {name: value.astype(ml_dtypes.bfloat16) for name, value in weights.items()}
-    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
-    config = {"model_type": "llama", "vocab_size": WORDS, "tie_word_embeddings": True}
-    config |= {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "num_hidden_layers": LAYERS}
-    config |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config |= {"rope_theta": 100, "rms_norm_eps": 1e-5}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return tmp_path
+    return write_model(tmp_path)
 
 
 def test_the_loss_and_a_gradient_are_the_plain_calls(cluster, folder):
