@@ -30,7 +30,7 @@ _ABSENT = object()
 _DECOMPOSED = """col2im grid_sampler_2d native_layer_norm reflection_pad1d reflection_pad2d
 reflection_pad3d replication_pad1d replication_pad2d replication_pad3d upsample_bicubic2d
 upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d var_mean"""
+upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d"""
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -135,7 +135,8 @@ def _decompositions() -> Any:
 def _other_overloads() -> set[Any]:
     """They share a name with a rule's, but have other parameters."""
     aten = torch.ops.aten
-    spreads = [getattr(op, name) for op in (aten.var, aten.std) for name in ("default", "dim")]
+    ops = aten.var, aten.std, aten.var_mean, aten.std_mean
+    spreads = [getattr(op, name) for op in ops for name in ("default", "dim")]
     wheres = [
         getattr(aten.where, name) for name in ("default", "Scalar", "ScalarSelf", "ScalarOther")
     ]
@@ -163,10 +164,15 @@ class _Root(torch.nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = self._arguments([x.clone() for x in tensors])  # it may write to them
-        before = _attributes(self.module)
-        with Marking() as marking:
+        before, state = _attributes(self.module), _state(self.module)
+        with Marking(list(state.values())) as marking:
             result = _plain(self.module(*args, **kwargs))
-        marking.check()
+        marking.check(result)
+        if assigned := {at: x for at, x in _state(self.module).items() if x is not state.get(at)}:
+            # Any of these may be a view of a buffer that is about to be written.
+            result, assigned = tree.map_leaves(_cloned, (result, assigned))
+            for at, new in assigned.items():
+                _write(self.module, at, state.get(at), new)
         after = _attributes(self.module)
         self._keep(
             result=tree.map_leaves(lambda x: ... if _is_computed(x) else x, result),
@@ -177,6 +183,28 @@ class _Root(torch.nn.Module):
             },
         )
         return [x for x in tree.flatten(result)[0] if _is_computed(x)]
+
+
+def _state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    named = module.named_parameters, module.named_buffers
+    return {at: x for tensors in named for at, x in tensors(remove_duplicate=False)}
+
+
+def _cloned(x: Any) -> Any:
+    return x.clone() if isinstance(x, torch.Tensor) else x
+
+
+def _write(module: torch.nn.Module, at: str, old: torch.Tensor | None, new: torch.Tensor) -> None:
+    """In place, since an export forgets that a buffer was assigned."""
+    path, _, name = at.rpartition(".")
+    buffers = module.get_submodule(path)._buffers
+    if old is None or name not in buffers or (old.shape, old.dtype) != (new.shape, new.dtype):
+        raise TraceError(
+            f"{type(module).__name__} assigns a new parameter, or a buffer of another shape or "
+            f"dtype, to {at}. If it is a cache, fill it by calling the module once before "
+            "from_torch, on the largest input"
+        )
+    buffers[name] = old.copy_(new.detach())
 
 
 def _is_computed(x: Any) -> bool:
@@ -206,7 +234,8 @@ def _attributes(module: torch.nn.Module) -> dict[tuple[str, str], Any]:
     }
 
 
-_OWN_ATTRIBUTES = set(vars(torch.nn.Module()))
+# A recurrent layer lists its weights again whenever they are replaced, as an export does.
+_OWN_ATTRIBUTES = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 def _differs(old: list[Any], new: list[Any]) -> bool:

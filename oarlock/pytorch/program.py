@@ -98,6 +98,8 @@ def _run(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         args[0] = operand("self", args[0])
     try:
         result = _converted(rule.function(*args, **kwargs), node.gives)
+        if result is None and node.op == "python.getitem":
+            raise NotImplementedError("a further result of the op before it, such as its indices")
     except NotImplementedError as error:
         raise not_covered(f"{node.op} with {error}", node.module, node.line) from None
     for op in recorder.graph.ops[first:] if recorder and node.line else ():

@@ -36,6 +36,8 @@ def read(exported: ExportedProgram, skeleton: Skeleton, result: Any) -> Program:
     for spec, value in zip(signature.output_specs, graph.output_node().args[0], strict=True):
         if spec.kind is OutputKind.USER_OUTPUT:
             outputs.append(_plain(value))
+        elif spec.kind is OutputKind.TOKEN:  # which only orders PyTorch's own checks
+            continue
         elif (path := str(spec.target).removeprefix(_ROOT)) in skeleton.name_at:
             writes[skeleton.name_at[path]] = _plain(value)
         else:
@@ -77,6 +79,8 @@ def _node(node: fx.Node, root: str) -> Node:
     target: Any = node.target
     is_op = isinstance(target, torch._ops.OpOverload)
     op = target.overloadpacket.__name__ if is_op else f"python.{target.__name__}"
+    if op == "detach" and any("unknown_gradient" in str(user.target) for user in node.users):
+        op = "alias"  # or no gradient would come to that mark, and be refused
     path, kind = [("", root), *node.meta.get("nn_module_stack", {}).values()][-1]
     module = f"{path.removeprefix(_ROOT)} ({kind.rpartition('.')[2]})" if "." in path else root
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")

@@ -56,6 +56,51 @@ def test_training_with_buffers_follows_pytorch(cluster):
         np.testing.assert_allclose(found[name], tensor.numpy(), atol=1e-5, strict=True)
 
 
+def averages(self, y):
+    """Each spelling of a running mean, of which the gradient sees only the value."""
+    old = self.norm.running_mean
+    self.norm.running_mean = 0.9 * old + y.detach().mean(0)
+    self.norm.running_var.data = self.norm.running_var * 0.9 + y.std(0)
+    self.norm.bias.data[:2].add_(y.mean(0)[:2])
+    return y + old + self.norm.running_mean + self.norm.running_var + self.norm.bias
+
+
+def attends(self, y):
+    return self.encoder(y, mask=nn.Transformer.generate_square_subsequent_mask(y.shape[0]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Custom(averages, norm=nn.BatchNorm1d(4).requires_grad_(False)),
+        lambda: Custom(lambda self, y: self.lstm(y.view(2, 4, 4))[0], lstm=nn.LSTM(4, 3)),
+        lambda: Custom(
+            attends,
+            encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0), 1, None, False),
+        ),
+    ],
+    ids=["averages", "lstm", "encoder"],
+)
+def test_two_steps_end_with_pytorchs_state(sim, make):
+    module = make()
+    trainer = trainer_of(sim, *ol.from_torch(module, X))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for x in X, X + 1:
+        trainer.step(x)
+        optimizer.zero_grad()
+        module(torch.tensor(x)).square().mean().backward()
+        optimizer.step()
+    for name, found in trainer.params().items():
+        np.testing.assert_allclose(found, module.state_dict()[name].numpy(), atol=1e-5)
+
+
+def test_a_getattr_by_a_variable_does_not_guard_tensors_with_no_elements(sim):
+    module, name = nn.Linear(4, 2), "scale"
+    fn, params = ol.from_torch(module, X)
+    found = ol.Pipeline(sim, lambda p, x: fn(p, x) * getattr(fn, name, 1), params)(X)
+    np.testing.assert_allclose(found, as_arrays(module(torch.tensor(X))), atol=1e-6)
+
+
 def test_dropout_follows_the_mode_and_no_layout(sim):
     ones = np.ones((64, 50), np.float32)
     fn, params = ol.from_torch(nn.Dropout(0.25), ones)
@@ -158,6 +203,11 @@ def only_at_first(self, y):
     return y * scale
 
 
+def caches(self, y):
+    self.register_buffer("table", torch.ones(y.shape[0], 1), persistent=False)
+    return y * self.table
+
+
 def with_a_meta_buffer():
     module = Custom(lambda self, y: y * self.table)
     module.register_buffer("table", torch.ones(4, device="meta"), persistent=False)
@@ -173,6 +223,8 @@ def with_a_meta_buffer():
         (lambda: Custom(lambda _, y: Reversed.apply(y)), "Reversed has a backward of its own"),
         (lambda: Custom(counts, calls=0), "reads and assigns calls"),
         (lambda: Custom(only_at_first, is_first=True), "reads and assigns is_first"),
+        (lambda: Custom(caches), "to table. If it is a cache"),
+        (lambda: Custom(lambda _, y: y.detach()[:1] + y.relu_()), "reads the detached one"),
         (with_a_meta_buffer, "table is on the meta device"),
     ],
 )

@@ -67,6 +67,21 @@ CASES = {
         F.cosine_similarity(x, x.flip(1)),
     ),
     "stopped": lambda x: (x * x.detach(), x * x.data, x * torch.no_grad()(torch.sin)(x)),
+    "copied": lambda x: (x / x.max().item(), x * x.new_tensor(x), torch.no_grad()(x.double)()),
+    "bags": lambda x: (
+        F.embedding_bag((x[:, 0] > 0).long(), x[0], padding_idx=1),
+        F.embedding_bag(x[0, 0].argsort() % 4, x[0], torch.tensor([0, 2, 2]), mode="sum"),
+    ),
+    "others": lambda x: (
+        *torch.var_mean(x, 1),
+        *torch.linalg.slogdet(x[..., :4].inverse()),
+        F.adaptive_max_pool2d(x.relu(), (2, 4)),
+        F.bilinear(x[..., :2], x[..., :3], x[0, :, :6].reshape(4, 2, 3)),
+        torch.einsum("b...,b...->b", x, x),
+        x.masked_select(x[:1] > 0),
+        x.any(()),
+        (x.signbit().long() << 2) + torch.triu_indices(3, 4).sum(),
+    ),
 }
 
 
@@ -80,6 +95,7 @@ class Scaled(torch.nn.Module):
         return [result] if torch.is_tensor(result) else list(result)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", CASES)
 def test_results_and_gradients_are_pytorchs(sim, name):
     module, x = Scaled(CASES[name]), np.random.default_rng(0).normal(size=(5, 4, 9))

@@ -5,7 +5,7 @@ import sys
 from types import FrameType, ModuleType
 from typing import Any
 
-_LIBRARIES = {"numpy", "oarlock", "ray", "scipy"}
+_LIBRARIES = {"numpy", "oarlock", "ray", "scipy", "_distutils_hack"}  # the last sees every import
 _STANDARD = os.path.dirname(os.__file__)
 
 

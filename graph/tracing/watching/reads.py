@@ -218,7 +218,8 @@ class Reads:
         """Gives the objects that it holds."""
         if layout := _LAYOUT.intersection(use.access.attributes[:1]):
             self._fact(Attribute, array, min(layout), name, use, is_read=True)
-        if layout or not self._is_new((id(array), use.on_device), array):
+        is_blank = getattr(array, "is_meta", None) is True  # a tensor with no elements to guard
+        if layout or is_blank or not self._is_new((id(array), use.on_device), array):
             return ()
         held = self._fact(Elements, array, None, name, use, is_read=True).objects
         return [*held, *(self._parts(array, name, use) if is_own(type(array)) else ())]

@@ -43,14 +43,13 @@ aten("python.sym_sum")(sum)
 aten("python.sym_ite")(lambda flag, x, y: x if flag else y)
 aten("python._sym_sqrt python.sym_sqrt")(lambda x: _as_float(x) ** 0.5)
 aten("python.round")(round)
-aten("_local_scalar_dense item")(lambda x: x.reshape(())[()])
 
 # Element by element
 
 _SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor
 bitwise_not bitwise_left_shift bitwise_right_shift ceil copysign cos cosh exp exp2 expm1 floor
 floor_divide fmax fmin fmod hypot isinf isnan log log10 log1p log2 logaddexp maximum minimum
-reciprocal remainder sign sin sinh sqrt tan tanh trunc"""
+reciprocal remainder signbit sin sinh sqrt tan tanh trunc"""
 for _name in _SAME_NAME.split():
     promoted(_name)(getattr(np, _name))
 for _name in ("and", "or", "xor", "not"):
@@ -67,6 +66,10 @@ for _name in ("erf", "erfc", "erfinv", "digamma", "xlogy"):
     promoted(_name)(partial(_of_scipy, _name))
 promoted("sigmoid")(partial(_of_scipy, "expit"))
 promoted("lgamma")(partial(_of_scipy, "gammaln"))
+promoted("sign")(lambda x: np.where(x != x, x.dtype.type(0), np.sign(x)))
+promoted("__lshift__")(operator.lshift)
+promoted("__rshift__")(operator.rshift)
+promoted("_neg_view")(operator.neg)
 promoted("sgn")(lambda x: np.sign(x))
 promoted("rsqrt")(lambda x: 1 / np.sqrt(x))
 promoted("round")(lambda x, decimals=0: np.round(x, decimals))
@@ -147,10 +150,23 @@ def _reduce(method: str, x: Array, dim: Any = None, keepdim: bool = False) -> Ar
     return getattr(np, method)(x, _axes(x, dim), keepdims=keepdim)
 
 
+def _truth(method: str, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
+    """Here no axes mean none."""
+    return x != 0 if dim == [] else _reduce(method, x, dim, keepdim)
+
+
 for _name in ("sum", "mean", "prod", "amax", "amin"):
     promoted(_name)(partial(_reduce, _name))
-for _name in ("any", "all", "argmax", "argmin"):
+for _name in ("any", "all"):
+    aten(_name)(partial(_truth, _name))
+for _name in ("argmax", "argmin"):
     aten(_name)(partial(_reduce, _name))
+aten("any")(
+    lambda x, dim=None, keepdim=False: x != 0 if dim == [] else _reduce("any", x, dim, keepdim)
+)
+aten("all")(
+    lambda x, dim=None, keepdim=False: x != 0 if dim == [] else _reduce("all", x, dim, keepdim)
+)
 for _name in ("cumsum", "cumprod"):
     promoted(_name)(
         partial(lambda name, x, dim: getattr(np, name)(x, _axes(x, dim)).reshape(x.shape), _name)
@@ -185,8 +201,15 @@ def _spread(
     )
 
 
+def _with_mean(function: Callable[..., Array], x: Array, dim: Any = None, **options: Any) -> Any:
+    mean = _reduce("mean", x, dim, options.get("keepdim", False))
+    return _spread(function, x, dim, **options), mean
+
+
 promoted("var")(partial(_spread, np.var))
 promoted("std")(partial(_spread, np.std))
+promoted("var_mean")(partial(_with_mean, np.var))
+promoted("std_mean")(partial(_with_mean, np.std))
 
 
 @promoted("linalg_vector_norm")
@@ -218,7 +241,25 @@ def _histogram(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Arr
 # Products
 
 promoted("mm bmm matmul mv dot")(operator.matmul)
-promoted("einsum")(lambda equation, tensors, path=None: np.einsum(equation, *tensors))
+aten("linalg_inv")(lambda x: np.linalg.inv(x))
+aten("linalg_det")(lambda x: np.linalg.det(x))
+aten("linalg_slogdet")(lambda x: list(np.linalg.slogdet(x)))
+
+
+@promoted("einsum")
+def _einsum(equation: str, tensors: list[Array], path: Any = None) -> Array:
+    """Unlike NumPy, PyTorch sums over an ellipsis that the result lacks."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow or "..." in result or "..." not in operands:
+        return np.einsum(equation, *tensors)
+    x = np.einsum(f"{operands}->...{result}", *tensors)
+    return x.sum(tuple(range(x.ndim - len(result))))
+
+
+@promoted("bilinear")
+def _bilinear(x: Array, y: Array, weight: Array, bias: Array | None = None) -> Array:
+    product = np.einsum("...i,oij,...j->...o", x, weight, y)
+    return product if bias is None else product + bias
 
 
 @promoted("addmm baddbmm")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import sys
 from typing import Any
 
@@ -55,6 +56,7 @@ makes("randn_like")(lambda x, dtype: random.normal(x.shape, _drawn_in(dtype)))
 makes("randperm")(lambda n, dtype: np.argsort(random.uniform(n)))
 aten("bernoulli")(lambda x, p=None: random.uniform(x.shape, np.float32) < (x if p is None else p))
 aten("uniform")(lambda x, low=0, high=1: random.uniform(x.shape) * (high - low) + low)
+aten("exponential")(lambda x, lambd=1: -np.log1p(-random.uniform(x.shape)) / lambd)
 aten("normal_functional")(lambda x, mean=0, std=1: random.normal(x.shape) * std + mean)
 
 
@@ -64,9 +66,13 @@ def _randint(*args: Any, dtype: Any) -> Array:
     return np.floor(random.uniform(size) * (high - low)) + low
 
 
+makes("randint_like")(lambda x, *bounds, dtype: _randint(*bounds, x.shape, dtype=dtype))
+aten("tril_indices")(lambda n, m, offset=0: np.stack(np.tril_indices(int(n), int(offset), int(m))))
+aten("triu_indices")(lambda n, m, offset=0: np.stack(np.triu_indices(int(n), int(offset), int(m))))
+
 # Rearranging
 
-aten("alias clone detach lift_fresh_copy")(lambda x: x)
+aten("alias clone lift_fresh_copy")(lambda x: x)
 aten("sym_size")(lambda x, dim: x.shape[dim])
 aten("sym_numel")(lambda x: x.size)
 aten("permute")(lambda x, dims: x.transpose(dims) if dims else x)
@@ -174,6 +180,7 @@ def _grid(index: Array, dim: int) -> tuple[Array, ...]:
 
 
 aten("index _unsafe_index")(lambda x, indices: x[_index(indices)])
+aten("masked_select")(lambda x, mask: operator.getitem(*np.broadcast_arrays(x, mask)))
 aten("nonzero")(lambda x: np.argwhere(x))
 aten("gather")(
     lambda x, dim, index, sparse_grad=False: np.atleast_1d(x)[

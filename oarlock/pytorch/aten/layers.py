@@ -9,7 +9,9 @@ import numpy as np
 from oarlock import nn, random
 from oarlock.devices.base.errors import TraceError
 from oarlock.devices.base.values import Array
+from oarlock.graph.numpy_api.common import along
 from oarlock.handles.ir.bind import bind, is_tracing
+from oarlock.handles.ops.creation import arange, zeros
 from oarlock.handles.ops.elementwise import Identity, StopGradient
 from oarlock.handles.ops.embedding import embedding
 from oarlock.nn.operands import floats, operand
@@ -19,10 +21,13 @@ from oarlock.pytorch.aten.table import aten, promoted
 _REDUCTIONS = ("none", "mean", "sum")  # by ATen's numbers
 
 
-@aten("stop_gradient")
+@aten("stop_gradient detach")
 def constant(x: Array) -> Array:
     """Unlike `ol.stop_gradient` it copies nothing in a plain call, where nothing writes to it."""
     return bind(StopGradient(), x) if is_tracing() else x
+
+
+aten("_local_scalar_dense item")(lambda x: constant(x).reshape(())[()])
 
 
 class UnknownGradient(Identity):
@@ -43,6 +48,34 @@ def _embedding(
         raise NotImplementedError("scale_grad_by_freq")
     rows = embedding(table if sparse else bind(Identity(), table), ids)
     return rows if padding < 0 else np.where((ids == padding)[..., None], constant(rows), rows)
+
+
+@aten("embedding_bag")
+def _embedding_bag(
+    table: Array,
+    ids: Array,
+    offsets: Array,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Array | None = None,
+    has_end: bool = False,
+    padding: int | None = None,
+) -> Any:
+    """The modes are sum, mean and max. The other results are for its own backward op."""
+    if mode == 2:
+        raise NotImplementedError('mode="max"')
+    ids, offsets = operand("ids", ids), operand("offsets", offsets)
+    rows = _embedding(table, ids, -1, by_frequency, sparse)
+    rows = rows if weights is None else rows * weights[:, None]
+    # What belongs to no bag goes to a spare one at the end.
+    count = offsets.shape[0] - has_end
+    bags: Array = np.searchsorted(offsets, arange(ids.shape[0]), "right") - 1
+    bags = bags if padding is None else np.where(ids == padding % table.shape[0], count, bags)
+    sums, sizes = zeros((count + 1, table.shape[1]), rows.dtype), zeros((count + 1, 1), int)
+    np.add.at(sums, bags, rows)
+    np.add.at(sizes, bags, 1)
+    return (sums / np.maximum(sizes, 1).astype(sums.dtype) if mode else sums)[:-1], None, None, None
 
 
 @promoted("native_dropout")
@@ -157,7 +190,19 @@ def _adaptive_avg_pool(x: Array, sizes: Any) -> Array:
     return x
 
 
+def _adaptive_max_pool(x: Array, sizes: Any) -> Any:
+    """The last axis is first, as ties are broken. The places are left out."""
+    for axis, count in reversed(list(enumerate(map(int, sizes), x.ndim - len(sizes)))):
+        length, parts = x.shape[axis], []
+        for i in range(count):
+            part = x[along(axis, slice(i * length // count, -(-(i + 1) * length // count)))]
+            parts.append(np.take_along_axis(part, part.argmax(axis, keepdims=True), axis))
+        x = np.concatenate(parts, axis)
+    return x, None
+
+
 for _axes in (1, 2, 3):
+    aten(f"adaptive_max_pool{_axes}d")(_adaptive_max_pool)
     aten(f"max_pool{_axes}d")(partial(_max_pool, _axes))
     aten(f"avg_pool{_axes}d")(partial(_avg_pool, _axes))
     promoted(f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d")(_adaptive_avg_pool)
