@@ -77,14 +77,18 @@ class Simulator(Cluster):
         at: str = "F",
         microbatch: int | None = None,
         after: float | None = None,
+        for_good: bool = False,
     ) -> None:
-        """Lose a device, as if its process had died."""
+        """Lose a device, as if its process had died. One lost `for_good` cannot be replaced."""
         place, when = find_place(self._dispatcher.places, device), When(step, at, microbatch, after)
         if when != When():  # at once, it may be said twice
             self._living(device)
-        self._inject(
-            place, when, "killed", lambda: self._world.kill(place.rank, "the simulator killed it")
-        )
+
+        def strike() -> None:
+            self._world.gone |= {place.rank} if for_good else set()
+            self._world.kill(place.rank, "the simulator killed it")
+
+        self._inject(place, when, "killed", strike)
 
     def slow(self, device: int | str, factor: float, **when: object) -> None:
         """From then on, all that the device does takes `factor` times as long as it should."""

@@ -1,38 +1,46 @@
 """Trainer: a loss differentiated, pipelined and minimised over devices."""
 
-import math
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from oarlock.calls.runner import Rehearsal
-from oarlock.calls.setups import StagePlaces, fitted, open_program
+from oarlock.calls.setups import StagePlaces, fitted
 from oarlock.checkpoints import manifest, series
+from oarlock.checkpoints.background import Background
 from oarlock.checkpoints.exporting import export
 from oarlock.checkpoints.folder import Folder, Location
 from oarlock.checkpoints.keeper import Keeper
 from oarlock.checkpoints.loading import Loaded
 from oarlock.cluster import Cluster
-from oarlock.devices.base.errors import BadTypeError, BadValueError, real_number, whole_number
+from oarlock.devices.base.errors import (
+    BadTypeError,
+    BadValueError,
+    NoRoomError,
+    real_number,
+    whole_number,
+)
 from oarlock.devices.base.interrupts import Held
 from oarlock.fitting import loop as fitting
 from oarlock.fitting.feed import Batches, Feed
 from oarlock.fitting.progress import Progress
+from oarlock.fitting.shrinking import shrunk
 from oarlock.graph.autodiff.recompute import Stages
 from oarlock.graph.compile import TraceOptions
-from oarlock.graph.cutting.cutter import AutoCut, Training
+from oarlock.graph.cutting.cutter import AutoCut
 from oarlock.graph.schedules.policy import Policy
 from oarlock.graph.schedules.schedule import Schedule
 from oarlock.optim import SGD, Optimizer
 from oarlock.program.parameters import Frozen, frozen_names
 from oarlock.stepping.accumulation import Accumulated
-from oarlock.stepping.buckets import Buckets
+from oarlock.stepping.arrangement import Arrangement
 from oarlock.stepping.flat_buffers import Group
 from oarlock.stepping.guard import Guard
 from oarlock.stepping.rule import Rule
 from oarlock.stepping.stepper import Stepper
 
-_BUCKET_BYTES = 1 << 22
+_log = logging.getLogger("oarlock")
 
 
 class Trainer(Stepper):
@@ -83,9 +91,8 @@ class Trainer(Stepper):
             raise BadValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
         replicas = whole_number("replicas", replicas, 1)
         width = whole_number("tensor_parallel", tensor_parallel, 1)
-        size = (
-            _BUCKET_BYTES if bucket_bytes is None else whole_number("bucket_bytes", bucket_bytes, 0)
-        )
+        if bucket_bytes is not None:
+            bucket_bytes = whole_number("bucket_bytes", bucket_bytes, 0)
         if isinstance(schedule, Schedule):
             microbatches, placement = fitted(
                 schedule, cluster, microbatches, replicas, width, placement
@@ -96,27 +103,39 @@ class Trainer(Stepper):
             if is_set and not optimizer.elementwise:
                 raise BadValueError(f"{option} needs an optimizer that says `elementwise = True`")
         guard = Guard.starting_at(loss_scale)
-        state = len(optimizer.state_names) / (replicas if any(dividing.values()) else 1)
-        copies = state + 2 / (replicas if shard_parameters else 1)
-        training, policy = Training(copies, Stages(recompute)), Policy(schedule)
-        burst = size if replicas > 1 else math.inf
-        layout = microbatches, replicas, width, placement, cut, policy
-        traces = open_program(cluster, loss, params, *layout, training, burst, shard_parameters)
+        self._arrangement = own = Arrangement(
+            microbatches=microbatches,
+            replicas=replicas,
+            width=width,
+            placement=placement,
+            cut=cut,
+            policy=Policy(schedule),
+            recomputed=Stages(recompute),
+            state_arrays=len(optimizer.state_names),
+            shards_state=bool(shard_optimizer),
+            shards_parameters=bool(shard_parameters),
+            bucket_bytes=bucket_bytes,
+        )
+        traces = own.open(cluster, loss, params)
         leaves = traces.parameters.named_leaves(params)
         traces.options = TraceOptions(
-            reduction, False, training.recomputed, frozen_names(frozen, leaves)
+            reduction, False, own.recomputed, frozen_names(frozen, leaves)
         )
         clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm)
         groups = {name: Group.of(optimizer, path, x) for name, path, x in leaves}
-        # What is sent at one moment may as well be one bucket: each costs a message to each peer.
-        limit = math.inf if bucket_bytes is None and replicas > 1 else size
-        shards = bool(shard_optimizer and optimizer.state_names)
-        self._buckets = buckets = Buckets(traces.program.sharding, groups, replicas, shards, limit)
+        self._buckets = buckets = own.buckets(traces, groups)
         seed = whole_number("seed", seed, 0)
-        super().__init__(cluster, traces, policy, rule, buckets, guard, clip_norm, seed)
+        super().__init__(cluster, traces, own.policy, rule, buckets, guard, clip_norm, seed)
         self.deadline, self._reduction = deadline, reduction
         self._keeper = Keeper(traces, buckets, optimizer, clip_norm)
         self._feed: Feed | None = None
+        self._min_replicas: int | None = None  # within a `fit`
+        self._forgone = frozenset[int]()  # the ranks that it has gone on without
+
+    @property
+    def replicas(self) -> int:
+        """Fewer than it was given, once `fit` has gone on without some devices."""
+        return self._arrangement.replicas
 
     def params(self) -> Any:
         """A copy of the parameter tree as it is now."""
@@ -132,9 +151,10 @@ class Trainer(Stepper):
         """
         folder = self._folder(path, writes=True)
         with self._program.lock:
+            self._keeper.settle()
             self._complete_weights()
             names = self._trained() if only_trained else [*self._parameters.specs]
-            export(folder, self._program, self._parameters, names, dtype)
+            export(self._keeper.timed(folder), self._program, self._parameters, names, dtype)
 
     def _trained(self) -> list[str]:
         """Until the loss has been differentiated, any that is not frozen may be."""
@@ -150,12 +170,14 @@ class Trainer(Stepper):
 
     def save(self, path: Location, *, extra: Any = None) -> None:
         """Write a checkpoint into a folder or at an fsspec URL. `extra` is any JSON data."""
-        folder, extra = self._folder(path, writes=True), manifest.json_data(extra)
+        self._save(self._folder(path, writes=True), manifest.json_data(extra))
+
+    def _save(self, folder: Folder, extra: Any, **options: Any) -> Background | None:
         with self._program.lock:
             self._complete_weights()
             self._refuse_sums("save")
             facts = {"steps": self._steps, "seed": self._seed, "guard": self._guard.stored()}
-            self._keeper.save(folder, facts | {"extra": extra})
+            return self._keeper.save(folder, facts | {"extra": extra}, **options)
 
     def load(self, path: Location, *, missing_ok: bool = False) -> Any:
         """Go back to a checkpoint, or the newest of a `fit`, and return its `extra`.
@@ -164,25 +186,67 @@ class Trainer(Stepper):
         """
         folder = self._folder(path)
         self._program.check()
+        self._keeper.settle()
         if (found := series.find(folder, missing_ok)) is None:
             return None
-        self._restore(loaded := self._keeper.read(found))
+        self._restore(loaded := self._fetched(self._keeper.read(found)))
         return loaded.extra
 
-    def _restore(self, loaded: Loaded) -> None:
+    def _fetched(self, loaded: Loaded) -> Loaded:
+        """Once the devices have read and checked their part of it."""
         self._keeper.check(loaded)
+        if not loaded.left_to_devices:
+            return loaded
+        self._revive()
         with self._program.lock:
-            self._settle()
-            self._cluster._shell.revive()
-            with Held():
-                self._keeper.restore(loaded)
-                self._steps, self._seed, self._unshared = loaded.steps, loaded.seed, None
-                # Whether the loss is scaled at all is for this trainer to say.
-                scale = self.loss_scale and (loaded.guard.loss_scale or self.loss_scale)
-                self._guard = replace(loaded.guard, loss_scale=scale)
-                self._sums = Accumulated(self._sums.number + 1)
-                if (simulation := self._dispatcher.simulation) is not None:
-                    simulation.rewind(self._program.number, loaded.steps)
+            return self._keeper.fetch(loaded)
+
+    def _revive(self) -> None:
+        """Replace the lost devices. A `fit` may allow it to do without those that cannot be."""
+        while True:
+            try:
+                with self._program.lock:
+                    self._settle()
+                    return self._cluster._shell.revive(self._forgone)
+            except NoRoomError as error:
+                if self._min_replicas is None:
+                    raise
+                self._shrink(self._forgone | error.ranks, self._min_replicas, error)
+
+    def _shrink(self, gone: frozenset[int], least: int, cause: NoRoomError) -> None:
+        """It opens another program, which has no weights until it is loaded."""
+        old = self._arrangement
+        new = shrunk(old, self._program.placement, self._dispatcher.places, gone)
+        if new.replicas < least:
+            left = f"The others can hold {new.replicas} replicas, and min_replicas is {least}"
+            raise NoRoomError(f"{cause}. {left}", cause.ranks) from cause
+        self._forgone = gone
+        if new is old:
+            return
+        _log.warning("going on with %d of %d replicas: %s", new.replicas, old.replicas, cause)
+        traces = new.open(self._cluster, self._traces.function, self._parameters)
+        traces.options, deadline, steps = self._traces.options, self.deadline, self._steps
+        traces.program.refuse_until_reset("its devices have changed")
+        buckets = new.buckets(traces, self._buckets.groups)
+        with self._program.lock, Held():
+            super().close()
+            rest = self._rule, buckets, self._guard, self._clip_norm, self._seed
+            super().__init__(self._cluster, traces, new.policy, *rest)
+            self._arrangement, self._buckets = new, buckets
+            self.deadline, self._steps = deadline, steps
+            self._keeper.attach(traces, buckets)
+
+    def _restore(self, loaded: Loaded) -> None:
+        self._revive()
+        with self._program.lock, Held():
+            self._keeper.restore(loaded)
+            self._steps, self._seed, self._unshared = loaded.steps, loaded.seed, None
+            # Whether the loss is scaled at all is for this trainer to say.
+            scale = self.loss_scale and (loaded.guard.loss_scale or self.loss_scale)
+            self._guard = replace(loaded.guard, loss_scale=scale)
+            self._sums = Accumulated(self._sums.number + 1)
+            if (simulation := self._dispatcher.simulation) is not None:
+                simulation.rewind(self._program.number, loaded.steps)
 
     def fit(
         self,
@@ -195,18 +259,31 @@ class Trainer(Stepper):
         restarts: int = 3,
         progress: bool | Progress = True,
         resume: str = "auto",
+        min_replicas: int | None = None,
     ) -> list[float]:
         """Take a step on each of `batches`, or on `steps` of them, and return the losses.
 
         `batches` is iterable, or a function of a batch's number; a tuple is unpacked. In the folder
         `checkpoint` it saves every `every` steps, on Ctrl-C and on SIGTERM, and keeps the last
         `keep`. It resumes from there: at the start, and up to `restarts` times after a lost or
-        stuck device. It refuses another run's folder, unless `resume` is "always".
+        stuck device. It refuses another run's folder, unless `resume` is "always". If lost
+        devices cannot be replaced, it goes on with fewer replicas, down to `min_replicas`.
         `progress` prints now and then, or is called with `trainer.steps` and the loss. Unless it
         is such a function, which might change the batches, each is read during the step before.
         """
         folder = None if checkpoint is None else self._folder(checkpoint, writes=True)
-        return fitting.fit(self, batches, steps, folder, every, keep, restarts, progress, resume)
+        if min_replicas is not None:
+            if whole_number("min_replicas", min_replicas, 1) > self.replicas:
+                raise BadValueError(f"min_replicas={min_replicas}, but there are {self.replicas}")
+            if folder is None or restarts == 0:
+                raise BadValueError("min_replicas needs a checkpoint to go back to, and restarts")
+        try:
+            self._min_replicas = min_replicas
+            return fitting.fit(
+                self, batches, steps, folder, every, keep, restarts, progress, resume
+            )
+        finally:
+            self._min_replicas = None
 
     def _folder(self, path: Location, writes: bool = False) -> Folder:
         if self._shapes_only:
@@ -228,5 +305,6 @@ class Trainer(Stepper):
         return trainer, trainer.step
 
     def close(self) -> None:
+        self._keeper.give_up()
         super().close()
         self._feed = None

@@ -97,6 +97,22 @@ def test_too_much_is_refused_under_a_cap_on_memory_and_time():
             assert what in (line := script.line()) and "limit" in line
 
 
+@pytest.mark.parametrize("where", ["step", "fit"])
+def test_too_many_arguments_are_refused_before_any_is_looked_at(sim, tmp_path, monkeypatch, where):
+    class Untouchable:
+        def __array__(self, *_, **__):
+            raise AssertionError
+
+        __reduce__ = __array__
+
+    monkeypatch.setattr(limits, "ARGUMENTS", limits.ARGUMENTS._replace(most=3))
+    trainer = ol.Trainer(sim, lambda w, x: w * len(x), 1.0, ol.optim.SGD(0))
+    assert trainer.step(["text"] * 4) == 4
+    with pytest.raises(ValueError, match="limit is 3 arrays and numbers"):
+        batch = [Untouchable()] * 4
+        trainer.step(batch) if where == "step" else trainer.fit(iter([batch]), checkpoint=tmp_path)
+
+
 def test_every_depth_of_a_tree_works_or_is_refused():
     limit, outcomes = sys.getrecursionlimit(), []
     sys.setrecursionlimit(250)  # which makes this quick

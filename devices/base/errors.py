@@ -77,6 +77,14 @@ class DeviceLostError(OarlockError):
         return f"device {self.device} is lost: {self.args[1]}"
 
 
+class NoRoomError(OarlockError):
+    """Lost devices cannot be replaced."""
+
+    def __init__(self, problem: str, ranks: frozenset[int] = frozenset()) -> None:
+        super().__init__(problem)
+        self.ranks = ranks
+
+
 class StuckError(OarlockError, TimeoutError):
     """A call has passed its deadline. `devices` says what each was doing or waiting for."""
 

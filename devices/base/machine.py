@@ -8,6 +8,10 @@ from pathlib import Path
 
 ROOT = Path("/")
 _UNKNOWN_BYTES = 1 << 40
+_MEMORY_FILES = [
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
 
 
 def memory() -> int:
@@ -16,9 +20,26 @@ def memory() -> int:
     except (AttributeError, ValueError, OSError):  # as on Windows
         most = _UNKNOWN_BYTES
     for folder in _groups("memory"):
-        for name in ("memory.max", "memory.limit_in_bytes"):
+        for name, _, _ in _MEMORY_FILES:
             most = min([most, *_numbers(folder / name)])
     return most
+
+
+def free_memory() -> int:
+    """With the cache of files that nothing has used of late. It is 0 where that cannot be told."""
+    free = 1024 * _entry(ROOT / "proc/meminfo", "MemAvailable:")
+    for folder in _groups("memory"):
+        for limit, use, cache in _MEMORY_FILES:
+            if (most := _numbers(folder / limit)) and (used := _numbers(folder / use)):
+                free = min(free, most[0] - used[0] + _entry(folder / "memory.stat", cache))
+    return max(free, 0)
+
+
+def _entry(file: Path, name: str) -> int:
+    with suppress(OSError, ValueError):
+        words = file.read_text().split()
+        return int(words[words.index(name) + 1])
+    return 0
 
 
 def cores() -> float:

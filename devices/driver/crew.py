@@ -67,6 +67,12 @@ class Crew:
         search_path = [os.path.abspath(folder) for folder in sys.path]
         self.tell(rank, wire.INSTALL, (number, program, search_path), [wire.pickled(item)])
 
+    def spare(self) -> None:
+        """From any thread: devices that have had SIGTERM are to live on for a few seconds."""
+        with self.lock:
+            for rank in () if self.closed else self.living:
+                self._channel.ring(rank)
+
     def lose(self, rank: int, reason: str) -> None:
         """Note, from any thread, that a device is gone."""
         with self.lock:

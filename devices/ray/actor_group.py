@@ -19,7 +19,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from oarlock.devices.base import interrupts
-from oarlock.devices.base.errors import DeviceLostError, OarlockError
+from oarlock.devices.base.errors import DeviceLostError, NoRoomError, OarlockError
 from oarlock.devices.base.place import DRIVER, Place, find_place
 from oarlock.devices.base.topology import Chip, Topology
 from oarlock.devices.driver.attendant import Attendant
@@ -80,6 +80,7 @@ class ActorGroup:
         self._addresses: dict[int, Address] = {}
         self._threads: dict[int, int] = {}  # a successor gets as many, and so the same bits
         self._fresh: set[int] = set()  # started for lost devices, but not linked yet
+        self._forgone = frozenset[int]()  # lost, but not to be replaced this time
         self._channel = ProcessChannel(DRIVER, self._node)
         self._reservation = Reservation([_need(p, options) for p in places], self._check)
         self.note_step = StepMetrics().note
@@ -140,9 +141,12 @@ class ActorGroup:
 
         def check_place() -> None:
             if time.monotonic() > end and not self._reservation.is_placed():
-                raise OarlockError(
-                    f"waited {timeout:g} s for a node with room for {self._names(sorted(ranks))}"
-                )
+                homes, nodes = self._reservation.nodes(), living_nodes()
+                homeless = sorted(rank for rank in ranks if homes[rank] not in nodes)
+                if homeless or not self._forgone:  # for whose sake the group is never placed
+                    names = self._names(homeless := homeless or sorted(ranks))
+                    problem = f"waited {timeout:g} s for a node with room for {names}"
+                    raise NoRoomError(problem, frozenset(homeless))
 
         opened = self._results(opening, "the start", check_place)
         self._threads |= {rank: threads for rank, (threads, _) in opened.items()}
@@ -204,7 +208,7 @@ class ActorGroup:
             self.dispatcher.tidy()
             self._check()
             for rank, reason in self.dispatcher.lost.items():
-                if rank not in self._fresh:
+                if rank not in self._fresh | self._forgone:
                     raise DeviceLostError(self._places[rank].name, reason)
             if waited > _QUIET_SECONDS and not has_told:
                 has_told = True
@@ -223,14 +227,15 @@ class ActorGroup:
     def _names(self, ranks: Sequence[int]) -> str:
         return ", ".join(self._places[rank].name for rank in ranks)
 
-    def revive(self) -> None:
+    def revive(self, without: frozenset[int] = frozenset()) -> None:
         """Replace the devices that are lost, or still stuck. The others keep what they hold."""
         with self._lock, interrupts.Held():
+            self._forgone = without - self._fresh
             for _ in range(2):  # an idle driver has yet to find a broken edge, and read its notice
                 self.dispatcher.tidy()
             self.dispatcher.lose_the_stuck()
             attempts = 0
-            while self.dispatcher.lost:
+            while self.dispatcher.lost.keys() - self._forgone:
                 attempts += 1
                 try:
                     self._mend()
@@ -243,7 +248,7 @@ class ActorGroup:
 
     def _mend(self) -> None:
         self._check()
-        self._replace(self.dispatcher.lost.keys() - self._fresh)
+        self._replace(self.dispatcher.lost.keys() - self._fresh - self._forgone)
         with self.dispatcher.mending():
             self._pause()
             self._relink()

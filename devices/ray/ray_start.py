@@ -12,6 +12,7 @@ import logging
 import math
 import os
 import secrets
+import signal
 import socket
 import sys
 import threading
@@ -123,8 +124,7 @@ def start_private(**options: Any) -> None:
             starting.enter_context(absent)
         services = _hook("ray._private", "services")
         if sys.platform == "linux" and hasattr(services, "ConsolePopen"):
-            # Out of reach of a signal to our group, so that the program can still save and close.
-            apart = partial(services.ConsolePopen, process_group=0)
+            apart = _sheltered(services.ConsolePopen)
             starting.enter_context(mock.patch.object(services, "ConsolePopen", apart))
         _require_token()
         defaults: dict[str, Any] = {
@@ -143,6 +143,23 @@ def start_private(**options: Any) -> None:
         with suppress(AttributeError, KeyError, OSError):
             raylet = _hook("ray._private.worker", "_global_node").all_processes["raylet"][0]
             _reapers.append(reaper.watch(raylet.process.pid))
+
+
+def _sheltered(popen: Any) -> type:
+    """Out of reach of our group's signals and of SIGTERM, so that the program can still save."""
+
+    class Sheltered(popen):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            try:
+                super().__init__(*args, process_group=0, **options)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+        def terminate(self) -> None:
+            self.kill()
+
+    return Sheltered
 
 
 def _on_a_lasting_thread(start: Callable[[], object]) -> None:

@@ -58,4 +58,5 @@ def _reap(raylet: int, *children: int) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which a whole job may get
     _reap(*map(int, sys.argv[1:]))

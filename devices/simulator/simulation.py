@@ -10,7 +10,7 @@ from typing import Any
 
 from oarlock.devices.base import interrupts
 from oarlock.devices.base.collector import collector_paused
-from oarlock.devices.base.errors import DeadlockError, OarlockError, RaceError
+from oarlock.devices.base.errors import DeadlockError, NoRoomError, OarlockError, RaceError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import Plan, Purpose
@@ -71,6 +71,7 @@ class Simulation:
         self._timed: set[Call] = set()  # those whose deadline has its alarm
         self._loops = 0  # that let the others run, further up the stack
         self._forgotten: dict[int, int] = {}  # code, and the last call that may use it
+        self.gone = frozenset[int]()  # the ranks that can have no successor
         self.faults = Faults(self.sketches)
         self.records = Records()
         self.network = Network(self)
@@ -287,7 +288,7 @@ class Simulation:
         if ends in self.network.cut:  # unless one end has been replaced since
             self.kill(lost, reason)
 
-    def revive(self) -> None:
+    def revive(self, without: frozenset[int] = frozenset()) -> None:
         """New devices in place of those that are lost or still stuck, with whole links."""
         dispatcher = self.dispatcher
         with Held(), self.lock:
@@ -295,24 +296,28 @@ class Simulation:
                 activity = self.devices[rank].activity(self.driver.time + STUCK_SECONDS)
                 if dispatcher.watchdog.suspects.pop(rank) == activity.call and activity.is_busy:
                     self.kill(rank, STUCK)
-            if not dispatcher.lost:
+            if not dispatcher.lost.keys() - without:
                 return
             while dispatcher.engaged or self._agenda:
                 self.settle()
                 dispatcher.tidy()
                 if dispatcher.engaged and not self._agenda:
                     self.run_until_mail()
+            ranks = [rank for rank in dispatcher.lost if rank not in without]
+            if homeless := self.gone.intersection(ranks):
+                names = ", ".join(map(self.name_of, sorted(homeless)))
+                raise NoRoomError(f"there is no node with room for {names}", homeless)
             self._mail.clear()
             living = (device.busy_until for device in self.devices if device.died is None)
             self.now = self.driver.time = max([self.driver.time, *living])
-            for rank in dispatcher.lost:
+            for rank in ranks:
                 old = self.devices[rank]
                 new = self.devices[rank] = SimulatedDevice(old.place, old.chip, self)
                 self.hosts[rank], new.time = new, self.driver.time
                 self.network.renew(rank)
             for device in self.devices:
                 device.forget_peers()
-            dispatcher.mended(dispatcher.lost)
+            dispatcher.mended(ranks)
 
     def report(self) -> Report:
         self.settle()

@@ -32,11 +32,21 @@ spec:
         num-cpus: "0" # the driver runs here, and no device
       template:
         spec:
+          terminationGracePeriodSeconds: &grace 330
           securityContext: &owner
             fsGroup: 1000
           containers:
             - name: head
               image: &image oarlock-train:0.1.0
+              # Deleting the RayJob stops the job and removes the pods at once. So each pod keeps
+              # Ray running for as long as it has a part of the job, which is writing a checkpoint.
+              lifecycle: &linger
+                preStop:
+                  exec:
+                    command:
+                      - sh
+                      - -c
+                      - while grep -Eqsa '^ray::(DeviceActor|JobSupervisor)' /proc/[0-9]*/cmdline; do sleep 1; done
               resources:
                 limits: {cpu: "1", memory: 4Gi}
               volumeMounts: &mounts
@@ -52,10 +62,12 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: *grace
             securityContext: *owner
             containers:
               - name: worker
                 image: *image
+                lifecycle: *linger
                 resources:
                   limits: {cpu: "2", memory: 4Gi}
                 volumeMounts: *mounts

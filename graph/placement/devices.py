@@ -23,6 +23,7 @@ class Placement:
             [int, int, int], int
         ] = spread,  # from the numbers of stages and devices
         width: int = 1,
+        among: Sequence[Place] | None = None,  # the groups that it may use, replica by replica
     ) -> None:
         if given is not None and (isinstance(given, str) or not hasattr(given, "__getitem__")):
             raise BadTypeError(f"placement must list a device for each stage, not be {given!r}")
@@ -30,7 +31,8 @@ class Placement:
             raise BadValueError(
                 f"replicas={replicas} needs as many devices, but there are {len(places)}"
             )
-        self._all, self.width, places = places, width, _firsts(places, width, replicas, given)
+        self._all, self.width = places, width
+        places = among or _firsts(places, width, replicas, given)
         self._places = places[: len(places) // replicas]
         self._device_of = device_of
         pairs = (

@@ -8,6 +8,7 @@ from oarlock.calls.traces import Traces
 from oarlock.cluster import Cluster
 from oarlock.devices.base import limits
 from oarlock.devices.base.errors import BadTypeError, ScheduleError, whole_number
+from oarlock.devices.base.place import Place
 from oarlock.graph.compile import TraceOptions
 from oarlock.graph.cutting.cutter import AutoCut, Cutter, Training
 from oarlock.graph.placement.devices import Placement
@@ -35,7 +36,9 @@ def open_program(
     training: Training | None = None,
     burst: float = math.inf,
     shards: bool = False,
+    among: Sequence[Place] | None = None,
 ) -> Traces:
+    """`params` may be another program's Parameters, and then it has to be loaded."""
     if not isinstance(cluster, Cluster):
         raise BadTypeError(f"expected a Cluster or a Simulator first, not {cluster!r}")
     if not isinstance(cut, AutoCut | None):
@@ -46,11 +49,14 @@ def open_program(
     dispatcher.check()
     shapes_only = isinstance(cluster, Simulator) and cluster.shapes_only
     with limits.within_the_stack():
-        parameters = Parameters(params, trains, shapes_only)
+        parameters = (
+            params if type(params) is Parameters else Parameters(params, trains, shapes_only)
+        )
     width = whole_number("tensor_parallel", tensor_parallel, 1)
     hardware = cluster.hardware if isinstance(cluster, GroupSimulator) else None
     sharding = Sharding(parameters.specs, width, replicas if shards else 1, hardware)
-    places = Placement(dispatcher.places, placement, replicas, policy.device_of, sharding.present)
+    spread = replicas, policy.device_of, sharding.present, among
+    places = Placement(dispatcher.places, placement, *spread)
     limits.MICROBATCHES.check(microbatches * replicas)
     lowering = Lowering(places, policy.splits, burst, policy.turns)
     program = Program(dispatcher, lowering, parameters.take_arrays(), trains, sharding)

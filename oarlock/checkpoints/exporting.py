@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
-from oarlock.checkpoints.parts import joined
-from oarlock.checkpoints.shards import Json, check_size
-from oarlock.checkpoints.writers import Task, holdings_of, marked, write_all
+from oarlock.checkpoints.patience import AWAY
+from oarlock.checkpoints.shards import Json, checked_stamp
+from oarlock.checkpoints.writers import Keep, Task, Write, Writers, holdings_of, marked
 from oarlock.devices.base.errors import BadTypeError, BadValueError, CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Purpose, Variables
 from oarlock.devices.base.regions import Region
 from oarlock.handles.ir.spec import Spec
-from oarlock.lazy import Lazy
+from oarlock.program.building import Parts
 from oarlock.program.parameters import Parameters
 from oarlock.program.program import Program
 from oarlock.weights.tensors import CODES, file_behind
@@ -65,20 +65,24 @@ def export(
         filled[place] += size
     tasks = {
         place: Task(
-            partial(_write, own), [x.name for shard in own for x in shard.values()], borrowed[place]
+            partial(_take, own), [x.name for shard in own for x in shard.values()], borrowed[place]
         )
         for place, own in shards.items()
     }
     folder.make()
     manifest.sweep(folder)  # which ends any other export, and clears up after a crashed one
     with marked(folder) as token:
-        parts = write_all(folder, token, program, tasks, Purpose.SAVE)
+        writers = Writers(folder, program, tasks)
+        try:
+            parts = writers.write(token, Purpose.SAVE)
+        finally:
+            writers.dismiss()
         drafts = {name: facts for part in parts for name, facts in part.items()}
         for name, facts in drafts.items():
-            check_size(folder, name, facts)
+            checked_stamp(folder, name, facts)
         with Held():
             _commit(folder, token, drafts, sum(size_of(x.spec) for x in tensors.values()))
-    with suppress(CheckpointError):
+    with suppress(CheckpointError, *AWAY):
         manifest.sweep(folder, token=token)
 
 
@@ -108,13 +112,21 @@ def _check_spares_the_rest(folder: Folder, parameters: Parameters, names: Collec
             raise CheckpointError(str(file), f"{problem}. Choose another folder")
 
 
-def _write(shards: Sequence[_Shard], folder: Folder, prefix: str, main: Variables) -> Json:
+def _take(shards: Sequence[_Shard], main: Variables, _: Keep) -> Write:
+    return partial(
+        _write, shards, {key: _array(x, main) for own in shards for key, x in own.items()}
+    )
+
+
+def _write(
+    shards: Sequence[_Shard], arrays: Mapping[str, Any], folder: Folder, prefix: str
+) -> Json:
     """Under names that no reader takes for a model's."""
     drafts = {}
     for number, shard in enumerate(shards):
         name, specs = f"{prefix}-{number}.part", {key: x.spec for key, x in shard.items()}
-        arrays = {key: _array(x, main) for key, x in shard.items()}
-        drafts[name] = {"bytes": folder.stream(name, file_of(specs, arrays)), "keys": [*shard]}
+        size = folder.stream(name, partial(file_of, specs, arrays))
+        drafts[name] = {"bytes": size, "keys": [*shard]}
     return drafts
 
 
@@ -122,10 +134,7 @@ def _array(tensor: _Tensor, main: Variables) -> Any:
     """One in parts is joined only when its turn comes."""
     if not tensor.parts:
         return main[tensor.name]
-    regions, values = zip(*((region, main[name]) for region, name in tensor.parts), strict=True)
-    return Lazy(
-        tensor.spec.shape, values[0].dtype, partial(joined, tensor.spec.shape, regions, values)
-    )
+    return Parts(tensor.spec.shape, {region: main[name] for region, name in tensor.parts}).lazy()
 
 
 def _commit(folder: Folder, token: str, drafts: Mapping[str, Json], size: int) -> None:

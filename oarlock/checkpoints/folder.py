@@ -1,23 +1,33 @@
 """A checkpoint's folder, on the local disk or at any fsspec URL."""
 
-import hashlib
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar
 
+from oarlock.checkpoints.patience import AWAY, Patience
 from oarlock.devices.base.errors import BadTypeError, BadValueError, CheckpointError
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
 _CACHES = ("blockcache", "cached", "filecache", "simplecache")
+_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oci", "oss", "cos", "tos"}
+_UPLOAD_BYTES = 1 << 24  # that a store's client collects for one request
+
+
+class Stamp(NamedTuple):
+    """A file that has been written anew has another."""
+
+    size: int
+    version: Any
 
 
 class Folder:
     """Each failure is a CheckpointError that names the file. It travels to devices as its URL."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, patience: Patience | None = None) -> None:
         if not isinstance(location, str | os.PathLike):
             raise BadTypeError(f"a checkpoint's place must be a path or a URL, not {location!r}")
         url = str(location) if hasattr(location, "protocol") else os.fsdecode(location)
@@ -26,6 +36,10 @@ class Folder:
         self.is_local = "://" not in url
         # A device has another working directory.
         self.url = os.path.abspath(os.path.expanduser(url)) if self.is_local else url
+        self.patience = patience or Patience()
+        # An object store has no folders, and its client makes a bucket if it is asked for one.
+        links = [] if self.is_local else url.split("::")
+        self._stores = _STORES.intersection(link.partition("://")[0] for link in links)
 
     def check_lasts(self) -> None:
         if self.is_local and "/runtime_resources/working_dir_files/" in self.url + "/":
@@ -36,10 +50,13 @@ class Folder:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Folder, (self.url,)
+        return type(self), (self.url, self.patience)
+
+    def within(self, patience: Patience) -> Self:
+        return type(self)(self.url, patience)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.path_of(name))
+        return Folder(self.path_of(name), self.patience)
 
     def path_of(self, name: str) -> str:
         # In a chain such as `simplecache::s3://runs`, the first link with a path has ours.
@@ -53,107 +70,139 @@ class Folder:
 
         if self.is_local:
             return fsspec.filesystem("file"), self.url
-        system, root = fsspec.core.url_to_fs(_uncached(self.url))
-        system.invalidate_cache()  # of listings, which other processes outdate
+        # Threads share a store's client, and one's listing would hide another's new file.
+        options = {store: {"use_listings_cache": False} for store in self._stores}
+        system, root = fsspec.core.url_to_fs(_uncached(self.url), **options)
         return system, root
 
-    @contextmanager
-    def _at(self, name: str, verb: str) -> Iterator[tuple[Any, str]]:
-        try:
+    def _do(self, name: str, verb: str, work: Callable[[Any, str], T]) -> T:
+        """`work` takes the file system and the path, and may be repeated."""
+
+        def request() -> T:
             system, root = self._opened
-            yield system, posixpath.join(root, name) if name else root
+            system.invalidate_cache()  # of listings, which other processes outdate
+            return work(system, posixpath.join(root, name) if name else root)
+
+        ask = self.patience.once if self.is_local else self.patience.through_outages
+        try:
+            return ask(request, self.path_of(name))
+        except (*AWAY, MemoryError):
+            raise
         except Exception as error:  # each file system has its own
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             raise CheckpointError(self.path_of(name), f"cannot be {verb}: {cause}") from error
 
-    def size(self, name: str) -> int | None:
+    def stamp(self, name: str) -> Stamp | None:
         """None unless it is a file."""
-        with self._at(name, "read") as (system, path):
-            system.invalidate_cache()
-            with suppress(FileNotFoundError, NotADirectoryError):
+
+        def look(system: Any, path: str) -> Stamp | None:
+            try:
                 facts = system.info(path)  # which raises if it may not be seen, unlike `isfile`
-                return int(facts["size"]) if facts["type"] == "file" else None
-        return None
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            except PermissionError:  # with rights only to a prefix, also for what is not there
+                if self._stores and name not in self.names():
+                    return None
+                raise
+            versions = (facts[key] for key in ("ETag", "etag", "mtime", "created") if key in facts)
+            is_file = facts["type"] == "file"
+            return Stamp(int(facts["size"]), next(versions, None)) if is_file else None
+
+        return self._do(name, "read", look)
+
+    def size(self, name: str) -> int | None:
+        stamp = self.stamp(name)
+        return None if stamp is None else stamp.size
 
     def names(self) -> list[str]:
-        with self._at("", "listed") as (system, path):
-            system.invalidate_cache()
+        def look(system: Any, path: str) -> list[str]:
             with suppress(FileNotFoundError):
-                listed = (entry.rstrip("/") for entry in system.ls(path, detail=False))
-                return [posixpath.basename(entry) for entry in listed]
-        return []
+                return [posixpath.basename(x.rstrip("/")) for x in system.ls(path, detail=False)]
+            return []
 
-    def read(self, name: str) -> bytes:
-        with self._at(name, "read") as (system, path):
-            return bytes(system.cat_file(path))
+        return self._do("", "listed", look)
 
-    def sha256(self, name: str) -> str:
-        with self._at(name, "read") as (system, path), system.open(path) as file:
-            digest = hashlib.sha256()
-            while block := file.read(1 << 22):
-                digest.update(block)
-            return digest.hexdigest()
+    def read(self, name: str, span: range | None = None) -> bytes:
+        ends = {} if span is None else {"start": span.start, "end": span.stop}
+        return self._do(name, "read", lambda system, path: bytes(system.cat_file(path, **ends)))
 
     def make(self) -> None:
-        with self._at("", "made a folder") as (system, path):
-            system.makedirs(path, exist_ok=True)
+        if not self._stores:
+            self._do("", "made a folder", lambda system, path: system.makedirs(path, exist_ok=True))
 
     def write(self, name: str, data: bytes) -> None:
-        with self._at(name, "written") as (system, path):
+        def write(system: Any, path: str) -> None:
             system.pipe_file(path, data)
             _flush(system, path)
 
-    def stream(self, name: str, blocks: Iterable[Any]) -> int:
+        self._do(name, "written", write)
+
+    def stream(self, name: str, blocks: Callable[[], Iterable[Any]]) -> int:
         """Write a file that is never whole in memory, and give its size."""
-        size = 0
-        with self._at(name, "written") as (system, path):
-            with system.open(path, "wb") as file:
-                for block in blocks:
+
+        def write(system: Any, path: str) -> int:
+            size, options = 0, {"block_size": _UPLOAD_BYTES} if self._stores else {}
+            with system.open(path, "wb", **options) as file:
+                for block in blocks():
+                    self.patience.check(self.path_of(name))
                     file.write(block)
                     size += len(block)
             _flush(system, path)
-        return size
+            return size
+
+        return self._do(name, "written", write)
 
     def rename(self, name: str, target: str) -> None:
         """In one step, and after all that was written before."""
         from fsspec import AbstractFileSystem
 
-        with self._at(target, "written") as (system, path):
+        def rename(system: Any, path: str) -> bool:
             root = posixpath.dirname(path)
             _flush(system, root)
-            if type(system).mv is AbstractFileSystem.mv:
+            if copies := type(system).mv is AbstractFileSystem.mv:
                 # That copies, and takes `lr[0.1]` for a pattern. A store's objects appear whole.
                 try:
                     system.cp_file(posixpath.join(root, name), path)
                 except NotImplementedError:
                     system.pipe_file(path, self.read(name))
-                self.remove(name)
             else:
                 system.mv(posixpath.join(root, name), path)
             _flush(system, root)
+            return copies
+
+        if self._do(target, "written", rename):
+            self.remove(name)
 
     def move(self, target: "Folder") -> None:
         """On the local disk."""
-        with self._at("", "moved") as (_, path):
-            os.rename(path, target.url)
+        self._do("", "moved", lambda _, path: os.rename(path, target.url))
 
-    def copy(self, name: str, target: "Folder") -> None:
-        """To a folder on the same file system."""
-        with self._at(name, "copied") as (system, path):
-            system.cp_file(path, posixpath.join(target._opened[1], name))
+    def share(self, name: str, target: "Folder", new_name: str) -> None:
+        """Give a folder on the same file system this file too, without sending its bytes."""
+
+        def share(system: Any, path: str) -> None:
+            theirs, root = target._opened
+            if (type(system), system.storage_options) != (type(theirs), theirs.storage_options):
+                raise OSError("the folders are on different file systems")
+            (os.link if _is_disk(system) else system.cp_file)(path, posixpath.join(root, new_name))
+
+        self._do(name, "copied", share)
 
     def remove(self, name: str) -> None:
-        """If it can."""
-        with suppress(CheckpointError):
+        """If it may."""
+        try:
             self.delete(name)
+        except AWAY:
+            raise
+        except CheckpointError:
+            pass
 
     def delete(self, name: str) -> None:
         """With no name, the folder if it is empty."""
-        with self._at(name, "removed") as (system, path):
-            if name:
-                system.rm_file(path)
-            else:
-                system.rmdir(path)
+        if name:
+            self._do(name, "removed", lambda system, path: system.rm_file(path))
+        elif not self._stores:
+            self._do(name, "removed", lambda system, path: system.rmdir(path))
 
 
 def _uncached(url: str) -> str:
@@ -162,9 +211,13 @@ def _uncached(url: str) -> str:
     return "::".join([x for x in links[:-1] if x.removesuffix("://") not in _CACHES] + links[-1:])
 
 
+def _is_disk(system: Any) -> bool:
+    return getattr(system, "local_file", False) and "file" in system.protocol
+
+
 def _flush(system: Any, path: str) -> None:
     """To the disk, so that a power cut cannot undo the order of the writes."""
-    if getattr(system, "local_file", False) and "file" in system.protocol:
+    if _is_disk(system):
         fd = os.open(path, os.O_RDONLY)
         try:
             os.fsync(fd)

@@ -1,10 +1,10 @@
-"""Loading: the driver checks the whole checkpoint before anything changes."""
+"""Loading: the driver checks a checkpoint's form, and leaves large weights for devices to read."""
 
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +12,24 @@ import numpy as np
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.history import History
-from oarlock.checkpoints.parts import join_all
+from oarlock.checkpoints.parts import join_all, splits_in
+from oarlock.checkpoints.reading import ShardReader
 from oarlock.checkpoints.settings import Settings
-from oarlock.checkpoints.shards import Json, ShardReader
+from oarlock.checkpoints.shards import Json
 from oarlock.devices.base.errors import CheckpointError, real_number, whole_number
 from oarlock.devices.base.values import Array, numbers_of
-from oarlock.graph.placement.sharding import parameter_of
+from oarlock.graph.placement.sharding import Sharding, parameter_of
 from oarlock.handles.comm.transfer import working_dtype
+from oarlock.handles.ir.layout import Split
 from oarlock.lazy import Lazy
 from oarlock.optim import REMAINDER
 from oarlock.program.parameters import Parameters, difference, type_of
+from oarlock.program.program import Program
 from oarlock.stepping.flat_buffers import UPDATES, kept_for
 from oarlock.stepping.guard import Guard
+from oarlock.weights.writing import is_float
+
+SMALL_BYTES = 1 << 23  # The driver reads a checkpoint of this size sooner than the devices would.
 
 
 class Loaded(NamedTuple):
@@ -37,6 +43,13 @@ class Loaded(NamedTuple):
     settings: dict[str, Any]  # that the optimizer is to take
     history: History
     instances: dict[str, Json]  # the state of stateful ops
+    splits: dict[str, Split]
+    folder: Folder
+    stash: Program | None = None  # in whose scopes the devices have what they have read
+
+    @property
+    def left_to_devices(self) -> set[str]:
+        return {name for name, value in self.parameters.items() if type(value) is Lazy}
 
     @property
     def position(self) -> int:
@@ -49,10 +62,13 @@ def history(folder: Folder) -> History:
         return History.of(contents, folder)
 
 
-def load(folder: Folder, ours: Parameters, settings: Settings) -> Loaded:
+def load(
+    folder: Folder, ours: Parameters, sharding: Sharding, settings: Settings, is_shared: bool = True
+) -> Loaded:
     """For a trainer with these parameters, and an optimizer with these settings.
 
-    What the trainer was given as a Lazy is one again, and so is its state.
+    What the trainer was given as a Lazy is one again, and so is its state. So are the other arrays
+    of a checkpoint that is not small, if the folder `is_shared` with the devices.
     """
     with _manifest_of(folder) as contents:
         optimizer, path = contents["optimizer"], folder.path_of(manifest.MANIFEST)
@@ -64,9 +80,11 @@ def load(folder: Folder, ours: Parameters, settings: Settings) -> Loaded:
                 f"does not match: its optimizer, {optimizer['name']}, keeps the state "
                 f"{optimizer['state']}, but this trainer's keeps {[*state_names]}",
             )
-        reader = ShardReader(folder, contents["files"])
+        is_small = sum(facts["bytes"] for facts in contents["files"].values()) <= SMALL_BYTES
+        late = {*ours.lazy, *(_of_numbers(ours) if is_shared and not is_small else ())}
+        reader = ShardReader(folder, contents["files"], holds_files=is_small and not late)
         parameters = {
-            name: reader.lazy(x["tensor"]) if parameter_of(name) in ours.lazy else reader.value(x)
+            name: reader.lazy(x["tensor"]) if parameter_of(name) in late else reader.value(x)
             for name, x in contents["parameters"].items()
         }
         state = {
@@ -87,9 +105,15 @@ def load(folder: Folder, ours: Parameters, settings: Settings) -> Loaded:
             raise ValueError(f"the loss_scale {scale} is below 1")
         stored = contents.get("instances", {})
         instances = {name: json.loads(reader.tensor(x).tobytes()) for name, x in stored.items()}
-        reader.check_the_rest()
+        splits = splits_in(contents, sharding)
         rest = contents["extra"], Guard(scale, **counts), changed, History.of(contents, folder)
-        return Loaded(parameters, state, carried, steps, seed, *rest, instances)
+        return Loaded(parameters, state, carried, steps, seed, *rest, instances, splits, folder)
+
+
+def _of_numbers(ours: Parameters) -> Iterator[str]:
+    for name, spec in ours.specs.items():
+        if spec and spec.is_dense and (spec.dtype.kind in "biu" or is_float(spec.dtype)):
+            yield name
 
 
 @contextmanager
@@ -124,10 +148,19 @@ def _joined(reader: ShardReader, stored: list[Json], like: Array) -> Array:
     fits = all(np.can_cast(working_dtype(piece.dtype), dtype, "equiv") for piece in pieces)
     if not (is_whole and fits):
         raise ValueError("the pieces of some optimizer state do not make up its parameter")
-    whole = partial(_concatenated, pieces, like.shape, dtype)
+    whole = Pieces(pieces, like.shape, dtype)
     return Lazy(like.shape, dtype, whole) if is_lazy else whole()
 
 
-def _concatenated(pieces: list[Any], shape: tuple[int, ...], dtype: Any) -> Array:
-    flat = [np.asarray(piece, dtype).reshape(-1) for piece in pieces] or [np.zeros(0, dtype)]
-    return (flat[0] if len(flat) == 1 else np.concatenate(flat)).reshape(shape)
+@dataclass(frozen=True)
+class Pieces:
+    """The `make` of some optimizer state."""
+
+    pieces: list[Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __call__(self) -> Array:
+        dtype = self.dtype
+        flat = [np.asarray(x, dtype).reshape(-1) for x in self.pieces] or [np.zeros(0, dtype)]
+        return (flat[0] if len(flat) == 1 else np.concatenate(flat)).reshape(self.shape)

@@ -18,7 +18,7 @@ from oarlock.devices.base.limits import within_the_stack
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "oarlock-checkpoint", 2
 # Each save names its files after a token of its own, and so overwrites nothing.
-_OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|(driver|\d+)-\d+\.(safetensors|part))")
+_OURS = re.compile(r"[0-9a-f]{16}-(mark|manifest|(driver|frozen|\d+)-\d+\.(safetensors|part))")
 
 
 def new_token() -> str:

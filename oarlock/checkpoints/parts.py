@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from oarlock.checkpoints.shards import Json
 from oarlock.devices.base.errors import whole_number
-from oarlock.devices.base.regions import Region, assembled
-from oarlock.devices.base.values import Array, on_host
+from oarlock.devices.base.regions import Region
+from oarlock.devices.base.values import Array
+from oarlock.graph.placement.sharding import Sharding, split_in_units, units_of
+from oarlock.handles.ir.layout import Split
 from oarlock.lazy import Lazy
+from oarlock.program.building import Parts
 from oarlock.program.state_placement import Holding
 from oarlock.stepping.flat_buffers import UPDATES
 
@@ -32,11 +35,13 @@ def join_all(parts: Mapping[str, Json], parameters: dict[str, Any], state: dict[
         values = [*map(parameters.pop, keys)]
         regions = [*map(_region, stored["runs"], values)]
         _check_cover(stored["shape"], regions)
-        parameters[name] = joined(stored["shape"], regions, values)
+        parameters[name] = _joined(stored["shape"], regions, values)
         if keys[0] in state:
             own = [*map(state.pop, keys)]
             arrays = (key for key in own[0] if key != UPDATES)
-            state[name] = {k: joined(stored["shape"], regions, [x[k] for x in own]) for k in arrays}
+            state[name] = {
+                k: _joined(stored["shape"], regions, [x[k] for x in own]) for k in arrays
+            }
             state[name][UPDATES] = own[0][UPDATES]
 
 
@@ -54,11 +59,30 @@ def _check_cover(shape: Sequence[int], regions: Sequence[Region]) -> None:
         raise ValueError("the parts of a parameter do not make it up")
 
 
-def joined(shape: Sequence[int], regions: Sequence[Region], values: Sequence[Any]) -> Any:
+def _joined(shape: Sequence[int], regions: Sequence[Region], values: Sequence[Any]) -> Any:
     """A Lazy if they are."""
-    whole = Lazy(shape, values[0].dtype, partial(_joined, shape, regions, values))
-    return whole if type(values[0]) is Lazy else whole.make()
+    parts = Parts((*shape,), dict(zip(regions, values, strict=True)))
+    return parts.lazy() if type(values[0]) is Lazy else parts()
 
 
-def _joined(shape: Sequence[int], regions: Sequence[Region], values: Sequence[Any]) -> Array:
-    return assembled(shape, zip(regions, map(on_host, values), strict=True))
+def stored_splits(sharding: Sharding) -> Json:
+    """How tensor parallelism divides each parameter, so that a load need not wait for a trace."""
+    splits = {}
+    for name, split in sharding.splits.items():
+        if split is not None and (units := units_of(split)) is not None:
+            splits[name] = {"axis": split.axis, "runs": int(split.runs), "units": units.hint}
+    return {"tensor_parallel": sharding.width, "of": splits}
+
+
+def splits_in(contents: Json, sharding: Sharding) -> dict[str, Split]:
+    """None for another count of devices."""
+    stored, splits = contents.get("splits"), {}
+    if stored is None or sharding.width == 1 or stored["tensor_parallel"] != sharding.width:
+        return {}
+    for name, own in stored["of"].items():
+        axis = whole_number("axis", own["axis"], 0)
+        runs, units = (whole_number(key, own[key], 1) for key in ("runs", "units"))
+        if (size := sharding.spec_of(name).shape[axis]) % (runs * units) or not size:
+            raise ValueError(f"{name} cannot be split as {own}")
+        splits[name] = replace(split_in_units(axis, size // runs, units), runs=runs)
+    return splits

@@ -11,20 +11,25 @@ from typing import Any
 import numpy as np
 
 from oarlock.checkpoints import manifest
+from oarlock.checkpoints.constants import Constants
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.instances import Instances
-from oarlock.checkpoints.parts import described, keys_of
-from oarlock.checkpoints.shards import Json, ShardWriter, check_size
-from oarlock.checkpoints.writers import Task, holdings_of, marked, write_all
+from oarlock.checkpoints.parts import described, keys_of, stored_splits
+from oarlock.checkpoints.patience import AWAY
+from oarlock.checkpoints.shards import Json, ShardWriter, checked_stamp
+from oarlock.checkpoints.writers import Keep, Task, Write, Writers, holdings_of, marked
 from oarlock.devices.base.errors import CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import Purpose, Variables
-from oarlock.devices.base.values import numbers_of
+from oarlock.devices.base.values import Array, numbers_of
+from oarlock.graph.placement.sharding import parameter_of
 from oarlock.handles.comm.transfer import state_name, working_dtype
 from oarlock.handles.external.instances import watcher_name
 from oarlock.program.program import Program
 from oarlock.stepping.flat_buffers import UPDATES, Bucket, kept_for
+
+_SECTIONS = "files", "parameters", "parts", "carried", "instances"
 
 
 @dataclass
@@ -40,27 +45,59 @@ class _Share:
     waiting: Mapping[str, Json] = field(default_factory=dict)  # states that no instance has yet
 
 
-def save(
-    folder: Folder,
-    program: Program,
-    buckets: Mapping[str, Bucket],
-    instances: Instances,
-    facts: Json,
-) -> None:
-    """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
-    folder.make()
-    manifest.check_replaceable(folder)
-    with marked(folder) as token:
+@dataclass
+class _Taken:
+    """The values of a _Share at one moment, by their keys in the manifest."""
+
+    constants: dict[str, Any] = field(default_factory=dict)
+    parameters: dict[str, Any] = field(default_factory=dict)
+    # The count of updates, the start of its stretch if it is sharded, and the arrays.
+    state: dict[str, tuple[int, int | None, dict[str, Array]]] = field(default_factory=dict)
+    carried: dict[str, Any] = field(default_factory=dict)
+    instances: dict[str, bytes] = field(default_factory=dict)
+
+
+class Save:
+    """Making it settles what is saved. Steps may run before `finish` only if it `has_copies`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        program: Program,
+        buckets: Mapping[str, Bucket],
+        instances: Instances,
+        facts: Json,
+        constants: frozenset[str],
+        copies: bool,
+    ) -> None:
+        self._folder, self._constants, self._parts = folder, constants, _parts(program)
+        self._facts = facts | {"splits": stored_splits(program.sharding)}
         shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
-        parts = write_all(folder, token, program, _tasks(shares), Purpose.SAVE)
-        contents = _joined(parts) | {"parts": _parts(program)}
-        for name, file in contents["files"].items():
-            check_size(folder, name, file)
-        manifest.draft(folder, token, facts | contents)
-        with Held():
-            manifest.commit(folder, token)
-    with suppress(CheckpointError):
-        manifest.sweep(folder, keep=contents["files"])
+        self._writers = Writers(folder, program, _tasks(shares, constants), copies)
+        self.has_copies = self._writers.has_copies
+
+    def finish(self, earlier: Constants | None) -> Constants:
+        """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
+        folder = self._folder
+        earlier = earlier if earlier and earlier.names == self._constants else None
+        try:
+            folder.make()
+            manifest.check_replaceable(folder)
+            with marked(folder) as token:
+                shared = earlier.shared_with(folder, token) if earlier else None
+                written = self._writers.write(token, Purpose.SAVE, shared is not None)
+                skipped = () if shared is None else self._constants
+                parts = {name: x for name, x in self._parts.items() if name not in skipped}
+                contents = _joined([*written, {"parts": parts}, shared or {}])
+                stamps = {n: checked_stamp(folder, n, x) for n, x in contents["files"].items()}
+                manifest.draft(folder, token, self._facts | contents)
+                with Held():
+                    manifest.commit(folder, token)
+        finally:
+            self._writers.dismiss()
+        with suppress(CheckpointError, *AWAY):
+            manifest.sweep(folder, keep=contents["files"])
+        return Constants.of(self._constants, folder, contents, stamps)
 
 
 def rehearse(
@@ -69,9 +106,13 @@ def rehearse(
     """Raise unless the devices that would write see the folder, and the ops' state can be saved."""
     whole = _shares(program, buckets, instances, ())
     shares = {place: _Share(instances=share.instances) for place, share in whole.items()}
-    folder.make()
-    with marked(folder) as token:
-        write_all(folder, token, program, _tasks(shares), Purpose.OTHER)
+    writers = Writers(folder, program, _tasks(shares, frozenset()))
+    try:
+        folder.make()
+        with marked(folder) as token:
+            writers.write(token, Purpose.OTHER, False)
+    finally:
+        writers.dismiss()
     manifest.sweep(folder, token=token)
 
 
@@ -110,55 +151,68 @@ def _parts(program: Program) -> Json:
     }
 
 
-def _tasks(shares: Mapping[Place, _Share]) -> dict[Place, Task]:
+def _tasks(shares: Mapping[Place, _Share], constants: frozenset[str]) -> dict[Place, Task]:
     return {
-        at: Task(partial(_write, x), [*x.parameters.values(), *x.carried])
+        at: Task(partial(_take, x, constants), [*x.parameters.values(), *x.carried])
         for at, x in shares.items()
     }
 
 
-def _write(share: _Share, folder: Folder, prefix: str, main: Variables) -> Json:
-    writer = ShardWriter(folder, prefix)
-    parameters = {key: writer.value(key, main[name]) for key, name in share.parameters.items()}
-    writer.flush()  # so that whoever wants only the weights can take whole files
-    state = {}
+def _take(share: _Share, constants: frozenset[str], main: Variables, keep: Keep) -> Write:
+    taken = _Taken(carried={name: keep(main[name]) for name in share.carried})
+    for key, name in share.parameters.items():
+        if parameter_of(key) in constants:
+            taken.constants[key] = main[name]
+        else:
+            taken.parameters[key] = keep(main[name])
     for stored, (name, stretch) in share.state.items():
         held = dict(main.get(state_name(name), {UPDATES: 0}))
         if updates := int(held.pop(UPDATES)):  # before the first, all of it is zeros
-            like, parts = numbers_of(main[name]), {}
+            like, arrays = numbers_of(main[name]), {}
             # A setting may have changed the names since the last step.
             for key in kept_for(like.dtype, share.state_names):
                 x = held[key] if key in held else np.zeros(like.shape, working_dtype(like.dtype))
-                parts[key] = _stored(writer, f"{stored}@{key}", x, stretch, like.size)
-            state[stored] = {"updates": updates, "arrays": parts}
-    carried = {name: writer.value(name, main[name]) for name in share.carried}
+                # What was loaded is whole until the next update.
+                arrays[key] = keep(x.reshape(-1)[stretch] if stretch and x.size == like.size else x)
+            taken.state[stored] = updates, stretch.start if stretch else None, arrays
     states = {name: main[watcher_name(name)].state(name, main) for name in share.instances}
+    for name, own in {**share.waiting, **states}.items():
+        if own is not None:
+            taken.instances[name] = json.dumps(own).encode()
+    return partial(_write, taken)
+
+
+def _write(taken: _Taken, folder: Folder, prefix: str, skips_constants: bool) -> Json:
+    writer, parameters = ShardWriter(folder, prefix), Json()
+    for values in ({} if skips_constants else taken.constants), taken.parameters:
+        parameters |= {key: writer.value(key, value) for key, value in values.items()}
+        writer.flush()  # so that whoever wants only these can take whole files
+    state = {}
+    for stored, (updates, start, arrays) in taken.state.items():
+        pieces = {key: _pieces(writer, f"{stored}@{key}", x, start) for key, x in arrays.items()}
+        state[stored] = {"updates": updates, "arrays": pieces}
+    carried = {name: writer.value(name, value) for name, value in taken.carried.items()}
     instances = {
-        name: writer.tensor(name, np.frombuffer(json.dumps(own).encode(), np.uint8))
-        for name, own in {**share.waiting, **states}.items()
-        if own is not None
+        n: writer.tensor(n, np.frombuffer(x, np.uint8)) for n, x in taken.instances.items()
     }
     writer.flush()
     values = {"parameters": parameters, "carried": carried, "instances": instances}
     return {"files": writer.files, "state": state, **values}
 
 
-def _stored(writer: ShardWriter, key: str, array: Any, own: slice | None, size: int) -> list[Json]:
-    if own is None:
+def _pieces(writer: ShardWriter, key: str, array: Array, start: int | None) -> list[Json]:
+    if start is None:
         return [writer.tensor(key, array) | {"start": 0}]
-    if own.start == own.stop:
-        return []
-    # What was loaded is whole until the next update.
-    part = array.reshape(-1)[own] if array.size == size else array
-    return [writer.tensor(f"{key}[{own.start}:{own.stop}]", part) | {"start": own.start}]
+    key = f"{key}[{start}:{start + array.size}]"
+    return [writer.tensor(key, array) | {"start": start}] if array.size else []
 
 
 def _joined(parts: list[Json]) -> Json:
-    joined: Json = {"files": {}, "parameters": {}, "state": {}, "carried": {}, "instances": {}}
+    joined: Json = {section: {} for section in (*_SECTIONS, "state")}
     for part in parts:
-        for section in ("files", "parameters", "carried", "instances"):
-            joined[section] |= part[section]
-        for name, state in part["state"].items():
+        for section in _SECTIONS:
+            joined[section] |= part.get(section, {})
+        for name, state in part.get("state", {}).items():
             arrays = joined["state"].setdefault(name, state | {"arrays": {}})["arrays"]
             for key, pieces in state["arrays"].items():
                 arrays[key] = sorted([*arrays.get(key, ()), *pieces], key=lambda p: p["start"])

@@ -37,7 +37,7 @@ def set_aside(series: Folder, step: int) -> None:
     new.make()
     files = [name for name in old.names() if old.size(name) is not None]
     for name in sorted(files, key=manifest.MANIFEST.__eq__):
-        old.copy(name, new)
+        old.share(name, new, name)
     _remove(old)
 
 

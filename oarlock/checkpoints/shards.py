@@ -1,28 +1,26 @@
 """Values as tensors in safetensors files, and the JSON that says where each one lies."""
 
 import hashlib
-import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import zlib
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from oarlock.checkpoints.folder import Folder
-from oarlock.devices.base.errors import CheckpointError, whole_number
+from oarlock.checkpoints.folder import Folder, Stamp
+from oarlock.devices.base.errors import CheckpointError
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import NUMBERS, Array, SelectedRows, is_array, on_host
 from oarlock.graph.codegen.names import Namer
-from oarlock.lazy import Lazy
-from oarlock.weights.tensors import read_tensor, tensors_in
+from oarlock.handles.ir.spec import Spec
+from oarlock.weights.writing import BLOCK_BYTES, blocks_of, header_of
 
 Json = dict[str, Any]
 
-_FILE_BYTES = 1 << 28  # writing a file takes as much memory again
+HEADER = "__metadata__"  # among a file's checksums. No tensor can have this key.
+_FILE_BYTES = 1 << 28  # which bounds what an outage has it send again
 _NATIVE = {np.dtype(code) for code in "?bhilBHILefd"}  # any other is stored as its bytes
-_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 
 
 class ShardWriter:
@@ -33,14 +31,14 @@ class ShardWriter:
         self.files: dict[str, Json] = {}
         self._tensors: dict[str, Array] = {}
         self._bytes = 0
-        self._namer = Namer(["__metadata__"])
+        self._namer = Namer([HEADER])
 
     @property
     def _file(self) -> str:
         return f"{self._prefix}-{len(self.files)}.safetensors"
 
     def value(self, key: str, value: Any) -> Json:
-        if is_array(value) or type(value) is Lazy:
+        if is_array(value):
             return {"kind": "array", "tensor": self.tensor(key, value)}
         if isinstance(value, np.generic) or type(value) in NUMBERS:
             kind = "scalar" if isinstance(value, np.generic) else "number"
@@ -62,14 +60,14 @@ class ShardWriter:
         raise self._refusal(key, f"a {type(value).__name__}")
 
     def tensor(self, key: str, array: Array) -> Json:
-        array = np.asarray(on_host(array), order="C")  # safetensors ignores strides
+        array = array if is_array(array) else np.asarray(array)
         dtype, shape = array.dtype, list(array.shape)
         if dtype.hasobject or dtype.names:
             raise self._refusal(key, f"of dtype {dtype}")
         if self._bytes + array.nbytes > _FILE_BYTES:
             self.flush()
         key = self._namer.unique(key)
-        self._tensors[key] = array if dtype in _NATIVE else array.reshape(-1).view(np.uint8)
+        self._tensors[key] = array if dtype in _NATIVE else on_host(array).ravel().view(np.uint8)
         self._bytes += array.nbytes
         return {"file": self._file, "key": key, "dtype": str(dtype), "shape": shape}
 
@@ -79,117 +77,33 @@ class ShardWriter:
         return CheckpointError(self._folder.url, problem)
 
     def flush(self) -> None:
-        from safetensors.numpy import save
-
-        if self._tensors:
-            data = save(self._tensors)
-            self._folder.write(self._file, data)
-            self.files[self._file] = {"bytes": len(data), "sha256": _digest(data)}
+        if self._bytes > BLOCK_BYTES:
+            self._folder.stream(self._file, partial(self._blocks, self._file))
+        elif self._tensors:
+            name = self._file
+            self._folder.write(name, b"".join(self._blocks(name)))
         self._tensors, self._bytes = {}, 0
 
-
-class ShardReader:
-    """Reads a file when a tensor of it is first wanted."""
-
-    def __init__(self, folder: Folder, files: Mapping[str, Json]) -> None:
-        self._folder, self._files = folder, files
-        self._tensors: dict[str, dict[str, Array]] = {}
-        self._late: defaultdict[str, list[tuple[str, Lazy]]] = defaultdict(list)  # by file
-
-    def check_the_rest(self) -> None:
-        """Without holding them."""
-        for name in self._files.keys() - self._tensors.keys():
-            check_size(self._folder, name, self._files[name])
-            _check_digest(self._folder, name, self._files[name], self._folder.sha256(name))
-        for name, tensors in self._late.items() if self._folder.is_local else ():
-            header = tensors_in(Path(self._folder.path_of(name)))
-            for key, tensor in tensors:
-                _check_type(key, header[key], tensor.shape, tensor.dtype)
-
-    def lazy(self, stored: Json) -> Lazy:
-        make = _LateTensor(self._folder, self._files[stored["file"]], stored)
-        tensor = Lazy(stored["shape"], stored["dtype"], make)
-        self._late[stored["file"]].append((stored["key"], tensor))
-        return tensor
-
-    def value(self, stored: Json) -> Any:
-        match stored["kind"]:
-            case "array":
-                return self.tensor(stored["tensor"])
-            case "scalar":
-                return self.tensor(stored["tensor"])[()]
-            case "number":
-                return self.tensor(stored["tensor"]).item()
-            case "rows":
-                rows, value = self.tensor(stored["rows"]), self.tensor(stored["tensor"])
-                return SelectedRows(rows, value, stored["height"])
-            case "offsets":
-                rows = whole_number("rows", stored["rows"], 0)
-                return Offsets.checked([*map(self.tensor, stored["levels"])], rows)
-            case "json":
-                return stored["value"]
-            case "list" | "tuple" | "dict" as kind:
-                return _CONTAINERS[kind](map(self.value, stored["items"]))
-        raise ValueError(f"no value is of the kind {stored['kind']!r}")
-
-    def tensor(self, stored: Json) -> Array:
-        if (name := stored["file"]) not in self._tensors:
-            self._tensors[name] = _read(self._folder, name, self._files[name])
-        # Each only once, or a short manifest could ask for any amount of memory.
-        return _typed(self._tensors[name].pop(stored["key"]), stored)
+    def _blocks(self, name: str) -> Iterator[bytes | memoryview]:
+        """Of the file, which it describes at the end."""
+        tensors = self._tensors
+        header, keys = header_of({key: Spec(x.shape, x.dtype) for key, x in tensors.items()})
+        digest, checksums = hashlib.sha256(header), dict.fromkeys(keys, 0)
+        yield header
+        for key in keys:
+            for block in blocks_of(key, tensors[key], tensors[key].dtype):
+                digest.update(block)
+                checksums[key] = zlib.crc32(block, checksums[key])
+                yield block
+        self.files[name] = {"bytes": len(header) + self._bytes, "sha256": digest.hexdigest()}
+        self.files[name]["crc32"] = {HEADER: zlib.crc32(header), **checksums}
 
 
-@dataclass(frozen=True)
-class _LateTensor:
-    folder: Folder
-    facts: Json
-    stored: Json
-
-    def __call__(self) -> Array:
-        name, key = self.stored["file"], self.stored["key"]
-        if not self.folder.is_local:
-            return _typed(_read(self.folder, name, self.facts)[key], self.stored)
-        check_size(self.folder, name, self.facts)
-        return _typed(read_tensor(self.folder.path_of(name), key), self.stored)
-
-
-def _typed(array: Array, stored: Json) -> Array:
-    dtype = np.dtype(stored["dtype"])
-    _check_type(stored["key"], array, stored["shape"], dtype)
-    return array.reshape(-1).view(dtype).reshape(stored["shape"])
-
-
-def _check_type(key: str, found: Array, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
-    size = math.prod(whole_number("a size", size, 0) for size in shape)
-    is_as_long = found.size * found.dtype.itemsize == size * dtype.itemsize
-    if found.dtype not in (dtype, np.uint8) or not is_as_long:
-        raise ValueError(f"{key!r} is {found.dtype} {found.shape}, and not {dtype} {shape}")
-
-
-def _check_digest(folder: Folder, name: str, facts: Json, digest: str) -> None:
-    if digest != facts["sha256"]:
-        raise CheckpointError(folder.path_of(name), "is damaged: its checksum is wrong")
-
-
-def check_size(folder: Folder, name: str, facts: Json) -> None:
-    size = folder.size(name)
-    if size != facts["bytes"]:
-        problem = "is missing" if size is None else f"has {size} bytes, and not {facts['bytes']}"
+def checked_stamp(folder: Folder, name: str, facts: Json) -> Stamp:
+    """Raises unless the file has its size."""
+    if (stamp := folder.stamp(name)) is None:
+        raise CheckpointError(folder.path_of(name), "is missing")
+    if stamp.size != facts["bytes"]:
+        problem = f"has {stamp.size} bytes, and not {facts['bytes']}"
         raise CheckpointError(folder.path_of(name), problem)
-
-
-def _read(folder: Folder, name: str, facts: Json) -> dict[str, Array]:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load
-
-    check_size(folder, name, facts)
-    data = folder.read(name)
-    _check_digest(folder, name, facts, _digest(data))
-    try:
-        return load(data)
-    except SafetensorError as error:
-        raise CheckpointError(folder.path_of(name), f"is no safetensors file: {error}") from error
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    return stamp

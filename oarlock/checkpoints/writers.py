@@ -1,27 +1,41 @@
-"""Having each device write its own files into one folder, which all must see."""
+"""Having each device write its own files into one folder, which all must see.
 
+One call has the devices take what they will write, and another starts a thread on each. So they can
+go on with other calls, and a store that hangs holds none of them up.
+"""
+
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from oarlock.checkpoints import manifest
+from oarlock.checkpoints.errands import Errand
 from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.patience import AWAY, Patience, on_a_thread
+from oarlock.checkpoints.room import Room
 from oarlock.checkpoints.shards import Json
-from oarlock.devices.base.errors import CheckpointError, OpError
+from oarlock.devices.base.errors import CheckpointError, OarlockError
 from oarlock.devices.base.place import DRIVER, Place
-from oarlock.devices.base.plan import MAIN, Apply, Load, Purpose, Variables
-from oarlock.devices.driver.call import Replies
-from oarlock.program.launches import Launch
+from oarlock.devices.base.plan import Load, Purpose, Variables
+from oarlock.devices.base.values import Array, map_arrays, on_host
+from oarlock.devices.transport import wire
 from oarlock.program.program import Program
-from oarlock.program.results import fetched
 from oarlock.program.state_placement import Holding
 
-_WRITTEN = "@written"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # between looks at the devices' threads
+_TIDY_SECONDS = 1.0  # for clearing up in a store that may be away
+
+Keep = Callable[[Any], Any]  # gives a value that later steps leave as it is
+Write = Callable[..., Json]  # of a folder, what its files' names begin with, and any options
 
 
 class Task(NamedTuple):
-    write: Callable[[Folder, str, Variables], Json]  # its files' names begin with the string
+    take: Callable[[Variables, Keep], Write]
     reads: Sequence[str]
     borrows: Mapping[Place, Sequence[str]] = {}  # which it finds as `name@device`
 
@@ -40,44 +54,125 @@ def marked(folder: Folder) -> Iterator[str]:
         is_marked = True
         yield token
     except BaseException as error:
+        is_refusal = isinstance(error, CheckpointError) and not isinstance(error, AWAY)
+        may_hang = isinstance(error, AWAY) or not (is_refusal or folder.is_local)
+        folder = folder.within(Patience(_TIDY_SECONDS if may_hang else folder.patience.deadline))
         try:
-            if is_marked and isinstance(error, CheckpointError):
+            if is_marked and is_refusal:
                 manifest.check_mark(folder, token)  # which would be the real cause
         finally:
-            with suppress(CheckpointError):
+            with suppress(CheckpointError, *AWAY):
                 manifest.sweep(folder, token=token)
         raise
 
 
-def write_all(
-    folder: Folder, token: str, program: Program, tasks: Mapping[Place, Task], why: Purpose
-) -> list[Json]:
-    plans = program.plan({}, len(program.placement.replicas))
-    plans.purpose, refs = why, []
-    lent = {(source, at): x for at, task in tasks.items() for source, x in task.borrows.items()}
-    plans.exchange("parts", lent, keep=True)
-    for place in sorted(tasks.keys() - {DRIVER}):
-        write = partial(_write_on_device, folder, token, place, tasks[place])
-        load = Load(1, over=tasks[place].reads)
-        plans.by_place[place].steps.append(Apply(f"save to {folder.url}", write, load))
-        plans.by_place[place].temporaries.append(_WRITTEN)
-        refs.append(plans.fetch(place, MAIN, _WRITTEN))
+class Writers:
+    """Make it under the program's lock, and hold that until the end unless it `has_copies`."""
 
-    def conclude(replies: Replies) -> tuple[list[Json], None]:
-        return [fetched(replies, ref) for ref in refs], None
+    def __init__(
+        self, folder: Folder, program: Program, tasks: Mapping[Place, Task], copies: bool = False
+    ) -> None:
+        self._folder, self._program = folder, program
+        self._name = f"@save{program.dispatcher.new_number()}"
+        self._tasks = {place: tasks[place] for place in sorted(tasks.keys() - {DRIVER})}
+        self._own = tasks[DRIVER].take(program.state.unplaced, _same) if DRIVER in tasks else None
+        lent = {(by, at): x for at, task in tasks.items() for by, x in task.borrows.items()}
+        taking = {at: partial(_take, self._name, x.take, copies) for at, x in self._tasks.items()}
+        try:
+            copied = Errand(program, folder, "saved", taking, lent=lent).run()
+        except BaseException:
+            self.dismiss()
+            raise
+        self.has_copies = copies and all(copied.values())
 
-    try:
-        parts: list[Json] = program.run(Launch(program, plans, {}), conclude)
-    except OpError as error:
-        if isinstance(cause := error.__cause__, CheckpointError):
-            raise CheckpointError(cause.path, f"{cause.args[1]} (on {error.device})") from None
-        raise CheckpointError(folder.url, f"cannot be saved: {error}") from error
-    if DRIVER in tasks:
-        parts.append(tasks[DRIVER].write(folder, f"{token}-driver", program.state.unplaced))
-    return parts
+    def write(self, token: str, why: Purpose, *options: Any) -> list[Json]:
+        """What each has written. Any thread may call it."""
+        folder, program = self._folder, self._program
+        is_inline = program.dispatcher.simulation is not None  # a thread would not repeat
+        starts = {
+            at: partial(_start, self._name, is_inline, folder, token, at.rank, options)
+            for at in self._tasks
+        }
+        loads = {at: Load(1, over=task.reads) for at, task in self._tasks.items()}
+        found = Errand(program, folder, "saved", starts, why, loads).run()
+        own = [self._own(folder, f"{token}-driver", *options)] if self._own else []
+        if busy := [at for at in found if found[at] is None]:
+            looks = dict.fromkeys(busy, partial(_look, self._name))
+            looking = Errand(program, folder, "saved", looks)
+            pause = _FIRST_PAUSE
+            while None in found.values():
+                folder.patience.pause(pause := min(2 * pause, _LONGEST_PAUSE), folder.url)
+                found |= {at: part for at, part in looking.run().items() if part is not None}
+        self._tasks = {}
+        return [*found.values(), *own]
+
+    def dismiss(self) -> None:
+        """Have the devices stop and drop what they took, unless they have ended."""
+        program = self._program
+        for place in () if program.closed else self._tasks:
+            with suppress(OarlockError):
+                tag = program.number, self._name
+                program.dispatcher.tell(place.rank, wire.WRITE, tag, [None])
 
 
-def _write_on_device(folder: Folder, token: str, place: Place, task: Task, main: Variables) -> None:
+class _Job:
+    """In a device's main scope. Its thread stops once it is dropped."""
+
+    def __init__(self, write: Write) -> None:
+        self.write, self.result = write, Future[Json]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("what is being saved",)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _take(
+    name: str, take: Callable[[Variables, Keep], Write], copies: bool, main: Variables
+) -> bool:
+    """Says whether it has made copies, for which there may be no room."""
+
+    def copy(room: Room, array: Array) -> Array:
+        if not room.has(array.nbytes):
+            raise MemoryError
+        return array.copy() if isinstance(array, np.ndarray) else on_host(array)
+
+    if copies:
+        with suppress(MemoryError):
+            main[name] = _Job(take(main, partial(map_arrays, partial(copy, Room()))))
+            return True
+    main[name] = _Job(take(main, _same))
+    return False
+
+
+def _start(
+    name: str,
+    is_inline: bool,
+    folder: Folder,
+    token: str,
+    rank: int,
+    options: Sequence[Any],
+    main: Variables,
+) -> Json | None:
+    work = partial(_write, main[name].write, folder, token, rank, options)
+    if is_inline:
+        del main[name]
+        return work()
+    main[name].result = on_a_thread(work)
+    weakref.finalize(main[name], folder.patience.give_up)
+    return None
+
+
+def _look(name: str, main: Variables) -> Json | None:
+    if name in main and main[name].result.done():
+        part: Json = main.pop(name).result.result()
+        return part
+    return None
+
+
+def _write(write: Write, folder: Folder, token: str, rank: int, options: Sequence[Any]) -> Json:
     if folder.size(f"{token}-mark") is None:
         raise CheckpointError(
             folder.url,
@@ -85,8 +180,9 @@ def _write_on_device(folder: Folder, token: str, place: Place, task: Task, main:
             "system that all nodes mount, or a URL such as s3://",
         )
     try:
-        main[_WRITTEN] = task.write(folder, f"{token}-{place.rank}", main)
+        return write(folder, f"{token}-{rank}", *options)
     finally:
-        with suppress(CheckpointError):
-            if folder.size(f"{token}-mark") is None:  # the save was given up, and swept too early
-                manifest.sweep(folder, token=token)
+        tidying = folder.within(Patience(None if folder.is_local else _TIDY_SECONDS))
+        with suppress(CheckpointError, *AWAY):
+            if tidying.size(f"{token}-mark") is None:  # the save was given up, and swept too early
+                manifest.sweep(tidying, token=token)

@@ -12,10 +12,15 @@ from oarlock.checkpoints.history import digest_of
 from oarlock.devices.base import tree
 from oarlock.devices.base.offsets import Offsets
 from oarlock.devices.base.values import NUMBERS, SelectedRows
-from oarlock.program.batches import as_value, map_values
+from oarlock.program.batches import as_value, check_count, map_values
 
 
-def batch_digest(batch: Any, digest: int = 0) -> int:
+def batch_digest(batch: Any) -> int:
+    check_count(tree.flatten(batch)[0])  # which the step would do only after all this work
+    return _digest(batch, 0)
+
+
+def _digest(batch: Any, digest: int) -> int:
     leaves: list[Any] = []
     for leaf in tree.flatten(batch, UserDict)[0]:  # whose other attributes may not pickle alike
         if isinstance(leaf, UserDict):
@@ -25,13 +30,13 @@ def batch_digest(batch: Any, digest: int = 0) -> int:
     for leaf in map(as_value, leaves):
         if isinstance(leaf, np.ndarray | np.generic):
             digest = digest_of(np.asarray(leaf), digest)
-            digest = batch_digest(leaf.tolist(), digest) if leaf.dtype.hasobject else digest
+            digest = _digest(leaf.tolist(), digest) if leaf.dtype.hasobject else digest
         elif isinstance(leaf, Mapping):
-            digest = batch_digest([*leaf.items()], digest)
+            digest = _digest([*leaf.items()], digest)
         elif isinstance(leaf, SelectedRows):
-            digest = batch_digest((leaf.rows, leaf.value), digest)
+            digest = _digest((leaf.rows, leaf.value), digest)
         elif isinstance(leaf, Offsets):
-            digest = batch_digest(leaf.levels, digest)
+            digest = _digest(leaf.levels, digest)
         else:
             digest = zlib.crc32(_bytes_of(leaf), digest)
     return digest

@@ -3,7 +3,6 @@
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from oarlock.checkpoints.history import Place
 from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError
 from oarlock.devices.base.values import is_array_like
 from oarlock.fitting import loaders
+from oarlock.fitting.backlog import Backlog
 from oarlock.fitting.digests import batch_digest
 
 Batches = Callable[[int], Any] | Iterable[Any]
@@ -21,6 +21,10 @@ Batches = Callable[[int], Any] | Iterable[Any]
 
 class END:
     """What follows the last batch."""
+
+
+class SourceLeft(BaseException):
+    """Ends a source that blocks."""
 
 
 class Feed:
@@ -48,7 +52,7 @@ class Feed:
         self.head = Place(epoch=loaders.epoch_of(source))  # where the source itself is
         self.has_trained = False  # the trainer, on this feed or an earlier one of its run
         self._is_sequence = isinstance(source, Sequence | np.ndarray)
-        self._remembered: dict[int, tuple[Any, Place]] = {}
+        self._remembered = Backlog()
         self._iterator: Iterator[Any] | None = None
         self._epoch: int | None = None  # that the loader was last told
         self._has_state = False
@@ -81,8 +85,12 @@ class Feed:
             return self._remembered[number]
         if number != self.head.batches or self._is_broken:
             self.go_to(place)
-        batch = self.read(repeats=self.steps is not None)
-        self.remember(batch)
+        try:
+            batch = self.read(repeats=self.steps is not None)
+            self.remember(batch)
+        except SourceLeft:
+            self._is_broken = True
+            raise
         return batch, self.head
 
     def read_ahead(self, place: Place) -> None:
@@ -92,6 +100,8 @@ class Feed:
         try:
             batch, _ = self.take(place)
             self._unused = [] if batch is END else [batch]
+        except SourceLeft:
+            raise
         except BaseException as error:
             self._failure = error
 
@@ -101,11 +111,16 @@ class Feed:
             return
         if self._has_state or not self.goes_back:
             self.forget_before(self.head.batches - 2)
-        batch = deepcopy(batch) if self.digests else batch  # the source may reuse its arrays
-        self._remembered[self.head.batches - 1] = batch, self.head
+        self._remembered.add(self.head.batches - 1, batch, self.head, copies=self.digests)
+        self._remembered.spill()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it must forget batches, which only a checkpoint lets it."""
+        return self._remembered.is_full
 
     def forget_before(self, number: int) -> None:
-        self._remembered = {n: pair for n, pair in self._remembered.items() if n >= number}
+        self._remembered.forget_before(number)
 
     def read(self, repeats: bool) -> Any:
         """The source's next batch, or END."""
@@ -193,4 +208,4 @@ class Feed:
 
     def let_go(self) -> None:
         """Of the batches, and of a loader's worker processes."""
-        self._iterator, self._remembered = None, {}
+        self._iterator, self._remembered = None, Backlog()

@@ -2,18 +2,15 @@
 
 import logging
 import math
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from oarlock.checkpoints import series
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.history import Place, Run
 from oarlock.checkpoints.loading import Loaded
+from oarlock.checkpoints.patience import AWAY, OverdueError
 from oarlock.devices.base.errors import (
     BadTypeError,
     BadValueError,
@@ -21,9 +18,11 @@ from oarlock.devices.base.errors import (
     StuckError,
     whole_number,
 )
+from oarlock.fitting.ending import Ending
 from oarlock.fitting.feed import END, Batches, Feed
 from oarlock.fitting.progress import Progress, printed_progress
-from oarlock.fitting.start import Starter, newest
+from oarlock.fitting.saver import Saved, Saver
+from oarlock.fitting.start import Starter, newest_fetched
 from oarlock.fitting.trainee import Trainee, position
 
 _BLOWN_UP = 1000  # times the first loss
@@ -69,7 +68,7 @@ class _Fit:
         self._place = self.feed.head
         self._losses: dict[int, float] = {}  # by position
         self._last: tuple[Any, ...] = ()  # batch
-        self._is_ending = False
+        self._ending = Ending()
 
     def run(self) -> list[float]:
         last, self.trainer._feed = self.trainer._feed, self.feed
@@ -86,7 +85,7 @@ class _Fit:
         return self._result()
 
     def _train(self) -> None:
-        while not self._is_ending:
+        while not self._ending.has_begun:
             batch, after = self._take()
             if batch is END:
                 self._place = after
@@ -94,7 +93,7 @@ class _Fit:
             self._last, before = self.trainer._arguments(batch), position(self.trainer)
             try:
                 if self.may_read_ahead and not self._is_due(before + 1):
-                    self.trainer._meanwhile = partial(self.feed.read_ahead, after)
+                    self.trainer._meanwhile = partial(self._read_ahead, after)
                 loss = self.trainer.step(*self._last)
             finally:  # Ctrl-C waits for a step that is being applied
                 self.trainer._meanwhile = None
@@ -105,7 +104,11 @@ class _Fit:
             self._after_step(loss)
 
     def _take(self) -> tuple[Any, Place]:
-        return self.feed.take(self._place)
+        return self._ending.reading(self.feed.take, self._place) or (END, self._place)
+
+    def _read_ahead(self, place: Place) -> None:
+        if not self._ending.has_begun:
+            self._ending.reading(self.feed.read_ahead, place)
 
     def _is_due(self, at: int) -> bool:
         """Whether a checkpoint is, which must not wait for a source that blocks."""
@@ -121,7 +124,7 @@ class _Fit:
     def _result(self) -> list[float]:
         trainer, taken, steps = self.trainer, self._place.batches, self.feed.steps
         losses = [loss for at, loss in sorted(self._losses.items()) if at <= position(trainer)]
-        if self._is_ending:
+        if self._ending.has_begun:
             return losses
         if trainer._guard.failures >= len(losses) > 0:
             trainer._give_up(self._last)
@@ -146,17 +149,15 @@ class _SavingFit(_Fit):
         self._keeper = self.trainer._keeper
         self._run: Run
         self._loaded: Loaded | None = None
-        # Of the last checkpoint: its position, and what a restart takes from memory.
-        self._saved: int | None = None
-        self._saved_place = Place()
-        self._saved_settings: dict[str, Any] | None = None
+        self._saver = Saver(self.trainer, self.folder, tries=self.restarts + 1)
         self._is_healthy = self._has_checked = False
 
     def run(self) -> list[float]:
         self._start()
-        with self._ending_on_signals():
+        trainer = self.trainer
+        with self._ending.on_signals(trainer._dispatcher.spare, lambda: trainer.steps), self._saver:
             self._train_with_restarts()
-        if self._place.batches and not self._losses:
+        if self._place.batches and not self._losses and not self._ending.has_begun:
             _log.warning(
                 "fit took no step: the checkpoint in %s has had %d batches already",
                 self.folder.url,
@@ -167,54 +168,59 @@ class _SavingFit(_Fit):
     def _start(self) -> None:
         start = Starter(self.trainer, self.feed, self.folder, self.resume == "always").start()
         self.trainer._feed = self.feed = start.feed
-        self._run, self._loaded = start.run, start.loaded
-        self._place = self._saved_place = start.place
+        self._run, self._loaded, self._place = start.run, start.loaded, start.place
         if start.loaded is not None:
-            self._saved = start.loaded.position
+            self._saver.last = Saved(start.loaded.position, start.place, {})
             return
         self._note_place()
         if start.is_saved:
-            self._saved, self._saved_settings = position(self.trainer), self._settings()
+            self._saver.last = self._now()
 
     def _train_with_restarts(self) -> None:
+        saver = self._saver
         for restart in range(self.restarts + 1):
             try:
                 if restart or self._loaded is not None:
                     self._go_back()
-                if self._saved is None:
+                if saver.last is None:
                     self._save()
                 self._train()
                 self._save_the_rest()
-                self._prune(self.keep)
+                saver.prune(self._keep())
                 return
             except (DeviceLostError, StuckError) as error:
-                if restart == self.restarts or self._is_ending or self._saved is None:
+                is_final = restart == self.restarts or self._ending.has_begun
+                if is_final or saver.last is None or type(error) is OverdueError:
                     raise
                 _log.warning("restart %d of at most %d: %s", restart + 1, self.restarts, error)
 
     def _go_back(self) -> None:
-        loaded, self._loaded = self._loaded or newest(self.folder, self._keeper.read), None
+        with suppress(DeviceLostError, StuckError):
+            self._saver.collect(waits=True)
+        loaded, self._loaded = self._loaded or newest_fetched(self.trainer, self.folder), None
         self.trainer._restore(loaded)
-        if loaded.position != self._saved:  # the last one has been damaged
-            self._saved, self._saved_place = loaded.position, loaded.history.place
-        elif self._saved_settings is not None:
-            self._keeper.settings.assign(self._saved_settings)
-        self._place, self._saved_settings = self._saved_place, self._settings()
+        if (last := self._saver.last) is not None and last.position == loaded.position:
+            self._keeper.settings.assign(last.settings)
+            self._place = last.place
+        else:  # the last one has been damaged
+            self._place = loaded.history.place
+        self._saver.last = self._now()
         self._note_place()
 
     def _take(self) -> tuple[Any, Place]:
         try:
             return super()._take()
         except BaseException as error:  # a signal also ends a loader's processes
-            if self._is_ending or isinstance(error, KeyboardInterrupt):
+            if self._ending.has_begun or isinstance(error, KeyboardInterrupt):
                 self._save_the_rest()
             raise
 
     def _is_due(self, at: int) -> bool:
         return at % self.every == 0
 
-    def _settings(self) -> dict[str, Any]:
-        return vars(self._keeper.settings.optimizer).copy()
+    def _now(self) -> Saved:
+        settings = vars(self._keeper.settings.optimizer).copy()
+        return Saved(position(self.trainer), self._place, settings)
 
     def _note_place(self) -> None:
         self._keeper.history.run, self._keeper.history.place = self._run, self._place
@@ -228,10 +234,12 @@ class _SavingFit(_Fit):
         first = self._run.trial[0] if self._run.trial else next(iter(self._losses.values()))
         has_blown_up = loss > first + _BLOWN_UP * (abs(first) + 1)
         self._is_healthy = math.isfinite(loss + norm) and not has_blown_up
-        if is_due := self._is_due(position(trainer)):
-            self._save()
+        self._saver.collect(waits=self.feed.is_full)
+        if is_due := self._is_due(position(trainer)) or self.feed.is_full:
+            self._save(in_background=not self.feed.is_full)
         elif not self._has_checked:  # now, and not hours later
-            keeper.check_savable(self.folder)
+            with suppress(*AWAY):
+                keeper.check_savable(self.folder)
         self._has_checked = True
         changes, history = is_due and keeper.settings.changes(), keeper.history
         try:
@@ -243,56 +251,21 @@ class _SavingFit(_Fit):
         if keeper.history is not history:  # `progress` has loaded a checkpoint
             self._place = keeper.history.place
         elif is_due and changes != keeper.settings.changes():  # no resume would call it again
-            self._save()
+            self._save(in_background=True)
 
     def _save_the_rest(self) -> None:
         self._note_place()
-        if self._losses and self._saved != position(self.trainer):
+        self._saver.collect(waits=True)
+        last = self._saver.last
+        if self._losses and (last is None or last.position != position(self.trainer)):
             self._save()
 
-    def _save(self) -> None:
+    def _save(self, in_background: bool = False) -> None:
         self._place = self.feed.with_state(self._place)
         self._note_place()
-        at, taken = position(self.trainer), self._place.batches
-        self.trainer.save(series.at_step(self.folder, at).url, extra={"batches": taken})
-        self._saved, self._saved_place, self._saved_settings = at, self._place, self._settings()
-        self.feed.forget_before(taken)
-        self._prune(self.keep and max(self.keep, 2))  # no step has tried this one's weights yet
+        keep = self._keep()  # no step has tried this one's weights yet
+        self._saver.save(self._now(), keep and max(keep, 2), in_background)
 
-    def _prune(self, keep: int | None) -> None:
-        """Not while the run diverges, since an older checkpoint may be the last good one."""
-        if keep is not None and self._is_healthy:
-            series.prune(self.folder, position(self.trainer), keep)
-
-    @contextmanager
-    def _ending_on_signals(self) -> Iterator[None]:
-        """SIGTERM and the first Ctrl-C take their course once the step has ended and been saved."""
-        before: dict[int, Any] = {}
-        if threading.current_thread() is threading.main_thread():
-            if (handler := signal.getsignal(signal.SIGTERM)) not in (signal.SIG_IGN, None):
-                before[signal.SIGTERM] = handler
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                before[signal.SIGINT] = signal.default_int_handler
-        received: list[int] = []
-
-        def end_soon(number: int, _frame: object) -> None:
-            if number == signal.SIGINT:
-                if received:
-                    raise KeyboardInterrupt
-                _log.warning("Ctrl-C: saving after this step. Press it again to end at once")
-            received.append(number)
-            self._is_ending = True
-
-        for number in before:
-            signal.signal(number, end_soon)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-        for number in received[:1]:
-            name = signal.Signals(number).name
-            _log.warning("%s: ending, with step %d saved", name, self.trainer.steps)
-            if not callable(before[number]):
-                raise SystemExit(128 + number)
-            before[number](number, None)
+    def _keep(self) -> int | None:
+        """All while the run diverges, since an older checkpoint may be the last good one."""
+        return self.keep if self._is_healthy else None

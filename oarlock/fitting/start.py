@@ -13,6 +13,7 @@ from oarlock.checkpoints import loading, manifest, series
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.history import Place, Run
 from oarlock.checkpoints.loading import Loaded
+from oarlock.checkpoints.patience import OutageError
 from oarlock.devices.base.errors import CheckpointError, DeviceLostError, OarlockError, StuckError
 from oarlock.fitting.feed import END, Feed
 from oarlock.fitting.trainee import Trainee, position
@@ -34,6 +35,8 @@ def newest(folder: Folder, read: Callable[[Folder], T], warns: bool = True) -> T
     for checkpoint in series.newest_first(folder):
         try:
             found = read(checkpoint)
+        except OutageError:
+            raise
         except CheckpointError as error:
             faults.append(error)
             continue
@@ -41,6 +44,10 @@ def newest(folder: Folder, read: Callable[[Folder], T], warns: bool = True) -> T
             logging.getLogger("oarlock").warning("passing over a checkpoint: %s", fault)
         return found
     raise faults[0] if faults else CheckpointError(folder.url, "has lost its checkpoints")
+
+
+def newest_fetched(trainer: Trainee, folder: Folder) -> Loaded:
+    return newest(folder, lambda checkpoint: trainer._fetched(trainer._keeper.read(checkpoint)))
 
 
 @dataclass
@@ -62,7 +69,7 @@ class Starter:
         theirs, ours = newest(folder, loading.history, warns=False).run, keeper.history.run
         if theirs and ours and theirs.id == ours.id:
             if not keeper.is_whole:
-                trainer._restore(newest(folder, keeper.read))
+                trainer._restore(newest_fetched(trainer, folder))
             return self._go_on(theirs)
         if keeper.is_fresh or (theirs and self._is_at_start_of(theirs)):
             return self._resume()
@@ -108,6 +115,13 @@ class Starter:
         first = self._read_first(place)
         if run.trial and first is not END and self.feed.head.first == place.first:
             self._check_trial(self.trainer._arguments(first), run.trial)
+        try:  # only now, since the trial may have settled which device reads what
+            loaded = self.trainer._fetched(loaded)
+        except OutageError:
+            raise
+        except CheckpointError:
+            loaded = newest_fetched(self.trainer, self.folder)
+            place = loaded.history.place
         place = self._give_state(place) if self.feed.takes_state(place) else self._skip_to(place)
         return Start(self.feed, run, place, loaded, is_saved=True)
 
@@ -181,8 +195,12 @@ class Starter:
                 )
             return Start(self.feed, run, place, is_saved=True)
         stored, here = None, position(trainer)
-        with suppress(CheckpointError):
+        try:
             stored = loading.history(series.at_step(self.folder, here))
+        except OutageError:
+            raise
+        except CheckpointError:
+            pass
         is_same = stored is not None and stored.lineage == history.lineage
         for step in series.completed(self.folder):
             if step > here or (step == here and not is_same):

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-from oarlock.checkpoints.folder import Location
+from oarlock.checkpoints.background import Background
+from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.keeper import Keeper
 from oarlock.checkpoints.loading import Loaded
+from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.fitting.feed import Feed
 from oarlock.stepping.guard import Guard
 
 
 class Trainee(Protocol):
     _keeper: Keeper
+    _dispatcher: Dispatcher
     _guard: Guard
     _seed: int
     _feed: Feed | None  # of the last `fit`
@@ -24,7 +27,8 @@ class Trainee(Protocol):
     @property
     def skipped(self) -> int: ...
     def step(self, *batch: Any) -> float: ...
-    def save(self, path: Location, *, extra: Any = None) -> None: ...
+    def _save(self, folder: Folder, extra: Any, **options: Any) -> Background | None: ...
+    def _fetched(self, loaded: Loaded) -> Loaded: ...
     def _arguments(self, batch: Any) -> tuple[Any, ...]: ...
     def _restore(self, loaded: Loaded) -> None: ...
     def _trial(self, batch: tuple[Any, ...]) -> list[float]: ...

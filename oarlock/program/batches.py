@@ -55,7 +55,7 @@ class Microbatches:
 
     def __init__(self, pieces: Iterable[Any]) -> None:
         self.pieces = list(pieces)
-        if not self.pieces:
+        if not limits.MICROBATCHES.check(len(self.pieces)):
             raise BadValueError("Microbatches needs at least one piece")
 
     def _by_leaf(self) -> Any:
@@ -82,6 +82,11 @@ class _Ragged:
 def _is_static(leaf: Any) -> bool:
     is_marked = type(leaf) is _Marked and leaf.role == STATIC
     return is_marked or isinstance(leaf, _PYTHONS_OWN)
+
+
+def check_count(leaves: Sequence[Any]) -> None:
+    if len(leaves) > limits.ARGUMENTS.most:
+        limits.ARGUMENTS.check(len(leaves) - sum(map(_is_static, leaves)))
 
 
 def unmarked(leaf: Any) -> Any:
@@ -171,6 +176,7 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, args: tuple[Any, ...], pinned: Pinned) -> "Batch":
         leaves, structure = tree.flatten(args)
+        check_count(leaves)
         if Microbatches in map(type, leaves):
             expanded = [x._by_leaf() if type(x) is Microbatches else x for x in leaves]
             return cls.of(tree.unflatten(structure, expanded), pinned)
@@ -278,7 +284,6 @@ class BatchSplit:
     def __init__(self, batch: Batch, names: Sequence[str], microbatches: int) -> None:
         self._roles: list[str] = [described[0] for described in batch.types]
         self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
-        limits.ARGUMENTS.check(len(self.leaves))
         self._ragged = set(_ragged_leaves(batch.structure))
         self._wrapped = {i for i in self._ragged if self._roles[i] == ROWS}  # in a _Ragged
         counted = {i: v for i, v in enumerate(batch.values) if i not in self._ragged}

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import MAIN, ORIGIN, Apply, Load, Origin, Purpose, Variables
 from oarlock.devices.base.regions import Region, assembled
-from oarlock.devices.base.values import copied, numbers_of
+from oarlock.devices.base.values import Array, copied, numbers_of, on_host
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.lazy import Lazy, Lender
 from oarlock.program.shared_draws import global_draws_for
@@ -34,6 +35,33 @@ class Build(NamedTuple):
     value: Any
     holdings: Sequence[Holding]
 
+    @property
+    def maker(self) -> Place:
+        return self.holdings[zlib.crc32(self.name.encode()) % len(self.holdings)].places[0]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A `make` that joins parts. Devices that are to hold just these parts each make their own."""
+
+    shape: tuple[int, ...]
+    by_region: Mapping[Region, Any]
+
+    def __call__(self) -> Array:
+        return assembled(self.shape, ((at, on_host(x)) for at, x in self.by_region.items()))
+
+    def lazy(self) -> Lazy:
+        return Lazy(self.shape, next(iter(self.by_region.values())).dtype, self)
+
+
+def _has_parts(lazy: Lazy, holdings: Sequence[Holding]) -> bool:
+    return isinstance(lazy.make, Parts) and {*lazy.make.by_region} == {x.region for x in holdings}
+
+
+def _own_part(region: Region | None, leaf: Any) -> Any:
+    is_divided = region and type(leaf) is Lazy
+    return leaf.make.by_region[region] if is_divided else leaf
+
 
 def builds_in_rounds(
     values: Mapping[str, Any], holdings: Mapping[str, Sequence[Holding]]
@@ -44,6 +72,11 @@ def builds_in_rounds(
         lazies = [leaf for leaf in tree.flatten(value)[0] if type(leaf) is Lazy]
         if all(isinstance(lazy.origin.make, Lender) for lazy in lazies):
             builds += [Build(name, value, [holding]) for holding in holdings[name]]
+            continue
+        if all(_has_parts(lazy, holdings[name]) for lazy in lazies):
+            for holding in holdings[name]:
+                own = tree.map_leaves(partial(_own_part, holding.region), value)
+                builds.append(Build(name, own, [holding._replace(region=None)]))
             continue
         builds.append(Build(name, value, holdings[name]))
         size += sum(x.size * x.dtype.itemsize for x in lazies) if holdings[name][1:] else 0
@@ -60,8 +93,8 @@ def build(
     plans.purpose, found = Purpose.OTHER, {}
     sent: defaultdict[tuple[Place, Place], list[str]] = defaultdict(list)
     kept: dict[str, tuple[str, Place]] = {}
-    for name, value, holdings in builds:
-        maker = holdings[zlib.crc32(name.encode()) % len(holdings)].places[0]
+    for each in builds:
+        (name, value, holdings), maker = each, each.maker
         regions = {}
         for holding in holdings:
             made = f"{holding.name}@made{len(kept)}"

@@ -26,6 +26,7 @@ from oarlock.graph.planning.sketches import sketched
 from oarlock.graph.planning.units import ordered_units
 from oarlock.graph.schedules.policy import Policy
 from oarlock.handles.comm.transfer import state_name
+from oarlock.handles.ir.layout import Split
 from oarlock.handles.ir.spec import Spec, spec_of
 from oarlock.handles.ir.var_handle import VarHandle
 from oarlock.program.building import (
@@ -88,6 +89,10 @@ class Program:
         self.closed = False
         self._forget = forget_when_dropped(self, dispatcher, [p.rank for p in dispatcher.places])
 
+    def beside(self) -> "Program":
+        """An empty one on the same devices."""
+        return Program(self.dispatcher, self._lowering)
+
     def check(self) -> None:
         if self.closed:
             raise OarlockError("this program is closed")
@@ -99,6 +104,9 @@ class Program:
         self._meet_new_devices()
         if self._refusal is not None:
             raise self._refusal()
+
+    def refuse_until_reset(self, why: str) -> None:
+        self._refusal = partial(OarlockError, f"this program needs a load, since {why}")
 
     def _meet_new_devices(self) -> None:
         """They get the code and the plans. What their forerunners held is gone."""
@@ -228,17 +236,21 @@ class Program:
             return self.dispatcher.result(self.dispatcher.start(launch, feeds, conclude))
 
     def reset(
-        self, parameters: Mapping[str, Any], state: Mapping[str, Any], carried: Mapping[str, Any]
+        self,
+        parameters: Mapping[str, Any],
+        state: Mapping[str, Any],
+        carried: Mapping[str, Any],
+        splits: Mapping[str, Split] = {},
     ) -> None:
         """Have the devices hold these, and nothing else. `state` is the optimizer's, by name."""
         with Held():
             self.dispatcher.cancel_program(self.number)
             self._close_sessions()
-            self._refusal = partial(OarlockError, "this program is half loaded: load it again")
+            self.refuse_until_reset("it is half loaded")
             self.state.spares, self.state.checksums, self._changed = {}, {}, set()
             self._meet_new_devices()
             self._carried, self._retyping = {n: spec_of(x) for n, x in carried.items()}, None
-            self.state.refill(parameters, state, carried)
+            self.state.refill(parameters, state, carried, splits)
             try:
                 for rank in self.dispatcher.living:
                     self.dispatcher.tell(rank, wire.FORGET, self.number)

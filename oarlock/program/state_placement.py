@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.errors import TraceError, TraceValueError
@@ -14,6 +15,7 @@ from oarlock.graph.placement.sharding import Regions, Sharding, Slot, parameter_
 from oarlock.handles.comm.copy_cross_scope import passes_state
 from oarlock.handles.comm.transfer import state_name
 from oarlock.handles.external.opaque import check_draws
+from oarlock.handles.ir.layout import Split
 from oarlock.lazy import Lazy
 
 
@@ -54,9 +56,25 @@ class StatePlacement:
         self.written: set[str] = set()  # parameters that are state
         self.moves = 0  # each outdates the plans that read visitors
 
+    def copy(self) -> "StatePlacement":
+        """To try a `refill` on."""
+        other = copy(self)
+        vars(other).update({name: copy(value) for name, value in vars(self).items()})
+        other.sharding.splits = self.sharding.splits.copy()
+        return other
+
     def refill(
-        self, parameters: Mapping[str, Any], state: Mapping[str, Any], carried: Mapping[str, Any]
+        self,
+        parameters: Mapping[str, Any],
+        state: Mapping[str, Any],
+        carried: Mapping[str, Any],
+        splits: Mapping[str, Split],
     ) -> None:
+        """`splits` hold until a trace settles them, which will most likely choose the same."""
+        settled = self.sharding.settled
+        self.sharding.splits |= {name: x for name, x in splits.items() if name not in settled}
+        for name in self.misplaced():
+            self.unplace(name, {})
         self.unplaced = {state_name(name): own for name, own in state.items()}
         self.unplaced |= {**parameters, **carried}
         self.with_state = {*state}

@@ -118,14 +118,6 @@ def file_behind(tensor: Lazy) -> Path | None:
     return make.path if isinstance(make, _StoredTensor) else None
 
 
-def read_tensor(path: str, key: str) -> Array:
-    """One of a dtype that NumPy itself has."""
-    from safetensors import safe_open
-
-    with safe_open(path, "np") as opened:
-        return opened.get_tensor(key)
-
-
 def dtype_of(code: str) -> np.dtype[Any]:
     if code in _DTYPES:
         return np.dtype(_DTYPES[code])

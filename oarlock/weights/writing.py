@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from oarlock.devices.base.errors import BadTypeError, BadValueError
-from oarlock.devices.base.values import Array, on_host
+from oarlock.devices.base.values import Array, is_array, on_host
 from oarlock.handles.ir.spec import Spec
 from oarlock.weights.tensors import CODES, dtype_of
+
+BLOCK_BYTES = 1 << 22
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -32,8 +34,8 @@ def size_of(spec: Spec) -> int:
     return int(math.prod(spec.shape) * spec.dtype.itemsize)
 
 
-def file_of(specs: Mapping[str, Spec], arrays: Mapping[str, Array]) -> Iterator[Any]:
-    """The file's bytes in blocks, with each array in the dtype of its Spec."""
+def header_of(specs: Mapping[str, Spec]) -> tuple[bytes, list[str]]:
+    """What a file begins with, and the order of its tensors."""
     keys = sorted(specs, key=lambda key: -specs[key].dtype.itemsize)  # so that all are aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -43,10 +45,24 @@ def file_of(specs: Mapping[str, Spec], arrays: Mapping[str, Array]) -> Iterator[
         header[key] = {"dtype": code, "shape": spec.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(8, "little") + text, keys
+
+
+def blocks_of(key: str, array: Array, dtype: np.dtype[Any]) -> Iterator[memoryview]:
+    """Its bytes in that dtype. Only a block at a time is converted, or leaves a GPU."""
+    array = array if is_array(array) else np.asarray(array)
+    is_strided = isinstance(array, np.ndarray) and not array.flags.c_contiguous
+    flat, count = array.flat if is_strided else array.reshape(-1), BLOCK_BYTES // dtype.itemsize
+    for start in range(0, array.size, count):
+        yield _converted(key, on_host(flat[start : start + count]), dtype).view(np.uint8).data
+
+
+def file_of(specs: Mapping[str, Spec], arrays: Mapping[str, Array]) -> Iterator[Any]:
+    """The file's bytes in blocks, with each array in the dtype of its Spec."""
+    header, keys = header_of(specs)
+    yield header
     for key in keys:
-        array = _converted(key, on_host(arrays[key]), specs[key].dtype)
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        yield from blocks_of(key, arrays[key], specs[key].dtype)
 
 
 def _converted(key: str, array: Array, dtype: np.dtype[Any]) -> Array:

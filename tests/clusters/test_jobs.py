@@ -7,18 +7,20 @@ import sys
 import sysconfig
 import threading
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 import oarlock as ol
 from oarlock.cli import jobs, shipping
 from oarlock.cli.commands import app
-from tests.processes import DEADLINE, environment
+from tests.processes import DEADLINE, ROOT, environment, eventually
 
 OARLOCK = Path(sys.executable).with_name("oarlock")
 BROUGHT = ("oarlock", "cloudpickle", "threadpoolctl", "fsspec", "safetensors")
@@ -76,6 +78,21 @@ def leave(*_):
 signal.signal(signal.SIGTERM, leave)
 print("started")
 time.sleep(100)
+"""
+
+STREAM = """
+import pathlib, sys, time
+import numpy as np
+import oarlock as ol
+
+def batches():
+    yield from [np.ones(3)] * 2
+    pathlib.Path(sys.argv[1], "waiting").touch()
+    time.sleep(200)
+
+with ol.connect() as cluster:
+    trainer = ol.Trainer(cluster, lambda w, x: np.mean(w * x), 1.0, ol.optim.SGD(1), replicas=3)
+    trainer.fit(batches(), checkpoint=sys.argv[1])
 """
 
 
@@ -177,6 +194,24 @@ def test_an_interpreter_with_another_ray_is_refused(oarlock, tmp_path):
     done = oarlock("submit", "--python", python, tmp_path / "sitecustomize.py")
     assert (done.returncode, done.stderr.count("\n")) == (125, 1), done.stderr
     assert "version mismatch" in done.stderr and "has Ray 2.999.0" in done.stderr
+
+
+def test_the_rayjobs_pods_outlast_the_last_checkpoint(hosts, oarlock, tmp_path):
+    """KubeRay asks for the job's stop, and at once has each pod run its hook and end."""
+    _, manifest = yaml.safe_load_all((ROOT / "examples/deploy/rayjob.yaml").read_text())
+    cluster = manifest["spec"]["rayClusterSpec"]
+    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+    hooks = [x["template"]["spec"]["containers"][0]["lifecycle"]["preStop"] for x in groups]
+    (tmp_path / "stream.py").write_text(STREAM)
+    folder = hosts.shared / "deleted"
+    job = oarlock("submit", "--no-wait", "--cpu", 3, tmp_path / "stream.py", folder).stdout.strip()
+    assert eventually((folder / "waiting").exists, 100)
+    pods = [hosts[n].popen(hook["exec"]["command"]) for n, hook in enumerate(hooks)]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(oarlock, "stop", job)
+        assert eventually(lambda: any(pod.poll() is not None for pod in pods))
+        assert (folder / "step-00000002/manifest.json").exists()
+    assert [pod.wait(DEADLINE) for pod in pods] == [0, 0]
 
 
 def test_a_failed_request_gives_one_line(hosts, oarlock):

@@ -47,6 +47,21 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, groups, files):
     )
 
 
+def test_free_memory_is_the_least_of_the_machines_and_the_containers(tmp_path, monkeypatch):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    assert machine.free_memory() == 0
+    write({"proc/meminfo": "MemFree: 1 kB\nMemAvailable: 8 kB", "proc/self/cgroup": "0::/"})
+    assert machine.free_memory() == 8192
+    own = {"max": 5000, "current": 4000, "stat": "active_file 7\ninactive_file 500"}
+    write({f"sys/fs/cgroup/memory.{name}": text for name, text in own.items()})
+    assert machine.free_memory() == 1500
+
+
 @pytest.mark.parametrize(
     ("cores", "asked", "reserved", "threads"),
     [

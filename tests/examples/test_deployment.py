@@ -87,7 +87,7 @@ def test_the_rayjob_has_the_script_the_cpus_and_the_volume_that_its_command_need
     claim, job = manifests
     cluster = job["spec"]["rayClusterSpec"]
     assert cluster["rayVersion"] in NEEDS["ray"]
-    RuntimeEnv(**yaml.safe_load(job["spec"]["runtimeEnvYAML"]))
+    variables = RuntimeEnv(**yaml.safe_load(job["spec"]["runtimeEnvYAML"]))["env_vars"]
 
     command = re.fullmatch(r"oarlock run --cpu (\d+) (\S+) (\S+)", job["spec"]["entrypoint"])
     cpus, script, checkpoints = command.groups()
@@ -100,6 +100,7 @@ def test_the_rayjob_has_the_script_the_cpus_and_the_volume_that_its_command_need
         (volume,), (mount,) = pod["volumes"], pod["containers"][0]["volumeMounts"]
         assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
         assert mount["name"] == volume["name"]
+        assert pod["terminationGracePeriodSeconds"] > int(variables["RAY_JOB_STOP_WAIT_TIME_S"])
         assert Path(checkpoints).is_relative_to(mount["mountPath"])
 
 

@@ -232,7 +232,7 @@ def test_without_a_folder_there_is_no_restart(sim):
 
 
 def test_a_source_that_dies_with_a_device_is_not_taken_for_finished(sim, tmp_path):
-    trainer, pipe = trainer_on(sim), ol.Pipeline(sim, lambda x: x + 0)
+    trainer, pipe = trainer_on(sim), ol.Pipeline(sim, lambda x: x + 0, restarts=0)
     options = {"checkpoint": tmp_path, "progress": lambda steps, _: steps == 2 and sim.kill(0)}
     with pytest.raises(ol.OarlockError, match="needs batch 2 again"):
         trainer.fit((pipe(batch(n)) for n in range(STEPS)), every=2, **options)

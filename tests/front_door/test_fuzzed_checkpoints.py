@@ -147,9 +147,6 @@ def test_a_save_at_any_moment_of_another_leaves_one_of_them_whole(tmp_path, monk
 
 def test_a_device_that_writes_on_after_its_save_was_given_up_leaves_nothing(actors, tmp_path):
     class Faulty(Folder):
-        def __reduce__(self):
-            return Faulty, (self.url,)
-
         def write(self, name, data):
             reached, mark = tmp_path / "reached", tmp_path / "saved" / f"{name[:16]}-mark"
             if name.endswith("-0-0.safetensors"):
@@ -165,4 +162,4 @@ def test_a_device_that_writes_on_after_its_save_was_given_up_leaves_nothing(acto
         with pytest.raises(ol.CheckpointError, match="the disk is full"):
             trainer._keeper.save(Faulty(tmp_path / "saved"), {})
         train(trainer, 2)
-    assert files(tmp_path / "saved") == {}
+    assert eventually(lambda: not any((tmp_path / "saved").iterdir()))

@@ -88,7 +88,7 @@ def test_actors_are_replaced_when_killed_or_stuck(actors, tmp_path, caplog):
             seen.extend(processes_of(cluster))
             if steps in signals:
                 os.kill(cluster.devices[0].pid, signals.pop(steps))
-            trainer.deadline = 0.3 if steps == 4 and not caplog.text else None
+            trainer.deadline = 0.3 if steps == 4 and "restart" not in caplog.text else None
 
         signals, trainer = {4: signal.SIGSTOP}, trainer_on(cluster)
         losses = trainer.fit(
