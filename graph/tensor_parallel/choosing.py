@@ -79,7 +79,7 @@ class Chooser:
         return self.chosen
 
     def _split_the_large(self) -> None:
-        queue: list[tuple[tuple[float, float], int, Zone]] = []
+        queue: list[tuple[tuple[float, ...], int, Zone]] = []
         large, numbers = self._large(), itertools.count()
 
         def offer(parameters: Sequence[VarHandle]) -> None:
@@ -180,19 +180,23 @@ class Chooser:
         is_plain = var.spec is not None and var.spec.is_dense and type(layout.runs) is int
         return is_plain and not any(map(needs_the_parameter_itself, self._readers[var]))
 
-    def _price(self, zone: Zone) -> tuple[float, float]:
-        """The bytes that it sends for each byte of parameters, and the largest share of those."""
-        sent, split, share = 0, 1, 0.0
+    def _price(self, zone: Zone) -> tuple[float, ...]:
+        """Mainly the bytes in its collectives, for each byte of parameters that it splits.
+
+        An all-gather sends half as much as an all-reduce. But it leaves the following ops
+        undivided, so that only decides between equals, and then the parts' evenness does.
+        """
+        reduced, gathered, split, share = 0, 0, 1, 0.0
         for var, layout in zone.layouts.items():
             if isinstance(layout, Partial):
-                sent += 2 * self._bytes(var) + _MESSAGE_BYTES
+                reduced += self._bytes(var) + _MESSAGE_BYTES
             elif isinstance(layout, Split) and self._is_gathered(var, layout, zone):
-                sent += self._bytes(var) + _MESSAGE_BYTES
+                gathered += self._bytes(var) + _MESSAGE_BYTES
             if var.source is Source.PARAMETER and isinstance(layout, Split):
                 units = (symbol := units_of(layout)) and symbol.hint
                 split += self._bytes(var)
                 share = max(share, math.ceil((units or 1) / self._width) / (units or 1))
-        return sent / split, share
+        return (reduced + gathered) / split, reduced / split, share
 
     def _is_gathered(self, var: VarHandle, split: Split, zone: Zone) -> bool:
         for op in self._readers[var]:

@@ -28,7 +28,7 @@ from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import renamed
 from oarlock.handles.ir.spec import Spec
 from oarlock.handles.ir.var_handle import Source, VarHandle
-from oarlock.handles.ops.creation import zeros
+from oarlock.handles.ops.creation import Measure, zeros
 from oarlock.handles.ops.elementwise import Identity
 from oarlock.handles.ops.embedding import CheckedRows, Embedding
 
@@ -56,7 +56,8 @@ class Expander:
 
     def run(self) -> None:
         graph = self._graph
-        ops, graph.ops = graph.ops, []
+        sizes = [op.outputs[0] for op in graph.ops if isinstance(op, Measure)]  # for the gradients
+        ops, graph.ops = graph.live_ops([*graph.outputs, *sizes]), []
         with self._recorder.installed():
             for op in ops:
                 if (way := self._way(op)) is None:

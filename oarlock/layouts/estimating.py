@@ -38,6 +38,7 @@ class _Microbatch(NamedTuple):
 class Estimates:
     def __init__(self, ops: Sequence[OpHandle], rows: int, state: int, topology: Topology) -> None:
         self._ops, self._rows, self._state, self._topology = ops, rows, state, topology
+        self.ops = len(ops)
         self._stages = 1 + max(op.stage or 0 for op in ops)  # more than one only if marked
         nbytes = Estimator(ops).nbytes
         sizes = {var.name: nbytes(var) for var in sources(ops, Source.PARAMETER)}

@@ -23,6 +23,7 @@ from oarlock.trainer import Trainer
 _FITTING, _TRIED = 3, 4  # families that are simulated: until so many fit, or so many have not
 _WIDEST = 8  # tensor degree, unless a node has more devices
 _SHARDING_REPLICAS = 4  # that are simulated. Their messages grow with their number's square.
+_MOST_SHARDED_OPS = 80_000  # over all micro-batches of a replica
 _ESTIMATES_ERROR = 1.15  # by which a layout's memory may be too high, and it still be tried
 
 
@@ -97,7 +98,15 @@ class _Search:
             seconds, memory = self._estimates(layout.tensor_parallel).of(layout)
             return (True, memory) if memory > self._memory * _ESTIMATES_ERROR else (False, seconds)
 
-        return sorted((x for x in layouts if x._replace(**fixed) == x), key=promise)
+        def is_worth_trying(layout: Candidate) -> bool:
+            """Shards are gathered for every micro-batch, which is slow, and slower to simulate."""
+            ops = self._estimates(layout.tensor_parallel).ops * layout.microbatches
+            return (
+                not layout.shard_parameters or ops <= _MOST_SHARDED_OPS or layout.microbatches == 1
+            )
+
+        allowed = [layout for layout in layouts if layout._replace(**fixed) == layout]
+        return sorted([*filter(is_worth_trying, allowed)] or allowed, key=promise)
 
     def _tried(self, layouts: Sequence[Candidate]) -> dict[Candidate, Trial]:
         return {layout: trial for layout in layouts if (trial := self._trial(layout))}
