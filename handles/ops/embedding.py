@@ -9,7 +9,7 @@ from oarlock.devices.base.errors import BadTypeError, BadValueError
 from oarlock.devices.base.values import Array, SelectedRows, array_module, check_rows, take_rows
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ir.layout import Partitioning, Proposal, by_labels
-from oarlock.handles.ir.op_handle import Emitter, Primitive
+from oarlock.handles.ir.op_handle import Elementwise, Emitter, Primitive
 from oarlock.handles.ir.sizes import Dim
 from oarlock.handles.ir.spec import Spec, array_spec
 from oarlock.handles.ir.var_handle import Source
@@ -66,12 +66,15 @@ def checked_rows(ids: Array, height: int, wraps: bool) -> Array:
     return ids
 
 
-class CheckedRows(Primitive):
-    """Ids, for a table that no one device has. If it `wraps`, negative ones count from the end."""
+class CheckedRows(Elementwise):
+    """Its ids, which must lie within `height`. If it `wraps`, negative ones count from the end."""
 
     height: Dim
     wraps: bool
     allocates_output = True
+
+    def run(self, *values: Any) -> Array:
+        return checked_rows(values[0], int(self.height), self.wraps)
 
     def infer(self, *specs: Spec) -> Spec:
         return Spec(specs[0].shape, np.int64)

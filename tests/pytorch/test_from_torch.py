@@ -231,3 +231,9 @@ def with_a_meta_buffer():
 def test_what_would_differ_is_refused_by_name(sim, make, message):
     with pytest.raises(ol.TraceError, match=message):
         trainer_of(sim, *ol.from_torch(make(), X)).step(X)
+
+
+def test_a_negative_index_is_an_error_where_pytorch_says_so(sim):
+    fn, params = ol.from_torch(Custom(lambda _, y, at: y.gather(1, at)), X, np.zeros((8, 1), int))
+    with pytest.raises(ol.OpError, match="row -1 is outside"):
+        ol.Pipeline(sim, fn, params, microbatches=2)(X, np.full((8, 1), -1))

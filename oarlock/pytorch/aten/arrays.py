@@ -13,8 +13,9 @@ from oarlock.devices.base.values import Array
 from oarlock.graph.numpy_api.common import along
 from oarlock.graph.tracing.traced import is_size
 from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import as_dim
 from oarlock.handles.ops.creation import Full, arange, as_shape
-from oarlock.handles.ops.embedding import embedding
+from oarlock.handles.ops.embedding import CheckedRows, embedding
 from oarlock.nn.operands import in_dtype, operand
 from oarlock.pytorch.aten.table import aten, makes, promoted
 
@@ -182,16 +183,22 @@ def _grid(index: Array, dim: int) -> tuple[Array, ...]:
 aten("index _unsafe_index")(lambda x, indices: x[_index(indices)])
 aten("masked_select")(lambda x, mask: operator.getitem(*np.broadcast_arrays(x, mask)))
 aten("nonzero")(lambda x: np.argwhere(x))
-aten("gather")(
-    lambda x, dim, index, sparse_grad=False: np.atleast_1d(x)[
-        _grid(np.atleast_1d(index), dim)
-    ].reshape(index.shape)
-)
+
+
+def _checked(index: Array, x: Array, dim: int) -> Array:
+    """Unlike in brackets, PyTorch takes no negative index here."""
+    return bind(CheckedRows(as_dim(x.shape[dim]), False), np.atleast_1d(index))
+
+
+@aten("gather")
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    x = np.atleast_1d(x)
+    return x[_grid(_checked(index, x, dim), dim)].reshape(index.shape)
 
 
 @aten("index_select")
 def _index_select(x: Array, dim: int, index: Array) -> Array:
-    return x[along(dim % x.ndim, np.atleast_1d(index))] if x.ndim else x
+    return x[along(dim % x.ndim, _checked(index, x, dim))] if x.ndim else x
 
 
 @aten("one_hot")
@@ -266,7 +273,7 @@ _COMBINED_BY: dict[Any, Any] = {
 @aten("scatter")
 def _scatter(x: Array, dim: int, index: Array, new: Any, reduce: str | None = None) -> Array:
     new = new[tuple(map(slice, index.shape))] if getattr(new, "ndim", 0) else new
-    return _with(x, _grid(index, dim), new, _COMBINED_BY[reduce])
+    return _with(x, _grid(_checked(index, x, dim), dim), new, _COMBINED_BY[reduce])
 
 
 aten("scatter_add")(lambda x, dim, index, new: _scatter(x, dim, index, new, "add"))
