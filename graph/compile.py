@@ -215,6 +215,8 @@ def _differentiate(c: Compilation) -> None:
         )
     settle_stages(ops)
     look_up_at_home(ops)
+    if c.sharding.replicas > 1:  # so that each layer's gradient is completed, and sent, in its turn
+        made_late(graph, graph.ops)  # with the dead ones, whose sizes a gradient may need
     recorder = Recorder(c.signature, graph=graph)
     recorder.is_cut_automatically = c.has_blocks
     if factor := differentiate(recorder, loss, c.is_split):
@@ -229,7 +231,8 @@ def _merge_blocks(c: Compilation) -> None:
 
 def _choose_what_to_keep(c: Compilation) -> None:
     cheap = cheap_to_repeat(c.graph)
-    cheap |= made_late(c.graph) if c.sharding.replicas > 1 else set()
+    if c.sharding.replicas > 1:
+        cheap |= made_late(c.graph, c.graph.live_ops(c.graph.outputs))
     recompute(c.graph, c.options.recomputed, c.stages, cheap)
 
 

@@ -85,15 +85,14 @@ def layers_of(ops: Sequence[OpHandle], stages: Sequence[int], sharding: Sharding
     return {id(op): layers[stage, name] for op, stage, name in users if nbytes(name)}
 
 
-def made_late(graph: Graph) -> set[VarHandle]:
-    """The views and conversions of parameters, which are moved to their first readers.
+def made_late(graph: Graph, ops: Sequence[OpHandle]) -> set[VarHandle]:
+    """What follows from parameters alone, such as a transpose. It is moved to its first reader.
 
     Each would keep a whole layer alive, so the backward pass must make them again too.
     """
     found: set[VarHandle] = set()
     waiting: dict[int, OpHandle] = {}
-    ops, graph.ops = graph.live_ops(graph.outputs), []
-    numbers = {id(op): number for number, op in enumerate(ops)}
+    graph.ops, numbers = [], {id(op): number for number, op in enumerate(ops)}
 
     def add(op: OpHandle) -> None:
         needed = [op]
@@ -104,7 +103,7 @@ def made_late(graph: Graph) -> set[VarHandle]:
     for op in ops:
         own = [var for var in op.inputs if var.source is not Source.CONSTANT and var.shape]
         is_derived = own and all(var.source is Source.PARAMETER or var in found for var in own)
-        if is_derived and op.pure and not (op.costly or op.waits or op.signals or op.sub_scope):
+        if is_derived and op.pure and not (op.sub_graph or op.waits or op.signals or op.sub_scope):
             found.update(() if op.backward else op.outputs)
             waiting[id(op)] = op
         else:

@@ -32,6 +32,7 @@ class Zone:
     ways: dict[int, Partitioning] = field(default_factory=dict)  # by the ops' ids
     layouts: dict[VarHandle, Layout] = field(default_factory=dict)  # of what is not whole
     obstacles: list[OpHandle] = field(default_factory=list)
+    kept: dict[str, OpHandle] = field(default_factory=dict)  # large parameters that one needs whole
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -76,6 +77,9 @@ class Chooser:
             if is_open and (zones := [*self._zones(var, axis or 0, set())]):
                 self._take(min(zones, key=self._price))
         self._split_the_large()
+        for var in (var for var in self._large() if var not in self.chosen.layouts):
+            for op in filter(needs_the_parameter_itself, self._readers[var]):
+                self.chosen.kept.setdefault(var.name, op)
         return self.chosen
 
     def _split_the_large(self) -> None:

@@ -73,7 +73,8 @@ class Expander:
     def notes(self) -> list[str]:
         splits = [f"split: {name} on axis {x.axis}" for name, x in self._splits.items() if x]
         counts = [f"collective: {n} x {what}" for what, n in self._collectives.items()]
-        return ["\n".join([*splits, *counts])] if splits or counts else []
+        kept = [f"whole: {name}, for {op.label_and_line}" for name, op in self._chosen.kept.items()]
+        return ["\n".join(lines)] if (lines := [*splits, *kept, *counts]) else []
 
     def _way(self, op: OpHandle) -> Partitioning | None:
         """A parameter is looked into, and written, where it lies."""

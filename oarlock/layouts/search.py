@@ -1,7 +1,7 @@
 """`plan`: which layouts fit, and which is the fastest."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -10,6 +10,7 @@ from typing import Any
 from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError, whole_number
 from oarlock.devices.base.topology import Link, Topology
 from oarlock.devices.simulator.report import in_units
+from oarlock.graph.schedules.schedule import checked_name
 from oarlock.handles.ir.layout import Split
 from oarlock.handles.ir.spec import Spec
 from oarlock.layouts.candidates import SCHEDULES, Candidate, candidates
@@ -20,6 +21,7 @@ from oarlock.program.batches import map_values
 from oarlock.simulator import GroupSimulator
 from oarlock.trainer import Trainer
 
+_FLAGS = ("recompute", "shard_parameters")
 _FITTING, _TRIED = 3, 4  # families that are simulated: until so many fit, or so many have not
 _WIDEST = 8  # tensor degree, unless a node has more devices
 _SHARDING_REPLICAS = 4  # that are simulated. Their messages grow with their number's square.
@@ -47,11 +49,21 @@ def plan(
     if "placement" in options or not isinstance(options.get("schedule", ""), str):
         raise BadValueError("plan chooses the placement, and takes a schedule only by its name")
     topology = replace(topology, chip=topology.chip_of(0), jitter=0)
-    fixed = {name: options.pop(name) for name in Candidate._fields if name in options}
+    fixed = {
+        name: _checked(name, options.pop(name)) for name in Candidate._fields if name in options
+    }
     search = _Search((loss, params, optimizer), batch, options, devices, topology)
     if (trials := search.run(fixed)) and trials[0].fits:
         return Ranking(trials)
     raise search.refusal(fixed, trials)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "schedule":
+        return checked_name(value)
+    if name == "recompute" and isinstance(value, Iterable):
+        raise BadValueError("plan chooses the stages, and takes recompute only as True or False")
+    return bool(value) if name in _FLAGS else whole_number(name, value, 1)
 
 
 class _Search:
@@ -67,6 +79,7 @@ class _Search:
         self._devices, self._topology, self._memory = devices, topology, topology.chip_of(0).memory
         self._estimates, self._trial = cache(self._estimate), cache(self._simulate)
         self._rows, self._splits = 0, dict[int, Mapping[str, Split | None]]()  # by tensor degree
+        self._error: OarlockError | None = None  # of the last layout that could not run
         self._estimates(1)  # whose errors are the user's, and which counts the rows
 
     def run(self, fixed: Mapping[str, Any]) -> list[Trial]:
@@ -132,7 +145,8 @@ class _Search:
         try:
             with self._stepped(*simulated, options | self._options | {"replicas": replicas}) as run:
                 report = run[0].report()
-        except OarlockError:
+        except OarlockError as error:
+            self._error = error
             return None
         peak = round(max(report.peak_memory.values()) - spared)
         return Trial(
@@ -167,6 +181,8 @@ class _Search:
     def refusal(self, fixed: Mapping[str, Any], trials: Sequence[Trial]) -> BadValueError:
         given = "".join(f" with {name}={value!r}" for name, value in fixed.items())
         problem = f"no layout{given} divides {self._devices} devices and {self._rows} rows"
+        if not trials and self._error:
+            problem = f"no layout{given} can run: {self._error}"
         if trials:
             problem = (
                 f"no layout{given} fits into {in_units(self._memory)} on each of {self._devices} "

@@ -61,6 +61,8 @@ def check(
     params: Any = None,
     microbatches: int | Sequence[int] = (1, 2, 5),
     replicas: int | Sequence[int] = (1, 2),
+    tensor_parallel: int | Sequence[int] = 1,
+    shard_parameters: bool = False,
     placements: Sequence[Sequence[int]] | None = None,
     schedules: str | Sequence[str] = ("gpipe", "1f1b"),
     seeds: int = 2,
@@ -76,6 +78,8 @@ def check(
     pieces for marked code and `Microbatches`. Returns how many runs it compared.
     """
     microbatches, replicas = _counts("microbatches", microbatches), _counts("replicas", replicas)
+    widths = _counts("tensor_parallel", tensor_parallel)
+    shards = {"shard_parameters": True} if shard_parameters else {}
     schedules = [schedules] if isinstance(schedules, str) else schedules
     for name in schedules:
         checked_name(name)
@@ -91,16 +95,17 @@ def check(
     # A result that should be zero is all rounding, from terms about as large as the inputs.
     runs, floor = 0, largest(batch) / 100
     result_of, gradients_of = cache(subject.result), cache(subject.gradients)
-    for placement, count, copies, seed in itertools.product(
-        chosen, microbatches, replicas, range(seeds)
+    for placement, count, copies, width, seed in itertools.product(
+        chosen, microbatches, replicas, widths, range(seeds)
     ):
         if copies > 1 and subject.has_state:
             continue
-        devices = (1 + max(placement)) * copies
+        devices = (1 + max(placement)) * copies * width
         options: dict[str, Any] = {
             "placement": list(placement),
             "microbatches": count,
             "replicas": copies,
+            **({"tensor_parallel": width} if width > 1 else {}),
         }
         setting = _Setting(devices, devices if gpu else 0, seed, options)
         with setting.simulator("Pipeline") as simulator:
@@ -108,9 +113,9 @@ def check(
             subject.require(difference(result, result_of(count * copies), rtol, floor=floor))
         runs += 1
         for schedule in schedules if subject.reduction else ():
-            with setting.simulator("Trainer", schedule=schedule) as simulator:
+            with setting.simulator("Trainer", schedule=schedule, **shards) as simulator:
                 ours = subject.trained(
-                    simulator, reduction=subject.reduction, schedule=schedule, **options
+                    simulator, reduction=subject.reduction, schedule=schedule, **options | shards
                 )
                 loss, gradients = gradients_of(count * copies)
                 subject.require(

@@ -88,6 +88,22 @@ def test_a_function_that_carries_values_gets_no_replicas():
 
     ranking = ol.plan(carrying, WEIGHTS[:2], ADAM, batch_of(1 << 16), devices=2)
     assert not any("replicas" in trial.options for trial in ranking.trials)
+    with pytest.raises(ValueError, match="replicas=2 can run: this passes state"):
+        ol.plan(carrying, WEIGHTS[:2], ADAM, batch_of(4), devices=2, replicas=2)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "message"),
+    [
+        ({"microbatches": 0}, "microbatches must be"),
+        ({"tensor_parallel": "2"}, "tensor_parallel must be"),
+        ({"schedule": "1fib"}, "gpipe"),
+        ({"recompute": [0]}, "only as True or False"),
+    ],
+)
+def test_a_bad_option_is_refused_as_such(fixed, message):
+    with pytest.raises(ol.OarlockError, match=message):
+        ol.plan(loss, WEIGHTS, ADAM, batch_of(8), devices=2, **fixed)
 
 
 def test_the_command_plans_a_scripts_first_step_and_writes_nothing(tmp_path):
