@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup torch demo test lint gpt2 smollm bench
+.PHONY: setup torch demo test lint smollm bench
 
 # The only step of `demo` and `test` that uses the network, and only the first time.
 setup: .venv/.installed
@@ -17,7 +17,7 @@ torch: setup
 	$(BIN)/python -c 'import torch, transformers'
 
 .venv/.peers: .venv/.installed
-	$(BIN)/python -m pip install -qq --editable '.[gpt2,smollm,peers]'
+	$(BIN)/python -m pip install -qq --editable '.[smollm,peers]'
 	touch $@
 
 # make demo ARGS='--text book.txt'
@@ -36,10 +36,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-
-# Downloads distilgpt2, and compares its tokens and logits over three stages with those of `transformers`.
-gpt2: .venv/.peers
-	$(BIN)/python examples/gpt2_generate.py --check $(ARGS)
 
 # Downloads SmolLM2, fine-tunes it for 20 steps, and compares each loss with that of `transformers`.
 smollm: .venv/.peers

@@ -6,15 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from examples import (
-    by_hand,
-    common,
-    experts,
-    running_sum,
-    sentence_rnn,
-    split_layer,
-    word_embeddings,
-)
+from examples import by_hand, common, experts, running_sum, sentence_rnn
 
 
 def figures(label, output):
@@ -72,19 +64,4 @@ def test_the_experts_share_the_digits_and_read_them(three_devices, capsys):
     shares = [sum(map(int, row.split())) for row in re.findall(r"cpu:\d (.*)", output)]
     assert (len(shares), sum(shares)) == (3, 360)
     assert min(shares) > 50
-    assert figures("accuracy", output)[0] > 90
-
-
-def test_the_embeddings_learn_from_sparse_gradients(simulated, capsys):
-    word_embeddings.main(steps=300)
-    output = capsys.readouterr().out
-    assert 0 < figures("holds", output)[0] <= word_embeddings.BATCH
-    assert figures("to", output)[0] < 0.445  # the best guess that ignores the words scores 0.451
-
-
-def test_the_split_network_reads_digits_as_the_unsplit_one_does(three_devices, capsys):
-    split_layer.main(steps=30)
-    output = capsys.readouterr().out
-    assert "split: first on axis 1" in output
-    assert figures("unsplit network", output)[0] < 1e-4
     assert figures("accuracy", output)[0] > 90
