@@ -1,1 +1,1 @@
-"""Checkpoints. docs/checkpoints.md describes their format."""
+"""Checkpoints. docs/checkpoint-format.md describes their format."""

@@ -28,6 +28,8 @@ STOP_SECONDS = 300  # from SIGTERM to SIGKILL. Ray's own 3 are too few for a las
 
 # A job's folder lies on each node, for anyone who uses the cluster.
 SECRETS = [".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".aws", ".ssh", ".kube"]
+SECRETS += [".docker", ".git-credentials", ".npmrc", "credentials.json", "*.pem", "*.key"]
+SECRETS += ["id_rsa", "id_ecdsa", "id_ed25519"]
 
 _CONNECT_SECONDS = 10
 _ANSWER_SECONDS = 60

@@ -134,8 +134,8 @@ def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
 ):
     folder, checkpoint = tmp_path / "project", hosts.shared / "submitted"
     (folder / "src").mkdir(parents=True)
-    files = {"model.py": MODEL, "src/my job.py": TRAIN, ".gitignore": "*.key", "private.key": ""}
-    files[".env"] = "TOKEN=1"
+    files = {"model.py": MODEL, "src/my job.py": TRAIN, ".gitignore": "*.log", "private.log": ""}
+    files |= {".env": "TOKEN=1", "id_rsa": ""}
     for name, text in files.items():
         (folder / name).write_text(text)
 
@@ -148,7 +148,8 @@ def test_a_job_trains_on_two_hosts_that_lack_oarlock_as_one_device_does(
     (result,) = (line for line in done.stdout.splitlines() if line.startswith("RESULT "))
     losses, devices, sent, arguments, note = json.loads(result.removeprefix("RESULT "))
     assert (arguments, note) == (ARGUMENTS, "a=b c")
-    assert not {"private.key", ".env"} & {*sent} and "not sent: .env." in done.stderr
+    assert not {"private.log", ".env", "id_rsa"} & {*sent}
+    assert "not sent: .env, id_rsa." in done.stderr
 
     names, pythons, packages = zip(*devices, strict=True)
     assert (len(names), set(names)) == (3, {hosts[0].name, hosts[1].name})

@@ -4,8 +4,11 @@ import collections
 import contextvars
 import dataclasses
 import datetime
+import decimal
 import functools
 import itertools
+import logging
+import operator
 import os
 import random
 import sys
@@ -173,11 +176,22 @@ def a_user_list():
     return (lambda x: x * sum(scales)), lambda: scales.append(1)
 
 
+def a_stored_getter():
+    config = types.SimpleNamespace(inner=types.SimpleNamespace(k=1))
+    get = operator.attrgetter("inner.k")
+    return (lambda x: x * get(config)), lambda: setattr(config.inner, "k", 2)
+
+
+def a_loggers_level():
+    log = logging.Logger("own", logging.INFO)
+    return (lambda x: x + log.getEffectiveLevel()), lambda: log.setLevel(logging.DEBUG)
+
+
 CHANGES = [a_global, a_field, an_item, a_missing_key, a_missing_attribute, an_array, a_cell]
 CHANGES += [a_flag_behind_a_property, a_slot_of_a_layer, a_partials_argument, an_ops_closure]
 CHANGES += [the_argument_of_a_pure_class, a_cell_under_a_decorator, cached_settings, an_import]
 CHANGES += [a_replaced_method, a_functions_attribute, a_threads_own, a_context_variable]
-CHANGES += [a_bound_lookup, a_user_list]
+CHANGES += [a_bound_lookup, a_user_list, a_stored_getter, a_loggers_level]
 
 
 @each(CHANGES)
@@ -201,6 +215,13 @@ def test_an_op_sees_what_was_set_in_an_imported_module(cluster, tmp_path, monkey
         for module.SCALE, module.Config.shift in [(2, 0), (3, 1), (2, 0)]:
             assert_same(pipe(V), module.affine(V))
     del sys.modules[name]
+
+
+def test_decimals_precision_is_state_too(sim):
+    pipe = ol.Pipeline(sim, lambda x: x * float(decimal.Decimal(1) / 3))
+    assert_same(pipe(V), V / 3)
+    with decimal.localcontext(prec=2):
+        assert_same(pipe(V), V * 0.33)
 
 
 def test_the_environment_is_state_too(sim, monkeypatch):

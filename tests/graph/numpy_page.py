@@ -23,14 +23,15 @@ HEADINGS = {
 OPENING = """\
 # Supported NumPy
 
-A test runs each of these against NumPy, for values, shapes and dtypes: with sizes that change,
-sizes of 1 and 0, no axes, six dtypes, and a batch that is split. Gradients are checked against
-finite differences. This page is made from that test's table, by `python -m tests.manual`.
+This page lists the NumPy and SciPy functions that Oarlock can trace. Operators also trace, and so
+do slices, integer arrays and masks as indices, `out=`, and the `where=` and `initial=` arguments
+of ufuncs and reductions. `x.__array_namespace__()` returns the array API. [Tracing](tracing.md)
+covers ordinary arrays mixed with traced values, SciPy's `softmax` and `logsumexp`, functions that
+are not listed here, and the gradients at ties and zeros.
 
-Operators trace too, as do slices, integer arrays and masks as indices, `out=`, and `where=` and
-`initial=` of ufuncs and reductions. `x.__array_namespace__()` gives the array API.
-[Tracing](tracing.md) tells how plain arrays and SciPy's `softmax` and `logsumexp` meet traced
-values, what becomes of a function that is not listed, and the gradients at ties and zeros.
+A test compares each function's values, shapes and dtypes with NumPy's. It covers changing sizes,
+sizes of 1 and 0, 0-d arrays, six dtypes, and a batch that is split into micro-batches. It checks
+gradients against finite differences. `python -m tests.manual` generates this page from that test.
 """
 
 

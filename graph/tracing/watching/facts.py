@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, 
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
+from decimal import getcontext
 from enum import Enum
 from keyword import iskeyword
 from types import FunctionType, MappingProxyType, ModuleType
@@ -223,6 +224,14 @@ class Errstate(Fact):
 
     def source(self, owner: str, key: str, value: str, fact: str) -> str:
         return f"(*geterr().values(),) == {value}"
+
+
+class DecimalContext(Fact):
+    def now(self) -> Any:
+        return getcontext().prec, getcontext().rounding
+
+    def restore(self) -> None:
+        getcontext().prec, getcontext().rounding = self.value
 
 
 class Unguarded(Fact):

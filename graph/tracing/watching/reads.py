@@ -5,10 +5,13 @@ and an attribute is guarded on every object that was reached and has one of that
 """
 
 import ctypes
+import decimal
 import functools
 import gc
 import inspect
 import itertools
+import logging
+import operator
 import sys
 import threading
 import weakref
@@ -40,6 +43,7 @@ from oarlock.graph.tracing.watching.facts import (
     Attribute,
     Code,
     Contents,
+    DecimalContext,
     Elements,
     Fact,
     Item,
@@ -247,6 +251,13 @@ class Reads:
             return value.func, value.args, value.keywords
         if isinstance(value, property | staticmethod | classmethod):
             return [value.fget if isinstance(value, property) else value.__func__]
+        if isinstance(value, operator.attrgetter):
+            words = ".".join(value.__reduce__()[1]).split(".")
+            self._note([Access("attribute", word) for word in words], use.line, {}, use.on_device)
+        if isinstance(value, logging.Logger):
+            self._fact(Answer, value, "getEffectiveLevel", name, use, is_read=True)
+        if value is decimal or value is decimal.Decimal or isinstance(value, decimal.Decimal):
+            self._fact(DecimalContext, None, None, "decimal's context", use, is_read=True)
         parts: list[Any] = []
         if isinstance(value, set | MutableSequence | Mapping):
             parts += self._fact(Contents, value, None, name, use, is_read=True)
