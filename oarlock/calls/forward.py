@@ -19,7 +19,6 @@ from oarlock.devices.driver.call import Call, Replies
 from oarlock.graph.partition.results import Join
 from oarlock.graph.planning.plans import Plans, ResultRef
 from oarlock.handles.ir.line import user_line
-from oarlock.program.program import Carried
 from oarlock.program.results import fetched, joined, owned
 
 
@@ -77,10 +76,8 @@ class Calls(Runner[Outputs]):
         self._draws += 1
         return draw_key(self._seed, self._draws - 1)
 
-    def _prepare(
-        self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
-    ) -> Prepared[Outputs]:
-        prepared = super()._prepare(key, args, mode, carried)
+    def _prepare(self, *call: Any) -> Prepared[Outputs]:
+        prepared = super()._prepare(*call)
         self._traced_at = self._dispatcher.clock()
         return prepared
 

@@ -39,6 +39,7 @@ MAX_SPLITS = 512
 _REHEARSALS = 3  # of which a profile takes the median
 _SEED_GAP = 0x9E3779B97F4A7C15  # so that no two seeds' steps meet
 
+Args = tuple[Any, ...]
 T = TypeVar("T")  # where a call's results lie in the replies
 Concluding = Callable[[Prepared[T], Replies], tuple[Any, Sequence[Any] | None]]
 
@@ -98,7 +99,7 @@ class Runner(Generic[T]):
     def _check_split(self, split: BatchSplit) -> None:
         """Refuse a batch before it is traced."""
 
-    def _arguments(self, item: Any) -> tuple[Any, ...]:
+    def _arguments(self, item: Any) -> Args:
         """Of an item of `fit` or `map`. A DataLoader gives a list where its data has a tuple."""
         is_several = isinstance(item, tuple) or (type(item) is list and self._needs_several)
         return tuple(item) if is_several else (item,)
@@ -111,13 +112,13 @@ class Runner(Generic[T]):
             return isinstance(error, TypeError)
         return False
 
-    def _call(self, args: tuple[Any, ...], mode: Hashable, conclude: Concluding[T]) -> Any:
+    def _call(self, args: Args, mode: Hashable, conclude: Concluding[T]) -> Any:
         with Held():
             return self._dispatcher.result(self._start(args, mode, conclude, False, True))
 
     def _start(
         self,
-        args: tuple[Any, ...],
+        args: Args,
         mode: Hashable,
         conclude: Concluding[T],
         hold: bool = False,
@@ -136,7 +137,7 @@ class Runner(Generic[T]):
             prepared = self._last
             if prepared is None or prepared.key != key or not prepared.holds():
                 try:
-                    prepared = self._last = self._obtain(key, args, mode, carried)
+                    prepared = self._last = self._obtain(key, args, given, mode, carried)
                 except NeedsValue:
                     prepared = None
                 if prepared is None:  # more of the arguments are pinned now
@@ -154,22 +155,27 @@ class Runner(Generic[T]):
             return program.start(prepared.launch, feeds, conclusion, prepared.carried, hold)
 
     def _obtain(
-        self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
+        self, key: Hashable, args: Args, given: Args, mode: Hashable, carried: Carried
     ) -> Prepared[T]:
         self._dispatcher.flush()
         with self._traces.lock:
             if (known := self._prepared.get(key)) and (known is self._last or not known.holds()):
                 del self._prepared[key]
-            return self._prepared.obtain(key, partial(self._prepare, key, args, mode, carried))
+            prepare = partial(self._prepare, key, args, given, mode, carried)
+            return self._prepared.obtain(key, prepare)
 
     @collector_paused()
     @limits.within_the_stack()
     def _prepare(
-        self, key: Hashable, args: tuple[Any, ...], mode: Hashable, carried: Carried
+        self, key: Hashable, args: Args, given: Args, mode: Hashable, carried: Carried
     ) -> Prepared[T]:
         self._program.check()
         batch = Batch.of(args, self._traces.pinned)
-        split = BatchSplit(batch, self._traces.names(batch.structure), self._traces.microbatches)
+        names = self._traces.names(batch.structure)
+        plain = batch
+        if self._traces.compared is not None:
+            plain = Batch.of(map_values(without_numbers, given), {})
+        split = BatchSplit(batch, plain, names, self._traces.microbatches)
         self._check_split(split)
         if self._cutter.wants_times:
             self._measure_blocks(args)
@@ -190,7 +196,7 @@ class Runner(Generic[T]):
         new_carried = None if after == carried else after
         return Prepared(key, split, compiled, sizes, launched, refs, new_carried)
 
-    def _measure_blocks(self, args: tuple[Any, ...]) -> None:
+    def _measure_blocks(self, args: Args) -> None:
         """Time the function in a program of its own, in which each block is a stage."""
         places, replicas = self._program.placement, len(self._program.placement.replicas)
         lazy = self._parameters.lazy

@@ -4,6 +4,7 @@ import io
 import itertools
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -279,23 +280,24 @@ def _describe_ragged(
 
 
 class BatchSplit:
-    """How a batch of these types is split into micro-batches. Empty ones are left out."""
+    """How a batch of these types is split into micro-batches. Empty ones are left out.
 
-    def __init__(self, batch: Batch, names: Sequence[str], microbatches: int) -> None:
+    `batch` may have an array only once that the caller has passed twice, as `given` shows.
+    """
+
+    def __init__(self, batch: Batch, given: Batch, names: Sequence[str], microbatches: int) -> None:
         self._roles: list[str] = [described[0] for described in batch.types]
         self.leaves = [i for i, role in enumerate(self._roles) if role != STATIC]  # run-time ones
         self._ragged = set(_ragged_leaves(batch.structure))
         self._wrapped = {i for i in self._ragged if self._roles[i] == ROWS}  # in a _Ragged
         counted = {i: v for i, v in enumerate(batch.values) if i not in self._ragged}
-        steps = set(tree.leaves_in(batch.structure, LoDTensorArray))
         own = {names[i]: v for i, v in counted.items() if self._roles[i] == PIECES}
-        totals = {
-            i: v.shape[0] for i, v in counted.items() if self._roles[i] == ROWS and i not in steps
-        }
+        totals = _first_sizes(batch)
+        rows = _commonest(totals.values(), [*_first_sizes(given).values()])
         if own:
-            sizes = _sizes_of_own(own, [*totals.values()])
+            sizes = _sizes_of_own(own, rows)
         else:
-            sizes = _even_sizes(_commonest([*totals.values()]), microbatches) if totals else [1]
+            sizes = [1] if rows is None else _even_sizes(rows, microbatches)
         self.total = sum(sizes)
         sizes = sizes if self.total else [0]
         self.count = len(sizes)
@@ -353,12 +355,20 @@ def _even_sizes(total: int, count: int) -> list[int]:
     return [total // count + (i < total % count) for i in range(count)]
 
 
-def _commonest(sizes: Sequence[int]) -> int:
-    """The batch's rows, among the arguments' first sizes. The choice changes only the speed."""
-    return max(sizes, key=lambda size: (size != 1, sizes.count(size)))
+def _first_sizes(batch: Batch) -> dict[int, int]:
+    """Of the leaves that may have the batch's rows."""
+    others = {*_ragged_leaves(batch.structure), *tree.leaves_in(batch.structure, LoDTensorArray)}
+    described = enumerate(zip(batch.values, batch.types, strict=True))
+    return {i: x.shape[0] for i, (x, kind) in described if kind[0] == ROWS and i not in others}
 
 
-def _sizes_of_own(own: dict[str, Sequence[Any]], totals: Sequence[int]) -> list[int]:
+def _commonest(sizes: Iterable[int], among: Sequence[int]) -> int | None:
+    """The batch's rows. The choice changes only the speed, and what marked code sees."""
+    counts = Counter(among)
+    return max(sizes, key=lambda size: (size != 1, counts[size]), default=None)
+
+
+def _sizes_of_own(own: dict[str, Sequence[Any]], rows: int | None) -> list[int]:
     """The rows of the user's pieces. Arrays with as many rows are split at the same places."""
     if len(counts := {len(pieces) for pieces in own.values()}) > 1:
         found = ", ".join(f"{name} has {len(pieces)} pieces" for name, pieces in own.items())
@@ -370,4 +380,4 @@ def _sizes_of_own(own: dict[str, Sequence[Any]], totals: Sequence[int]) -> list[
         sizes = [spec.shape[0] for spec in map(spec_of, pieces) if spec and spec.ndim]
         if len(sizes) == count:
             return sizes
-    return _even_sizes(_commonest(totals) if totals else count, count)
+    return _even_sizes(count if rows is None else rows, count)

@@ -90,8 +90,11 @@ def test_calls_overlap_across_stages(actors, tmp_path):
     assert list(ol.Pipeline(actors, fn).map(range(2))) == [0, 1]
 
 
-def test_the_batchs_rows_are_the_commonest_first_size(sim):
+@pytest.mark.parametrize("compares", [False, True])
+def test_the_batchs_rows_are_the_commonest_first_size(sim, compares):
     def seen(*arrays):
+        if compares:
+            assert arrays[1] is arrays[2]
         with ol.per_microbatch():
             return [ol.op(len)(x) for x in arrays]
 
