@@ -8,7 +8,7 @@ from typing import Any
 from oarlock.devices.base import tree
 from oarlock.graph.tracing.watching.facts import has_identity
 from oarlock.handles.ragged.lod_tensor import LoDTensor
-from oarlock.program.batches import static, unmarked
+from oarlock.program.batches import is_wrapped, static, unmarked
 
 Path = tuple[int, ...]
 
@@ -31,14 +31,14 @@ def _walked(node: Any, path: Path, visit: Callable[[Any, Path], Any]) -> Any:
 
 def with_identities(args: tuple[Any, ...], outside: Mapping[int, Any]) -> Any:
     """An object that comes again, or is among `outside`, becomes a part of the trace's key."""
-    paths: dict[int, Path] = {}
+    paths: dict[tuple[int, bool], Path] = {}  # marked code sees more of `whole(x)` than of `x`
 
     def visit(node: Any, path: Path) -> Any:
         if not has_identity(value := unmarked(node)) or type(value) is _Same:
             return node
         if id(value) in outside:
             return static(_Same(id(value)))
-        if (first := paths.setdefault(id(value), path)) != path:
+        if (first := paths.setdefault((id(value), is_wrapped(node)), path)) != path:
             return static(_Same(first))
         return _walked(node, path, visit)
 
