@@ -45,9 +45,8 @@ def with_traffic(
         for place in own:
             traffic[place].tick()
         yield from row.values()
-        for place, tick in own.items():
-            for replica in tick:
-                traffic[place].release(replica)
+        for place in own:
+            traffic[place].release()
     for one in traffic.values():
         one.finish()
 
@@ -75,10 +74,8 @@ class _Traffic:
         return (other for other in range(len(self._places)) if other != replica)
 
     def tick(self) -> None:
-        """Gradients are added a tick late, so that they have had a segment's time to arrive."""
         self._now += 1
         for replica, plan in enumerate(self._plans):
-            self._add_gradients(self._now - 2, replica)
             uses, arrived = self._uses(self._now, replica), list[str]()
             for other in self._others(replica):
                 names = tuple(f"{x.stored}@{other}" for x in uses if x.is_read)
@@ -99,8 +96,17 @@ class _Traffic:
                 event = f"shards{tick}@{replica}"
                 plan.steps.append(Send(event, self._places[other], MAIN, names, keep=True))
 
-    def release(self, replica: int) -> None:
-        """After its segment."""
+    def release(self) -> None:
+        """After the segments. The last tick's gradients have had those segments' time to arrive.
+
+        Adding them before sending more keeps at most two ticks' gradients on an edge.
+        """
+        for replica in range(len(self._places)):
+            self._add_gradients(self._now - 1, replica)
+            if self._uses(self._now, replica):
+                self._send_gradients(replica)
+
+    def _send_gradients(self, replica: int) -> None:
         uses, plan = self._uses(self._now, replica), self._plans[replica]
         own = _gradients(uses)
         parts = {other: [f"{name}>{other}" for name in own] for other in self._others(replica)}
@@ -126,8 +132,7 @@ class _Traffic:
 
     def finish(self) -> None:
         for replica in range(len(self._places)):
-            for tick in (self._now - 1, self._now):
-                self._add_gradients(tick, replica)
+            self._add_gradients(self._now, replica)
 
 
 def _listed(uses: Sequence[Gathered]) -> str:
