@@ -58,7 +58,8 @@ def _saves(cluster: ol.Cluster, batch: np.ndarray, rounds: int) -> str:
     found = {
         "A step": step,
         "`fit` stands still for a save": held,
-        "The same, with what the writing takes from the next steps": added,
+        "The same for the first, which gets fresh memory": times[0, 0] - step,
+        "A save, with what the writing takes from the next steps": added,
         "`save`, which waits": waited,
     }
     rows = [[name, f"{x:.3f}", f"{x / step:.2f}"] for name, x in found.items()]

@@ -16,7 +16,10 @@ from oarlock.checkpoints.instances import Instances
 from oarlock.checkpoints.patience import AWAY, OutageError, Patience
 from oarlock.checkpoints.settings import Settings
 from oarlock.checkpoints.shards import Json
+from oarlock.checkpoints.staging import STAGING
+from oarlock.checkpoints.writers import drop
 from oarlock.devices.base.errors import CheckpointError, OarlockError
+from oarlock.devices.base.place import Place
 from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.placement.sharding import parameter_of
 from oarlock.optim import Optimizer
@@ -43,6 +46,7 @@ class Keeper:
         self._options, self.microbatches = traces.options, traces.microbatches
         self._instances, self._program.on_lowered = Instances(), self._meet
         self._constants: Constants | None = None  # as the last save has left them
+        self._staged: set[Place] = set()  # which keep memory for the next save
 
     def _meet(self, program: Program, lowered: Lowered) -> None:
         changed = map(parameter_of, (*lowered.dense, *lowered.sparse, *lowered.writes))
@@ -95,6 +99,7 @@ class Keeper:
         if not in_background:
             self._constants = finish()
             return None
+        self._staged.update(save.places)
         self._background, self._uncopied = (background := Background(folder, finish)), constant
         try:
             if not save.has_copies:
@@ -131,8 +136,11 @@ class Keeper:
             self._background, self._constants = None, background.constants or self._constants
 
     def give_up(self) -> None:
+        """End any save in the background, and free the memory that is kept for the next."""
         if self._background is not None:
             self._background.give_up(OarlockError("the save has been given up"))
+        staged, self._staged = self._staged, set()
+        drop(self._program, staged, STAGING)
 
     def check_savable(self, folder: Folder) -> None:
         with self._program.lock:

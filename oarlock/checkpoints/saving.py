@@ -74,7 +74,7 @@ class Save:
         self._facts = facts | {"splits": stored_splits(program.sharding)}
         shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
         self._writers = Writers(folder, program, _tasks(shares, constants), copies)
-        self.has_copies = self._writers.has_copies
+        self.has_copies, self.places = self._writers.has_copies, self._writers.places
 
     def finish(self, earlier: Constants | None) -> Constants:
         """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""

@@ -5,24 +5,22 @@ go on with other calls, and a store that hangs holds none of them up.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from oarlock.checkpoints import manifest
 from oarlock.checkpoints.errands import Errand
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.patience import AWAY, Patience, on_a_thread
-from oarlock.checkpoints.room import Room
 from oarlock.checkpoints.shards import Json
+from oarlock.checkpoints.staging import STAGING, Staging
 from oarlock.devices.base.errors import CheckpointError, OarlockError
 from oarlock.devices.base.place import DRIVER, Place
 from oarlock.devices.base.plan import Load, Purpose, Variables
-from oarlock.devices.base.values import Array, map_arrays, on_host
+from oarlock.devices.base.values import map_arrays
 from oarlock.devices.transport import wire
 from oarlock.program.program import Program
 from oarlock.program.state_placement import Holding
@@ -75,6 +73,7 @@ class Writers:
         self._folder, self._program = folder, program
         self._name = f"@save{program.dispatcher.new_number()}"
         self._tasks = {place: tasks[place] for place in sorted(tasks.keys() - {DRIVER})}
+        self.places = [*self._tasks]
         self._own = tasks[DRIVER].take(program.state.unplaced, _same) if DRIVER in tasks else None
         lent = {(by, at): x for at, task in tasks.items() for by, x in task.borrows.items()}
         taking = {at: partial(_take, self._name, x.take, copies) for at, x in self._tasks.items()}
@@ -108,11 +107,14 @@ class Writers:
 
     def dismiss(self) -> None:
         """Have the devices stop and drop what they took, unless they have ended."""
-        program = self._program
-        for place in () if program.closed else self._tasks:
-            with suppress(OarlockError):
-                tag = program.number, self._name
-                program.dispatcher.tell(place.rank, wire.WRITE, tag, [None])
+        drop(self._program, self._tasks, self._name)
+
+
+def drop(program: Program, places: Iterable[Place], name: str) -> None:
+    """From the main scopes of those devices that still listen."""
+    for place in () if program.closed else places:
+        with suppress(OarlockError):
+            program.dispatcher.tell(place.rank, wire.WRITE, (program.number, name), [None])
 
 
 class _Job:
@@ -134,15 +136,12 @@ def _take(
 ) -> bool:
     """Says whether it has made copies, for which there may be no room."""
 
-    def copy(room: Room, array: Array) -> Array:
-        if not room.has(array.nbytes):
-            raise MemoryError
-        return array.copy() if isinstance(array, np.ndarray) else on_host(array)
-
     if copies:
+        staging = main[STAGING] = main.get(STAGING) or Staging()
         with suppress(MemoryError):
-            main[name] = _Job(take(main, partial(map_arrays, partial(copy, Room()))))
+            main[name] = _Job(take(main, partial(map_arrays, staging.copier())))
             return True
+        main[STAGING] = None
     main[name] = _Job(take(main, _same))
     return False
 

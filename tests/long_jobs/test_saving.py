@@ -11,6 +11,7 @@ import pytest
 import oarlock as ol
 from oarlock.checkpoints import keeper, room
 from oarlock.checkpoints.folder import Folder
+from oarlock.checkpoints.staging import Staging
 from tests.front_door.saved_runs import bits, files, manifest_of
 from tests.long_jobs.models import LAYOUTS, batch, trainer_on
 from tests.processes import eventually
@@ -123,6 +124,28 @@ def test_with_no_room_for_copies_fit_waits_for_the_save(actors, tmp_path):
             trainer.fit(batch, steps=3, checkpoint=tmp_path, every=1, progress=progress)
     finally:
         set_free_memory(None)
+
+
+def test_the_memory_of_a_copy_is_used_again_only_once_nobody_reads_it():
+    staging = Staging()
+    view = staging.copier()(np.zeros(4))[1:]
+    second = staging.copier()(np.ones(4))
+    buffer = second.base
+    del second
+    third = staging.copier()(np.arange(4))
+    assert third.base is buffer and third.tolist() == [0, 1, 2, 3] and not view.any()
+
+
+@pytest.mark.usefixtures("in_background")
+def test_fit_frees_the_memory_for_copies_when_it_ends(actors, tmp_path):
+    def kept():
+        return "the memory for saves" in repr(actors.devices[0].scope.variables)
+
+    seen = []
+    with trainer_on(actors) as trainer:
+        options = {"checkpoint": tmp_path, "every": 2, "progress": lambda *_: seen.append(kept())}
+        trainer.fit(batch, steps=4, **options)
+        assert seen[2] and not kept()
 
 
 def test_room_is_half_of_the_free_memory(monkeypatch):
