@@ -71,6 +71,7 @@ class Save:
         copies: bool,
     ) -> None:
         self._folder, self._constants, self._parts = folder, constants, _parts(program)
+        self._with_state = constants & program.state.with_state
         self._facts = facts | {"splits": stored_splits(program.sharding)}
         shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
         self._writers = Writers(folder, program, _tasks(shares, constants), copies)
@@ -79,7 +80,7 @@ class Save:
     def finish(self, earlier: Constants | None) -> Constants:
         """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
         folder = self._folder
-        earlier = earlier if earlier and earlier.names == self._constants else None
+        earlier = earlier if earlier and self._can_take_over(earlier) else None
         try:
             folder.make()
             manifest.check_replaceable(folder)
@@ -98,6 +99,11 @@ class Save:
         with suppress(CheckpointError, *AWAY):
             manifest.sweep(folder, keep=contents["files"])
         return Constants.of(self._constants, folder, contents, stamps)
+
+    def _can_take_over(self, earlier: Constants) -> bool:
+        """Optimizer state is written as it is divided now, and must match its parameter's parts."""
+        is_alike = (earlier.parts.get(name) == self._parts.get(name) for name in self._with_state)
+        return earlier.names == self._constants and all(is_alike)
 
 
 def rehearse(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.checkpoints import keeper, room
+from oarlock.checkpoints import keeper, loading, room
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.staging import Staging
 from tests.front_door.saved_runs import bits, files, manifest_of
@@ -181,6 +181,20 @@ def test_frozen_weights_are_written_once_and_outlive_pruning(sim, tmp_path, layo
     other = trainer_on(sim, frozen=FROZEN)
     other.load(tmp_path / "copy")
     assert bits(other.params()) == bits(trainer.params())
+
+
+@pytest.mark.parametrize("layout", ["parts", "parts in shards"])
+def test_weights_that_were_trained_before_may_be_frozen_and_divided(
+    sim, tmp_path, monkeypatch, layout
+):
+    monkeypatch.setattr(loading, "SMALL_BYTES", 0)
+    first, trainer = trainer_on(sim), trainer_on(sim, frozen=FROZEN, **LAYOUTS[layout])
+    first.step(batch(0)), first.save(tmp_path / "base")
+    trainer.load(tmp_path / "base")
+    trainer.fit(batch, steps=2, checkpoint=tmp_path / "run", every=1, progress=False)
+    first.load(tmp_path / "run")
+    assert bits(first.params()) == bits(trainer.params())
+    assert shared_files(tmp_path / "run/step-00000002", tmp_path / "run/step-00000003")
 
 
 def test_what_has_no_gradient_is_shared_until_it_changes(sim, tmp_path):
