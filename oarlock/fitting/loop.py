@@ -22,7 +22,7 @@ from oarlock.fitting.ending import Ending
 from oarlock.fitting.feed import END, Batches, Feed
 from oarlock.fitting.progress import Progress, printed_progress
 from oarlock.fitting.saver import Saved, Saver
-from oarlock.fitting.start import Starter, newest_fetched
+from oarlock.fitting.start import Starter, newest_fetched, set_aside_undone
 from oarlock.fitting.trainee import Trainee, position
 
 _BLOWN_UP = 1000  # times the first loss
@@ -250,6 +250,9 @@ class _SavingFit(_Fit):
             raise
         if keeper.history is not history:  # `progress` has loaded a checkpoint
             self._place = keeper.history.place
+            self._saver.collect(waits=True)
+            set_aside_undone(trainer, self.folder)
+            self._save()  # for a restart to go back to
         elif is_due and changes != keeper.settings.changes():  # no resume would call it again
             self._save(in_background=True)
 

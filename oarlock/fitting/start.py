@@ -50,6 +50,22 @@ def newest_fetched(trainer: Trainee, folder: Folder) -> Loaded:
     return newest(folder, lambda checkpoint: trainer._fetched(trainer._keeper.read(checkpoint)))
 
 
+def set_aside_undone(trainer: Trainee, folder: Folder) -> Place | None:
+    """Or the next resume would undo a rollback. It gives the place of the trainer's own, if any."""
+    stored, here = None, position(trainer)
+    try:
+        stored = loading.history(series.at_step(folder, here))
+    except OutageError:
+        raise
+    except CheckpointError:
+        pass
+    own = stored.place if stored and stored.lineage == trainer._keeper.history.lineage else None
+    for step in series.completed(folder):
+        if step > here or (step == here and own is None):
+            series.set_aside(folder, step)
+    return own
+
+
 @dataclass
 class Starter:
     """A refusal leaves the folder and the trainer's weights as they were."""
@@ -194,19 +210,9 @@ class Starter:
                     "on, or choose another folder"
                 )
             return Start(self.feed, run, place, is_saved=True)
-        stored, here = None, position(trainer)
-        try:
-            stored = loading.history(series.at_step(self.folder, here))
-        except OutageError:
-            raise
-        except CheckpointError:
-            pass
-        is_same = stored is not None and stored.lineage == history.lineage
-        for step in series.completed(self.folder):
-            if step > here or (step == here and not is_same):
-                series.set_aside(self.folder, step)  # or the next resume would undo a rollback
-        taken = stored and (stored.place.batches, stored.place.digest)
-        is_saved = is_same and taken == (place.batches, place.digest)
+        stored = set_aside_undone(trainer, self.folder)
+        taken = stored and (stored.batches, stored.digest)
+        is_saved = taken == (place.batches, place.digest)
         return Start(self.feed, run, place, is_saved=is_saved)
 
     def _place_in_data(self, place: Place, last: Feed | None) -> Place:

@@ -195,6 +195,19 @@ def test_a_rollback_holds_and_what_it_undoes_can_still_be_loaded(sim, tmp_path, 
     assert trainer.load(f"{url}/undone-1-step-00000006") == {"batches": 6}
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_rollback_by_progress_outlasts_a_restart(sim, tmp_path, is_lost):
+    def roll_back(steps, _):
+        if steps == 7 and optimizer.lr == 1:
+            trainer.load(tmp_path / "step-00000002")
+            optimizer.lr = 2.0
+            is_lost and sim.kill(0, step=3)
+
+    trainer = counter(sim, optimizer=(optimizer := SGD(1.0)))
+    assert fit(trainer, EXAMPLES, tmp_path, every=2, progress=roll_back) == [1, 1] + [2] * 6
+    assert trainer.load(tmp_path / "undone-1-step-00000006") == {"batches": 6}
+
+
 def test_a_rollback_skips_nothing_in_an_iterator(sim, tmp_path):
     trainer, source = counter(sim), iter(EXAMPLES)
     fit(trainer, source, tmp_path, steps=4, every=2)
