@@ -130,6 +130,7 @@ class Trainer(Stepper):
         self._keeper = Keeper(traces, buckets, optimizer, clip_norm)
         self._feed: Feed | None = None
         self._min_replicas: int | None = None  # within a `fit`
+        self._before_save: Callable[[], None] | None = None  # likewise
         self._forgone = frozenset[int]()  # the ranks that it has gone on without
 
     @property
@@ -176,6 +177,8 @@ class Trainer(Stepper):
         with self._program.lock:
             self._complete_weights()
             self._refuse_sums("save")
+            if self._before_save is not None:
+                self._before_save()
             facts = {"steps": self._steps, "seed": self._seed, "guard": self._guard.stored()}
             return self._keeper.save(folder, facts | {"extra": extra}, **options)
 

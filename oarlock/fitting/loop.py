@@ -91,17 +91,23 @@ class _Fit:
                 self._place = after
                 return
             self._last, before = self.trainer._arguments(batch), position(self.trainer)
+            advance = partial(self._advance, before, after)
             try:
                 if self.may_read_ahead and not self._is_due(before + 1):
                     self.trainer._meanwhile = partial(self._read_ahead, after)
+                    self.trainer._before_save = advance  # since the source may save
                 loss = self.trainer.step(*self._last)
             finally:  # Ctrl-C waits for a step that is being applied
-                self.trainer._meanwhile = None
-                if position(self.trainer) > before:
-                    self._place = after
-                    self._note_place()
+                self.trainer._meanwhile = self.trainer._before_save = None
+                advance()
             self._losses[position(self.trainer)] = loss
             self._after_step(loss)
+
+    def _advance(self, before: int, after: Place) -> None:
+        """If the step has been taken."""
+        if position(self.trainer) > before:
+            self._place = after
+            self._note_place()
 
     def _take(self) -> tuple[Any, Place]:
         return self._ending.reading(self.feed.take, self._place) or (END, self._place)

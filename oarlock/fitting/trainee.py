@@ -19,6 +19,7 @@ class Trainee(Protocol):
     _seed: int
     _feed: Feed | None  # of the last `fit`
     _meanwhile: Callable[[], None] | None
+    _before_save: Callable[[], None] | None
 
     @property
     def grad_norm(self) -> float | None: ...

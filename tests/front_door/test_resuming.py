@@ -215,6 +215,18 @@ def test_a_rollback_skips_nothing_in_an_iterator(sim, tmp_path):
     assert fit(trainer, source, tmp_path) == [1, 1, 0, 0, 1, 1, 1, 1]
 
 
+def test_a_save_by_the_source_counts_the_batch_of_the_running_step(sim, tmp_path):
+    def source():
+        yield from EXAMPLES[:3]
+        trainer.save(tmp_path / "epoch")
+        yield from EXAMPLES[3:]
+
+    fit(trainer := counter(sim), source(), tmp_path / "run")
+    trainer = counter(sim)
+    trainer.load(tmp_path / "epoch")
+    assert fit(trainer, EXAMPLES, tmp_path / "run") == [1] * 8
+
+
 def test_a_script_that_starts_from_a_checkpoint_resumes(sim, tmp_path):
     counter(sim, 5.0).save(tmp_path / "base")
     for steps, taken in [(3, 3), (8, 5)]:
