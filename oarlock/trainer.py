@@ -229,6 +229,8 @@ class Trainer(Stepper):
         _log.warning("going on with %d of %d replicas: %s", new.replicas, old.replicas, cause)
         traces = new.open(self._cluster, self._traces.function, self._parameters)
         traces.options, deadline, steps = self._traces.options, self.deadline, self._steps
+        if not new.policy.by_hand and (self._last is None or self._is_marked()):
+            traces.microbatches = self._traces.microbatches  # on which its results may depend
         traces.program.refuse_until_reset("its devices have changed")
         buckets = new.buckets(traces, self._buckets.groups)
         with self._program.lock, Held():

@@ -56,6 +56,21 @@ def test_it_shrinks_twice_and_still_replaces_what_it_can(sim, tmp_path, undistur
     assert trainer.replicas == 2
 
 
+@pytest.mark.parametrize("options", [{}, {"microbatches": 3, "shard_parameters": True}], ids=str)
+def test_marked_code_keeps_its_micro_batches(tmp_path, options):
+    def ghost_variance(weight, x):
+        with ol.per_microbatch():
+            return np.var(ol.dropout(x @ weight, 0.1))
+
+    def losses(is_lost):
+        sim, weight = ol.Simulator(3), np.ones((64, 64))
+        is_lost and sim.kill(0, step=3, for_good=True)
+        trainer = ol.Trainer(sim, ghost_variance, weight, ol.optim.SGD(0.1), replicas=3, **options)
+        return fit(trainer, tmp_path / str(is_lost), min_replicas=2)
+
+    np.testing.assert_allclose(losses(True), losses(False), 1e-9)
+
+
 def test_gpus_are_replaced_by_gpus(tmp_path, undisturbed):
     sim = ol.Simulator(5, gpu=2)
     trainer = trainer_on(sim, replicas=2, placement=["gpu:0", "cpu:0"])
