@@ -36,7 +36,7 @@ class Launch(Command):
             program.number,
         )
         graphs = dict.fromkeys(lowered_of.values())
-        homes = (segment.place for x in graphs for own in x.states.values() for segment in own)
+        homes = (place for x in graphs for place in program.state.places_of_instances(x))
         self.changed = {*self.voters, *(place.rank for place in homes)}  # where it leaves state
         may_repeat = plans.purpose is Purpose.CALL and not self.changed
         if program.rescue and may_repeat and not any(map(_has_effects, graphs)):

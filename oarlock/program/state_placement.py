@@ -50,6 +50,7 @@ class StatePlacement:
         self._regions: dict[str, Regions] = {}  # of each parameter that has homes
         self.carried_homes: dict[str, Place] = {}
         self.instance_homes: dict[Hashable, Place] = {}
+        self._with_instances: set[Place] = set()  # also closures, which may be on several
         # Parameters that were needed before any step read them. The first that does may move them.
         self._visitors: dict[str, int] = {}  # and their bytes
         self.with_state: set[str] = set()  # that came with their optimizer's
@@ -98,6 +99,8 @@ class StatePlacement:
                         f"{segment.place}; give each device its own",
                         str(op.line),
                     )
+        if binds_instances:
+            self._with_instances |= self.places_of_instances(lowered)
         for name, (segment, op) in [*lowered.carries.items(), *lowered.hands_on.items()]:
             if name in self.parameter_names or "@" in name:
                 raise TraceError(
@@ -105,6 +108,12 @@ class StatePlacement:
                     str(op.line),
                 )
             self.carried_homes.setdefault(name, segment.place)
+
+    def places_of_instances(self, lowered: Lowered) -> set[Place]:
+        """A closure whose calls need no order has a copy in each replica."""
+        ordered = {segment.place for own in lowered.states.values() for segment in own}
+        others = (own for name, own in lowered.instances.items() if name not in lowered.states)
+        return ordered | {mirror[at] for own in others for at in own for mirror in self._replicas}
 
     def place_parameters(
         self, lowered: Lowered, trains: bool, as_visitors: bool, only: str | None = None
@@ -215,7 +224,7 @@ class StatePlacement:
         return {
             *(mirror[place] for mirror in self._replicas for place in holders),
             *(place for name, place in self.carried_homes.items() if name in carried),
-            *self.instance_homes.values(),
+            *self._with_instances,
         }
 
 

@@ -123,8 +123,14 @@ def test_lost_state_is_an_error_only_for_its_owner(sim):
         pipe(X)
 
 
-def test_a_lost_instance_is_an_error(sim):
-    count = Count()
+def counting_closure():
+    calls = []
+    return ol.op(lambda x: calls.append(None) or x * len(calls))
+
+
+@pytest.mark.parametrize("make", [Count, counting_closure])
+def test_a_lost_instance_is_an_error(sim, make):
+    count = make()
     pipe = ol.Pipeline(sim, lambda x: count(x))
     pipe(X)
     sim.kill(0)
