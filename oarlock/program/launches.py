@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oarlock.devices.base.plan import Purpose
+from oarlock.devices.base.plan import Code, Purpose
 from oarlock.devices.driver.call import Command
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.transport import wire
@@ -51,6 +52,41 @@ class Launch(Command):
         for place, plan in self.plans.items():
             if place.rank in ranks:
                 self._owner.dispatcher.install(place.rank, self.number, self._owner.number, plan)
+
+
+class SentCode:
+    """A graph's code, pickled once, since the user may change the objects that it refers to."""
+
+    def __init__(self, program: "Program", lowered: Lowered) -> None:
+        self._dispatcher, self._replicas = program.dispatcher, program.placement.replicas
+        self._numbers, codes = (lowered.number, program.number), lowered.code
+        if (simulation := self._dispatcher.simulation) is not None:
+            adapted = Code.shape_only if simulation.shapes_only else Code.telling
+            codes = {place: adapted(code) for place, code in codes.items()}
+        self._codes = {place: wire.pickled(code) for place, code in codes.items()}
+
+    def install(self, ranks: Collection[int]) -> None:
+        for mirror in self._replicas:
+            moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
+            for place, code in self._codes.items():
+                if (rank := mirror[place].rank) in ranks:
+                    self._dispatcher.install(rank, *self._numbers, _Mirrored(code, moved))
+
+
+@dataclass
+class _Mirrored:
+    """It arrives as the Code of one replica."""
+
+    code: wire.Pickled
+    ranks: dict[int, int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mirrored, (self.code, self.ranks)
+
+
+def _mirrored(code: wire.Pickled, ranks: dict[int, int]) -> Code:
+    opened: Code = wire.opened(code)
+    return replace(opened, ranks=ranks)
 
 
 def _has_effects(lowered: Lowered) -> bool:

@@ -5,14 +5,13 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from oarlock.devices.base.errors import DeviceLostError, OarlockError, OpError
 from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.base.place import Place
-from oarlock.devices.base.plan import Code, Purpose
+from oarlock.devices.base.plan import Purpose
 from oarlock.devices.base.regions import Region
 from oarlock.devices.driver.call import Call, Conclude, Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
@@ -38,7 +37,7 @@ from oarlock.program.building import (
     part_of,
     whole_of,
 )
-from oarlock.program.launches import Launch, forget_when_dropped
+from oarlock.program.launches import Launch, SentCode, forget_when_dropped
 from oarlock.program.results import fetched, owned
 from oarlock.program.state_placement import Holding, StatePlacement
 
@@ -67,7 +66,7 @@ class Program:
         self._lowering = lowering
         self.sharding = sharding or Sharding({})
         self.state = StatePlacement(parameters or {}, self.placement.replicas, self.sharding)
-        self._lowered: weakref.WeakSet[Lowered] = weakref.WeakSet()
+        self._sent_code = weakref.WeakKeyDictionary[Lowered, SentCode]()
         self.on_lowered: Callable[[Program, Lowered], None] = lambda *_: None
         # If set, it keeps spares of its parameters, and this takes over calls that lose a device.
         self.rescue: Callable[[Program, Call], None] | None = None
@@ -121,8 +120,8 @@ class Program:
         self._replacements += len(replaced)
 
     def _equip(self, ranks: Collection[int]) -> None:
-        for lowered in [*self._lowered]:
-            self._install(lowered, ranks)
+        for code in [*self._sent_code.values()]:
+            code.install(ranks)
         for launch in [*self.launches]:
             launch.install(ranks)
         try:  # with no deadline, since the calls that wait for this have theirs
@@ -153,8 +152,8 @@ class Program:
         forget_when_dropped(lowered, self.dispatcher, ranks)
         if (simulation := self.dispatcher.simulation) is not None:
             simulation.show_code(number, sketched(lowered))
-        self._install(lowered, {*ranks})
-        self._lowered.add(lowered)
+        (code := SentCode(self, lowered)).install({*ranks})
+        self._sent_code[lowered] = code
         for name in self.state.misplaced():  # one by one, since each passes through the driver
             with Held():
                 self._take_back(name)
@@ -194,18 +193,6 @@ class Program:
         """Those that no trace has read yet too."""
         self.state.place_lazy_parameters()
         self._upload()
-
-    def _install(self, lowered: Lowered, ranks: Collection[int]) -> None:
-        codes = lowered.code
-        if (simulation := self.dispatcher.simulation) is not None:
-            adapted = Code.shape_only if simulation.shapes_only else Code.telling
-            codes = {place: adapted(code) for place, code in codes.items()}
-        for mirror in self.placement.replicas:
-            moved = {ours.rank: theirs.rank for ours, theirs in mirror.items() if ours != theirs}
-            for place, code in codes.items():
-                if (rank := mirror[place].rank) in ranks:
-                    own = replace(code, ranks=moved)
-                    self.dispatcher.install(rank, lowered.number, self.number, own)
 
     def _upload(self) -> None:
         """Move each value that has a home by now."""

@@ -138,6 +138,16 @@ def test_a_lost_instance_is_an_error(sim, make):
         pipe(X)
 
 
+def test_a_new_device_gets_each_trace_as_it_was_made(sim):
+    gain = np.full(4, 2.0)
+    scale = ol.op(lambda x: x * gain, pure=True)
+    pipe = ol.Pipeline(sim, lambda x: scale(x))
+    for value in (2, 5, 2):
+        gain[:] = value
+        value == 5 and sim.kill(0)
+        assert_array_equal(pipe(X), X * gain)
+
+
 def test_a_repeat_never_sees_a_later_write(sim):
     def read_or_write(params, writes):
         with ol.stage(0):
