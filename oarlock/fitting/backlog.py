@@ -13,6 +13,8 @@ import cloudpickle
 
 from oarlock.checkpoints.history import Place
 from oarlock.devices.base import tree
+from oarlock.devices.base.values import is_foreign
+from oarlock.program.batches import map_values
 
 MEMORY_BYTES = 1 << 27
 _FILE_BYTES = 1 << 30  # A file goes once none of its batches is needed.
@@ -99,6 +101,13 @@ class Backlog:
 def _copied(batch: Any) -> tuple[Any, int]:
     """The copying also finds the arrays within objects that are no trees."""
     made: dict[int, Any] = {}
+
+    def copy_if_tensor(leaf: Any) -> None:
+        """`deepcopy` and `pickle` would take all of the PyTorch tensor that it is a slice of."""
+        if is_foreign(leaf) and hasattr(leaf, "untyped_storage"):
+            made[id(leaf)] = leaf.detach().clone()
+
+    map_values(copy_if_tensor, batch)
     copy = deepcopy(batch, made)
     parts = {id(part): part for part in (*made.values(), *tree.flatten(copy)[0])}
     sizes = (getattr(x, "nbytes", None) or sys.getsizeof(x) for x in parts.values())

@@ -50,3 +50,11 @@ def test_objects_and_bytes_count_too(wrap):
     assert kept.is_full
     kept.forget_before(2)
     assert not kept.is_full
+
+
+def test_a_slice_of_a_tensor_is_kept_without_the_rest(torch):
+    data, kept = torch.ones(BYTES, 2), backlog.Backlog()
+    kept.add(0, (data[:4], ol.whole(data[4:8])), Place(), copies=True)
+    data.zero_()
+    for copy in kept[0][0][0], kept[0][0][1].value:
+        assert copy.untyped_storage().nbytes() == data[:4].nbytes and copy.all()
