@@ -79,11 +79,14 @@ def commit(folder: Folder, token: str) -> None:
     folder.rename(f"{token}-manifest", MANIFEST)
 
 
-def sweep(folder: Folder, keep: Collection[str] = (), token: str = "") -> None:
+def sweep(
+    folder: Folder, keep: Collection[str] = (), token: str = "", spares_commits: bool = True
+) -> None:
     """Remove what saves have written, or one save has, except the checkpoint. Other files stay.
 
     Some may be of a save that still runs. That cannot commit once its mark and then its draft are
-    gone, so the manifest that is read after that names all that must stay.
+    gone, so the manifest that is read after that names all that must stay. But a store renames by
+    a copy, which may still land after its source has gone. So there a save with a draft is spared.
     """
 
     def files_of(prefix: str | tuple[str, ...]) -> list[str]:
@@ -92,6 +95,10 @@ def sweep(folder: Folder, keep: Collection[str] = (), token: str = "") -> None:
     saves = tuple(sorted({name.partition("-")[0] for name in files_of(token)}))
     for save in saves:
         folder.remove(f"{save}-mark")
+    if spares_commits and not folder.is_local:
+        names = folder.names()
+        saves = tuple(save for save in saves if f"{save}-manifest" not in names)
+    for save in saves:
         folder.remove(f"{save}-manifest")
     # By the text, so that even a damaged manifest keeps its files.
     listed = folder.read(MANIFEST) if exists(folder) else b""

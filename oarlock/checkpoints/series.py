@@ -64,5 +64,5 @@ def prune(series: Folder, latest: int, keep: int) -> None:
 
 def _remove(checkpoint: Folder) -> None:
     checkpoint.remove(manifest.MANIFEST)  # first, so that what is left is no checkpoint
-    manifest.sweep(checkpoint)
+    manifest.sweep(checkpoint, spares_commits=False)
     checkpoint.remove("")

@@ -60,7 +60,7 @@ def marked(folder: Folder) -> Iterator[str]:
                 manifest.check_mark(folder, token)  # which would be the real cause
         finally:
             with suppress(CheckpointError, *AWAY):
-                manifest.sweep(folder, token=token)
+                manifest.sweep(folder, token=token, spares_commits=isinstance(error, AWAY))
         raise
 
 

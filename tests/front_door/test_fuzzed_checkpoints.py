@@ -5,11 +5,14 @@ import itertools
 import json
 import shutil
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import oarlock as ol
+from oarlock.checkpoints import manifest
 from oarlock.checkpoints.folder import Folder
 from tests.damage import chances, damaged, disfigure
 from tests.front_door import saved_runs
@@ -143,6 +146,34 @@ def test_a_save_at_any_moment_of_another_leaves_one_of_them_whole(tmp_path, monk
         if next(countdown) >= 0:
             break
     assert outcomes == {(False, 0), (True, 1), (False, 1)}
+
+
+@pytest.mark.parametrize("moment", ["before its commit", "within its copy"])
+def test_saves_that_meet_a_commit_in_a_store_leave_one_whole(tmp_path, monkeypatch, moment):
+    trainers, url = [trainer_on(ol.Simulator(1), seed) for seed in range(3)], f"memory://{tmp_path}"
+    first, second, reader = trainers
+
+    def others_save():
+        monkeypatch.undo()
+        second.save(url, extra=1), second.save(url, extra=1)
+
+    def slow_copy(system, source, target):
+        data = system.cat_file(source)
+        others_save()
+        system.pipe_file(target, data)
+
+    def late_commit(*args):
+        others_save()
+        manifest.commit(*args)
+
+    if moment == "within its copy":
+        monkeypatch.setattr(MemoryFileSystem, "cp_file", slow_copy)
+    else:
+        monkeypatch.setattr(manifest, "commit", late_commit)
+    with suppress(ol.CheckpointError):
+        first.save(url, extra=0)
+    assert bits(trainers[reader.load(url)].params()) == bits(reader.params())
+    assert {*Folder(url).names()} == {"manifest.json", *manifest.read(Folder(url))["files"]}
 
 
 def test_a_device_that_writes_on_after_its_save_was_given_up_leaves_nothing(actors, tmp_path):
