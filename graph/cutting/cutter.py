@@ -22,6 +22,7 @@ from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights
 from oarlock.graph.cutting.room import check_room
 from oarlock.graph.graph import Graph
+from oarlock.graph.kernels.keeping import cheap_to_repeat
 from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.sharding import Sharding
 from oarlock.graph.placement.weight_pass import weight_ops
@@ -232,7 +233,11 @@ class Cutter:
             times = np.array([(c.forward, c.backward, c.weight) for c in self.measured])
             seconds = dict.fromkeys(seconds, times)
         copies = self._training.copies if self._training else 1
-        held = Footprint(ops, graph.outputs, len(blocks), self._microbatches, copies, estimator)
+        given = ops, graph.outputs, len(blocks), self._microbatches, copies, estimator
+        held = Footprint(*given)
+        most = held.lasting + held.passing + held.saved * self._microbatches
+        if most[0, -1] > min(seat.memory for seat in seats):  # or a rough figure will do
+            held = Footprint(*given, cheap_to_repeat(graph))
         return Weights(seconds, held, np.array(blocks.sent))
 
     def _explained(

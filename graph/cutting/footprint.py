@@ -17,6 +17,7 @@ class Footprint:
 
     `lasting` is held throughout a call, `saved` for each micro-batch until its backward pass, and
     `passing` is the most that one block needs beside those. An op's stage is its block.
+    In place of a `cheap` value, the backward pass gets what that is computed from.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Footprint:
         microbatches: int,
         copies: float,
         estimator: Estimator,
+        cheap: Collection[VarHandle] = (),
     ) -> None:
         readers: defaultdict[VarHandle, set[int]] = defaultdict(set)
         keepers: defaultdict[VarHandle, set[int]] = defaultdict(set)
@@ -36,6 +38,10 @@ class Footprint:
                     readers[var].add(op.stage or 0)
                 elif op.backward and not var.producer.backward:
                     keepers[var].add(op.stage or 0)
+        for op in reversed(ops):
+            for users in [keepers.pop(x) for x in op.outputs if x in cheap and x in keepers]:
+                for var in (var for var in map(_buffer_of, op.inputs) if var.producer):
+                    keepers[var] |= users
         lasting, saved = _Table(blocks), _Table(blocks)
         for var, users in readers.items():
             size = estimator.nbytes(var)

@@ -279,6 +279,22 @@ def test_the_memory_that_it_expects_is_near_the_simulator_s(rows, width, options
         assert 0.97 < float(mebibytes) * MIB / peak < 1.4
 
 
+def test_what_the_backward_pass_computes_again_needs_no_room():
+    def loss(weights, x):
+        for w in weights:
+            x = np.sin(np.exp(np.sin(x @ w) * x) * x)
+        return np.mean(x)
+
+    def peak(**options):
+        with ol.Simulator(2, shapes_only=True) as sim:
+            weights = [shaped(256, 256)] * 8
+            trainer_of(sim, loss, weights, microbatches=8, **options).step(shaped(8192, 256))
+            return max(sim.report().peak_memory.values())
+
+    memory = 1.2 * peak()
+    assert peak(cut=ol.AutoCut(memory=memory)) <= memory
+
+
 @pytest.mark.parametrize(("devices", "memory"), [(1, 100), (3, 100), (3, 1e-300)])
 def test_what_cannot_fit_is_refused(devices, memory):
     with ol.Simulator(devices) as sim:
