@@ -47,6 +47,12 @@ THREADS = Limit(1 << 20, "threads of a device")
 MICROBATCHES = Limit(1 << 20, "micro-batches in a call")
 STAGES = Limit(1 << 20, "stages in a schedule")
 PASSES = Limit(1 << 23, "forward passes in a schedule (stages times micro-batches)")
+SHARD_MESSAGES = Limit(
+    1 << 22,
+    "messages with shards in a step",
+    "Each replica sends every other its shard of each layer, twice for each micro-batch: use "
+    "fewer replicas or micro-batches, or shard_optimizer in place of shard_parameters",
+)
 MESSAGE_BYTES = Limit(_MEMORY, "bytes in a message, which is this machine's memory")
 FRAME_BYTES = Limit(
     (1 << 32) - 1,

@@ -59,6 +59,11 @@ def gathered_for(ops: Sequence[OpHandle], sharding: Sharding) -> list[Gathered]:
     ]
 
 
+def most_layers(parameters: int, nbytes: float) -> float:
+    """Of a device that has so many parameters, with so many bytes in all."""
+    return min(parameters, max(_LAYERS, nbytes / _LAYER_BYTES) + 1)
+
+
 def layers_of(ops: Sequence[OpHandle], stages: Sequence[int], sharding: Sharding) -> dict[int, int]:
     """By the id of each op that uses a parameter in shards, the number of its layer."""
     if sharding.replicas == 1:

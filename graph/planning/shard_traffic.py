@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from oarlock.devices.base import limits
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import MAIN, Apply, Load, Plan, Send, Variables, Wait
 from oarlock.devices.base.regions import assembled
@@ -37,6 +38,7 @@ def with_traffic(
         for replica, (m, segment) in row.items():
             if uses := graphs[m].gathers.get(segment):
                 ticks[-1].setdefault(segment.place, {})[replica] = uses
+    limits.SHARD_MESSAGES.check(sum(map(len, ticks)) * len(orders) * (len(orders) - 1))
     traffic = {
         place: _Traffic(plans, mirrors(place), [own[place] for own in ticks if place in own])
         for place in sorted({place for own in ticks for place in own})

@@ -5,7 +5,17 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-SCHEDULES = ("zb-h1", "zb-v", "interleaved", "1f1b")  # of several stages; the first is tried first
+
+class Flow(NamedTuple):
+    """Roughly what a schedule costs, as multiples of what 1F1B does."""
+
+    bubble: float
+    held: float  # activations. A weight pass that is put off also holds their gradients.
+
+
+# Those that are tried for several stages.
+SCHEDULES = {"zb-h1": Flow(1 / 3, 2), "interleaved": Flow(1 / 2, 1.4), "1f1b": Flow(1, 1)}
+SCHEDULES |= {"zb-v": Flow(1 / 3, 2)}
 
 
 class Candidate(NamedTuple):
@@ -23,8 +33,8 @@ class Candidate(NamedTuple):
 
     @property
     def family(self) -> "Candidate":
-        """Equal for those that differ only in how the micro-batches flow."""
-        return self._replace(microbatches=0, schedule="")
+        """Equal for those that differ only in the count of micro-batches."""
+        return self._replace(microbatches=0)
 
     def options(self, shards_optimizer: bool) -> dict[str, Any]:
         """Of a Trainer, without those that are its defaults."""
@@ -43,9 +53,9 @@ def candidates(devices: int, rows: int, widest: int, divides: bool) -> Iterator[
             stages, most = devices // width // replicas, math.ceil(rows / replicas)
             counts = {most, *(1 << n for n in range(most.bit_length())), *_divisors(most, 64)}
             sharding = [False, True] if divides and replicas > 1 else [False]
-            schedule = SCHEDULES[0] if stages > 1 else "1f1b"
-            for count, *flags in itertools.product(sorted(counts), [False, True], sharding):
-                yield Candidate(replicas, stages, width, count, schedule, *map(bool, flags))
+            schedules = SCHEDULES if stages > 1 else ["1f1b"]
+            for flow in itertools.product(sorted(counts), schedules, [False, True], sharding):
+                yield Candidate(replicas, stages, width, *flow)
 
 
 def _divisors(number: int, most: int) -> list[int]:

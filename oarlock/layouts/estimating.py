@@ -9,17 +9,16 @@ import numpy as np
 from oarlock.devices.base.topology import Topology
 from oarlock.graph.analysis.estimates import Estimator
 from oarlock.graph.cutting.footprint import Footprint
+from oarlock.graph.placement.layers import most_layers
 from oarlock.graph.reach import sources
 from oarlock.graph.tensor_parallel.first_part import TimedCollective
 from oarlock.handles.comm.transfer import AccumulateOpHandle
 from oarlock.handles.ir.op_handle import OpHandle
 from oarlock.handles.ir.sizes import PIECE_ROWS
 from oarlock.handles.ir.var_handle import Source
-from oarlock.layouts.candidates import Candidate
+from oarlock.layouts.candidates import SCHEDULES, Candidate
 
-_BUBBLE = 1 / 3  # of a stage's time, for each other stage, under a zero-bubble schedule
 _UNEVEN = 1.5  # dearest ops, by which the slowest stage exceeds the mean
-_DEFERRED = 2  # a weight pass that is put off holds gradients as large as the activations
 _UPDATE_TRAFFIC = 10  # bytes that are read and written for each byte of trained parameters
 _GATHERED = 6  # layers that a device holds beside its shards
 
@@ -66,6 +65,13 @@ class Estimates:
         """The bytes of a stage's part that `shard_parameters` divides among the replicas."""
         return (self._weights + self._trained * (1 + self._state)) / self._used(layout)
 
+    def shard_messages(self, layout: Candidate) -> int:
+        """In a step, over all devices."""
+        stages, replicas = self._used(layout), layout.replicas
+        layers = stages * most_layers(math.ceil(len(self._sizes) / stages), self._weights / stages)
+        passes = layout.shard_parameters * (2 + layout.recompute) * layout.microbatches
+        return round(layers * passes) * layout.tensor_parallel * replicas * (replicas - 1)
+
     def of(self, layout: Candidate) -> tuple[float, float]:
         """The seconds of a step, and the most bytes that a device holds."""
         replicas, count = layout.replicas, layout.microbatches
@@ -87,9 +93,10 @@ class Estimates:
         else:
             end += 2 * trained * per_byte
             lasting += trained * (replicas > 1)  # the other replicas' gradients, as they arrive
-        in_flight = min(count, stages) * (_DEFERRED if stages > 1 else 1)
+        flow = SCHEDULES.get(layout.schedule if stages > 1 else "", SCHEDULES["1f1b"])
+        in_flight = min(count, stages) * flow.held
         saved = one.saved * in_flight
         if layout.recompute:
             saved = one.checkpoints * in_flight if one.checkpoints else one.saved
-        bubble = (stages - 1) * (_BUBBLE if count >= stages else 1)
+        bubble = (stages - 1) * (flow.bubble if count >= stages else 1)
         return (count + bubble) * each + end, lasting + saved / stages + one.passing

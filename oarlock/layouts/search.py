@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from oarlock.devices.base import limits
 from oarlock.devices.base.errors import BadTypeError, BadValueError, OarlockError, whole_number
 from oarlock.devices.base.topology import Link, Topology
 from oarlock.devices.simulator.report import in_units
 from oarlock.graph.schedules.schedule import checked_name
 from oarlock.handles.ir.layout import Split
 from oarlock.handles.ir.spec import Spec
-from oarlock.layouts.candidates import SCHEDULES, Candidate, candidates
+from oarlock.layouts.candidates import Candidate, candidates
 from oarlock.layouts.estimating import Estimates
 from oarlock.layouts.ranking import Ranking, Trial
 from oarlock.optim import Optimizer
@@ -80,46 +81,50 @@ class _Search:
         self._estimates, self._trial = cache(self._estimate), cache(self._simulate)
         self._rows, self._splits = 0, dict[int, Mapping[str, Split | None]]()  # by tensor degree
         self._error: OarlockError | None = None  # of the last layout that could not run
+        self._errors: dict[str, float] = {}  # by schedule, what has not fitted over its estimate
         self._estimates(1)  # whose errors are the user's, and which counts the rows
 
     def run(self, fixed: Mapping[str, Any]) -> list[Trial]:
-        """The most promising of each family, and then the winner's relatives."""
-        layouts = self._promising(fixed)
+        """The most promising of some families, and then the winner's relatives."""
+        left = layouts = self._layouts(fixed)
         trials: dict[Candidate, Trial] = {}
-        firsts = {layout.family: layout for layout in reversed(layouts)}
-        for layout in (layout for layout in layouts if firsts[layout.family] is layout):
+        while left:
+            layout = min(left, key=self._promise)
+            left = [other for other in left if other.family != layout.family]
             trials |= self._tried([layout])
             fitting = sum(trial.fits for trial in trials.values())
             if fitting == _FITTING or len(trials) - fitting == _TRIED:
                 break
         if trials:
             best = min(trials, key=lambda layout: _rank(trials[layout]))
-            trials |= self._tried([x for x in layouts if x.family == best.family][1:2])
-            best = min(trials, key=lambda layout: _rank(trials[layout]))
-            names = SCHEDULES if best.stages > 1 and "schedule" not in fixed else ()
-            trials |= self._tried([best._replace(schedule=name) for name in names])
+            kin = [x for x in layouts if x.family == best.family and x != best]
+            kin = sorted(kin, key=self._promise)[:1]
+            kin += [x for x in layouts if x._replace(schedule=best.schedule) == best]
+            trials |= self._tried([x for x in kin if not self._promise(x)[0]])
         return sorted(trials.values(), key=_rank)
 
-    def _promising(self, fixed: Mapping[str, Any]) -> list[Candidate]:
-        """Those that seem to fit, by time; then the others, by memory."""
+    def _promise(self, layout: Candidate) -> tuple[bool, float]:
+        """Those that seem to fit come first, by time; then the others, by memory."""
+        seconds, memory = self._estimates(layout.tensor_parallel).of(layout)
+        memory *= self._errors.get(layout.schedule, 1 / _ESTIMATES_ERROR)
+        return (True, memory) if memory > self._memory else (False, seconds)
+
+    def _layouts(self, fixed: Mapping[str, Any]) -> list[Candidate]:
         widest = max(self._topology.per_node or 0, _WIDEST, fixed.get("tensor_parallel", 1))
         imposed = {name: fixed[name] for name in ("microbatches", "schedule") if name in fixed}
         found = candidates(self._devices, self._rows, widest, self._model[2].elementwise)
         layouts = dict.fromkeys(layout._replace(**imposed) for layout in found)
 
-        def promise(layout: Candidate) -> tuple[bool, float]:
-            seconds, memory = self._estimates(layout.tensor_parallel).of(layout)
-            return (True, memory) if memory > self._memory * _ESTIMATES_ERROR else (False, seconds)
-
         def is_worth_trying(layout: Candidate) -> bool:
             """Shards are gathered for every micro-batch, which is slow, and slower to simulate."""
-            ops = self._estimates(layout.tensor_parallel).ops * layout.microbatches
-            return (
-                not layout.shard_parameters or ops <= _MOST_SHARDED_OPS or layout.microbatches == 1
-            )
+            estimates = self._estimates(layout.tensor_parallel)
+            if estimates.shard_messages(layout) > limits.SHARD_MESSAGES.most:
+                return False
+            is_brief = estimates.ops * layout.microbatches <= _MOST_SHARDED_OPS
+            return not layout.shard_parameters or is_brief or layout.microbatches == 1
 
         allowed = [layout for layout in layouts if layout._replace(**fixed) == layout]
-        return sorted([*filter(is_worth_trying, allowed)] or allowed, key=promise)
+        return [*filter(is_worth_trying, allowed)] or allowed
 
     def _tried(self, layouts: Sequence[Candidate]) -> dict[Candidate, Trial]:
         return {layout: trial for layout in layouts if (trial := self._trial(layout))}
@@ -136,19 +141,22 @@ class _Search:
         optimizer, batch, topology = self._model[2], self._batch, self._topology
         shards = bool(optimizer.elementwise and optimizer.state_names)
         options, replicas, spared = layout.options(shards), layout.replicas, 0.0
+        estimate = self._estimates(layout.tensor_parallel)
         if layout.shard_parameters and replicas > _SHARDING_REPLICAS:
             replicas, topology = _SHARDING_REPLICAS, _as_if_many(topology, layout)
             batch = self._with_rows(math.ceil(self._rows / layout.replicas) * replicas)
-            estimate = self._estimates(layout.tensor_parallel)
             spared = estimate.sharded(layout) * (1 / replicas - 1 / layout.replicas)
         simulated = replicas * layout.stages, layout.tensor_parallel, topology, batch
         try:
+            limits.SHARD_MESSAGES.check(estimate.shard_messages(layout))
             with self._stepped(*simulated, options | self._options | {"replicas": replicas}) as run:
                 report = run[0].report()
         except OarlockError as error:
             self._error = error
             return None
         peak = round(max(report.peak_memory.values()) - spared)
+        if peak > self._memory:
+            self._errors[layout.schedule] = peak / max(estimate.of(layout)[1], 1)
         return Trial(
             options | self._options, layout.stages, report.step_time, peak, peak <= self._memory
         )
@@ -192,7 +200,7 @@ class _Search:
             return BadValueError(f"{problem}. One that fits is {others[0]}")
         for _ in range(10):
             self._devices *= 2
-            for x in self._promising({})[:1]:
+            for x in sorted(self._layouts({}), key=self._promise)[:1]:
                 if self._estimates(x.tensor_parallel).of(x)[1] <= self._memory:
                     return BadValueError(f"{problem}. By an estimate, {x.devices} devices would do")
         return BadValueError(f"{problem}. More devices would not help: use shorter rows")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.devices.base import limits
 
 HARDWARE = ol.Topology(ol.Chip(flops=1e11), per_node=4)
 WEIGHTS = [
@@ -79,6 +80,15 @@ def test_its_choice_fits_and_beats_the_plain_layouts(rows):
 def test_what_cannot_work_is_refused_with_the_nearest_that_can(mib, fixed, message):
     with pytest.raises(ValueError, match=message):
         ol.plan(loss, WEIGHTS, ADAM, batch_of(8), devices=8, topology=with_memory(mib), **fixed)
+
+
+def test_shards_that_need_too_many_messages_are_neither_run_nor_planned(monkeypatch):
+    monkeypatch.setattr(limits, "SHARD_MESSAGES", limits.SHARD_MESSAGES._replace(most=800))
+    many, job = {"replicas": 8, "shard_parameters": True}, (loss, WEIGHTS, ADAM, batch_of(8))
+    with pytest.raises(ValueError, match="limit is 800 messages with shards in a step, and 8"):
+        simulated(8, HARDWARE, **many)
+    with pytest.raises(ValueError, match=r"limit is 800 messages .* One that fits is"):
+        ol.plan(*job, devices=8, topology=HARDWARE, **many)
 
 
 def test_a_function_that_carries_values_gets_no_replicas():
