@@ -11,7 +11,6 @@ from oarlock.graph.numpy_api.common import (
     cast,
     is_traced,
     many_axes,
-    one_axis,
     promoted,
     root,
     squared,
@@ -132,11 +131,10 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     dtype = np.result_type(a.dtype, weights.dtype, *[np.float64] * (a.dtype.kind in "biu"))
     a, weights = promoted(a, dtype), promoted(weights, dtype)
     if weights.ndim != a.ndim:
-        weights = weights[
-            (..., *[None] * (a.ndim - 1 - one_axis(many_axes(axis, a.ndim)[0], a.ndim)))
-        ]
+        along = many_axes(axis, a.ndim)[0]
+        weights = weights[tuple(slice(None) if n == along else None for n in range(a.ndim))]
     total = (a * weights).sum(axis, keepdims=keepdims)
-    return total / weights.sum(axis if weights.ndim else None, keepdims=keepdims)
+    return total / weights.sum(axis, keepdims=keepdims)
 
 
 def _neighbours(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> tuple[Any, ...]:
