@@ -42,7 +42,8 @@ def looks_up_split_rows(op: OpHandle, table: Layout) -> bool:
     is_lookup = type(op) is Embedding or (type(op) is GetItem and op.index == (OPERAND,))
     if not (is_lookup and isinstance(table, Split) and table.axis == 0):
         return False
-    return (ids := op.inputs[1].spec) is not None and ids.dtype.kind in "iu"
+    rows, ids = (var.spec.dtype.kind if var.spec else "O" for var in op.inputs)
+    return rows in "biufc" and ids in "iu"  # the devices' rows are added up
 
 
 def way_of(

@@ -134,3 +134,9 @@ def test_a_later_trace_keeps_to_the_splits_and_gathers_no_weight():
             np.testing.assert_allclose(pipe(x), network(params, x))
             assert splits_of(pipe) == {"a": 0, "b": 0}
             assert sent_among_devices(sim) < 2 * x.nbytes
+
+
+def test_a_table_of_dates_is_looked_up_though_its_rows_cannot_be_added(sim):
+    days, ids = np.arange(9).astype("M8[D]"), np.array([8, 0])
+    pipe = ol.Pipeline(sim, lambda p, ids: p[0][ids], [days], tensor_parallel=2)
+    np.testing.assert_array_equal(pipe(ids), days[ids], strict=True)
