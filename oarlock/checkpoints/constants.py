@@ -4,7 +4,9 @@ Each checkpoint gets files of its own, as hard links or as copies within a store
 another, and any can be removed, moved or copied by itself.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 from oarlock.checkpoints.folder import Folder, Stamp
@@ -15,25 +17,36 @@ from oarlock.graph.placement.sharding import parameter_of
 
 
 class Constants(NamedTuple):
-    """As a checkpoint holds them, in files that hold nothing else."""
+    """As a checkpoint holds them and any optimizer state, in files that hold nothing else."""
 
     names: frozenset[str]
+    state_names: Sequence[str]
     folder: Folder
-    parameters: Json  # these three are sections of its manifest
-    parts: Json
+    sections: Json  # of its manifest
     files: Json
     stamps: Mapping[str, Stamp]
 
     @classmethod
     def of(
-        cls, names: frozenset[str], folder: Folder, contents: Json, stamps: Mapping[str, Stamp]
+        cls,
+        names: frozenset[str],
+        state_names: Sequence[str],
+        folder: Folder,
+        contents: Json,
+        stamps: Mapping[str, Stamp],
     ) -> "Constants":
-        parameters = {
-            key: x for key, x in contents["parameters"].items() if parameter_of(key) in names
+        sections = {
+            section: {key: x for key, x in contents[section].items() if parameter_of(key) in names}
+            for section in ("parameters", "state", "parts")
         }
-        parts = {name: x for name, x in contents["parts"].items() if name in names}
-        files = {name: contents["files"][name] for x in parameters.values() for name in _files(x)}
-        return cls(names, folder, parameters, parts, files, stamps)
+        files = {x["file"]: contents["files"][x["file"]] for x in _tensors(sections)}
+        return cls(names, state_names, folder, sections, files, stamps)
+
+    def suits(self, names: frozenset[str], state_names: Sequence[str]) -> bool:
+        """A setting of the optimizer may have changed the kinds of state."""
+        return names == self.names and (
+            state_names == self.state_names or not self.sections["state"]
+        )
 
     def shared_with(self, target: Folder, token: str) -> Json | None:
         """Their sections of the new manifest. None if they have to be written after all."""
@@ -48,18 +61,14 @@ class Constants(NamedTuple):
             raise
         except CheckpointError:  # the sweep removes those that it has got
             return None
-        parameters = {
-            key: x | {part: x[part] | {"file": names[x[part]["file"]]} for part in _tensors(x)}
-            for key, x in self.parameters.items()
-        }
-        files = {names[old]: facts for old, facts in self.files.items()}
-        return {"parameters": parameters, "parts": self.parts, "files": files}
+        sections = deepcopy(self.sections)
+        for tensor in _tensors(sections):
+            tensor["file"] = names[tensor["file"]]
+        return sections | {"files": {names[old]: facts for old, facts in self.files.items()}}
 
 
-def _tensors(value: Json) -> list[str]:
-    """A parameter is an array or a SelectedRows."""
-    return [key for key in ("tensor", "rows") if key in value]
-
-
-def _files(value: Json) -> list[str]:
-    return [value[key]["file"] for key in _tensors(value)]
+def _tensors(sections: Json) -> Iterator[Json]:
+    for value in sections["parameters"].values():  # an array or a SelectedRows
+        yield from (value[key] for key in ("tensor", "rows") if key in value)
+    for state in sections["state"].values():
+        yield from itertools.chain(*state["arrays"].values())

@@ -17,7 +17,7 @@ from oarlock.checkpoints.instances import Instances
 from oarlock.checkpoints.parts import described, keys_of, stored_splits
 from oarlock.checkpoints.patience import AWAY
 from oarlock.checkpoints.shards import Json, ShardWriter, checked_stamp
-from oarlock.checkpoints.writers import Keep, Task, Write, Writers, holdings_of, marked
+from oarlock.checkpoints.writers import Keep, Task, Write, Writers, holdings_of, marked, same
 from oarlock.devices.base.errors import CheckpointError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
@@ -46,13 +46,18 @@ class _Share:
 
 
 @dataclass
-class _Taken:
-    """The values of a _Share at one moment, by their keys in the manifest."""
-
-    constants: dict[str, Any] = field(default_factory=dict)
+class _Weights:
     parameters: dict[str, Any] = field(default_factory=dict)
     # The count of updates, the start of its stretch if it is sharded, and the arrays.
     state: dict[str, tuple[int, int | None, dict[str, Array]]] = field(default_factory=dict)
+
+
+@dataclass
+class _Taken:
+    """The values of a _Share at one moment, by their keys in the manifest."""
+
+    constant: _Weights = field(default_factory=_Weights)
+    changing: _Weights = field(default_factory=_Weights)
     carried: dict[str, Any] = field(default_factory=dict)
     instances: dict[str, bytes] = field(default_factory=dict)
 
@@ -71,7 +76,6 @@ class Save:
         copies: bool,
     ) -> None:
         self._folder, self._constants, self._parts = folder, constants, _parts(program)
-        self._with_state = constants & program.state.with_state
         self._facts = facts | {"splits": stored_splits(program.sharding)}
         shares = _shares(program, buckets, instances, facts["optimizer"]["state"])
         self._writers = Writers(folder, program, _tasks(shares, constants), copies)
@@ -80,7 +84,8 @@ class Save:
     def finish(self, earlier: Constants | None) -> Constants:
         """Until the manifest is replaced, the folder holds its earlier checkpoint, whole."""
         folder = self._folder
-        earlier = earlier if earlier and self._can_take_over(earlier) else None
+        state_names = self._facts["optimizer"]["state"]
+        earlier = earlier if earlier and earlier.suits(self._constants, state_names) else None
         try:
             folder.make()
             manifest.check_replaceable(folder)
@@ -98,12 +103,7 @@ class Save:
             self._writers.dismiss()
         with suppress(CheckpointError, *AWAY):
             manifest.sweep(folder, keep=contents["files"])
-        return Constants.of(self._constants, folder, contents, stamps)
-
-    def _can_take_over(self, earlier: Constants) -> bool:
-        """Optimizer state is written as it is divided now, and must match its parameter's parts."""
-        is_alike = (earlier.parts.get(name) == self._parts.get(name) for name in self._with_state)
-        return earlier.names == self._constants and all(is_alike)
+        return Constants.of(self._constants, state_names, folder, contents, stamps)
 
 
 def rehearse(
@@ -166,21 +166,23 @@ def _tasks(shares: Mapping[Place, _Share], constants: frozenset[str]) -> dict[Pl
 
 def _take(share: _Share, constants: frozenset[str], main: Variables, keep: Keep) -> Write:
     taken = _Taken(carried={name: keep(main[name]) for name in share.carried})
+
+    def weights_of(key: str) -> tuple[_Weights, Keep]:
+        return (taken.constant, same) if parameter_of(key) in constants else (taken.changing, keep)
+
     for key, name in share.parameters.items():
-        if parameter_of(key) in constants:
-            taken.constants[key] = main[name]
-        else:
-            taken.parameters[key] = keep(main[name])
+        weights, kept = weights_of(key)
+        weights.parameters[key] = kept(main[name])
     for stored, (name, stretch) in share.state.items():
         held = dict(main.get(state_name(name), {UPDATES: 0}))
         if updates := int(held.pop(UPDATES)):  # before the first, all of it is zeros
-            like, arrays = numbers_of(main[name]), {}
+            like, arrays, (weights, kept) = numbers_of(main[name]), {}, weights_of(stored)
             # A setting may have changed the names since the last step.
             for key in kept_for(like.dtype, share.state_names):
                 x = held[key] if key in held else np.zeros(like.shape, working_dtype(like.dtype))
                 # What was loaded is whole until the next update.
-                arrays[key] = keep(x.reshape(-1)[stretch] if stretch and x.size == like.size else x)
-            taken.state[stored] = updates, stretch.start if stretch else None, arrays
+                arrays[key] = kept(x.reshape(-1)[stretch] if stretch and x.size == like.size else x)
+            weights.state[stored] = updates, stretch.start if stretch else None, arrays
     states = {name: main[watcher_name(name)].state(name, main) for name in share.instances}
     for name, own in {**share.waiting, **states}.items():
         if own is not None:
@@ -189,14 +191,14 @@ def _take(share: _Share, constants: frozenset[str], main: Variables, keep: Keep)
 
 
 def _write(taken: _Taken, folder: Folder, prefix: str, skips_constants: bool) -> Json:
-    writer, parameters = ShardWriter(folder, prefix), Json()
-    for values in ({} if skips_constants else taken.constants), taken.parameters:
-        parameters |= {key: writer.value(key, value) for key, value in values.items()}
+    writer, parameters, state = ShardWriter(folder, prefix), Json(), Json()
+    for weights in (_Weights() if skips_constants else taken.constant), taken.changing:
+        writer.flush()  # constants share no file with what changes
+        parameters |= {key: writer.value(key, value) for key, value in weights.parameters.items()}
         writer.flush()  # so that whoever wants only these can take whole files
-    state = {}
-    for stored, (updates, start, arrays) in taken.state.items():
-        pieces = {key: _pieces(writer, f"{stored}@{key}", x, start) for key, x in arrays.items()}
-        state[stored] = {"updates": updates, "arrays": pieces}
+        for stored, (updates, at, arrays) in weights.state.items():
+            pieces = {key: _pieces(writer, f"{stored}@{key}", x, at) for key, x in arrays.items()}
+            state[stored] = {"updates": updates, "arrays": pieces}
     carried = {name: writer.value(name, value) for name, value in taken.carried.items()}
     instances = {
         n: writer.tensor(n, np.frombuffer(x, np.uint8)) for n, x in taken.instances.items()

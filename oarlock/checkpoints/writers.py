@@ -74,7 +74,7 @@ class Writers:
         self._name = f"@save{program.dispatcher.new_number()}"
         self._tasks = {place: tasks[place] for place in sorted(tasks.keys() - {DRIVER})}
         self.places = [*self._tasks]
-        self._own = tasks[DRIVER].take(program.state.unplaced, _same) if DRIVER in tasks else None
+        self._own = tasks[DRIVER].take(program.state.unplaced, same) if DRIVER in tasks else None
         lent = {(by, at): x for at, task in tasks.items() for by, x in task.borrows.items()}
         taking = {at: partial(_take, self._name, x.take, copies) for at, x in self._tasks.items()}
         try:
@@ -127,7 +127,7 @@ class _Job:
         return str, ("what is being saved",)
 
 
-def _same(value: Any) -> Any:
+def same(value: Any) -> Any:
     return value
 
 
@@ -142,7 +142,7 @@ def _take(
             main[name] = _Job(take(main, partial(map_arrays, staging.copier())))
             return True
         main[STAGING] = None
-    main[name] = _Job(take(main, _same))
+    main[name] = _Job(take(main, same))
     return False
 
 

@@ -13,7 +13,7 @@ from oarlock.checkpoints import keeper, loading, room
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.staging import Staging
 from tests.front_door.saved_runs import bits, files, manifest_of
-from tests.long_jobs.models import LAYOUTS, batch, trainer_on
+from tests.long_jobs.models import LAYOUTS, batch, loss, trainer_on
 from tests.processes import eventually
 
 FROZEN = ["0", "1", "3"]
@@ -194,7 +194,21 @@ def test_weights_that_were_trained_before_may_be_frozen_and_divided(
     trainer.fit(batch, steps=2, checkpoint=tmp_path / "run", every=1, progress=False)
     first.load(tmp_path / "run")
     assert bits(first.params()) == bits(trainer.params())
-    assert shared_files(tmp_path / "run/step-00000002", tmp_path / "run/step-00000003")
+    shared = shared_files(tmp_path / "run/step-00000001", tmp_path / "run/step-00000003")
+    assert sum(x.stat().st_size for x in shared) > 3 * len(FROZEN) * first.params()[0].nbytes
+
+
+def test_frozen_state_follows_the_optimizers_kinds(sim, tmp_path):
+    def trainer_with(optimizer, frozen=()):
+        return ol.Trainer(sim, loss, [np.eye(64)] * 2, optimizer, frozen=frozen)
+
+    first = trainer_with(ol.optim.SGD(0.1))
+    first.step(batch(0)), first.save(tmp_path)
+    trainer = trainer_with(optimizer := ol.optim.SGD(0.1), ["0"])
+    trainer.load(tmp_path), trainer.save(tmp_path)
+    optimizer.momentum = 0.9
+    trainer.step(batch(1)), trainer.save(tmp_path), first.load(tmp_path)
+    assert bits(first.params()) == bits(trainer.params())
 
 
 def test_what_has_no_gradient_is_shared_until_it_changes(sim, tmp_path):
