@@ -218,8 +218,8 @@ class Chat:
                 tokens = advance(cache, single)
                 found |= {step.row: int(tokens[step.row]) for step in single}
         except ol.DeviceLostError:  # the pipeline replaces the device, with all but the cache
+            self.cache, found = self.pipe.session(), {}  # which raises if there is no room yet
             cache.close()
-            self.cache, found = self.pipe.session(), {}
         return [found.get(step.row) for step in steps]
 
 

@@ -104,6 +104,17 @@ def test_requests_join_and_leave_a_batch_and_outlive_a_device(example, chat, pla
     assert [event.device for event in chat.cluster.trace if event.kind == "fault"] == ["cpu:0"]
 
 
+def test_the_service_comes_back_after_a_replacement_has_failed(example, chat, plain):
+    def run():
+        return chat.run([example.Step(chat.cache, 0, 0, PROMPTS[2])])
+
+    chat.cluster.kill(0)
+    no_room = mock.patch.object(chat.pipe, "session", side_effect=ol.DeviceLostError("cpu:0", ""))
+    with no_room, pytest.raises(ol.DeviceLostError):
+        run()
+    assert [run(), run()] == [[None], plain(PROMPTS[2], 1, None)]
+
+
 def test_the_command_serves_on_loopback_and_outlives_its_clients(example, folder, plain):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
