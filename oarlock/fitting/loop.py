@@ -2,10 +2,11 @@
 
 import logging
 import math
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from oarlock.checkpoints.folder import Folder
 from oarlock.checkpoints.history import Place, Run
@@ -24,6 +25,8 @@ from oarlock.fitting.progress import Progress, printed_progress
 from oarlock.fitting.saver import Saved, Saver
 from oarlock.fitting.start import Starter, newest_fetched, set_aside_undone
 from oarlock.fitting.trainee import Trainee, position
+
+T = TypeVar("T")
 
 _BLOWN_UP = 1000  # times the first loss
 _log = logging.getLogger("oarlock")
@@ -110,11 +113,14 @@ class _Fit:
             self._note_place()
 
     def _take(self) -> tuple[Any, Place]:
-        return self._ending.reading(self.feed.take, self._place) or (END, self._place)
+        return self._read(self.feed.take, self._place) or (END, self._place)
 
     def _read_ahead(self, place: Place) -> None:
         if not self._ending.has_begun:
-            self._ending.reading(self.feed.read_ahead, place)
+            self._read(self.feed.read_ahead, place)
+
+    def _read(self, read: Callable[[Place], T], place: Place) -> T | None:
+        return self._ending.reading(read, place)
 
     def _is_due(self, at: int) -> bool:
         """Whether a checkpoint is, which must not wait for a source that blocks."""
@@ -157,6 +163,7 @@ class _SavingFit(_Fit):
         self._loaded: Loaded | None = None
         self._saver = Saver(self.trainer, self.folder, tries=self.restarts + 1)
         self._is_healthy = self._has_checked = False
+        self._set_by_source: dict[int, dict[str, Any]] = {}  # the optimizer's settings, by batch
 
     def run(self) -> list[float]:
         self._start()
@@ -221,6 +228,16 @@ class _SavingFit(_Fit):
                 self._save_the_rest()
             raise
 
+    def _read(self, read: Callable[[Place], T], place: Place) -> T | None:
+        """A batch that is replayed brings the settings that its source chose, which runs once."""
+        settings, known = vars(self._keeper.settings.optimizer), self._set_by_source
+        before = settings.copy()
+        result = super()._read(read, place)
+        if changes := {name: x for name, x in settings.items() if x is not before.get(name)}:
+            known[place.batches] = changes
+        settings.update(known.get(place.batches, {}))
+        return result
+
     def _is_due(self, at: int) -> bool:
         return at % self.every == 0
 
@@ -272,6 +289,8 @@ class _SavingFit(_Fit):
     def _save(self, in_background: bool = False) -> None:
         self._place = self.feed.with_state(self._place)
         self._note_place()
+        saved = self._saver.last.place.batches if self._saver.last else 0
+        self._set_by_source = {n: x for n, x in self._set_by_source.items() if n >= saved}
         keep = self._keep()  # no step has tried this one's weights yet
         self._saver.save(self._now(), keep and max(keep, 2), in_background)
 

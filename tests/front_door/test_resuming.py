@@ -227,6 +227,18 @@ def test_a_save_by_the_source_counts_the_batch_of_the_running_step(sim, tmp_path
     assert fit(trainer, EXAMPLES, tmp_path / "run") == [1] * 8
 
 
+@pytest.mark.parametrize("every", [3, 100])
+def test_a_rate_that_the_source_sets_outlasts_a_restart(sim, tmp_path, every):
+    def source():
+        for start in range(0, 8, 2):
+            yield from EXAMPLES[start : start + 2]
+            optimizer.lr *= 2
+
+    sim.kill(0, step=5)
+    trainer = counter(sim, optimizer=(optimizer := SGD(1.0)))
+    assert fit(trainer, source(), tmp_path, every=every) == [1, 1, 2, 2, 4, 4, 8, 8]
+
+
 def test_a_script_that_starts_from_a_checkpoint_resumes(sim, tmp_path):
     counter(sim, 5.0).save(tmp_path / "base")
     for steps, taken in [(3, 3), (8, 5)]:
