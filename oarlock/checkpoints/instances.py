@@ -33,7 +33,12 @@ class Instances:
         self._match(lowered.instances.keys() - self.homes.keys(), self.waiting)
         homes = {name: places[0] for name, places in lowered.instances.items()}
         self.homes = self.homes | homes if lowered.dense or lowered.sparse else homes | self.homes
-        found = {(name, at) for name, places in lowered.instances.items() for at in places}
+        found = {
+            (name, mirror[at])
+            for name, places in lowered.instances.items()
+            for at in places
+            for mirror in program.placement.replicas  # each of which may have a closure's copy
+        }
         self._watch(program, found - self._watched)
 
     def check(self, states: Mapping[str, Json]) -> None:

@@ -115,3 +115,13 @@ def test_fit_passes_over_damage_that_only_a_device_finds(sim, tmp_path, caplog):
     sim.kill(0, step=3)
     np.testing.assert_array_equal(fit(sim), losses[2:])
     assert "passing over" in caplog.text and "restart 1" in caplog.text
+
+
+def test_every_replica_gets_the_state_of_a_closure(sim, tmp_path):
+    calls = []
+    ramp = ol.op(lambda x: calls.append(0) or x * len(calls), out=lambda x: x, rowwise=True)
+    trainer = ol.Trainer(sim, lambda w, x: (ramp(x) * w).mean(), 1.0, ol.optim.SGD(0), replicas=2)
+    trainer.step(batch(0)), trainer.save(tmp_path)
+    expected = trainer.step(batch(1))
+    trainer.load(tmp_path)
+    assert trainer.step(batch(1)) == expected
