@@ -169,7 +169,12 @@ class _SavingFit(_Fit):
         self._start()
         trainer = self.trainer
         with self._ending.on_signals(trainer._dispatcher.spare, lambda: trainer.steps), self._saver:
-            self._train_with_restarts()
+            try:
+                self._train_with_restarts()
+            finally:  # for a later `fit`, which takes a batch that was read ahead
+                vars(self._keeper.settings.optimizer).update(
+                    self._set_by_source.get(self._place.batches, {})
+                )
         if self._place.batches and not self._losses and not self._ending.has_begun:
             _log.warning(
                 "fit took no step: the checkpoint in %s has had %d batches already",
@@ -237,6 +242,13 @@ class _SavingFit(_Fit):
             known[place.batches] = changes
         settings.update(known.get(place.batches, {}))
         return result
+
+    def _read_ahead(self, place: Place) -> None:
+        """Its settings wait for their turn, or a resumed source would change them twice."""
+        settings = vars(self._keeper.settings.optimizer)
+        before = settings.copy()
+        super()._read_ahead(place)
+        settings.update(before)
 
     def _is_due(self, at: int) -> bool:
         return at % self.every == 0

@@ -1,6 +1,7 @@
 """Which folder `fit` takes for its own run, and where in the data it goes on."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -237,6 +238,23 @@ def test_a_rate_that_the_source_sets_outlasts_a_restart(sim, tmp_path, every):
     sim.kill(0, step=5)
     trainer = counter(sim, optimizer=(optimizer := SGD(1.0)))
     assert fit(trainer, source(), tmp_path, every=every) == [1, 1, 2, 2, 4, 4, 8, 8]
+
+
+@pytest.mark.parametrize("is_rerun", [False, True])
+def test_a_rate_that_the_source_doubles_at_ctrl_c_is_doubled_once(sim, tmp_path, is_rerun):
+    def script(interrupts):
+        def source(optimizer):
+            yield from EXAMPLES[:4]
+            optimizer.lr *= 2
+            interrupts and signal.raise_signal(signal.SIGINT)
+            yield from EXAMPLES[4:]
+
+        return counter(sim, optimizer=(optimizer := SGD(1.0))), source(optimizer)
+
+    first = script(interrupts=True)
+    with pytest.raises(KeyboardInterrupt):
+        fit(*first, tmp_path)
+    assert fit(*(script(interrupts=False) if is_rerun else first), tmp_path) == [1] * 4 + [2] * 4
 
 
 def test_a_script_that_starts_from_a_checkpoint_resumes(sim, tmp_path):
