@@ -22,7 +22,7 @@ from oarlock.graph.cutting.footprint import Footprint
 from oarlock.graph.cutting.partition import Partition, Seat, Weights
 from oarlock.graph.cutting.room import check_room
 from oarlock.graph.graph import Graph
-from oarlock.graph.kernels.keeping import cheap_to_repeat
+from oarlock.graph.kernels.keeping import cheap_in_a_stage
 from oarlock.graph.placement.devices import Placement
 from oarlock.graph.placement.sharding import Sharding
 from oarlock.graph.placement.weight_pass import weight_ops
@@ -236,8 +236,8 @@ class Cutter:
         given = ops, graph.outputs, len(blocks), self._microbatches, copies, estimator
         held = Footprint(*given)
         most = held.lasting + held.passing + held.saved * self._microbatches
-        if most[0, -1] > min(seat.memory for seat in seats):  # or a rough figure will do
-            held = Footprint(*given, cheap_to_repeat(graph))
+        if most[0, -1] > min(seat.memory for seat in seats):  # otherwise a rough figure will do
+            held = Footprint(*given, cheap_in_a_stage(ops, {*map(id, ops)}))
         return Weights(seconds, held, np.array(blocks.sent))
 
     def _explained(

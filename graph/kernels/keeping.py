@@ -25,17 +25,18 @@ _Node = tuple[VarHandle, bool]
 
 def cheap_to_repeat(graph: Graph) -> set[VarHandle]:
     """The forward values that the backward pass should compute again. Each op has its stage."""
-    if not kernels_are_wanted() or not any(op.backward for op in graph.ops):
+    if not any(op.backward for op in graph.ops):
         return set()
     stages: defaultdict[int | None, list[OpHandle]] = defaultdict(list)
     for op in (ops := graph.live_ops(graph.outputs)):
-        stages[op.stage] += [] if op.once else [op]
+        stages[op.stage].append(op)
     live = set(map(id, ops))
-    return {var for own in stages.values() for var in _of_stage(own, live)}
+    return {var for own in stages.values() for var in cheap_in_a_stage(own, live)}
 
 
-def _of_stage(ops: Sequence[OpHandle], live: set[int]) -> set[VarHandle]:
+def cheap_in_a_stage(ops: Sequence[OpHandle], live: set[int]) -> set[VarHandle]:
     """By a CPU's rule for what fuses. On a GPU it holds too, and smaller arrays do not matter."""
+    ops = [op for op in ops if not op.once] if kernels_are_wanted() else []
     groups = find_groups([op for op in ops if not op.backward], CpuKernel)
     group_of = {id(op): group for group in groups for op, _ in group.calls.values()}
     if not groups:

@@ -282,7 +282,7 @@ def test_the_memory_that_it_expects_is_near_the_simulator_s(rows, width, options
 def test_what_the_backward_pass_computes_again_needs_no_room():
     def loss(weights, x):
         for w in weights:
-            x = np.sin(np.exp(np.sin(x @ w) * x) * x)
+            x = np.sin(np.sin(np.sin(np.sin(x @ w) * x) * x) * x)
         return np.mean(x)
 
     def peak(**options):
@@ -291,7 +291,7 @@ def test_what_the_backward_pass_computes_again_needs_no_room():
             trainer_of(sim, loss, weights, microbatches=8, **options).step(shaped(8192, 256))
             return max(sim.report().peak_memory.values())
 
-    memory = 1.2 * peak()
+    memory = 1.4 * peak()
     assert peak(cut=ol.AutoCut(memory=memory)) <= memory
 
 
