@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup torch demo test lint smollm bench
+.PHONY: setup torch demo test quick lint smollm bench
 
 # The only step of `demo` and `test` that uses the network, and only the first time.
 setup: .venv/.installed
@@ -25,11 +25,15 @@ demo: setup
 	$(BIN)/python examples/byte_transformer.py $(ARGS)
 
 # The tests start many Pythons. Let them keep bytecode, and keep idle BLAS threads from spinning.
-test: export PYTHONDONTWRITEBYTECODE :=
-test: export OPENBLAS_THREAD_TIMEOUT := 4
+test quick: export PYTHONDONTWRITEBYTECODE :=
+test quick: export OPENBLAS_THREAD_TIMEOUT := 4
 # make test ARGS='-n 0 -s -k gather' runs in one process.
 test: setup
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+
+# The compiler's and the Trainer's tests on the simulator, in about a minute.
+quick: setup
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m quick $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,12 +1,20 @@
 """`cluster` and `simulator` are the plugin's. pyproject.toml has the first run on both kinds."""
 
 import gc
+import re
 
 import pytest
 
 import oarlock.graph.compile
 
 oarlock.graph.compile.VERIFIES = True
+
+# `make quick` runs those tests of these files that need neither Ray nor PyTorch.
+QUICK = re.compile(
+    r"tests/(handles/|loops/|test_reported_faults"
+    r"|graph/test_(?!numpy|gradients|auto_cut|schedule_search|collectives|dot)"
+    r"|front_door/test_(accumulate|evaluate|lazy|optim|pipeline|python_|random|state|trainer))"
+)
 
 
 def is_slow_to_start(item):
@@ -19,7 +27,11 @@ def pytest_collection():
     gc.disable()  # importing makes little garbage
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if QUICK.match(item.nodeid) and not is_slow_to_start(item):
+            item.add_marker("quick")
     # The first worker gets the head of the list, so the others need no Ray and no PyTorch.
     items.sort(key=is_slow_to_start, reverse=True)
     gc.freeze()  # or every full collection walks all the modules and tests
