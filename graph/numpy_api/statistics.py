@@ -17,6 +17,7 @@ from oarlock.graph.numpy_api.common import (
     traces,
 )
 from oarlock.handles.ir.bind import bind
+from oarlock.handles.ir.sizes import Shape, may_equal
 from oarlock.handles.ops.creation import Full, SizeValue
 
 
@@ -120,19 +121,24 @@ traces(np.nanmax)(partial(_nan_extreme, np.max, -np.inf))
 traces(np.nanmin)(partial(_nan_extreme, np.min, np.inf))
 
 
+def _has_shape(x: Any, shape: Shape) -> bool:
+    return x.ndim == len(shape) and all(map(may_equal, x.spec.shape, shape))
+
+
 @traces(np.average)
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
     a = array(a)
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
     weights = array(weights)
-    if weights.ndim not in (1, a.ndim):
-        return NotImplemented
     dtype = np.result_type(a.dtype, weights.dtype, *[np.float64] * (a.dtype.kind in "biu"))
     a, weights = promoted(a, dtype), promoted(weights, dtype)
-    if weights.ndim != a.ndim:
-        along = many_axes(axis, a.ndim)[0]
-        weights = weights[tuple(slice(None) if n == along else None for n in range(a.ndim))]
+    if not _has_shape(weights, a.spec.shape):  # then it has the axes that are named, in their order
+        axes = () if axis is None else many_axes(axis, a.ndim)
+        if axis is None or not _has_shape(weights, tuple(a.spec.shape[i] for i in axes)):
+            raise ValueError(f"neither {a.spec} nor its axis={axis} fits weights {weights.spec}")
+        others = [None] * (a.ndim - len(axes))
+        weights = np.moveaxis(weights[(..., *others)], range(len(axes)), axes)
     total = (a * weights).sum(axis, keepdims=keepdims)
     return total / weights.sum(axis, keepdims=keepdims)
 

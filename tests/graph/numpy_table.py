@@ -153,6 +153,7 @@ DIFFERENTIABLE = [
     lambda a: (a.cumsum(), a.cumsum(0), np.cumsum(a, -1, float)),
     lambda a, p: (np.average(a), np.average(a, 1, p), np.average(a, 0, p[:, 0])),
     lambda a, c, p: (np.average(a, 1, p[0]), np.average(c, 1, p[0]), np.average(c, -2, p[0])),
+    lambda c, p: (np.average(c, (1, 0), p.T), np.average(c, (1, 0, 2), abs(c).swapaxes(0, 1))),
     lambda a: (np.ptp(a), np.ptp(a, 1, keepdims=True), np.max(a, 1), np.min(a, 1)),
     lambda a: (np.linalg.norm(a), np.linalg.norm(a, "fro"), np.linalg.norm(a, axis=1)),
     lambda v: [np.linalg.norm(v, order) for order in (1, 2, 3, np.inf, -np.inf)],

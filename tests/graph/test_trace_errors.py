@@ -130,6 +130,8 @@ REFUSED = [
     (lambda x: np.partition(x, 3), "3.*size of 3"),
     (lambda x: np.repeat(x, -1), "-1|negative"),
     (lambda x: np.average(x, 1, C[0]), "3.*2"),
+    (lambda x: np.average(x, 1, x[:, :1]), "fits weights"),
+    (lambda x: np.average(x, weights=x[0]), "fits weights"),
     (too_many_values, r"\(3,\) and \(2,\)"),
     (growing_in_place, r"\(4, 3\).*\(3,\)"),
     # Dtypes
