@@ -63,10 +63,11 @@ def _spread(
     mean: Any = None,
     correction: Any = None,
 ) -> Any:
-    a = cast(a, dtype)
-    if a.dtype.kind in "biu" and dtype is not None:
+    a = array(a)
+    if dtype is not None and (np.dtype(dtype).kind in "biuc" or a.dtype.kind == "c"):
         return NotImplemented
     where = _present(a, where) if skips_nan else where
+    a = cast(a, dtype)
     deviation = a - (_mean(a, axis, keepdims=True, where=where) if mean is None else mean)
     deviation = deviation if where is True else np.where(where, deviation, 0)
     total, count = squared(deviation).sum(axis, keepdims=keepdims), _count(a, axis, keepdims, where)
