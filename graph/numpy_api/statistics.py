@@ -189,10 +189,13 @@ def _quantile(
     if method != "linear" or any(map(is_traced, q if isinstance(q, list | tuple) else [q])):
         return NotImplemented
     dtype = function(np.ones(2, a.dtype), q).dtype  # NumPy also checks q
+    is_an_end = np.asarray(q).dtype.kind in "iu" and "quantile" in function.__name__
     q = np.divide(q, 100 if "percent" in function.__name__ else 1)
     a = a if a.dtype.kind == "f" else cast(a, dtype)
     skips_nan = function.__name__.startswith("nan")
     low, high, share = _neighbours(a, q, axis, keepdims, skips_nan)
+    if is_an_end:  # NumPy does not interpolate, so an infinity stays
+        return low
     gap, share = high - low, cast(share, dtype)
     return np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
 
