@@ -288,6 +288,7 @@ OTHERS = [
     lambda i: (np.gcd(i, 6), np.lcm(i, 2), np.bitwise_count(i), np.clip(i.astype("u1"), -1, 300)),
     lambda a, j: written(a, lambda y: np.multiply.at(y, j, 2)),
     lambda a: (a.argsort(kind="stable"), np.argsort(a, None, stable=True)),
+    lambda i: np.argsort(np.tile(i, 9), kind="merge"),
     lambda v, a: (np.searchsorted(np.sort(v), a), np.searchsorted(np.sort(v), v, side="right")),
     lambda a, m: (np.count_nonzero(m), np.count_nonzero(a, 0), m.sum(), m.mean()),
     lambda m: (m.nonzero(), np.where(m), np.flatnonzero(m), np.argwhere(m)),
