@@ -14,6 +14,7 @@ from oarlock.graph.numpy_api.common import (
     is_traced,
     one_axis,
     operand,
+    promoted,
     target_of,
     traces,
 )
@@ -131,7 +132,9 @@ traces(np.extract)(lambda condition, arr: _compress(array(condition).ravel(), ar
 
 @traces(np.choose)
 def _choose(a: Any, choices: Any) -> Any:
-    a, *choices = np.broadcast_arrays(array(a), *map(array, choices))
+    choices = [*map(operand, choices)]
+    dtype = np.result_type(*choices)  # in which Python's numbers yield to the arrays
+    a, *choices = np.broadcast_arrays(array(a), *(promoted(x, dtype) for x in choices))
     # A negative index must fail, and not count from the end.
     index = np.where(a < 0, len(choices), cast(a, np.intp))
     return _take_along_axis(np.stack(choices, -1), index[..., None])[..., 0]

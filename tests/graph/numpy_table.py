@@ -107,6 +107,7 @@ DIFFERENTIABLE = [
     lambda a, m: np.log(a, out=np.zeros_like(a * 1.0), where=a > 0),
     lambda a, b, m: (np.divide(a, b * m, out=a / 2, where=m), np.clip(a, 0, 1, out=b * 1)),
     lambda a, b, m: (np.select([m, a > 0], [a, b], 1), np.choose(m, [a, b]), m.choose([b, a])),
+    lambda a, m, f: (np.choose(m, [1, a]), np.choose(m, [a, f])),
     lambda a, v: (np.polyval(v, a), np.linspace(a, 1, 3), np.linspace(0, v, 2, False)),
     lambda a, v: (np.interp(a, [-0.5, 0, 0.6], [1, 3, 2]), np.interp(a, np.sort(v), v**2, 0, 1)),
     # Complex numbers
