@@ -131,7 +131,8 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
     if abs(ord) == np.inf:
         return _extreme(ord, abs(x), axis, keepdims)
     power = float(ord)
-    return root((abs(x) ** power).sum(axis, keepdims=keepdims), power)
+    terms = root(abs(x), 1 / power) if 0 < power < 1 else abs(x) ** power
+    return root(terms.sum(axis, keepdims=keepdims), power)
 
 
 @traces(np.linalg.matrix_norm)

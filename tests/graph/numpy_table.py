@@ -158,6 +158,7 @@ DIFFERENTIABLE = [
     lambda a: (np.ptp(a), np.ptp(a, 1, keepdims=True), np.max(a, 1), np.min(a, 1)),
     lambda a: (np.linalg.norm(a), np.linalg.norm(a, "fro"), np.linalg.norm(a, axis=1)),
     lambda v: [np.linalg.norm(v, order) for order in (1, 2, 3, np.inf, -np.inf)],
+    lambda a, m: np.linalg.norm(a * m, 0.5, 1),
     lambda a: (np.diff(a), np.diff(a, 2, axis=0)),
     lambda a: (np.sort(a), np.sort(a, 0), np.sort(a, None)),
     # Products
