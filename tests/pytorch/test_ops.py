@@ -38,6 +38,8 @@ CASES = {
         n / 2,
         n % 3,
         n.div(3, rounding_mode="trunc"),
+        n.byte() > -2,
+        n.char() == 257,
     ),
     "promotion": lambda x: (x.float() * torch.arange(x.shape[-1]), (x > 0) * 2.5, (x > 0).sum(1)),
     "reductions": lambda x: (x.var(1), x.std(0), x.max(-1)[0], x.amin((0, 2)), x.logsumexp(1)),

@@ -54,8 +54,19 @@ for _name in _SAME_NAME.split():
     promoted(_name)(getattr(np, _name))
 for _name in ("and", "or", "xor", "not"):
     aten(f"logical_{_name}")(getattr(np, f"logical_{_name}"))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "neg"):
+for _name in ("mul", "neg"):
     promoted(_name)(getattr(operator, _name))
+
+
+def _compare(name: str, x: Array, y: Any) -> Array:
+    """PyTorch wraps a number into the tensor's integers, so that for bytes -1 is 255."""
+    if type(y) is int and x.dtype.kind in "iu":
+        y = np.array(y).astype(x.dtype).item()
+    return getattr(operator, name)(x, y)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    promoted(_name)(partial(_compare, _name))
 
 
 def _of_scipy(name: str, *args: Any) -> Array:
