@@ -33,6 +33,7 @@ def activations(x):
 CASES = {
     "activations": activations,
     "arithmetic": lambda x: (2**x - x.abs().rsqrt() / 3, x.remainder(0.7), x.clamp(-1, 0.5).erf()),
+    "ties": lambda x: (x.fmax(x.detach()), x.detach().fmin(x), x.fmax(x.flip(1))),
     "integers": lambda x: (
         (n := (x * 5).long()) // 2,
         n / 2,

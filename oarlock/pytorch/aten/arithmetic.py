@@ -48,7 +48,7 @@ aten("python.round")(round)
 
 _SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor
 bitwise_not bitwise_left_shift bitwise_right_shift ceil copysign cos cosh exp exp2 expm1 floor
-floor_divide fmax fmin fmod hypot isinf isnan log log10 log1p log2 logaddexp maximum minimum
+floor_divide fmod hypot isinf isnan log log10 log1p log2 logaddexp maximum minimum
 reciprocal remainder signbit sin sinh sqrt tan tanh trunc"""
 for _name in _SAME_NAME.split():
     promoted(_name)(getattr(np, _name))
@@ -78,6 +78,8 @@ for _name in ("erf", "erfc", "erfinv", "digamma", "xlogy"):
 promoted("sigmoid")(partial(_of_scipy, "expit"))
 promoted("lgamma")(partial(_of_scipy, "gammaln"))
 promoted("sign")(lambda x: np.where(x != x, x.dtype.type(0), np.sign(x)))
+promoted("fmax")(lambda x, y: np.where((x >= y) | (y != y), x, y))
+promoted("fmin")(lambda x, y: np.where((x <= y) | (y != y), x, y))
 promoted("__lshift__")(operator.lshift)
 promoted("__rshift__")(operator.rshift)
 promoted("_neg_view")(operator.neg)
