@@ -6,15 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.numpy_api.common import cast, target_of, traces
+from oarlock.graph.numpy_api.common import array, cast, target_of, traces
 from oarlock.graph.numpy_api.fallback import forward_only
 from oarlock.graph.tracing.traced import ANY_FUNCTION, FUNCTIONS
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ops.creation import Full
 
+# They add up in the dtype of `out`, where that is the wider one.
+_TOTALS = {np.sum, np.prod, np.cumsum, np.cumprod}
+_TOTALS |= {np.nansum, np.nanprod, np.nancumsum, np.nancumprod}
+
 
 @traces(ANY_FUNCTION)
 def call(function: Any, /, *args: Any, out: Any = None, **options: Any) -> Any:
+    if out is not None and function in _TOTALS and len(args) in (1, 2):
+        wider = np.promote_types(array(args[0]).dtype, target_of(out).dtype)
+        options = {"dtype": wider} | options
     result = by_rule(FUNCTIONS.get(function), *args, **options)
     if result is NotImplemented:
         name = f"{function.__module__}.{function.__name__}".replace("numpy.", "np.", 1)

@@ -288,6 +288,7 @@ OTHERS = [
     lambda i: (np.left_shift(i, 1), np.right_shift(i, 1), np.floor_divide(i, 2)),
     lambda a, m: (np.interp(holes(a, m), [0, 0.3, 1], [1, np.inf, 2]), np.sign(a / m + 0j)),
     lambda i: (np.gcd(i, 6), np.lcm(i, 2), np.bitwise_count(i), np.clip(i.astype("u1"), -1, 300)),
+    lambda i, u: (np.prod(i + 2**40, 1, out=u.astype(float)), (i + 2**62).cumsum(1, out=i * 1.0)),
     lambda a, j: written(a, lambda y: np.multiply.at(y, j, 2)),
     lambda a: (a.argsort(kind="stable"), np.argsort(a, None, stable=True)),
     lambda i: np.argsort(np.tile(i, 9), kind="merge"),
