@@ -16,6 +16,7 @@ from oarlock.graph.numpy_api.common import (
     operand,
     traces,
 )
+from oarlock.graph.tracing.traced import Traced
 from oarlock.handles.ir.bind import bind
 from oarlock.handles.ops.creation import Full
 from oarlock.handles.ops.elementwise import stop_gradient
@@ -53,6 +54,8 @@ def _total(
 ) -> Any:
     a, (step, neutral) = array(a), _STEPS[method]
     if where is not True:
+        if isinstance(where, np.ndarray | Traced) and where.dtype != bool:
+            raise TypeError(f"`where` holds booleans, not {where.dtype}")
         if neutral is None and initial is None:
             raise ValueError(f"{method} with `where` needs `initial` too")
         a = np.where(where, a, cast(initial if neutral is None else neutral, a.dtype))
@@ -146,6 +149,8 @@ def _extended(a: Any, axis: int, first: Any, last: Any) -> Any:
 
 @traces(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n < 0:
+        raise ValueError(f"diff takes an n from 0 up, not {n}. To name an axis, write axis={n}")
     a = array(a)
     axis = one_axis(axis, a.ndim)
     a = _extended(a, axis, prepend, append) if n else a

@@ -129,6 +129,8 @@ REFUSED = [
     (lambda x: sliding_window_view(x, 4, 1), r"\(4,\).*\(4, 3\)"),
     (lambda x: np.partition(x, 3), "3.*size of 3"),
     (lambda x: np.repeat(x, -1), "-1|negative"),
+    (lambda x: np.diff(x, -1), "axis=-1"),
+    (lambda x: x.mean(where=x), "booleans"),
     (lambda x: np.average(x, 1, C[0]), "3.*2"),
     (lambda x: np.average(x, 1, x[:, :1]), "fits weights"),
     (lambda x: np.average(x, weights=x[0]), "fits weights"),
