@@ -1,13 +1,15 @@
 """A function op that changes what it closes over, as an instance whose state that is."""
 
+import dis
 import functools
 import io
+import itertools
 import sys
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from oarlock.devices.base.errors import BadValueError
@@ -16,6 +18,7 @@ from oarlock.devices.transport.wire import Pickled, opened, pickled
 _LIBRARIES = {*sys.stdlib_module_names, "oarlock"}
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _CLOSED = type, dict, list, set, tuple
+_ADDING = {"add", "append", "appendleft", "extend", "insert", "put", "update", "write"}
 
 
 class Closure:
@@ -37,6 +40,16 @@ class Closure:
             if self._open.get(x.path) is not type(x.value)
             and ((now := digest(x.value)) is None or now != self._as_sent.get(x.path))
         }
+
+    def memories(self) -> list[str]:
+        """The names in its state, but for logs, which its code only ever adds to."""
+        if not (names := [path.rpartition(".")[2] for path in self.state_dict()]):
+            return []
+        holders = [self._function, *(x.value for x in _slots(self._function, "", set()))]
+        methods = (x for own in filter(_is_open, holders) for x in vars(type(own)).values())
+        codes = (x.__code__ for x in (*holders, *methods) if isinstance(x, FunctionType))
+        uses = {use for code in codes for use in _uses(code)}
+        return [name for name in names if (name, False) in uses or (name, True) not in uses]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         holders = {x.path: x.value for x in _slots(self._function, "", set(), self._open)}
@@ -76,6 +89,18 @@ def _slots(
         goes_in = _is_open(value) if within is None else within.get(path) is type(value)
         if goes_in and id(value) not in seen:
             yield from _slots(value, path, seen, within)
+
+
+def _uses(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """Each name that it loads, and whether that is to add to the value or to assign an item."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, (step, then) in enumerate(itertools.pairwise(steps)):
+        if isinstance(step.argval, CodeType):
+            yield from _uses(step.argval)
+        elif step.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR"):
+            adds = then.opname in ("LOAD_ATTR", "LOAD_METHOD") and then.argval in _ADDING
+            assigns = any(x.opname == "STORE_SUBSCR" for x in steps[at + 2 : at + 3])
+            yield step.argval, adds or assigns
 
 
 def _is_open(value: Any) -> bool:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from oarlock.devices.base.errors import BadValueError
 from oarlock.devices.base.plan import Variables
 from oarlock.devices.base.values import is_generator
 from oarlock.devices.transport.wire import Pickled
@@ -17,7 +18,7 @@ SCRATCH = "@scratch"
 _PROCESS = uuid.uuid4()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Recipe:
     """How to build an op's instance, and its name in the main scope."""
 
@@ -38,11 +39,12 @@ class Recipe:
         return instance
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ClosureRecipe(Recipe):
     """Each trace sends the function as it is then, and the state goes on in it."""
 
     sent: Pickled
+    is_spread: bool = False  # over several devices, each of whose copies sees only some calls
 
     def instance(self, main: Variables) -> Any:
         closure: Closure = super().instance(main)
@@ -51,6 +53,15 @@ class ClosureRecipe(Recipe):
                 closure = main.get(SCRATCH, main)[self.name] = closure.followed_by(self.sent)
             closure.sent = self.sent
         return closure
+
+    def check(self, closure: Closure) -> None:
+        """After a first call, since the code alone does not show what it changes."""
+        if self.is_spread and (names := closure.memories()):
+            raise BadValueError(
+                f"{self.name.partition('@')[0]} changes and reads `{names[0]}`, of which each "
+                "device has its own copy. A stateful op needs replicas=1 and a single stage. Say "
+                "`pure=True` if its results do not depend on earlier calls"
+            )
 
 
 def watcher_name(instance: str) -> str:

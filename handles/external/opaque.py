@@ -87,6 +87,8 @@ class _Kernel:
         # arguments after their memory has been put to other uses.
         copies = self._is_first or "torch" in sys.modules or self._is_vjp
         result = self._arguments.call(target, values, copies)
+        if self._is_first and isinstance(self._target, ClosureRecipe):
+            self._target.check(self._target.instance(main))
         self._is_first = False
         if not self._is_vjp:
             return self._results(result, shapes)

@@ -14,7 +14,8 @@ from oarlock.graph.codegen.lower import Lowered
 from oarlock.graph.placement.sharding import Regions, Sharding, Slot, parameter_of
 from oarlock.handles.comm.copy_cross_scope import passes_state
 from oarlock.handles.comm.transfer import state_name
-from oarlock.handles.external.opaque import check_draws
+from oarlock.handles.external.instances import ClosureRecipe
+from oarlock.handles.external.opaque import OpaqueOpHandle, check_draws
 from oarlock.handles.ir.layout import Split
 from oarlock.lazy import Lazy
 
@@ -88,6 +89,7 @@ class StatePlacement:
                 str(op.line),
             )
         check_draws(lowered.graph.ops)
+        self._note_spread_closures(lowered)
         homes = self.instance_homes if binds_instances else {}
         for state, segments in lowered.states.items():
             home = homes.setdefault(state, segments[0].place)
@@ -108,6 +110,14 @@ class StatePlacement:
                     str(op.line),
                 )
             self.carried_homes.setdefault(name, segment.place)
+
+    def _note_spread_closures(self, lowered: Lowered) -> None:
+        """Before the code is sent. An op on the whole batch sees all calls in any replica."""
+        for outer in lowered.graph.ops:
+            for op in outer.with_sub_graphs():
+                if type(op) is OpaqueOpHandle and isinstance(recipe := op.target, ClosureRecipe):
+                    recipe.is_spread |= len({*lowered.instances.get(recipe.name, ())}) > 1
+                    recipe.is_spread |= len(self._replicas) > 1 and not outer.once
 
     def places_of_instances(self, lowered: Lowered) -> set[Place]:
         """A closure whose calls need no order has a copy in each replica."""

@@ -154,3 +154,34 @@ def test_two_ops_do_not_draw_from_copies_of_one_generator(sim):
         with pytest.raises(ol.TraceError, match="share a random generator"):
             both(Noise(rng), other)
     assert both(*map(Noise, rng.spawn(2))).all()
+
+
+@pytest.mark.parametrize("make", KINDS[:-2])  # a generator is refused as it is traced
+def test_its_calls_are_not_divided_among_copies(sim, make):
+    rowwise, whole = ol.op(make(), out=lambda x: x, rowwise=True), op(make())
+
+    def twice(x):
+        with ol.stage(0):
+            h = whole(x)
+        with ol.stage(1):
+            return whole(h)
+
+    for pipe in (ol.Pipeline(sim, rowwise, replicas=2), ol.Pipeline(sim, twice)):
+        for _ in range(2):
+            with pytest.raises(ol.OpError, match="changes and reads"):
+                pipe(X)
+
+
+def test_logs_and_constants_may_be_copied(sim):
+    class Scale:
+        def __init__(self):
+            self.gain, self.log = 3, []
+
+        def __call__(self, x):
+            self.log.append(len(x))
+            last["x"] = x
+            return x * self.gain
+
+    last, scale = {}, Scale()
+    rowwise = ol.op(lambda x: scale(x), out=lambda x: x, rowwise=True)
+    assert ol.Pipeline(sim, rowwise, replicas=2)(X).tolist() == [3, 3]

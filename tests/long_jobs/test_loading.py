@@ -119,7 +119,7 @@ def test_fit_passes_over_damage_that_only_a_device_finds(sim, tmp_path, caplog):
 
 def test_every_replica_gets_the_state_of_a_closure(sim, tmp_path):
     calls = []
-    ramp = ol.op(lambda x: calls.append(0) or x * len(calls), out=lambda x: x, rowwise=True)
+    ramp = ol.op(lambda x: calls.append(0) or x * len(calls), out=lambda x: x)
     trainer = ol.Trainer(sim, lambda w, x: (ramp(x) * w).mean(), 1.0, ol.optim.SGD(0), replicas=2)
     trainer.step(batch(0)), trainer.save(tmp_path)
     expected = trainer.step(batch(1))
