@@ -116,7 +116,8 @@ class Pipeline(Session):
             for program in (self._program, *self._program.sessions):
                 self._dispatcher.cancel_program(program.number)
             self._cluster._shell.revive()
-            self._program.reset(given.take_arrays(), {}, {})
+            with self._traces.lock:  # a session that is tracing may be sending the old parameters
+                self._program.reset(given.take_arrays(), {}, {})
             self._draws, self._restarts.used, self._session_numbers = 0, 0, itertools.count(1)
             closed, self._sessions = self._sessions, weakref.WeakSet()
         for session in closed:

@@ -101,12 +101,17 @@ class Dispatcher(Crew):
         values: Mapping[int, Sequence[Any]],
         conclude: Conclude,
         hold: bool = False,
+        last_check: Callable[[Command], None] = lambda _: None,
     ) -> Call:
-        """Send each device its values, as one call. With `hold` they may wait for `flush`."""
+        """Send each device its values, as one call. With `hold` they may wait for `flush`.
+
+        No other thread can replace a device or cancel calls between `last_check` and the sending.
+        """
         with self.lock:
             if self.closed or self._lost or self._dropped:
                 self._admit(command.tags)
                 self._send_forgets()
+            last_check(command)
             call = Call(self.new_number(), command, conclude, self.clock())
             if command.rescue is not None:
                 values = call.values = {r: self._channel.keep(r, values[r]) for r in command.tags}
@@ -136,11 +141,13 @@ class Dispatcher(Crew):
         call.number, call.ranks, call.loss = self.new_number(), (), loss
         self._calls[call.number] = call
 
-    def repeat(self, call: Call) -> None:
+    def repeat(self, call: Call, last_check: Callable[[Command], None]) -> None:
         """Send a call that was set aside, unless it has ended."""
         with Held(), self.lock:
             if not call.done:
                 self._admit(call.command.tags)
+            if not call.done:  # which it may have become during that wait
+                last_check(call.command)
             if self._calls.pop(call.number, None):
                 call.number, call.ranks, call.loss = self.new_number(), call.command.tags, None
                 self._send(call, call.values)

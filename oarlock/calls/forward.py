@@ -71,6 +71,9 @@ class Calls(Runner[Outputs]):
             except DeviceLostError:
                 self._draws = draws  # so that the loss changes no number
                 raise
+            except Exception:
+                self._program.check()  # if another thread has closed it, that is the cause
+                raise
 
     def _draw_key(self) -> int:
         self._draws += 1

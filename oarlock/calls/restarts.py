@@ -38,8 +38,7 @@ class Restarts:
             try:
                 return work()
             except DeviceLostError as error:
-                is_news = self._is_lost(error) or len(self._dispatcher.replaced) > replacements
-                if not (self.limit and is_news):
+                if not (self.limit and self._is_news(error, replacements)):
                     raise
                 loss = error
 
@@ -81,14 +80,15 @@ class Restarts:
         while loss is not None and not program.closed:
             if self._is_lost(loss):
                 self._replace(loss)
+            replacements = len(self._dispatcher.replaced)
             try:
                 with program.lock:
                     program.check_whole()
                     if 0 < call.first_number < program.last_change:  # which it must not see
                         raise loss
-                    return self._dispatcher.repeat(call)
+                    return self._dispatcher.repeat(call, program.check_equipped)
             except DeviceLostError as error:
-                if not self._is_lost(loss := error):
+                if not self._is_news(loss := error, replacements):
                     raise
         return None
 
@@ -109,6 +109,10 @@ class Restarts:
             with self._dispatcher.lock:
                 self._waiting = deque(pair for pair in self._waiting if not pair[1].done)
             raise failure from error
+
+    def _is_news(self, loss: DeviceLostError, replacements: int) -> bool:
+        """Whether another try may fare better than one that began after so many replacements."""
+        return self._is_lost(loss) or len(self._dispatcher.replaced) > replacements
 
     def _is_lost(self, loss: DeviceLostError) -> bool:
         return find_place(self._dispatcher.places, loss.device).rank in self._dispatcher.lost

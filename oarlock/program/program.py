@@ -13,7 +13,7 @@ from oarlock.devices.base.interrupts import Held, interruptible
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.plan import Purpose
 from oarlock.devices.base.regions import Region
-from oarlock.devices.driver.call import Call, Conclude, Replies
+from oarlock.devices.driver.call import Call, Command, Conclude, Replies
 from oarlock.devices.driver.dispatcher import Dispatcher
 from oarlock.devices.transport import wire
 from oarlock.graph.codegen.lower import Lowered
@@ -104,6 +104,14 @@ class Program:
         if self._refusal is not None:
             raise self._refusal()
 
+    def check_equipped(self, command: Command) -> None:
+        """Raise if another thread has closed it, or replaced a device, since `check_whole`."""
+        if self.closed:
+            self.check()
+        for rank, reason in self.dispatcher.replaced[self._replacements :]:
+            if rank in command.tags:
+                raise DeviceLostError(self.dispatcher.places[rank].name, reason)
+
     def refuse_until_reset(self, why: str) -> None:
         self._refusal = partial(OarlockError, f"this program needs a load, since {why}")
 
@@ -145,6 +153,8 @@ class Program:
         """
         number, lowering = self.dispatcher.new_number(), lowering or self._lowering
         lowered = interruptible(Lowered, number, graph, outputs, stages, lowering, self.sharding)
+        if self.trains:  # or what goes to a device that is new since the trace began counts as lost
+            self.check_whole()
         self.state.place_state(lowered, binds_instances=lowering is self._lowering)
         self.on_lowered(self, lowered)
         replicas = self.placement.replicas
@@ -284,7 +294,8 @@ class Program:
             self.check_whole()
         if carried is not None:
             conclude = partial(self._retype, conclude, carried)
-        call = self.dispatcher.start(launch, feeds, conclude, hold and carried is None)
+        hold = hold and carried is None
+        call = self.dispatcher.start(launch, feeds, conclude, hold, self.check_equipped)
         if carried is not None:
             self._retyping = call
         if launch.changed:

@@ -213,3 +213,45 @@ def test_actors_are_replaced_under_load_while_deadlines_run(actors, tmp_path, mo
         assert [f.result(DEADLINE)[-1] for f in futures] == [2 * n + 1 for n in range(255)]
         for future in blocked:
             assert_array_equal(future.result(DEADLINE), 2 * X + 1)
+
+
+def test_a_call_survives_a_replacement_just_before_it_is_sent(sim, monkeypatch):
+    pipe, other = (ol.Pipeline(sim, affine, PARAMS) for _ in range(2))
+    pipe(X), other(X)
+    start = pipe._dispatcher.start
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        sim.kill(1)
+        other(X)
+        return start(*args)
+
+    monkeypatch.setattr(pipe._dispatcher, "start", overtaken)
+    assert_array_equal(pipe(X), 2 * X + 1)
+
+
+def test_a_repeat_survives_another_replacement_just_before_it_is_sent(sim, monkeypatch):
+    pipe, other = (ol.Pipeline(sim, affine, PARAMS) for _ in range(2))
+    pipe(X), other(X)
+    repeat = pipe._dispatcher.repeat
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        sim.kill(0)
+        other(X)
+        repeat(*args)
+
+    monkeypatch.setattr(pipe._dispatcher, "repeat", overtaken)
+    sim.kill(1, step=1)
+    assert_array_equal(pipe(X), 2 * X + 1)
+
+
+@pytest.mark.parametrize("at", ["plan", "start"])
+def test_a_call_that_a_restart_overtakes_finds_its_session_closed(sim, monkeypatch, at):
+    pipe = ol.Pipeline(sim, affine, PARAMS)
+    session = pipe.session()
+    step = getattr(session._program, at)
+    monkeypatch.setattr(session._program, at, lambda *args: pipe.restart(PARAMS) or step(*args))
+    with pytest.raises(ol.OarlockError, match="is closed"):
+        session(X)
+    assert_array_equal(pipe(X), 2 * X + 1)

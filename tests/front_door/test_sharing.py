@@ -175,3 +175,17 @@ def test_a_restart_spares_an_actor_in_anothers_step(actors, tmp_path, monkeypatc
         finally:
             gate.open()
         assert (step.result(DEADLINE), actors.devices[0].pid) == (5, pid)
+
+
+def test_a_replacement_during_a_first_trace_loses_nothing(sim, monkeypatch):
+    other, trainer = ol.Pipeline(sim, np.negative), trainer_on(sim)
+    lower = trainer._program.lower
+
+    def overtaken(*args, **options):
+        monkeypatch.undo()
+        sim.kill(0)
+        other(X)
+        return lower(*args, **options)
+
+    monkeypatch.setattr(trainer._program, "lower", overtaken)
+    assert (train(trainer, 2), bits(trainer.params())) == undisturbed(2)
