@@ -5,12 +5,14 @@ import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any
 
 from oarlock.devices.base import interrupts
 from oarlock.devices.base.errors import DeviceLostError, OarlockError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import DRIVER, Place
+from oarlock.devices.driver.watchdog import BEING_REPLACED, passed
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.channel import Channel
 
@@ -49,13 +51,20 @@ class Crew:
                 if rank in self._lost:
                     raise DeviceLostError(self.places[rank].name, self._lost[rank])
 
-    def _admit(self, ranks: Collection[int]) -> None:
+    def _admit(self, ranks: Collection[int], deadline: float | None = None) -> None:
         """Like `check`, but it also waits while lost devices are being replaced."""
         self.check(ranks)
+        self._await_mending(deadline, monotonic())
+        self.check(self._lost if self._is_paused else ranks)
+
+    def _await_mending(self, deadline: float | None, began: float) -> None:
+        """It lasts as long as the other programs' running calls."""
         while self._is_mending:
+            if deadline is not None and monotonic() >= began + deadline:
+                names = (self.places[rank].name for rank in self._lost)
+                raise passed(deadline, dict.fromkeys(names, BEING_REPLACED))
             self._changed.wait(INTERRUPT_SECONDS)
             interrupts.check()
-        self.check(self._lost if self._is_paused else ranks)
 
     def tell(self, rank: int, kind: int, tag: Any, values: Sequence[Any] = ()) -> None:
         """Send a command that has no reply."""

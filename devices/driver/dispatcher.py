@@ -89,7 +89,11 @@ class Dispatcher(Crew):
             for rank in ranks:
                 self._channel.send(rank, wire.FORGET, 0, number)
 
-    def await_room(self, program: int) -> None:
+    def await_room(self, program: int, began: float) -> None:
+        """For a call that began then. It needs no lock, behind which deadlines would add up."""
+        if self._is_mending:
+            with self.lock:
+                self._await_mending(self.watchdog.deadlines.get(program), began)
         while len(self._calls) >= MAX_IN_FLIGHT:
             if len(own := self.calls_of([program])) < MAX_IN_FLIGHT:
                 return
@@ -108,11 +112,12 @@ class Dispatcher(Crew):
         No other thread can replace a device or cancel calls between `last_check` and the sending.
         """
         with self.lock:
+            began = self.clock()
             if self.closed or self._lost or self._dropped:
-                self._admit(command.tags)
+                self._admit(command.tags, self.watchdog.deadlines.get(command.program))
                 self._send_forgets()
             last_check(command)
-            call = Call(self.new_number(), command, conclude, self.clock())
+            call = Call(self.new_number(), command, conclude, began)
             if command.rescue is not None:
                 values = call.values = {r: self._channel.keep(r, values[r]) for r in command.tags}
             self._send(call, values, hold)

@@ -13,9 +13,14 @@ from oarlock.devices.worker.activity import Activity
 
 FIRST_WARNING_SECONDS = 60.0
 STUCK = "it was stuck, and so was given up"
+BEING_REPLACED = "was lost, and is being replaced"
 STUCK_SECONDS = 1.0  # the last chance of a device that was busy when a deadline passed
 _ANSWER_SECONDS = 1.0
 _SILENT = "does not answer: it is stopped, or in a call that holds Python's lock"
+
+
+def passed(deadline: float, devices: dict[str, str]) -> StuckError:
+    return StuckError(f"a call has passed its deadline of {deadline:g} s", devices)
 
 
 class Watchdog:
@@ -47,7 +52,8 @@ class Watchdog:
             else:
                 self._warnings[program] += 1
                 problem = f"a call has taken {now - call.began:.0f} s so far"
-                logging.getLogger("oarlock").warning("%s", self._report(problem, call, known))
+                report = StuckError(problem, self._doings(call, known))
+                logging.getLogger("oarlock").warning("%s", report)
 
     def _answer(self, rank: int, since: float, calls: Collection[Call]) -> Activity | None:
         """None while the device may still give one."""
@@ -78,14 +84,14 @@ class Watchdog:
         for rank, answer in answers.items():
             if answer.is_busy and (answer.call or answer.program in (None, call.command.program)):
                 self.suspects[rank] = answer.call
-        return self._report(f"a call has passed its deadline of {deadline:g} s", call, answers)
+        return passed(deadline, self._doings(call, answers))
 
     def stuck(self, pending: Collection[int]) -> set[int]:
         """The suspects, but for those in a call that somebody still waits for."""
         return {rank for rank, call in self.suspects.copy().items() if call not in pending}
 
-    def _report(self, problem: str, call: Call, answers: Mapping[int, Activity]) -> StuckError:
+    def _doings(self, call: Call, answers: Mapping[int, Activity]) -> dict[str, str]:
         devices = {self._places[rank].name: answer.doing for rank, answer in answers.items()}
         if call.loss is not None:
-            devices[call.loss.device] = "was lost, and is being replaced"
-        return StuckError(problem, devices)
+            devices[call.loss.device] = BEING_REPLACED
+        return devices

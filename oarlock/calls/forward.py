@@ -57,7 +57,7 @@ class Calls(Runner[Outputs]):
 
     def _begin(self, batch: tuple[Any, ...], hold: bool = False, waits: bool = False) -> Call:
         began = self._dispatcher.clock()
-        self._dispatcher.await_room(self._program.number)
+        self._dispatcher.await_room(self._program.number, began)
         start = partial(self._try, batch, hold, waits)
         call = self._restarts.attempt(self._program, began, start)
         call.began = max(began, self._traced_at)

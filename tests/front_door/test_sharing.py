@@ -189,3 +189,26 @@ def test_a_replacement_during_a_first_trace_loses_nothing(sim, monkeypatch):
 
     monkeypatch.setattr(trainer._program, "lower", overtaken)
     assert (train(trainer, 2), bits(trainer.params())) == undisturbed(2)
+
+
+def test_a_deadline_runs_while_anothers_device_is_replaced(actors):
+    with (
+        ol.Pipeline(actors, np.negative) as pipe,
+        trainer_on(actors) as trainer,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        pipe(X), train(trainer, 1)
+        pipe.deadline = trainer.deadline = 0.2
+        actors._dispatcher._lost[2] = "it is only said to be"
+        try:
+            with actors._dispatcher.mending():
+                calls = [
+                    *(threads.submit(pipe, X) for _ in range(3)),
+                    threads.submit(train, trainer, 2),
+                ]
+                errors = [str(call.exception(5)) for call in calls]
+        finally:
+            del actors._dispatcher._lost[2]
+        assert all("is being replaced" in error for error in errors)
+        trainer.deadline = None
+        assert train(trainer, 2) == undisturbed(2)[0][1:]
