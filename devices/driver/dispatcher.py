@@ -1,6 +1,7 @@
 """The driver's end of the channels: it starts calls, collects replies and gives the verdict."""
 
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -10,14 +11,14 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from oarlock.devices.base import interrupts
-from oarlock.devices.base.errors import DeviceLostError, OarlockError
+from oarlock.devices.base.errors import DeviceLostError, OarlockError, StuckError
 from oarlock.devices.base.interrupts import Held
 from oarlock.devices.base.place import Place
 from oarlock.devices.base.topology import Topology
 from oarlock.devices.driver.call import Call, Command, Conclude, Replies
 from oarlock.devices.driver.crew import INTERRUPT_SECONDS, Crew
 from oarlock.devices.driver.simulated import Simulated
-from oarlock.devices.driver.watchdog import STUCK, STUCK_SECONDS, Watchdog
+from oarlock.devices.driver.watchdog import STUCK, STUCK_SECONDS, Watchdog, passed
 from oarlock.devices.transport import wire
 from oarlock.devices.transport.channel import Channel
 from oarlock.devices.transport.wire import Message
@@ -50,6 +51,7 @@ class Dispatcher(Crew):
         self._has_held = False
         self._calls: dict[int, Call] = {}
         self._pings: dict[int, int] = {}  # by rank: the reply that shows a suspect to be free again
+        self._unread: dict[int, tuple[int, float]] = {}  # by suspect: its timeouts, and since when
         self._dropped: deque[tuple[int, Iterable[int]]] = deque()
         self._errands: deque[Callable[[], None]] = deque()  # of a simulation
         self._reading = False
@@ -113,15 +115,31 @@ class Dispatcher(Crew):
         """
         with self.lock:
             began = self.clock()
+            if self._unread and not (self._reading or self.closed):  # a device may be free again
+                self._receive()
             if self.closed or self._lost or self._dropped:
                 self._admit(command.tags, self.watchdog.deadlines.get(command.program))
                 self._send_forgets()
             last_check(command)
             call = Call(self.new_number(), command, conclude, began)
+            if self._unread and (jam := self._jam(command)):
+                call.ranks, self._calls[call.number] = (), call
+                self._end(call, jam)
+                return call
             if command.rescue is not None:
                 values = call.values = {r: self._channel.keep(r, values[r]) for r in command.tags}
             self._send(call, values, hold)
         return call
+
+    def _jam(self, command: Command) -> StuckError | None:
+        """A stuck device keeps the inputs of each call that times out, and would fill memory."""
+        deadline = self.watchdog.deadlines.get(command.program, math.inf)
+        for rank in self._unread.keys() & command.tags:
+            count, since = self._unread[rank]
+            if count >= MAX_IN_FLIGHT and self.clock() - since >= deadline:
+                doing = f"is still stuck, after {count} calls have timed out"
+                return passed(deadline, {self.places[rank].name: doing})
+        return None
 
     def _send(self, call: Call, values: Mapping[int, Sequence[Any]], hold: bool = False) -> None:
         channel, command, number = self._channel, call.command, call.number
@@ -236,6 +254,7 @@ class Dispatcher(Crew):
         with self.lock:
             self.replaced += [(rank, self._lost.pop(rank)) for rank in ranks]
             self.watchdog.start_afresh()
+            self._unread.clear()
             self._is_paused = False
 
     def wait(self, call: Call) -> None:
@@ -278,6 +297,8 @@ class Dispatcher(Crew):
                 suspects = self.watchdog.suspects.keys() & call.ranks
                 self._end(call, error)
                 for rank in suspects:
+                    count, since = self._unread.get(rank, (0, call.began))
+                    self._unread[rank] = count + 1, since
                     self._pings[rank] = self.new_number()
                     self._channel.send(rank, wire.PING, self._pings[rank], None)
 
@@ -312,6 +333,7 @@ class Dispatcher(Crew):
                 print(message.tag, flush=True)
         elif self._pings.get(message.sender) == message.call:
             self.watchdog.suspects.pop(message.sender, None)
+            self._unread.pop(message.sender, None)
 
     def _end_those_of(self, lost: int) -> None:
         for call in [call for call in self._calls.values() if lost in call.ranks]:

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import oarlock as ol
 from oarlock.devices.driver import dispatcher, watchdog
 from tests.front_door.saved_runs import bits, train, trainer_on, undisturbed
-from tests.processes import DEADLINE, Gate, processes_of
+from tests.processes import DEADLINE, Gate, eventually, processes_of
 from tests.simulator.models import free, taking, timed_chain
 
 X = np.ones(2)
@@ -212,3 +212,18 @@ def test_a_deadline_runs_while_anothers_device_is_replaced(actors):
         assert all("is being replaced" in error for error in errors)
         trainer.deadline = None
         assert train(trainer, 2) == undisturbed(2)[0][1:]
+
+
+def test_a_stuck_actor_is_sent_only_so_many_calls(actors, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_IN_FLIGHT", 4)
+    gate, channel = Gate(tmp_path), actors._dispatcher._channel
+    with ol.Pipeline(actors, lambda x: gate.op(x), deadline=0.1) as pipe:
+        try:
+            for future in [pipe.submit(X) for _ in range(4)]:
+                future.exception(DEADLINE)
+            sent = channel.bytes_sent
+            assert isinstance(pipe.submit(X).exception(DEADLINE), ol.StuckError)
+            assert channel.bytes_sent == sent
+        finally:
+            gate.open()
+        assert eventually(lambda: pipe.submit(X).exception(DEADLINE) is None)
