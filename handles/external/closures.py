@@ -46,7 +46,8 @@ class Closure:
         if not (names := [path.rpartition(".")[2] for path in self.state_dict()]):
             return []
         holders = [self._function, *(x.value for x in _slots(self._function, "", set()))]
-        methods = (x for own in filter(_is_open, holders) for x in vars(type(own)).values())
+        kinds = (kind for own in filter(_is_open, holders) for kind in type(own).__mro__)
+        methods = (x for kind in kinds for x in vars(kind).values())
         codes = (x.__code__ for x in (*holders, *methods) if isinstance(x, FunctionType))
         uses = {use for code in codes for use in _uses(code)}
         return [name for name in names if (name, False) in uses or (name, True) not in uses]

@@ -44,7 +44,7 @@ class ClosureRecipe(Recipe):
     """Each trace sends the function as it is then, and the state goes on in it."""
 
     sent: Pickled
-    is_spread: bool = False  # over several devices, each of whose copies sees only some calls
+    is_spread: bool = False  # its calls go to several copies, or come in another order
 
     def instance(self, main: Variables) -> Any:
         closure: Closure = super().instance(main)
@@ -58,9 +58,9 @@ class ClosureRecipe(Recipe):
         """After a first call, since the code alone does not show what it changes."""
         if self.is_spread and (names := closure.memories()):
             raise BadValueError(
-                f"{self.name.partition('@')[0]} changes and reads `{names[0]}`, of which each "
-                "device has its own copy. A stateful op needs replicas=1 and a single stage. Say "
-                "`pure=True` if its results do not depend on earlier calls"
+                f"{self.name.partition('@')[0]} changes and reads `{names[0]}`, and so must "
+                "see all calls in order. That needs replicas=1, a single stage, and only one call "
+                "for each micro-batch. Say `pure=True` if its results depend on no earlier call"
             )
 
 

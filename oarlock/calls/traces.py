@@ -275,7 +275,7 @@ class Traces:
         self._refuse_trained(written)
         sharding.note(done.splits, written, settles=not target.evaluates)
         lowered = self.program.lower(
-            graph, graph.outputs, done.stages, self.lowering, target.evaluates
+            graph, graph.outputs, done.stages, self.lowering, target.evaluates, form.is_split
         )
         self._state |= written
         self._trained.update(map(parameter_of, (*lowered.dense, *lowered.sparse)))

@@ -145,6 +145,7 @@ class Program:
         stages: int = 1,
         lowering: Lowering | None = None,
         evaluates: bool = False,
+        is_split: bool = False,
     ) -> Lowered:
         """Place a graph, and give the devices its code and the values that they lack.
 
@@ -156,6 +157,7 @@ class Program:
         if self.trains:  # or what goes to a device that is new since the trace began counts as lost
             self.check_whole()
         self.state.place_state(lowered, binds_instances=lowering is self._lowering)
+        self.state.note_spread_closures(lowered, is_split)
         self.on_lowered(self, lowered)
         replicas = self.placement.replicas
         ranks = [mirror[place].rank for mirror in replicas for place in lowered.code]

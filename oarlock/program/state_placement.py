@@ -89,7 +89,6 @@ class StatePlacement:
                 str(op.line),
             )
         check_draws(lowered.graph.ops)
-        self._note_spread_closures(lowered)
         homes = self.instance_homes if binds_instances else {}
         for state, segments in lowered.states.items():
             home = homes.setdefault(state, segments[0].place)
@@ -111,13 +110,14 @@ class StatePlacement:
                 )
             self.carried_homes.setdefault(name, segment.place)
 
-    def _note_spread_closures(self, lowered: Lowered) -> None:
+    def note_spread_closures(self, lowered: Lowered, is_split: bool) -> None:
         """Before the code is sent. An op on the whole batch sees all calls in any replica."""
         for outer in lowered.graph.ops:
             for op in outer.with_sub_graphs():
                 if type(op) is OpaqueOpHandle and isinstance(recipe := op.target, ClosureRecipe):
-                    recipe.is_spread |= len({*lowered.instances.get(recipe.name, ())}) > 1
-                    recipe.is_spread |= len(self._replicas) > 1 and not outer.once
+                    calls = lowered.instances.get(recipe.name, [])
+                    mixes = len(self._replicas) > 1 or (is_split and len(calls) > 1)
+                    recipe.is_spread |= len({*calls}) > 1 or (mixes and not outer.once)
 
     def places_of_instances(self, lowered: Lowered) -> set[Place]:
         """A closure whose calls need no order has a copy in each replica."""

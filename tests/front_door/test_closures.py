@@ -166,7 +166,8 @@ def test_its_calls_are_not_divided_among_copies(sim, make):
         with ol.stage(1):
             return whole(h)
 
-    for pipe in (ol.Pipeline(sim, rowwise, replicas=2), ol.Pipeline(sim, twice)):
+    reordered = ol.Pipeline(sim, lambda x: rowwise(rowwise(x)), microbatches=2)
+    for pipe in (ol.Pipeline(sim, rowwise, replicas=2), ol.Pipeline(sim, twice), reordered):
         for _ in range(2):
             with pytest.raises(ol.OpError, match="changes and reads"):
                 pipe(X)
