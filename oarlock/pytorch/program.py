@@ -93,7 +93,11 @@ def _run(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if rule.operands is Operands.NONE:
         kwargs["dtype"] = node.gives
     elif rule.operands is Operands.PROMOTED:
+        # PyTorch does not round a factor with no axes to half precision.
+        is_scaled = node.op in ("mul", "div") and _is_tensor(args[1]) and args[1].ndim == 0
+        factor = [_promoted(args.pop(1), node.takes and computed(node.takes))] if is_scaled else []
         args, kwargs = tree.map_leaves(lambda x: _promoted(x, node.takes), (args, kwargs))
+        args[1:1] = factor
     elif args and _is_tensor(args[0]):
         args[0] = operand("self", args[0])
     try:

@@ -43,6 +43,7 @@ CASES = {
         n.char() == 257,
     ),
     "promotion": lambda x: (x.float() * torch.arange(x.shape[-1]), (x > 0) * 2.5, (x > 0).sum(1)),
+    "scaled halves": lambda x: (x.detach().half() / 64 * torch.tensor(70000.0)).long(),
     "reductions": lambda x: (x.var(1), x.std(0), x.max(-1)[0], x.amin((0, 2)), x.logsumexp(1)),
     "scans": lambda x: (x.cumsum(0), x.cumprod(1), x.norm(dim=-1), x.prod(1), x.argmax()),
     "sizes": lambda x: (x / x.shape[0], x * x.shape[-1] ** -0.5, x[..., : x.shape[-1] // 2]),
