@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import ray
@@ -26,6 +27,7 @@ _HANG_SECONDS = 120
 _PHASES = {"step": "in a step", "save": "in a save", "load": "in a recovery"}
 
 
+@mock.patch("oarlock.checkpoints.keeper.BRIEF_BYTES", 0)  # so that saves go on in the background
 def report(_rounds: int) -> str:
     logging.disable(logging.WARNING)
     runs = {
@@ -60,13 +62,17 @@ class _Watched(ol.Trainer):
         with self._in("step"):
             return super().step(*batch)
 
-    def save(self, *args, **options):
+    def _save(self, *args, **options):
         with self._in("save"):
-            return super().save(*args, **options)
+            return super()._save(*args, **options)
 
-    def load(self, *args, **options):
+    def _fetched(self, loaded):
         with self._in("load"):
-            return super().load(*args, **options)
+            return super()._fetched(loaded)
+
+    def _restore(self, loaded):
+        with self._in("load"):
+            super()._restore(loaded)
 
 
 def _trainer(cluster: ol.Cluster) -> _Watched:
