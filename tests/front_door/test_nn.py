@@ -33,7 +33,7 @@ PARAMS = {"filters": RNG.normal(size=(4, 2, 3, 3)), "head": RNG.normal(size=(3, 
 
 
 def test_layers_give_the_plain_call_and_its_slopes():
-    ol.testing.check(network, IMAGES, LABELS, params=PARAMS, seeds=1)
+    ol.testing.check(network, IMAGES, LABELS, params=PARAMS, microbatches=(1, 4), seeds=1)
     ol.testing.check_gradients(network, PARAMS, IMAGES, LABELS, microbatches=2)
 
 

@@ -255,3 +255,19 @@ def test_a_call_that_a_restart_overtakes_finds_its_session_closed(sim, monkeypat
     with pytest.raises(ol.OarlockError, match="is closed"):
         session(X)
     assert_array_equal(pipe(X), 2 * X + 1)
+
+
+def test_an_op_that_only_reads_a_helper_object_outlives_its_device(sim):
+    class Scaler:
+        def __init__(self):
+            self.factor = 2
+
+        def apply(self, x):
+            return x * self.factor
+
+    scaler = Scaler()
+    scaled = ol.op(lambda x: scaler.apply(x))
+    pipe = ol.Pipeline(sim, lambda x: scaled(x), placement=[0])
+    assert pipe(1) == 2
+    sim.kill(0)
+    assert pipe(2) == 4

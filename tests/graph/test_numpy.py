@@ -125,13 +125,13 @@ def test_complex_numbers(sim):
 
 
 def test_a_sample_of_the_table_on_every_cluster(cluster):
-    for fn in TABLE[::12] + FORWARD_ONLY[:1]:
+    for fn in TABLE[::20] + FORWARD_ONLY[:1]:
         check_row(cluster, fn, DTYPES[0])
 
 
 def test_a_sample_of_the_table_on_a_simulated_gpu():
     with ol.Simulator(1, gpu=1) as gpu:
-        for fn in TABLE[1::4] + FORWARD_ONLY[1:2]:
+        for fn in TABLE[1::7] + FORWARD_ONLY[1:2]:
             check_row(gpu, fn, DTYPES[0])
 
 

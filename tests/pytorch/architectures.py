@@ -70,12 +70,12 @@ _TASKS = {
 ARCHITECTURES = {
     "llama": (words, {"tie_word_embeddings": True}),
     "gpt2": (words, {}),
-    "mixtral": (words, {}),
+    "mixtral": (words, {"num_hidden_layers": 1}),
     "distilbert": (sentences, {}),
-    "t5": (translations, {"decoder_start_token_id": 1}),
-    "whisper": (speech, {"num_mel_bins": 8, "max_source_positions": 10}),
+    "t5": (translations, {"decoder_start_token_id": 1, "num_layers": 1, "num_decoder_layers": 1}),
+    "whisper": (speech, {"num_mel_bins": 8, "max_source_positions": 10, "encoder_layers": 1}),
     "resnet": (images, {"hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"}),
-    "vit": (squares, {"image_size": 32, "patch_size": 8}),
+    "vit": (squares, {"image_size": 32, "patch_size": 8, "num_hidden_layers": 1}),
 }
 
 

@@ -66,6 +66,7 @@ _HOLDERS = ("numpy.polynomial", "scipy.")
 _CONTAINERS = (dict, list, set, deque, np.ndarray)
 _BUFFERS = (ctypes.Array, memoryview)
 _SETTINGS = {"os": "environ", "sys": "argv"}  # all that is guarded of the standard modules
+_CODE = (FunctionType, property, staticmethod, classmethod)
 _CACHED = type(functools.cache(len))
 _LAYOUT = {"dtype", "itemsize", "ndim", "shape", "size"}  # of an array, which no write changes
 
@@ -276,16 +277,7 @@ class Reads:
         if type(value) in (dict, list, set, tuple) or (is_library(home) and home not in _SETTINGS):
             return parts
         self._meet(value, name)
-        kinds = (value if isinstance(value, type) else type(value)).__mro__
-        methods = (x for kind in kinds if is_own(kind) for x in vars(kind).values())
-        return [
-            *parts,
-            *(
-                x
-                for x in methods
-                if isinstance(x, FunctionType | property | staticmethod | classmethod)
-            ),
-        ]
+        return [*parts, *_methods(value, use.on_device)]
 
     def _meet(self, value: Any, name: str) -> None:
         """An object, whose attributes any line may name."""
@@ -356,6 +348,15 @@ class Reads:
                     self._fact(
                         Item, table, name, text, use, is_read=True
                     )  # a method may be replaced
+
+
+def _methods(value: Any, on_device: bool) -> list[Any]:
+    """An op's object has been made already, so what its constructor writes is no state."""
+    is_class = isinstance(value, type)
+    past = ("__init__", "__post_init__") if on_device and not is_class else ()
+    kinds = filter(is_own, (value if is_class else type(value)).__mro__)
+    members = (x for kind in kinds for name, x in vars(kind).items() if name not in past)
+    return [x for x in members if isinstance(x, _CODE)]
 
 
 def _is_plain(owner: Any, name: str, found: Any) -> bool:
