@@ -2,12 +2,14 @@
 
 import gc
 import re
+import signal
 
 import pytest
 
 import oarlock.graph.compile
 
 oarlock.graph.compile.VERIFIES = True
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 # `make quick` runs those tests of these files that need neither Ray nor PyTorch.
 QUICK = re.compile(

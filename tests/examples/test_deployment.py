@@ -42,6 +42,7 @@ def copies(instructions):
 
 
 def test_the_launcher_file_fits_rays_schema_and_installs_what_oarlock_needs():
+    pytest.importorskip("ray", "2.61", "needs the Ray that the file installs")
     from ray.autoscaler._private.util import prepare_config, validate_config
 
     config = yaml.safe_load((DEPLOY / "cluster.yaml").read_text())

@@ -107,7 +107,7 @@ def test_marked_code_resumes_under_another_split(sim, tmp_path):
 
 def test_other_lazy_parameters_and_another_schedule_are_refused(cluster, tmp_path):
     def run(make, slope, steps):
-        start, optimizer = ol.Lazy(8, float, make), SGD(lambda step: 1 + slope * step)
+        start, optimizer = ol.Lazy(8, float, lambda: make(8)), SGD(lambda step: 1 + slope * step)
         return fit(counter(cluster, start, optimizer), EXAMPLES, tmp_path, steps=steps)
 
     run(np.zeros, 1, 2)

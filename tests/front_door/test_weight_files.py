@@ -98,6 +98,8 @@ def test_only_what_repeats_a_plain_file_is_a_variant(tmp_path):
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "bfloat16"])
 def test_narrow_floats(cluster, tmp_path, name):
+    if name == "float8_e8m0fnu":
+        pytest.importorskip("safetensors", "0.7", "needs a safetensors that writes it")
     weight = np.array([[0.5, 2], [64, 0.125]]).astype(getattr(ml_dtypes, name))
     save_file({"w": weight}, tmp_path / "model.safetensors")
     stored = ol.open_safetensors(tmp_path)["w"]

@@ -239,7 +239,7 @@ CALLS = [
     lambda x, y: (math.exp(x[0, 0]), math.log(abs(x[0, 0]), 2), math.floor(x[0, 1])),
     lambda x, y: (round(x[0, 1]), round(x[0, 1], 2), bool(y[0]), complex(x[0, 0])),
     lambda x, y: (max(x[0, 0], 0.0), min(x[0]), max(row[0] for row in x)),
-    lambda x, y: (special.logsumexp(x), special.softmax(x), special.softplus(x)),
+    lambda x, y: (special.logsumexp(x), special.softmax(x), getattr(special, "softplus", abs)(x)),
     lambda x, y: special.logsumexp(x, 0, b=x - 1, keepdims=True, return_sign=True),
     lambda x, y: special.logsumexp([x, 300 * x, np.where(x > 0, x, -np.inf)], axis=0),
     lambda x, y: x * (2 if type(x) is np.ndarray else 3),

@@ -81,11 +81,11 @@ def test_a_row_has_the_same_bits_in_any_batch(device, runs):
         assert_close(part, whole[8:])
 
 
-def test_a_long_sum_is_as_exact_as_numpys():
+def test_a_long_sum_loses_only_a_few_roundings():
     x = np.full(1 << 23, 0.1, np.float32)
     (found,) = kernel_of(lambda x: [(x * 1).sum()])(x)
     assert type(found) is np.float32
-    assert_close(found, x.sum(), 4)
+    assert_close(found, np.float32(x.sum(dtype=float)), 4)
 
 
 def test_column_sums_join_the_kernel_that_reads_the_same_array(device, runs):

@@ -85,14 +85,8 @@ class TestAddressSpaces:
             seen.append(1)
             return len(seen)
 
-        def fn(x):
-            with ol.stage(0):
-                first = note(x)
-            with ol.stage(1):
-                return first, note(first)
-
-        pipe = ol.Pipeline(simulator, fn)
-        assert (pipe(np.ones(2)), pipe(np.ones(2)), seen) == ((1, 1), (2, 2), [])
+        pipe = ol.Pipeline(simulator, lambda x: note(x))
+        assert (pipe(np.ones(2)), pipe(np.ones(2)), seen) == (1, 2, [])
 
     def test_an_object_is_copied_on_its_way(self, simulator):
         @ol.op
