@@ -19,6 +19,7 @@ import psutil
 import ray
 
 import oarlock as ol
+from benchmarks.race import note
 from benchmarks.report import table
 from tests.clusters import training
 from tests.processes import descriptors, eventually
@@ -40,6 +41,7 @@ def report(_rounds: int) -> str:
         start, kills = time.monotonic(), run()
         counts = [kills.total(), *(kills[phase] for phase in _PHASES), time.monotonic() - start]
         rows.append([name, *(f"{count:,.0f}" for count in counts)])
+        note(f"{name}: {kills.total()} kills survived")
     logging.disable(logging.NOTSET)
     return f"## Kills\n\n{table(['Survived', 'Kills', *_PHASES.values(), 'Seconds'], rows)}"
 

@@ -308,7 +308,9 @@ OTHERS = [
 HAS_ALL = hasattr(np, "matvec")  # since NumPy 2.2
 DIFFERENTIABLE[:] = [fn for fn in DIFFERENTIABLE if HAS_ALL or "matvec" not in fn.__code__.co_names]
 if HAS_ALL:  # NumPy 2.1 gives NaN for an infinite extreme
-    OTHERS.append(lambda a, m: (np.quantile(a / m, 1), np.nanquantile(a / m, 0, 1)))
+    OTHERS += [
+        lambda a, m: (np.quantile(a / m, 1), np.nanquantile(a / m, 0, 1)),
+    ]
 
 # These have no rule.
 FORWARD_ONLY = [
