@@ -278,6 +278,8 @@ OTHERS = [
     lambda a, m: (np.nanmax(holes(a, m), 1), np.nanvar(holes(a, m), 1, ddof=2), np.isinf(a / m)),
     lambda a, i: (zs(a, a).var(1, float), a.std(1, complex), np.nanvar(i, 1, float, ddof=9)),
     lambda a, m: (np.isposinf(a / m), np.isneginf(a / m), np.isreal(a), np.iscomplex(a * 1j)),
+    # NumPy 2.1 gives NaN for an infinite extreme.
+    lambda a, m: [f(a / m if HAS_ALL else a, 1, 1) for f in (np.quantile, np.nanquantile)],
     lambda a, b: (np.array_equal(a, a), np.array_equal(a, b), np.isrealobj(a), np.iscomplexobj(a)),
     lambda a: (a.flat[::2], a.sum().item(), np.arange(3, like=a)),
     lambda a: (a.itemsize, a.nbytes, np.can_cast(a, np.float32), np.empty(2, like=a).shape),
@@ -307,10 +309,6 @@ OTHERS = [
 
 HAS_ALL = hasattr(np, "matvec")  # since NumPy 2.2
 DIFFERENTIABLE[:] = [fn for fn in DIFFERENTIABLE if HAS_ALL or "matvec" not in fn.__code__.co_names]
-if HAS_ALL:  # NumPy 2.1 gives NaN for an infinite extreme
-    OTHERS += [
-        lambda a, m: (np.quantile(a / m, 1), np.nanquantile(a / m, 0, 1)),
-    ]
 
 # These have no rule.
 FORWARD_ONLY = [
