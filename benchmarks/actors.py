@@ -28,3 +28,10 @@ def cluster(
             visit(np.zeros(1, np.float32))  # which a device takes only after the last update
 
         yield started, finish
+
+
+def load_the_compiler(cluster: ol.Cluster) -> None:
+    """A device's first kernel brings in 50 MiB of LLVM, which is no part of a model's memory."""
+    for device in range(len(cluster.devices)):
+        with ol.Pipeline(cluster, lambda x: np.tanh(x * 2).sum(), placement=[device]) as pipe:
+            pipe(np.ones(1 << 17, np.float32))

@@ -13,6 +13,7 @@ import numpy as np
 
 import oarlock as ol
 from benchmarks import train
+from benchmarks.actors import load_the_compiler
 from benchmarks.report import table, verdict
 from benchmarks.train import LAYERS, LEARNING_RATE, STAGES, Array
 from benchmarks.train.on_oarlock import loss
@@ -57,6 +58,7 @@ def rise(
 ) -> list[float]:
     (x, y), count = batch, options["microbatches"]
     with ol.Cluster(cpu=STAGES, threads=1) as cluster:
+        load_the_compiler(cluster)
         sgd = ol.optim.SGD(LEARNING_RATE)
         trainer = ol.Trainer(cluster, loss, weights, sgd, **options)
         # Two rows a micro-batch bring in all but the activations: code, weights and gradients.

@@ -81,6 +81,7 @@ def _simulated(run: Callable[[ol.Cluster], Step], topology: ol.Topology) -> ol.R
 def _real_peaks(run: Callable[[ol.Cluster], Step]) -> list[float]:
     with actors.cluster(2) as (cluster, finish):
         network(8, 8, "1f1b", True, cluster)()  # loads the runtime's own modules
+        actors.load_the_compiler(cluster)
         before = [resident_mib(device.pid, "VmRSS") for device in cluster.devices]
         step = run(cluster)
         step()

@@ -13,6 +13,7 @@ from examples.byte_transformer import MICROBATCHES, cross_entropy
 @contextmanager
 def start() -> Iterator[Run]:
     with actors.cluster(STAGES) as (cluster, finish):
+        actors.load_the_compiler(cluster)
 
         def stepper(width: int) -> Callable[[], float]:
             params, batches = problem(width)
