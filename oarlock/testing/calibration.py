@@ -157,6 +157,6 @@ _JOBS: list[Job] = [
     partial(_job, _shift, 2, 1024, 256, 4),
     partial(_job, _arithmetic, 6, 256, 256, 4),
     partial(_job, _functions, 4, 256, 256, 4),
-    partial(_job, _product, 6, 48, 192, 4),
+    partial(_job, _product, 4, 1024, 256, 4),
     partial(_job, _product, 4, 384, 384, 4),
 ]
