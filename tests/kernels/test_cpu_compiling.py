@@ -1,6 +1,8 @@
 """When a CPU's kernels are compiled, where they are kept, and what happens if that fails."""
 
 import ctypes
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -123,3 +125,33 @@ def test_kernels_compile_for_arm_and_call_only_the_c_library(device, runs):
         code = compiler.object_code(kernel_source(formula, Variant(2, accesses), arm.lanes), arm)
         assert np.frombuffer(code, "<u2", 1, 18) == 183, "the ELF header names AArch64"
         assert b"\0__" not in code, "it needs a compiler's run-time library"
+
+
+SCATTERED = """
+import ctypes as c
+import numpy as np
+from oarlock.devices.backends.cpu.compiler import compiled
+
+SOURCE = '''@table = private constant [3 x float] [float 1.0, float 2.0, float 3.0]
+define void @look_up(ptr %out, i64 %i) {
+  %at = getelementptr float, ptr @table, i64 %i
+  %value = load float, ptr %at
+  store float %value, ptr %out
+  ret void
+}'''
+first, out = compiled(SOURCE, "look_up", c.c_void_p, c.c_int64), np.zeros(1, np.float32)
+libc = c.CDLL(None)
+libc.mmap.restype = c.c_size_t
+reserve = lambda size: libc.mmap(None, c.c_size_t(size), 0, 0x22, -1, c.c_long(0))
+start, page = reserve(64 << 32), libc.getpagesize()
+while reserve(page) > start:  # fills the gaps
+    pass
+for number in range(1, 64):
+    libc.munmap(c.c_size_t(start + (number << 32)), c.c_size_t(page))
+compiled(SOURCE, "look_up", c.c_void_p, c.c_int64)(out.ctypes.data, 2)
+print(out[0])
+"""
+
+
+def test_a_kernel_links_where_the_free_pages_lie_gigabytes_apart():
+    assert subprocess.check_output([sys.executable, "-c", SCATTERED], text=True) == "3.0\n"

@@ -82,7 +82,8 @@ def compiled(source: str, name: str, *parameters: Any) -> Callable[..., None]:
 
 @cache
 def _linker() -> Any:
-    return _llvm().create_lljit_compiler(suppress_errors=True)
+    """JITLink keeps code beside its constants. The other linker aborts if they lie 2 GiB apart."""
+    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def _folder() -> Path:
