@@ -96,6 +96,12 @@ class Gate:
     def open(self):
         self._opened.touch()
 
+    def two_stages(self, x):
+        with ol.stage(0):
+            h = self.op(x)
+        with ol.stage(1):
+            return h + 1
+
 
 class Script:
     """Python source, run as a terminal runs a job. All that it started ends with the block."""

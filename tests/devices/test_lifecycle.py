@@ -290,14 +290,8 @@ def test_a_done_callback_may_call_and_submit(cluster):
 def test_a_pending_future_can_be_cancelled_or_hear_of_a_death(actors, tmp_path):
     gate = Gate(tmp_path)
 
-    def gated(x):
-        with ol.stage(0):
-            h = gate.op(x)
-        with ol.stage(1):
-            return h + 1
-
     with ol.Cluster(cpu=2) as cluster:
-        pipe = ol.Pipeline(cluster, gated, restarts=0)
+        pipe = ol.Pipeline(cluster, gate.two_stages, restarts=0)
         first, second, third = futures = [pipe.submit(BIG * i) for i in range(3)]
         assert gate.reached()
         assert second.cancel()
@@ -311,7 +305,7 @@ def test_a_pending_future_can_be_cancelled_or_hear_of_a_death(actors, tmp_path):
         pending = pipe.submit(BIG)
         os.kill(cluster.devices[1].pid, signal.SIGKILL)
         assert pending.exception(DEADLINE).device == "cpu:1"
-        assert ol.Pipeline(cluster, gated, placement=[0, 0])(BIG)[0] == 2
+        assert ol.Pipeline(cluster, gate.two_stages, placement=[0, 0])(BIG)[0] == 2
 
 
 @pytest.mark.parametrize("device", [1, "cpu:1"])

@@ -89,13 +89,10 @@ def test_a_full_backlog_blocks_nobody_on_an_idle_actor(actors, tmp_path, monkeyp
     monkeypatch.setattr(dispatcher, "MAX_IN_FLIGHT", 4)
     gate = Gate(tmp_path)
 
-    def gated(x):
-        with ol.stage(0):
-            h = gate.op(x)
-        with ol.stage(1):
-            return h + 1
-
-    with ol.Pipeline(actors, gated, placement=[0, 1]) as pipe, ThreadPoolExecutor(2) as threads:
+    with (
+        ol.Pipeline(actors, gate.two_stages, placement=[0, 1]) as pipe,
+        ThreadPoolExecutor(2) as threads,
+    ):
         try:
             futures = [pipe.submit(X) for _ in range(4)]
             fifth = threads.submit(pipe.submit, X)
